@@ -1,0 +1,178 @@
+"""Seeing a user's array as numpy memory, and handing results back in the user's kind.
+
+numpy cannot name torch's bfloat16 or 8-bit floats without a further package. Such a type is
+stood in for by a one-field structure that carries its name, so that its bytes travel untouched.
+"""
+
+import contextlib
+import importlib
+import math
+import sys
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
+
+import msgpack
+import numpy as np
+from numpy.lib import format as npy_format
+from numpy.typing import NDArray
+
+from ringcomm import limits
+from ringcomm.errors import ProtocolError
+
+Array = NDArray[Any]
+Dtype = np.dtype[Any]
+Shape = tuple[int, ...]
+
+_STAND_IN = "ringcomm:"
+EMPTY: Array = np.empty(0, np.uint8)
+
+
+def is_tensor(x: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(x, torch.Tensor)
+
+
+def view(x: Any, *, writable: bool = False) -> Array:
+    """`x` as a numpy array over the same memory."""
+    array: Array = x if type(x) is np.ndarray else _adapt(x, writable)
+    if writable and not array.flags.writeable:
+        raise ValueError("this call writes to the array, but it is read-only")
+    if array.dtype.hasobject:
+        raise TypeError(f"arrays of {array.dtype} have no fixed size: use the *_object calls")
+    return array
+
+
+def _adapt(x: Any, writable: bool) -> Array:
+    if is_tensor(x):
+        return _view_tensor(x, writable)
+    if isinstance(x, np.ndarray):
+        return np.asarray(x)
+    if isinstance(x, np.generic) and not writable:
+        return np.asarray(x)
+    try:
+        return np.asarray(memoryview(x))
+    except TypeError:
+        raise TypeError(
+            f"expected a numpy array, a torch tensor or a buffer, not {type(x).__name__}"
+        ) from None
+
+
+def _view_tensor(tensor: Any, writable: bool) -> Array:
+    with contextlib.suppress(TypeError, RuntimeError):
+        array: Array = tensor.numpy()
+        return array
+    torch = sys.modules["torch"]
+    if tensor.device.type != "cpu" or tensor.layout != torch.strided:
+        raise TypeError(f"expected a dense CPU tensor, not {tensor.layout} on {tensor.device}")
+    if writable and (tensor.is_conj() or tensor.is_neg()):
+        raise ValueError("cannot write to a lazily conjugated tensor: call resolve_conj() first")
+    tensor = tensor.detach().resolve_conj().resolve_neg()
+    with contextlib.suppress(TypeError):
+        array = tensor.numpy()
+        return array
+    size = tensor.element_size()
+    array = tensor.view(getattr(torch, f"int{8 * size}")).numpy()
+    return array.view(_stand_in(str(tensor.dtype).removeprefix("torch."), size))
+
+
+@cache
+def _stand_in(name: str, size: int) -> Dtype:
+    return np.dtype([(_STAND_IN + name, f"u{size}")])
+
+
+def foreign_name(dtype: Dtype) -> str | None:
+    """The name of a type from outside numpy, whether stood in for or from ml_dtypes."""
+    if dtype.names and dtype.names[0].startswith(_STAND_IN):
+        return dtype.names[0].removeprefix(_STAND_IN)
+    return dtype.name if dtype.isbuiltin == 2 else None
+
+
+def dtype_name(dtype: Dtype) -> str:
+    return foreign_name(dtype) or str(dtype)
+
+
+def like(model: Any, array: Array) -> Any:
+    """A new `array` as the kind of thing that `model` is: a tensor, or else numpy."""
+    return to_tensor(array) if is_tensor(model) else to_numpy(array)
+
+
+def to_tensor(array: Array) -> Any:
+    torch = importlib.import_module("torch")
+    if name := foreign_name(array.dtype):
+        return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, name))
+    return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), copy=False))
+
+
+def to_numpy(array: Array) -> Array:
+    """Swap a stand-in for the real type, if ml_dtypes is there to give it."""
+    if array.dtype.names and (name := foreign_name(array.dtype)):
+        with contextlib.suppress(ImportError, AttributeError, TypeError):
+            return array.view(np.dtype(getattr(importlib.import_module("ml_dtypes"), name)))
+    return array
+
+
+def flat(array: Array) -> Array:
+    """The elements in C order, as one contiguous row: a view if they already lie so."""
+    return array.ravel()
+
+
+def raw(array: Array) -> Array:
+    """The bytes of `flat(array)`."""
+    return array.ravel().view(np.uint8) if array.nbytes else EMPTY
+
+
+class Layout(NamedTuple):
+    """What a receiver must be told to make room for an array."""
+
+    dtype: Dtype
+    shape: Shape
+
+    @classmethod
+    def of(cls, array: Array) -> "Layout":
+        name = foreign_name(array.dtype)
+        return cls(_stand_in(name, array.itemsize) if name else array.dtype, array.shape)
+
+    def __str__(self) -> str:
+        return f"{dtype_name(self.dtype)}{list(self.shape)}"
+
+    @property
+    def nbytes(self) -> int:
+        return self.dtype.itemsize * math.prod(self.shape)
+
+    def allocate(self) -> Array:
+        return np.empty(self.shape, self.dtype)
+
+    def encode(self) -> bytes:
+        return _encode(self)
+
+    @staticmethod
+    def decode(data: bytes) -> "Layout":
+        return _decode(data)
+
+
+@lru_cache(1024)
+def _encode(layout: Layout) -> bytes:
+    data: bytes = msgpack.packb((npy_format.dtype_to_descr(layout.dtype), layout.shape))
+    if len(data) > limits.DTYPE:
+        raise ValueError(f"the dtype takes more than {limits.DTYPE} bytes to describe")
+    return data
+
+
+@lru_cache(1024)
+def _decode(data: bytes) -> Layout:
+    try:
+        description, shape = msgpack.unpackb(data, use_list=False)
+        dtype = npy_format.descr_to_dtype(_restore_description(description))
+        if dtype.hasobject or dtype.subdtype or not all(type(n) is int and n >= 0 for n in shape):
+            raise ValueError("it is not the layout of plain memory")
+        np.broadcast_to(np.False_, shape)  # refuses too many elements or dimensions
+        return Layout(dtype, tuple(shape))
+    except Exception as error:  # numpy's dtype parser raises many kinds, warnings included
+        raise ProtocolError(f"an array's description cannot be read: {error}") from None
+
+
+def _restore_description(description: Any) -> Any:
+    """numpy tells a list of fields from a tuple, which msgpack does not."""
+    if isinstance(description, str):
+        return description
+    return [(name, _restore_description(kind), *rest) for name, kind, *rest in description]

@@ -1,0 +1,228 @@
+"""Settings: which backend, how patient, and how the sockets are tuned."""
+
+import difflib
+import math
+import os
+import ssl
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, fields
+from enum import Enum
+from typing import Any, Self, TypeVar
+
+from ringcomm import limits
+from ringcomm.errors import ConfigurationError
+
+T = TypeVar("T")
+DEFAULT_PORT = 29503
+
+
+class Backend(Enum):
+    """What carries the data."""
+
+    AUTO = "auto"
+    """Shared memory within a host, TCP between hosts, NCCL or RCCL for GPU tensors."""
+    TCP = "tcp"
+    CPU = "cpu"
+    """Shared memory, so one host only."""
+    NCCL = "nccl"
+    RCCL = "rccl"
+
+    def __str__(self) -> str:
+        return self.value
+
+    @classmethod
+    def _missing_(cls, value: object) -> "Backend":
+        if isinstance(value, str) and value.upper() in cls.__members__:
+            return cls[value.upper()]
+        raise ConfigurationError(f"unknown backend {value!r}: use {', '.join(map(str, cls))}")
+
+    @property
+    def supports_gpu(self) -> bool:
+        return self not in (Backend.TCP, Backend.CPU)
+
+    @property
+    def supports_multi_node(self) -> bool:
+        return self is not Backend.CPU
+
+
+def parse_flag(text: str) -> bool:
+    word = text.strip().lower()
+    if word not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
+        raise ValueError("expected true or false")
+    return word in ("1", "true", "yes", "on")
+
+
+def parse_setting(name: str, text: str, parse: Callable[[str], T]) -> T:
+    try:
+        return parse(text)
+    except ValueError as error:
+        raise ConfigurationError(f"{name}={text!r} is not valid: {error}") from None
+
+
+def check_integer(name: str, value: object, low: int, high: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, int) or not low <= value <= high:
+        raise ConfigurationError(f"{name} must be an integer from {low} to {high}, not {value!r}")
+
+
+def _refuse_unknown(what: str, names: Iterable[str], known: Iterable[str]) -> None:
+    known = sorted(known)
+    for name in names:
+        if name not in known:
+            nearest = difflib.get_close_matches(name, known, n=1)
+            hint = f"did you mean {nearest[0]!r}?" if nearest else f"use {', '.join(known)}"
+            raise ConfigurationError(f"unknown {what} {name!r}: {hint}")
+
+
+_VARIABLES: dict[str, Callable[[str], object]] = {
+    "backend": Backend,
+    "timeout": float,
+    "heartbeat_timeout": float,
+    "tcp_port": int,
+    "token": str,
+    "insecure": parse_flag,
+    "deterministic": parse_flag,
+}
+_TCP_PARAMETERS: dict[str, Callable[[str], object]] = {
+    "tcp_nodelay": parse_flag,
+    "tcp_keepalive": parse_flag,
+    "tcp_buffer_size": int,
+    "tcp_socket_buffer_size": int,
+    "tcp_streams": int,
+}
+
+
+def _from_environment(parsers: Mapping[str, Callable[[str], object]]) -> dict[str, object]:
+    variables = {name: f"RINGCOMM_{name.upper()}" for name in parsers}
+    return {
+        name: parse_setting(variable, text, parsers[name])
+        for name, variable in variables.items()
+        if (text := os.environ.get(variable))
+    }
+
+
+@dataclass(frozen=True)
+class Tls:
+    """Encrypts TCP connections. Every rank both accepts and dials, so it takes both contexts."""
+
+    server: ssl.SSLContext
+    client: ssl.SSLContext
+
+
+@dataclass(init=False)
+class BackendConfig:
+    """A group's settings. A field that is not given comes from `RINGCOMM_<FIELD>`, if set."""
+
+    backend: Backend = Backend.AUTO
+    timeout: float = 600.0
+    """Seconds that joining, and any call without its own `timeout`, may take."""
+    heartbeat_timeout: float = 30.0
+    """Seconds of silence after which this rank counts as lost."""
+    tcp_port: int = DEFAULT_PORT
+    """The rendezvous port, where an address names none."""
+    token: str | None = field(default=None, repr=False)
+    """The job's secret, which every connection must prove."""
+    insecure: bool = False
+    """Allows listening beyond loopback without a token."""
+    tls: Tls | None = None
+    deterministic: bool = False
+    """Makes every reduction the left fold in rank order, bit for bit."""
+    early_limit: int = 64 * limits.MIB
+    """Bytes that this rank may send to each peer ahead of the peer's receives."""
+    segment_size: int | None = None
+    """Bytes in each pipelined piece of an array; by default, what suits the transport."""
+    parameters: dict[str, str] = field(default_factory=dict)
+    """Settings of one backend: `tcp_*`, `nccl_*` and `rccl_*`."""
+
+    def __init__(self, **given: Any) -> None:
+        self.parameters = {}
+        self.update(**_from_environment(_VARIABLES), parameters=_from_environment(_TCP_PARAMETERS))
+        self.update(**given)
+
+    @classmethod
+    def tcp(cls, **given: Any) -> Self:
+        """Sockets only."""
+        return cls._preset(Backend.TCP, {"tcp_buffer_size": str(TcpConfig.buffer_size)}, given)
+
+    @classmethod
+    def cpu(cls, **given: Any) -> Self:
+        """Shared memory only."""
+        return cls._preset(Backend.CPU, {}, given)
+
+    @classmethod
+    def _preset(cls, backend: Backend, parameters: dict[str, str], given: dict[str, Any]) -> Self:
+        config = cls(**{"backend": backend, **given})
+        config.parameters = parameters | config.parameters
+        return config
+
+    def update(self, **given: Any) -> Self:
+        """Set fields, except those given as `None`. `parameters` are added to the present ones."""
+        _refuse_unknown("setting", given, (each.name for each in fields(self)))
+        changes = {name: value for name, value in given.items() if value is not None}
+        if "backend" in changes:
+            changes["backend"] = Backend(changes["backend"])
+        if "parameters" in changes:
+            added = {name: str(value) for name, value in dict(changes["parameters"]).items()}
+            changes["parameters"] = self.parameters | added
+        vars(self).update(changes)
+        return self
+
+    def validate(self) -> None:
+        """Raise `ConfigurationError` if a setting is nonsense."""
+        self.backend = Backend(self.backend)
+        for name in ("timeout", "heartbeat_timeout"):
+            seconds = getattr(self, name)
+            if not isinstance(seconds, int | float) or not 0 < seconds <= math.inf:
+                raise ConfigurationError(f"{name} must be a positive number, not {seconds!r}")
+        for name in ("deterministic", "insecure"):
+            if not isinstance(flag := getattr(self, name), bool):
+                raise ConfigurationError(f"{name} must be True or False, not {flag!r}")
+        if self.token is not None and not (isinstance(self.token, str) and self.token):
+            raise ConfigurationError("token must be a string that is not empty")
+        if self.tls is not None and not isinstance(self.tls, Tls):
+            raise ConfigurationError(f"tls must be a ringcomm.Tls, not {type(self.tls).__name__}")
+        check_integer("tcp_port", self.tcp_port, 0, 65535)
+        check_integer("early_limit", self.early_limit, 0, 1 << 62)
+        if self.segment_size is not None:
+            check_integer("segment_size", self.segment_size, 1, limits.FRAME)
+        TcpConfig.from_backend_config(self).validate()
+
+
+@dataclass
+class TcpConfig:
+    """How the data sockets are set up."""
+
+    base_port: int = DEFAULT_PORT
+    """The rendezvous port, where an address names none. Data ports are ephemeral."""
+    nodelay: bool = True
+    keepalive: bool = True
+    buffer_size: int = 65536
+    """Each connection's staging buffer for small frames. This is not the kernel's buffer."""
+    socket_buffer_size: int | None = None
+    """The kernel's buffers. Setting them turns off its autotuning, which is usually better."""
+    streams: int = 1
+    """Connections to each peer, over which large transfers are striped."""
+
+    @classmethod
+    def from_backend_config(cls, config: BackendConfig) -> Self:
+        """Read `tcp_port` and the `tcp_*` parameters."""
+        ours = {name: text for name, text in config.parameters.items() if name.startswith("tcp_")}
+        _refuse_unknown("parameter", ours, _TCP_PARAMETERS)
+        settings: dict[str, Any] = {
+            name.removeprefix("tcp_"): parse_setting(name, str(text), _TCP_PARAMETERS[name])
+            for name, text in ours.items()
+        }
+        return cls(base_port=config.tcp_port, **settings)
+
+    def to_backend_config(self) -> BackendConfig:
+        """A sockets-only configuration with these settings."""
+        values = {name: getattr(self, name.removeprefix("tcp_")) for name in _TCP_PARAMETERS}
+        parameters = {name: value for name, value in values.items() if value is not None}
+        return BackendConfig.tcp(tcp_port=self.base_port, parameters=parameters)
+
+    def validate(self) -> None:
+        """Raise `ConfigurationError` if a setting is nonsense."""
+        check_integer("base_port", self.base_port, 0, 65535)
+        check_integer("buffer_size", self.buffer_size, 1, 1024 * limits.MIB)
+        check_integer("streams", self.streams, 1, 64)
+        if self.socket_buffer_size is not None:
+            check_integer("socket_buffer_size", self.socket_buffer_size, 1, 1024 * limits.MIB)

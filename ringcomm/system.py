@@ -1,0 +1,149 @@
+"""Everything that differs between operating systems."""
+
+import asyncio
+import contextlib
+import mmap
+import os
+import select
+import socket
+import struct
+import sys
+import time
+import weakref
+from collections.abc import Callable, Iterable
+from functools import partial
+from pathlib import Path
+from typing import Protocol, TypeVar
+
+HAS_EPOLL = hasattr(select, "epoll")
+HAS_SENDMSG = hasattr(socket.socket, "sendmsg")
+HAS_MEMFD = sys.platform == "linux" and hasattr(os, "memfd_create")
+
+yield_cpu: Callable[[], object] = getattr(os, "sched_yield", partial(time.sleep, 0))
+
+
+def cpu_count() -> int:
+    """How many cores this process may run on."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def new_event_loop() -> asyncio.AbstractEventLoop:
+    """A loop that has `add_reader`: uvloop's where it exists."""
+    try:
+        import uvloop
+    except ImportError:
+        return asyncio.SelectorEventLoop()
+    return uvloop.new_event_loop()
+
+
+def wait_for_io(readers: Iterable[int], writers: Iterable[int], timeout: float | None) -> None:
+    """Sleep until one of the descriptors is ready."""
+    if not hasattr(select, "poll"):
+        with contextlib.suppress(OSError):  # another thread closed one: the caller looks again
+            select.select(list(readers), list(writers), [], timeout)
+        return
+    masks = dict.fromkeys(readers, select.POLLIN)
+    for fd in writers:
+        masks[fd] = masks.get(fd, 0) | select.POLLOUT
+    poll = select.poll()
+    for fd, mask in masks.items():
+        poll.register(fd, mask)
+    poll.poll(None if timeout is None else min(timeout, 3600) * 1000)
+
+
+def allow_rebinding(sock: socket.socket) -> None:
+    """Let a listener take a port whose last connections are still in TIME_WAIT."""
+    if os.name == "posix":  # on Windows the same option takes over a port that is in use
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+
+
+def enable_keepalive(sock: socket.socket) -> None:
+    """Notice a dead host after about two minutes of silence, not the default two hours."""
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for option, value in (("TCP_KEEPIDLE", 60), ("TCP_KEEPINTVL", 10), ("TCP_KEEPCNT", 6)):
+        if hasattr(socket, option):
+            sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), value)
+
+
+# Shared memory
+
+
+def host_identity() -> str:
+    """Equal for the processes that count as one host: the same kernel and network namespace."""
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{boot}/{os.stat('/proc/self/ns/net').st_ino}"
+    except OSError:
+        return socket.gethostname()
+
+
+def create_shared_memory(size: int) -> int:
+    """The descriptor of memory that has no name, so it ends with the processes that hold it."""
+    if not HAS_MEMFD:
+        raise OSError("this system has no memfd_create")
+    fd = os.memfd_create("ringcomm")
+    try:
+        os.fchmod(fd, 0o600)
+        os.posix_fallocate(fd, 0, size)  # running out later, on first touch, would be SIGBUS
+    except OSError:
+        os.close(fd)
+        raise
+    return fd
+
+
+def map_read_only(fd: int, size: int) -> mmap.mmap:
+    return mmap.mmap(fd, size, access=mmap.ACCESS_READ)
+
+
+def local_socket() -> socket.socket:
+    return socket.socket(socket.AF_UNIX)
+
+
+def local_address(name: str) -> str:
+    """An address in the abstract namespace, which leaves no file behind."""
+    return f"\0ringcomm-{name}"
+
+
+def same_user(sock: socket.socket) -> bool:
+    """Whether the process at the other end of a local socket runs as this one's user."""
+    credentials = struct.Struct("iII")
+    raw = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, credentials.size)
+    return bool(credentials.unpack(raw)[1] == os.geteuid())
+
+
+# Fork
+
+
+class HasDescriptor(Protocol):
+    def fileno(self) -> int: ...
+
+
+Held = TypeVar("Held", bound=HasDescriptor)
+_private: "weakref.WeakSet[HasDescriptor]" = weakref.WeakSet()
+
+
+def private(held: Held) -> Held:
+    """Keep `held` from forked children, whose copy of a socket would hide this process's death."""
+    _private.add(held)
+    return held
+
+
+def _disown_after_fork() -> None:
+    # Replaced rather than closed: the objects still hold their numbers, and will close them.
+    null = os.open(os.devnull, os.O_RDWR)
+    for held in list(_private):
+        with contextlib.suppress(OSError, ValueError):
+            os.dup2(null, held.fileno(), inheritable=False)
+    os.close(null)
+    _private.clear()
+
+
+def after_fork(callback: Callable[[], None]) -> None:
+    """Call `callback` in every child that this process forks."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=callback)
+
+
+after_fork(_disown_after_fork)
