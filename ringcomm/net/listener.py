@@ -1,0 +1,94 @@
+"""Accepting connections, and dropping those that are not from members."""
+
+import asyncio
+import logging
+import socket
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from ringcomm import limits, system
+from ringcomm.errors import DistributedError
+from ringcomm.net.channel import Channel, Message, ready
+from ringcomm.net.handshake import Credentials
+from ringcomm.net.service import Tasks
+
+log = logging.getLogger("ringcomm")
+_FIRST_MESSAGE = 64 * limits.KIB
+
+
+def bind_tcp(
+    family: socket.AddressFamily, address: Any, prepare: Callable[[socket.socket], None]
+) -> socket.socket:
+    """A listening socket. Connections inherit the options that `prepare` sets on it."""
+    sock = socket.socket(family)
+    try:
+        system.allow_rebinding(sock)
+        if family == socket.AF_INET6:
+            sock.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+        prepare(sock)
+        sock.bind(address)
+        sock.listen(socket.SOMAXCONN)
+    except OSError:
+        sock.close()
+        raise
+    return sock
+
+
+class Listener:
+    """Calls `serve` with each connection that proves itself in time, and its first message.
+
+    The channel is closed when `serve` ends, unless it returns true to keep it.
+    """
+
+    def __init__(
+        self,
+        sock: socket.socket,
+        credentials: Credentials,
+        serve: Callable[[Channel, Message], Awaitable[bool]],
+    ) -> None:
+        sock.setblocking(False)
+        self.sock = system.private(sock)
+        self._credentials, self._serve = credentials, serve
+        self._pending: dict[asyncio.Timeout, None] = {}  # oldest first
+        self._tasks = Tasks()
+        self._tasks.start(self._accept)
+
+    async def _accept(self) -> None:
+        while True:
+            await ready(self.sock)
+            try:
+                self._tasks.start(self._screen, Channel(self.sock.accept()[0]))
+            except (BlockingIOError, ConnectionError):
+                continue
+            except OSError as error:  # out of descriptors: the connection waits in the backlog
+                log.warning("cannot accept a connection: %s", error)
+                await asyncio.sleep(0.5)
+
+    async def _screen(self, channel: Channel) -> None:
+        kept = False
+        try:
+            kept = await self._serve(channel, await self._first_message(channel))
+        except (OSError, DistributedError) as error:
+            log.info("dropped a connection: %r", error)
+        finally:
+            if not kept:
+                channel.close()
+
+    async def _first_message(self, channel: Channel) -> Message:
+        async with asyncio.timeout(limits.HANDSHAKE_SECONDS) as deadline:
+            if len(self._pending) >= limits.PENDING_CONNECTIONS:
+                # Members are quick, so the oldest goes: silent strangers cannot lock them out.
+                oldest = next(iter(self._pending))
+                del self._pending[oldest]
+                if not oldest.expired():
+                    oldest.reschedule(0)
+            self._pending[deadline] = None
+            try:
+                await self._credentials.admit(channel)
+                return await channel.receive(_FIRST_MESSAGE)
+            finally:
+                self._pending.pop(deadline, None)
+
+    async def close(self) -> None:
+        await self._tasks.close()
+        self.sock.close()

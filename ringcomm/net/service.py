@@ -1,0 +1,58 @@
+"""An event loop on a thread of its own, for work that must go on while the caller is busy."""
+
+import asyncio
+import threading
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+from ringcomm import system
+
+T = TypeVar("T")
+
+
+class ServiceLoop:
+    def __init__(self, name: str) -> None:
+        self.loop = system.new_event_loop()
+        self._thread = threading.Thread(target=self._run, name=name, daemon=True)
+        self._thread.start()
+
+    def _run(self) -> None:
+        with asyncio.Runner(loop_factory=lambda: self.loop):  # cancels what is left, and closes
+            self.loop.run_forever()
+
+    def submit(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
+        return asyncio.run_coroutine_threadsafe(coroutine, self.loop)
+
+    def stop(self) -> None:
+        self.loop.call_soon_threadsafe(self.loop.stop)
+        self._thread.join()
+
+
+class Tasks:
+    """Background tasks that end together. Made on their loop."""
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._running: set[asyncio.Task[Any]] = set()
+        self._closed = False
+
+    def start(self, function: Callable[..., Coroutine[Any, Any, Any]], *args: Any) -> None:
+        if not self._closed:
+            task = self._loop.create_task(function(*args))
+            self._running.add(task)
+            task.add_done_callback(self._running.discard)
+
+    def start_threadsafe(
+        self, function: Callable[..., Coroutine[Any, Any, Any]], *args: Any
+    ) -> None:
+        if not self._closed:
+            self._loop.call_soon_threadsafe(self.start, function, *args)
+
+    async def close(self) -> None:
+        self._closed = True
+        await asyncio.sleep(0)  # a task cancelled before its first step would skip its clean-up
+        for task in self._running:
+            task.cancel()
+        if self._running:
+            await asyncio.wait(self._running)

@@ -1,0 +1,1 @@
+"""Moving frames between two ranks, over TCP or through shared memory."""

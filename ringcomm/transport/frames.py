@@ -1,0 +1,50 @@
+"""The unit that links carry."""
+
+import struct
+from typing import Final, Protocol
+
+HEADER: Final = struct.Struct("<HHI6Q8x")
+"""kind, urgent, length, context, call, step, fingerprint, slots, freed.
+
+`urgent`, `slots` and `freed` belong to shared memory and are zero over TCP. At 64 bytes, the header
+leaves the payload behind it aligned for any dtype.
+"""
+
+NOTHING: Final = memoryview(b"")
+RELEASE: Final = 0
+"""The kind of a frame that only carries `freed`. Every other kind is the engine's to define."""
+
+
+class Sender(Protocol):
+    def sent(self) -> None:
+        """A frame that had to wait has left, so its payload may be reused."""
+
+
+class Frame:
+    """A payload, and the numbers by which the receiver knows what it is for."""
+
+    __slots__ = ("call", "context", "fingerprint", "header", "kind", "payload", "sender", "step")
+
+    header: bytes
+    """While the frame is queued on a socket, the part of its header that is still to write."""
+
+    def __init__(
+        self,
+        kind: int,
+        context: int = 0,
+        call: int = 0,
+        step: int = 0,
+        fingerprint: int = 0,
+        payload: memoryview = NOTHING,
+    ) -> None:
+        self.kind = kind
+        self.context = context
+        self.call = call
+        self.step = step
+        self.fingerprint = fingerprint
+        self.payload = payload
+        self.sender: Sender | None = None
+
+    def unpin(self) -> None:
+        """Copy the payload, so that the memory it lay in is never read again."""
+        self.payload = memoryview(self.payload.tobytes())
