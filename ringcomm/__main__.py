@@ -1,0 +1,3 @@
+from ringcomm.cli import main
+
+main(prog_name="ringcomm")
