@@ -1,0 +1,1 @@
+"""Collective algorithms: pure plans of sends, receives and reductions, with no I/O."""

@@ -1,0 +1,55 @@
+"""Chain: a ring cut open, along which the whole array is handed from rank to rank.
+
+No rank sends or receives the array more than once, so with segments following each other down
+the line a long array moves at the speed of one link. A short one pays for every hop.
+
+Origin: the pipelined broadcast, and NCCL's ring broadcast and reduce.
+Cost: n-1 hops; each rank sends the array once (twice in `exscan`).
+"""
+
+from collections.abc import Sequence
+
+from ringcomm.algorithms import rooted
+from ringcomm.algorithms.ends import keep
+from ringcomm.algorithms.plan import Buffer, Combine, Plan, Recv, Send, Span, Step, Team
+
+
+def node(members: Sequence[int], rank: int) -> rooted.Node:
+    """The place of `rank` in a chain whose root is the first member."""
+    at = members.index(rank)
+    return rooted.Node(members[at - 1] if at else None, members[at + 1 : at + 2])
+
+
+def _from_root(team: Team, rank: int) -> rooted.Node:
+    return node([*range(team.root, team.size), *range(team.root)], rank)
+
+
+def reduce(team: Team, rank: int) -> Plan:
+    return rooted.reduce(_from_root(team, rank), rank)
+
+
+def broadcast(team: Team, rank: int) -> Plan:
+    return rooted.broadcast(_from_root(team, rank))
+
+
+def scan(team: Team, rank: int) -> Plan:
+    mine, prefix = Span(Buffer.INPUT), Span(Buffer.OUTPUT)
+    if rank == 0:
+        yield [keep(), Send(1, mine)] if team.size > 1 else [keep()]
+        return
+    yield [Combine(rank - 1, prefix, mine, mine_first=False)]
+    if rank + 1 < team.size:
+        yield [Send(rank + 1, prefix)]
+
+
+def exscan(team: Team, rank: int) -> Plan:
+    """Combining consumes a message, so a rank that both keeps and extends a prefix gets two."""
+    mine, last = Span(Buffer.INPUT), team.size - 1
+    extended = Span(Buffer.SCRATCH) if rank else mine
+    if rank > 0:
+        steps: list[Step] = [Recv(rank - 1, Span(Buffer.OUTPUT))]
+        if rank < last:
+            steps.append(Combine(rank - 1, extended, mine, mine_first=False))
+        yield steps
+    if rank < last:
+        yield [Send(rank + 1, extended)] * (2 if rank + 1 < last else 1)

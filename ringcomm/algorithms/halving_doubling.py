@@ -1,0 +1,58 @@
+"""Halving and doubling: reduce-scatter by swapping halves, then all-gather by retracing the steps.
+
+A rank gives its peer the half of the array that the peer's side will own and reduces the other,
+then does the same with a quarter and a nearer peer. That moves as few bytes as a ring, in
+logarithmically many rounds, when n is a power of two.
+
+Origin: Rabenseifner (2004); Thakur, Rabenseifner and Gropp (2005).
+Cost: log2 n rounds and (n-1)/n of the array sent by each rank, for each of the two phases.
+"""
+
+from collections.abc import Callable
+
+from ringcomm.algorithms.ends import keep, span, to_output
+from ringcomm.algorithms.fold import Fold
+from ringcomm.algorithms.plan import Buffer, Combine, Plan, Send, Span, Team
+from ringcomm.algorithms.recursive_doubling import double
+
+
+def _halve(fold: Fold, chunks: Callable[[range], range], into: Buffer) -> Plan:
+    held = into if fold.paired else Buffer.INPUT
+    for distance in reversed(fold.distances):
+        peer = fold.peer(distance)
+        kept, given = ([chunks(half)] for half in fold.halves(distance))
+        if distance == 1:  # A rank's chunk and its guest's end in different buffers.
+            kept, given = ([range(c, c + 1) for c in runs[0]] for runs in (kept, given))
+        yield [
+            *(Send(peer, span(held, run)) for run in given),
+            *(Combine(peer, span(into, run), span(held, run)) for run in kept),
+        ]
+        held = into
+
+
+def _one_each(corners: range) -> range:
+    return corners
+
+
+def all_reduce(team: Team, rank: int) -> Plan:
+    fold = Fold(team.size, rank)
+    result = Span(Buffer.OUTPUT, 0, fold.corners)
+    if team.size == 1:
+        yield [keep()]
+    elif fold.is_guest:
+        yield from fold.sit_out(Span(Buffer.INPUT, 0, fold.corners), result)
+    else:
+        yield from fold.absorb(result)
+        yield from _halve(fold, _one_each, Buffer.OUTPUT)
+        yield from double(fold, _one_each)
+        yield from fold.release(result)
+
+
+def reduce_scatter(team: Team, rank: int) -> Plan:
+    fold = Fold(team.size, rank)
+    if fold.is_guest:
+        yield from fold.sit_out(Span(Buffer.INPUT, 0, team.size), Span(Buffer.OUTPUT, rank))
+    else:
+        yield from fold.absorb(Span(Buffer.SCRATCH, 0, team.size))
+        yield from to_output(rank, _halve(fold, fold.ranks, Buffer.SCRATCH))
+        yield from fold.release(Span(Buffer.SCRATCH, fold.partner))
