@@ -5,10 +5,12 @@ loops are vectorised. So these functions shift the bits into float32's fields, c
 round by integer addition, one block at a time so that the many passes stay in the cache.
 """
 
+import math
 import sys
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -19,49 +21,85 @@ Floats = NDArray[np.float32]
 Words = NDArray[np.uint32]
 Kernel = Callable[[Bits, Bits, Bits], object]
 
-_BLOCK = 32768 - 64
-"""Elements in a block. torch starts its thread pool for 32,768 or more."""
-_TORCH_PAYS = 512
-_TRICKS_PAY = 2048
+_BLOCK = 32768
+_TORCH_BLOCK = _BLOCK - 64
+"""Under torch's grain size, at which it would start its thread pool."""
+_TORCH_PAYS = 256
+_TRICKS_PAY = 4096
 """Under this many elements, numpy's own float16 loop beats a dozen vectorised calls."""
 _SUBNORMAL = 5e-324
+_HUGE = 0x477FF000
+"""65520 in float32: the least number that float16 rounds to infinity."""
+_MOST, _OTHER = (slice(-1), -1) if sys.byteorder == "little" else (slice(1, None), 0)
+
+# An operand that is already an array halves the cost of calling a ufunc.
+_u16 = cache(partial(np.array, dtype=np.uint16))
+_u32 = cache(partial(np.array, dtype=np.uint32))
 
 
 class _Scratch(threading.local):
+    """Two rows of a block each, as any of three types."""
+
     def __init__(self) -> None:
-        self.rows = tuple(np.empty((2, _BLOCK), np.uint32))
+        rows = np.empty((2, _BLOCK), np.uint32)
+        self.words, self.floats, self.bits = (
+            lru_cache(8)(partial(self._cut, rows.view(dtype)))
+            for dtype in (np.uint32, np.float32, np.uint16)
+        )
 
-    def words(self, count: int) -> tuple[Words, Words]:
-        return self.rows[0][:count], self.rows[1][:count]
-
-    def bits(self, count: int) -> tuple[Bits, Bits]:
-        return self.rows[0].view(np.uint16)[:count], self.rows[1].view(np.uint16)[:count]
+    @staticmethod
+    def _cut(rows: NDArray[Any], count: int) -> tuple[NDArray[Any], ...]:
+        return tuple(rows[:, :count])
 
 
 _scratch = _Scratch()
 
 
-def _blocks(*arrays: NDArray[Any]) -> Iterator[list[NDArray[Any]]]:
+def _blockwise(apply: Callable[..., None], *arrays: NDArray[Any], block: int = _BLOCK) -> None:
     count = len(arrays[0])
     for array in arrays:
         if len(array) != count:
             raise ValueError(f"arrays of {count} and {len(array)} elements do not match")
-    for start in range(0, count, _BLOCK):
-        yield [array[start : start + _BLOCK] for array in arrays]
+    if 0 < count <= block:
+        apply(*arrays)
+        return
+    for start in range(0, count, block):
+        apply(*[array[start : start + block] for array in arrays])
 
 
-def _round(words: Words, dropped: int, out: Words) -> None:
-    """Shift right, to nearest even: add half a unit, less one if the lowest kept bit is 0."""
-    np.right_shift(words, dropped, out)
-    out &= 1
-    out += words
-    out += (1 << dropped - 1) - 1
-    out >>= dropped
+_blockwise_quietly = np.errstate(all="ignore")(_blockwise)
 
 
-def _largest(bits: Bits) -> int:
+def _to_upper(bits: Bits, out: NDArray[Any]) -> None:
+    """`out = bits << 16` in one pass: a cast into words that start two bytes off."""
+    halves = out.view(np.uint16)
+    halves[1:-1].view(np.uint32)[:] = bits[_MOST]
+    halves[_OTHER], halves[~_OTHER] = bits[_OTHER], 0
+
+
+def _from_upper(words: Words, out: Bits) -> None:
+    """`out = words >> 16`, likewise."""
+    halves = words.view(np.uint16)
+    out[_MOST], out[_OTHER] = halves[1:-1].view(np.uint32), halves[_OTHER]
+
+
+def _round(words: Words, spare: Words, out: Bits) -> None:
+    """Keep the upper halves, to nearest even: add half a unit, less one if they are even."""
+    np.right_shift(words, _u32(16), spare)
+    spare &= _u32(1)
+    spare += words
+    spare += _u32(0x7FFF)
+    _from_upper(spare, out)
+
+
+def _top(array: NDArray[Any]) -> Any:
+    """The maximum, or NaN if there is one, for less than `max` costs."""
+    return array.item(array.argmax())
+
+
+def _largest(bits: Bits) -> Any:
     """The greatest magnitude: positive numbers win as int16, and negative ones as uint16."""
-    return max(int(bits.view(np.int16).max()), int(bits.max()) & 0x7FFF)
+    return max(_top(bits.view(np.int16)), _top(bits) & 0x7FFF)
 
 
 class Half(ABC):
@@ -74,17 +112,13 @@ class Half(ABC):
     def widen(self, bits: Bits, out: Floats | None = None) -> Floats:
         """Convert to float32, which is exact."""
         out = np.empty(len(bits), np.float32) if out is None else out
-        with np.errstate(all="ignore"):
-            for block in _blocks(bits, out):
-                self._widen(*block)
+        _blockwise_quietly(self._widen, bits, out)
         return out
 
     def narrow(self, floats: Floats, out: Bits | None = None) -> Bits:
         """Round float32 to nearest even. Every NaN becomes the same NaN."""
         out = np.empty(len(floats), np.uint16) if out is None else out
-        with np.errstate(all="ignore"):
-            for block in _blocks(floats, out):
-                self._narrow(*block)
+        _blockwise_quietly(self._narrow, floats, out)
         return out
 
     def kernel(self, ufunc: np.ufunc, portable: bool) -> Kernel:
@@ -96,18 +130,16 @@ class Half(ABC):
         if ufunc not in (np.add, np.multiply, np.minimum, np.maximum):
             raise ValueError(f"there is no {self.name} kernel for {ufunc.__name__}")
         selects = ufunc in (np.minimum, np.maximum)
-        apply = self._select if selects else self._compute
+        in_numpy = partial(self._select if selects else self._compute, ufunc)
         may_use_torch = not (portable or selects)
 
         def kernel(a: Bits, b: Bits, out: Bits) -> None:
             torch = sys.modules.get("torch") if may_use_torch and len(a) >= _TORCH_PAYS else None
             if hasattr(torch, "compile"):  # Defined late, so no thread is halfway through import.
-                for block in _blocks(a, b, out):
-                    self._compute_in_torch(torch, ufunc, *block)
-                return
-            with np.errstate(all="ignore"):
-                for block in _blocks(a, b, out):
-                    apply(ufunc, *block)
+                in_torch = partial(self._compute_in_torch, torch, ufunc)
+                _blockwise(in_torch, a, b, out, block=_TORCH_BLOCK)
+            else:
+                _blockwise_quietly(in_numpy, a, b, out)
 
         return kernel
 
@@ -119,7 +151,7 @@ class Half(ABC):
         """May be given the first scratch row as `floats`."""
 
     def _compute(self, ufunc: np.ufunc, a: Bits, b: Bits, out: Bits) -> None:
-        x, y = (words.view(np.float32) for words in _scratch.words(len(a)))
+        x, y = _scratch.floats(len(a))
         self._widen(a, x)
         self._widen(b, y)
         self._narrow(ufunc(x, y, x), out)
@@ -127,8 +159,9 @@ class Half(ABC):
     def _select(self, ufunc: np.ufunc, a: Bits, b: Bits, out: Bits) -> None:
         """Floats order as their bits do in int16, but backwards where both are negative."""
         x, flip = _scratch.bits(len(a))
-        np.maximum(np.bitwise_and(a, 0x7FFF, x), np.bitwise_and(b, 0x7FFF, flip), out=x)
-        nans = x > self._infinity if x.max() > self._infinity else None
+        nans = None
+        if max(_largest(a), _largest(b)) > self._infinity:
+            nans = np.maximum(a & 0x7FFF, b & 0x7FFF) > self._infinity
         signed = np.bitwise_and(a, b, flip).view(np.int16)
         signed >>= 15
         np.bitwise_xor(a, flip, x)
@@ -157,15 +190,11 @@ class _BFloat16(Half):
     name, _infinity, _nan = "bfloat16", 0x7F80, 0x7FC0
 
     def _widen(self, bits: Bits, out: Floats) -> None:
-        words = out.view(np.uint32)
-        words[:] = bits
-        words <<= 16
+        _to_upper(bits, out)
 
     def _narrow(self, floats: Floats, out: Bits) -> None:
-        rounded = _scratch.rows[1][: len(out)]
-        _round(floats.view(np.uint32), 16, rounded)
-        out[:] = rounded
-        if (top := floats.max()) != top:
+        _round(floats.view(np.uint32), _scratch.words(len(out))[1], out)
+        if math.isnan(_top(floats)):
             out[np.isnan(floats)] = self._nan
 
 
@@ -186,8 +215,8 @@ class _Float16(Half):
     @staticmethod
     def _scale(bits: Bits, words: Words) -> Floats:
         words.view(np.int32)[:] = bits.view(np.int16)
-        words <<= 13
-        words &= 0x8FFFFFFF
+        words <<= _u32(13)
+        words &= _u32(0x8FFFFFFF)
         return words.view(np.float32)
 
     def _widen(self, bits: Bits, out: Floats) -> None:
@@ -201,20 +230,20 @@ class _Float16(Half):
 
         The sum's low bits are then the significand, and the power tells the exponent.
         """
-        if len(out) < _TRICKS_PAY or not -65520 < floats.min() <= floats.max() < 65520:
+        power, words = _scratch.words(len(out))
+        given = floats.view(np.uint32)
+        if len(out) < _TRICKS_PAY or _top(np.bitwise_and(given, _u32(0x7FFFFFFF), words)) >= _HUGE:
             out.view(np.float16)[:] = floats
             self._settle_nans(out)
             return
-        words, power = _scratch.words(len(out))
-        out[:] = np.right_shift(floats.view(np.uint32), 16, power)
-        out &= 0x8000
-        np.bitwise_and(floats.view(np.uint32), 0x7FFFFFFF, words)
-        np.bitwise_and(words, 0x7F800000, power)
+        _from_upper(given, out)
+        out &= _u16(0x8000)
+        np.bitwise_and(words, _u32(0x7F800000), power)
         np.maximum(power, self._least_normal[: len(out)], out=power)
-        power += (13 << 23) + (-126 << 10 & 0xFFFF)  # The low bits undo the exponent's bias.
+        power += _u32((13 << 23) + (-126 << 10 & 0xFFFF))  # The low bits undo the exponent's bias.
         total = words.view(np.float32)
         total += power.view(np.float32)
-        power >>= 13
+        power >>= _u32(13)
         words += power
         magnitude = power.view(np.uint16)[: len(out)]
         magnitude[:] = words
@@ -234,15 +263,17 @@ class _Float16(Half):
         x, y = _scratch.words(len(a))
         total = self._scale(a, x)
         total += self._scale(b, y)
-        _round(x, 13, y)
-        x >>= 16
-        x &= 0x8000
-        x |= y
-        out[:] = x
+        _from_upper(x, out)
+        out &= _u16(0x8000)
+        x <<= _u32(3)
+        magnitude, _ = _scratch.bits(len(a))
+        _round(x, y, magnitude)
+        out |= magnitude
 
     def _settle_nans(self, bits: Bits) -> None:
         """Processors differ in which NaN they make and pass on."""
-        bits[bits & 0x7FFF > self._infinity] = self._nan
+        if _top(magnitudes := bits & _u16(0x7FFF)) > self._infinity:
+            bits[magnitudes > self._infinity] = self._nan
 
 
 FLOAT16: Half = _Float16()
