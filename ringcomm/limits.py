@@ -16,6 +16,8 @@ NESTING = 100
 DTYPE = 64 * KIB
 """The description of a structured dtype."""
 WORLD_SIZE = 65536
+LOCAL_RANKS = 1024
+"""Processes that one `ringcomm run` or `spawn` starts."""
 PENDING_CONNECTIONS = 1024
 """Connections to one listener that have not finished their handshake."""
 HANDSHAKE_SECONDS = 10.0
