@@ -3,6 +3,7 @@
 import difflib
 import math
 import os
+import re
 import ssl
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields
@@ -14,6 +15,7 @@ from ringcomm.errors import ConfigurationError
 
 T = TypeVar("T")
 DEFAULT_PORT = 29503
+_HOST = re.compile(r"[\w.-]+|[\da-fA-F.]*(:[\da-fA-F.]*){2,7}")
 
 
 class Backend(Enum):
@@ -52,6 +54,13 @@ def parse_flag(text: str) -> bool:
     return word in ("1", "true", "yes", "on")
 
 
+def parse_ports(text: str) -> range:
+    first, _, last = text.partition("-")
+    if not (first.isdecimal() and last.isdecimal() and 1 <= int(first) <= int(last) <= 65535):
+        raise ValueError("expected the first and last port, such as 40000-40099")
+    return range(int(first), int(last) + 1)
+
+
 def parse_setting(name: str, text: str, parse: Callable[[str], T]) -> T:
     try:
         return parse(text)
@@ -88,6 +97,9 @@ _TCP_PARAMETERS: dict[str, Callable[[str], object]] = {
     "tcp_buffer_size": int,
     "tcp_socket_buffer_size": int,
     "tcp_streams": int,
+    "tcp_interface": str,
+    "tcp_advertise": str,
+    "tcp_port_range": str,
 }
 
 
@@ -192,7 +204,7 @@ class TcpConfig:
     """How the data sockets are set up."""
 
     base_port: int = DEFAULT_PORT
-    """The rendezvous port, where an address names none. Data ports are ephemeral."""
+    """The rendezvous port, where an address names none."""
     nodelay: bool = True
     keepalive: bool = True
     buffer_size: int = 65536
@@ -201,6 +213,19 @@ class TcpConfig:
     """The kernel's buffers. Setting them turns off its autotuning, which is usually better."""
     streams: int = 1
     """Connections to each peer, over which large transfers are striped."""
+    interface: str | None = None
+    """Where to listen: an interface's name or address. By default, the one that reaches the
+    rendezvous."""
+    advertise: str | None = None
+    """The host that peers dial, where that is not the listening address, as behind NAT."""
+    port_range: str | None = None
+    """The ports to listen on, such as `"40000-40099"`. By default, any free one."""
+
+    @property
+    def ports(self) -> range | None:
+        if self.port_range is None:
+            return None
+        return parse_setting("tcp_port_range", str(self.port_range), parse_ports)
 
     @classmethod
     def from_backend_config(cls, config: BackendConfig) -> Self:
@@ -224,5 +249,11 @@ class TcpConfig:
         check_integer("base_port", self.base_port, 0, 65535)
         check_integer("buffer_size", self.buffer_size, 1, 1024 * limits.MIB)
         check_integer("streams", self.streams, 1, 64)
+        for name in ("interface", "advertise"):
+            text = getattr(self, name)
+            if text is not None and not (isinstance(text, str) and _HOST.fullmatch(text)):
+                raise ConfigurationError(f"tcp_{name} must be a name or an address, not {text!r}")
+        if self.port_range is not None:
+            parse_setting("tcp_port_range", str(self.port_range), parse_ports)
         if self.socket_buffer_size is not None:
             check_integer("socket_buffer_size", self.socket_buffer_size, 1, 1024 * limits.MIB)

@@ -69,6 +69,24 @@ def enable_keepalive(sock: socket.socket) -> None:
             sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), value)
 
 
+def interface_addresses(name: str) -> list[str]:
+    """On Linux, the addresses of a network interface that other hosts could dial."""
+    if sys.platform != "linux":
+        return []
+    import fcntl
+
+    found, get_address = [], 0x8915  # SIOCGIFADDR
+    with contextlib.suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as sock:
+        request = struct.pack("40s", os.fsencode(name))
+        found.append(socket.inet_ntoa(fcntl.ioctl(sock, get_address, request)[20:24]))
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/self/net/if_inet6").read_text().splitlines():
+            digits, _, _, scope, _, owner = line.split()
+            if owner == name and scope != "20":  # link-local
+                found.append(socket.inet_ntop(socket.AF_INET6, bytes.fromhex(digits)))
+    return found
+
+
 # Shared memory
 
 
@@ -230,6 +248,18 @@ def private(held: Held) -> Held:
     """Keep `held` from forked children, whose copy of a socket would hide this process's death."""
     _private.add(held)
     return held
+
+
+class Duplicate:
+    """A second, private descriptor for the same thing, closed with this object at the latest."""
+
+    def __init__(self, fd: int) -> None:
+        self._fd = os.dup(fd)
+        self.close = weakref.finalize(self, os.close, self._fd)
+        private(self)
+
+    def fileno(self) -> int:
+        return self._fd if self.close.alive else -1
 
 
 def _disown_after_fork() -> None:

@@ -1,13 +1,14 @@
 """Accepting connections, and dropping those that are not from members."""
 
 import asyncio
+import errno
 import logging
 import socket
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from ringcomm import limits, system
-from ringcomm.errors import DistributedError
+from ringcomm.errors import ConfigurationError, DistributedError
 from ringcomm.net.channel import Channel, Message, ready
 from ringcomm.net.handshake import Credentials
 from ringcomm.net.service import Tasks
@@ -32,6 +33,20 @@ def bind_tcp(
         sock.close()
         raise
     return sock
+
+
+def bind_first_free(
+    ip: str, ports: Sequence[int], prepare: Callable[[socket.socket], None] = lambda _: None
+) -> socket.socket:
+    """A socket that listens on the first of `ports` that is not in use."""
+    family = socket.AF_INET6 if ":" in ip else socket.AF_INET
+    for port in ports:
+        try:
+            return bind_tcp(family, (ip, port), prepare)
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE:
+                raise ConfigurationError(f"cannot listen on {ip}: {error.strerror}") from None
+    raise ConfigurationError(f"all of the ports {ports[0]}-{ports[-1]} are in use on {ip}")
 
 
 class Listener:
