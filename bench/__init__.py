@@ -1,0 +1,1 @@
+"""ringcomm measured beside its peers. docs/performance.md gives the commands and the method."""

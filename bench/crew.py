@@ -1,0 +1,139 @@
+"""A library's ranks, started once and then kept asleep between their turns."""
+
+import contextlib
+import json
+import os
+import secrets
+import select
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from ringcomm import system
+from tests.namespaces import INTERFACE, Host
+
+REPOSITORY = Path(__file__).parents[1]
+PROGRAMS = Path(sys.executable).parent
+LIBRARIES = {
+    "ringcomm": "ringcomm",
+    "ringcomm-tcp": "ringcomm, TCP only",
+    "gloo": "Gloo",
+    "mpi-tcp": "Open MPI, TCP",
+    "mpi-shm": "Open MPI, shared memory",
+}
+ENVIRONMENT = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+_PATIENCE = 300.0
+_WORKER = [sys.executable, "-m", "bench.worker"]
+
+
+class Crew:
+    def __init__(self, library: str) -> None:
+        self.library = library
+        self.processes: list[subprocess.Popen[bytes]] = []
+        self.sockets: list[socket.socket] = []
+
+    def ask(self, task: Callable[..., object], **arguments: Any) -> list[Any]:
+        """Have every rank run a function of `bench.tasks`. The answers are in no set order."""
+        for sock in self.sockets:
+            sock.sendall(json.dumps([task.__name__, arguments]).encode() + b"\n")
+        return self.answers()
+
+    def answers(self) -> list[Any]:
+        return [json.loads(self._line(sock)) for sock in self.sockets]
+
+    def _line(self, sock: socket.socket) -> bytes:
+        line = b""
+        while not line.endswith(b"\n"):
+            self.wait_for(sock)
+            if not (data := sock.recv(65536)):
+                raise RuntimeError(f"a rank of {self.library} failed; its error is above")
+            line += data
+        return line
+
+    def wait_for(self, sock: socket.socket) -> None:
+        deadline = time.monotonic() + _PATIENCE
+        while not select.select([sock], [], [], 1.0)[0]:
+            if any(process.poll() is not None for process in self.processes):
+                raise RuntimeError(f"a rank of {self.library} failed; its error is above")
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"{self.library} gave no answer in {_PATIENCE:.0f} s")
+
+    def stop(self) -> None:
+        """Hanging up tells the ranks to leave. One that is stuck in a call is terminated."""
+        for sock in self.sockets:
+            sock.close()
+        deadline = time.monotonic() + 5
+        for process in self.processes:
+            try:
+                process.wait(max(0, deadline - time.monotonic()))
+            except subprocess.TimeoutExpired:
+                process.terminate()
+                process.wait()
+
+
+@contextlib.contextmanager
+def start(
+    library: str,
+    ranks: int | Sequence[Host],
+    *,
+    imports: Sequence[str] = (),
+    **config: Any,
+) -> Iterator[Crew]:
+    """Start that many ranks on loopback, or one on each host listed. `config` is ringcomm's."""
+    hosts, count = ((), ranks) if isinstance(ranks, int) else (ranks, len(ranks))
+    backend = "tcp" if library == "ringcomm-tcp" else "auto"
+    crew = Crew(library)
+    with tempfile.TemporaryDirectory() as directory, socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(f"{directory}/socket")
+        listener.listen(count)
+        job = {
+            "library": library,
+            "ranks": count,
+            "directory": directory,
+            "host": hosts[0].address if hosts else "127.0.0.1",
+            "imports": imports,
+            "config": {"backend": backend, "token": secrets.token_hex(16), **config},
+        }
+        environment = os.environ | ENVIRONMENT | {"BENCH_JOB": json.dumps(job)}
+        if hosts:
+            environment["GLOO_SOCKET_IFNAME"] = INTERFACE
+        try:
+            for command in _commands(library, count, hosts):
+                crew.processes.append(
+                    subprocess.Popen(
+                        command, cwd=REPOSITORY, env=environment, stdin=subprocess.DEVNULL
+                    )
+                )
+            for _ in range(count):
+                crew.wait_for(listener)
+                crew.sockets.append(listener.accept()[0])
+            crew.answers()
+            yield crew
+        finally:
+            listener.close()
+            crew.stop()
+
+
+def _commands(library: str, count: int, hosts: Sequence[Host]) -> list[list[str]]:
+    if library.startswith("mpi"):
+        return [[*_mpirun(library, count), *_WORKER]]
+    prefixes = [host.prefix for host in hosts] or [[]] * count
+    return [[*prefix, *_WORKER, str(rank)] for rank, prefix in enumerate(prefixes)]
+
+
+def _mpirun(library: str, count: int) -> list[str]:
+    settings = {
+        "pml": "ob1",
+        "btl": "self,tcp" if library == "mpi-tcp" else "self,sm",
+        "btl_tcp_if_include": "lo",
+        # Open MPI spins as it waits: best with a core for each rank, and ruinous without.
+        "mpi_yield_when_idle": str(int(count > system.cpu_count())),
+    }
+    command = [str(PROGRAMS / "mpirun"), "-n", str(count), "--allow-run-as-root"]
+    command += ["--oversubscribe", "--bind-to", "none"]
+    return command + [word for setting in settings.items() for word in ("--mca", *setting)]

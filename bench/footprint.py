@@ -1,0 +1,135 @@
+"""What ringcomm costs its caller at 2 ranks: loop time, memory and CPU, and how they scale."""
+
+from typing import Any
+
+import click
+
+from bench import crew, report, tasks
+from bench.race import Entry, Pace, race, race_loaded
+from bench.report import Row, Target, number
+from ringcomm.benchmark.units import format_size, format_time
+from ringcomm.limits import KIB, MIB
+
+OURS = ("ringcomm", "ringcomm-tcp")
+_WAYS = ("in turn", "in flight", "fused")
+
+
+def _watch(team: crew.Crew, nbytes: int, calls: int, **options: Any) -> dict[str, float]:
+    """The worst figures of any rank in any call. The first call also pays for lasting buffers."""
+    team.ask(tasks.load, collective="all_reduce", nbytes=nbytes, dtype="float32", bits=0)
+    seen = [each for _ in range(calls) for each in team.ask(tasks.watch_call, options=options)]
+    return {name: max(each[name] for each in seen) for name in seen[0]}
+
+
+def loop(pace: Pace) -> Row:
+    worst = {}
+    for library in OURS:
+        with crew.start(library, 2) as team:
+            worst[library] = _watch(team, 256 * MIB, pace.rounds)
+    wait, memory = Target(10, ceiling=True), Target(32, ceiling=True)
+    report.table(
+        "During a 256 MiB all-reduce",
+        ["library", "longest wait of another task (target)", "extra memory a rank (target)"],
+        (
+            [name, wait.beside(it["wait"] * 1e3, " ms"), memory.beside(it["memory"] / MIB, " MiB")]
+            for name, it in worst.items()
+        ),
+    )
+    return worst
+
+
+def size(pace: Pace) -> Row:
+    loads = {format_size(nbytes): (nbytes, {}) for nbytes in (128 * MIB, 1024 * MIB)}
+    return _scaling("All-reduce of 8 times the bytes", loads, pace)
+
+
+def flight(pace: Pace) -> Row:
+    loads = {f"{n:,}": (n * KIB, {"pieces": n, "how": "in flight"}) for n in (1000, 10_000)}
+    return _scaling("10 times the 1 KiB all-reduces in flight", loads, pace)
+
+
+def _scaling(title: str, loads: dict[str, tuple[int, Row]], pace: Pace) -> Row:
+    """A small load beside a large one. Each has fresh ranks, so that neither inherits memory."""
+    results, rows = {}, []
+    for library in OURS:
+        with crew.start(library, 2) as first, crew.start(library, 2) as second:
+            entries, memory = {}, {}
+            for team, (name, (nbytes, options)) in zip((first, second), loads.items(), strict=True):
+                memory[name] = _watch(team, nbytes, 1, **options)["memory"]
+                entries[name] = Entry(team, options)
+            times = race_loaded(entries, pace)
+        small, large = times.values()
+        rows.append(
+            [library, format_time(small), format_time(large), number(large / small)]
+            + [f"{number(added / MIB)} MiB" for added in memory.values()]
+        )
+        results[library] = {"seconds": times, "memory": memory}
+    headings = ["library", *loads, "ratio", *(f"extra memory, {name}" for name in loads)]
+    report.table(title, headings, rows)
+    return results
+
+
+def idle(pace: Pace) -> Row:
+    shares = {}
+    for library in OURS:
+        with crew.start(library, 2) as team:
+            shares[library] = max(team.ask(tasks.idle, seconds=3))
+    target = Target(1, ceiling=True)
+    rows = ([name, target.beside(100 * share, "%")] for name, share in shares.items())
+    report.table("A rank that waits 3 s for another", ["library", "share of a core (target)"], rows)
+    return shares
+
+
+def half(pace: Pace) -> Row:
+    with (
+        crew.start("gloo", 2) as gloo,
+        crew.start("ringcomm", 2) as plain,
+        crew.start("ringcomm", 2, imports=["torch"]) as with_torch,
+    ):
+        teams = {"gloo": gloo, "ringcomm": plain, "ringcomm with torch loaded": with_torch}
+        entries = {name: Entry(team) for name, team in teams.items()}
+        times = {
+            f"{dtype}, {format_size(nbytes)}": race(entries, pace, "all_reduce", nbytes, dtype)
+            for dtype in ("float16", "bfloat16")
+            for nbytes in (64 * KIB, 16 * MIB)
+        }
+    _show_gains("16-bit all-reduce: time (times faster than Gloo)", "array", times)
+    return times
+
+
+def fused(pace: Pace) -> Row:
+    times = {}
+    for library in OURS:
+        with crew.start(library, 2) as team:
+            entries = {how: Entry(team, {"pieces": 500, "how": how}) for how in _WAYS}
+            times[library] = race(entries, pace, "all_reduce", 500 * 4 * KIB)
+    _show_gains("500 arrays of 4 KiB: time (times faster than one call each)", "library", times)
+    return times
+
+
+def _show_gains(title: str, corner: str, races: dict[str, dict[str, float]]) -> None:
+    """A row for each race, whose first contender is the baseline."""
+    rows = []
+    for name, times in races.items():
+        base, *others = times.values()
+        gains = (f"{format_time(each)} ({number(base / each)})" for each in others)
+        rows.append([name, format_time(base), *gains])
+    report.table(title, [corner, *times], rows)
+
+
+PARTS = {part.__name__: part for part in (loop, size, flight, idle, half, fused)}
+
+
+@click.command(help=__doc__)
+@report.choices("--parts", PARTS)
+@report.rounds(5)
+@report.seconds(0.05)
+@report.keep
+def main(parts: list[str], rounds: int, seconds: float, keep: bool) -> None:
+    rows = [{"part": name, **PARTS[name](Pace(rounds, seconds))} for name in parts]
+    if keep:
+        report.save("footprint", rows, ["part"])
+
+
+if __name__ == "__main__":
+    main()

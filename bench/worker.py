@@ -1,0 +1,58 @@
+"""One rank of a crew: joins its library's job, then sleeps on a socket between requests."""
+
+import asyncio
+import contextlib
+import importlib
+import json
+import os
+import sys
+from collections.abc import AsyncIterator
+from pathlib import Path
+from typing import Any
+
+import ringcomm
+from bench import peers, tasks
+from ringcomm import system
+from ringcomm.benchmark.calls import GroupCalls
+from ringcomm.benchmark.timing import Library
+
+
+@contextlib.asynccontextmanager
+async def _join(job: dict[str, Any], rank: int) -> AsyncIterator[Library]:
+    directory, ranks = Path(job["directory"]), job["ranks"]
+    async with contextlib.AsyncExitStack() as stack:
+        if job["library"].startswith("mpi"):
+            yield peers.Mpi()
+        elif job["library"] == "gloo":
+            yield stack.enter_context(contextlib.closing(peers.Gloo(directory, rank, ranks)))
+        else:
+            config, address = ringcomm.BackendConfig(**job["config"]), directory / "address"
+            if rank == 0:
+                server = ringcomm.RendezvousServer(job["host"], token=config.token)
+                await stack.enter_async_context(server)
+                address.symlink_to(str(server.address))  # a link appears whole, unlike a file
+            while not address.is_symlink():
+                await asyncio.sleep(0.02)
+            joining = ringcomm.connect(
+                os.readlink(address), rank=rank, world_size=ranks, config=config
+            )
+            yield GroupCalls(await stack.enter_async_context(joining))
+
+
+async def serve(job: dict[str, Any], rank: int) -> None:
+    for module in job["imports"]:
+        importlib.import_module(module)
+    reader, writer = await asyncio.open_unix_connection(f"{job['directory']}/socket")
+    async with _join(job, rank) as library:
+        state = tasks.Rank(library, rank, job["ranks"])
+        writer.write(b"null\n")
+        async for line in reader:
+            task, arguments = json.loads(line)
+            answer = await getattr(tasks, task)(state, **arguments)
+            writer.write(json.dumps(answer).encode() + b"\n")
+
+
+if __name__ == "__main__":
+    own_rank = os.environ.get("OMPI_COMM_WORLD_RANK") or sys.argv[1]
+    with asyncio.Runner(loop_factory=system.new_event_loop) as runner:
+        runner.run(serve(json.loads(os.environ["BENCH_JOB"]), int(own_rank)))
