@@ -1,0 +1,80 @@
+"""Collective communication for asyncio, in pure Python.
+
+async with ringcomm.connect() as group:  # ringcomm run -n 4 script.py
+    await group.all_reduce(x)
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from ringcomm.config import Backend, BackendConfig, TcpConfig, Tls
+from ringcomm.errors import (
+    AbortedError,
+    AuthenticationError,
+    CollectiveTimeoutError,
+    CommunicationError,
+    ConfigurationError,
+    DistributedError,
+    MismatchError,
+    NotInitializedError,
+    PeerLostError,
+    ProtocolError,
+    RendezvousError,
+)
+from ringcomm.world import WorldInfo
+
+if TYPE_CHECKING:
+    from ringcomm.backend import TcpBackend
+    from ringcomm.group import ProcessGroup, connect
+    from ringcomm.launch.spawn import spawn
+    from ringcomm.reductions import ReduceOp
+    from ringcomm.rendezvous.server import RendezvousServer
+
+__all__ = [
+    "AbortedError",
+    "AuthenticationError",
+    "Backend",
+    "BackendConfig",
+    "CollectiveTimeoutError",
+    "CommunicationError",
+    "ConfigurationError",
+    "DistributedError",
+    "MismatchError",
+    "NotInitializedError",
+    "PeerLostError",
+    "ProcessGroup",
+    "ProtocolError",
+    "ReduceOp",
+    "RendezvousError",
+    "RendezvousServer",
+    "TcpBackend",
+    "TcpConfig",
+    "Tls",
+    "WorldInfo",
+    "connect",
+    "spawn",
+]
+
+# Loaded on first use, so that a launcher or `import torch` does not pay for numpy and the engine.
+_HOMES = {
+    "ProcessGroup": "group",
+    "ReduceOp": "reductions",
+    "RendezvousServer": "rendezvous.server",
+    "TcpBackend": "backend",
+    "connect": "group",
+    "spawn": "launch.spawn",
+}
+_SUBPACKAGES = ("data", "parallel", "sync", "testing")
+
+
+def __getattr__(name: str) -> Any:
+    if name in _SUBPACKAGES:
+        return importlib.import_module(f"{__name__}.{name}")
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    value = globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return [*__all__, *_SUBPACKAGES]

@@ -100,7 +100,7 @@ def reduction(op: ReduceOp, dtype: Dtype) -> Reduction:
         raise _Meaningless(f"AVG of {name} would be rounded: convert to a float type first")
     if op in _BITWISE and kind in "fc":
         raise _Meaningless(f"{op.name} needs integers or booleans, not {name}")
-    return Reduction(op, np.dtype(np.uint16) if half else dtype.newbyteorder("="), half)
+    return Reduction(op, np.dtype(np.uint16 if half else dtype.type), half)
 
 
 class _Meaningless(TypeError, ValueError):

@@ -20,6 +20,7 @@ from typing import Any, Protocol, TypeVar
 HAS_EPOLL = hasattr(select, "epoll")
 HAS_SENDMSG = hasattr(socket.socket, "sendmsg")
 HAS_MEMFD = sys.platform == "linux" and hasattr(os, "memfd_create")
+HAS_LOCAL_ADDRESSES = sys.platform == "linux"
 
 yield_cpu: Callable[[], object] = getattr(os, "sched_yield", partial(time.sleep, 0))
 

@@ -24,8 +24,28 @@ class ServiceLoop:
     def submit(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
         return asyncio.run_coroutine_threadsafe(coroutine, self.loop)
 
+    def finish(self, last: Coroutine[Any, Any, None]) -> Future[None]:
+        """Run `last`, then stop. The future cannot be cancelled."""
+        finished: Future[None] = Future()
+        finished.set_running_or_notify_cancel()
+
+        async def run() -> None:
+            try:
+                await last
+                finished.set_result(None)
+            except Exception as error:
+                finished.set_exception(error)
+            finally:
+                self.loop.stop()
+
+        self.submit(run())
+        return finished
+
     def stop(self) -> None:
         self.loop.call_soon_threadsafe(self.loop.stop)
+        self.join()
+
+    def join(self) -> None:
         self._thread.join()
 
 

@@ -16,7 +16,7 @@ RELEASE: Final = 0
 
 
 class Sender(Protocol):
-    def sent(self) -> None:
+    def step_done(self) -> None:
         """A frame that had to wait has left, so its payload may be reused."""
 
 
@@ -48,3 +48,9 @@ class Frame:
     def unpin(self) -> None:
         """Copy the payload, so that the memory it lay in is never read again."""
         self.payload = memoryview(self.payload.tobytes())
+
+    def left(self) -> None:
+        """Tell whoever waits that the frame is on its way."""
+        sender, self.sender = self.sender, None
+        if sender:
+            sender.step_done()

@@ -107,8 +107,7 @@ class Link:
             queue.popleft()
             if not queue:
                 self._poller.want_write(self, False)
-            if frame.sender:
-                frame.sender.sent()
+            frame.left()
 
     # Reading
 

@@ -103,8 +103,8 @@ class SharedLink(Link):
         waiting = self._waiting
         while waiting and (left := self._try_send(waiting[0])) is not None:
             frame = waiting.popleft()
-            if left and frame.sender:
-                frame.sender.sent()
+            if left:
+                frame.left()
 
     def _lent(self, frame: Frame, slots: int, length: int, urgent: int) -> None:
         start = ((slots & -slots).bit_length() - 1) * _SLOT

@@ -18,7 +18,7 @@ from ringcomm.errors import ConfigurationError, DistributedError, ProtocolError
 from ringcomm.net.address import Address, is_wildcard
 from ringcomm.net.channel import Channel, Message
 from ringcomm.net.handshake import Credentials
-from ringcomm.net.listener import Listener, bind_tcp
+from ringcomm.net.listener import Listener, bind_first_free
 from ringcomm.net.service import Tasks
 from ringcomm.transport.link import Link
 from ringcomm.transport.shared import OUTBOX_SIZE, Outbox, SharedLink
@@ -59,7 +59,14 @@ class Switchboard:
 
     _subscriber: Subscriber
 
-    def __init__(self, backend: Backend, config: TcpConfig, credentials: Credentials, ip: str):
+    def __init__(
+        self,
+        backend: Backend,
+        config: TcpConfig,
+        credentials: Credentials,
+        ip: str,
+        known_as: str | None = None,
+    ) -> None:
         self._backend, self._config, self._credentials = backend, config, credentials
         self._tasks = Tasks()
         self._listeners: list[Listener] = []
@@ -69,12 +76,12 @@ class Switchboard:
         self._outbox: Outbox | None = None
         port = None if backend is Backend.CPU else self._listen_on_tcp(ip)
         local = None if backend is Backend.TCP else self._listen_locally()
-        self.contact = Contact(system.host_identity(), None if is_wildcard(ip) else ip, port, local)
+        known_as = config.advertise or known_as or (None if is_wildcard(ip) else ip)
+        self.contact = Contact(system.host_identity(), known_as, port, local)
 
     def _listen_on_tcp(self, ip: str) -> int:
         self._credentials.check_may_listen(ip)
-        family = socket.AF_INET6 if ":" in ip else socket.AF_INET
-        sock = bind_tcp(family, (ip, 0), partial(tune, self._config))
+        sock = bind_first_free(ip, self._config.ports or [0], partial(tune, self._config))
         self._listeners.append(Listener(sock, self._credentials, self._answer))
         return int(sock.getsockname()[1])
 

@@ -1,0 +1,123 @@
+"""One rank's connections, and the thread that looks after them."""
+
+import atexit
+import copy
+import sys
+from collections.abc import Coroutine
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+from ringcomm import system
+from ringcomm.config import Backend, BackendConfig, TcpConfig
+from ringcomm.engine.waiting import BLOCKING, LoopWaiter, Waiter, complete
+from ringcomm.errors import ConfigurationError, NotInitializedError
+from ringcomm.net.service import ServiceLoop
+from ringcomm.session.generation import Generation
+from ringcomm.session.joining import Ticket
+from ringcomm.session.membership import Membership
+from ringcomm.world import WorldInfo
+
+T = TypeVar("T")
+Configuration = BackendConfig | TcpConfig | Backend | str | None
+_connected: "dict[TcpBackend, None]" = {}
+
+
+def _resolve(config: Configuration) -> BackendConfig:
+    if isinstance(config, TcpConfig):
+        config.validate()
+        config = config.to_backend_config()
+    elif config is None or isinstance(config, Backend | str):
+        config = BackendConfig(backend=config)
+    elif not isinstance(config, BackendConfig):
+        raise TypeError(f"expected a BackendConfig, not {type(config).__name__}")
+    config = copy.copy(config)
+    config.validate()
+    return config
+
+
+class TcpBackend:
+    """One rank's connections. Given a `TcpConfig`, or nothing, it uses sockets only."""
+
+    def __init__(self, config: Configuration = None) -> None:
+        self.config = _resolve(TcpConfig() if config is None else config)
+        self._service: ServiceLoop | None = None
+        self._membership: Membership | None = None
+        self._joined = False
+        self._leaving: Future[None] | None = None
+
+    @property
+    def rank(self) -> int:
+        return self._generation.rank
+
+    @property
+    def world_size(self) -> int:
+        return self._generation.context.size
+
+    async def init(self, world_info: WorldInfo) -> None:
+        """Join the job. Rank 0 hosts its rendezvous server, unless one is running there."""
+        await self._join(Ticket.of(world_info, self.config.tcp_port), LoopWaiter())
+
+    async def cleanup(self) -> None:
+        """Flush what was sent, then leave. Safe at any time, and twice."""
+        await self._leave(None, LoopWaiter())
+
+    # For the groups on this backend
+
+    @property
+    def _member(self) -> Membership:
+        if not (self._membership and self._joined):
+            raise NotInitializedError(
+                "the backend is not connected: `await init(world_info)` first"
+            )
+        return self._membership
+
+    @property
+    def _generation(self) -> Generation:
+        return self._member.generation
+
+    def _submit(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
+        """Run `coroutine` on the service loop."""
+        if not self._service:
+            coroutine.close()
+            raise NotInitializedError("the group has been closed")
+        return self._service.submit(coroutine)
+
+    async def _join(self, ticket: Ticket, waiter: Waiter) -> None:
+        if self._service:
+            raise ConfigurationError("this backend is connected already")
+        self._service, self._membership = ServiceLoop("ringcomm"), Membership(self.config)
+        self._leaving = None
+        _connected[self] = None
+        try:
+            await waiter.result(self._submit(self._membership.join(ticket)))
+        except BaseException as error:
+            await self._leave(error, waiter)
+            raise
+        self._joined = True
+
+    async def _leave(self, error: BaseException | None, waiter: Waiter) -> None:
+        """If this is interrupted, leaving goes on in the background."""
+        if isinstance(error, SystemExit) and not error.code:
+            error = None
+        service, membership = self._service, self._membership
+        if service and membership and self in _connected:
+            self._service, self._joined = None, False
+            self._leaving = service.finish(membership.leave(error))
+            self._leaving.add_done_callback(lambda _: _connected.pop(self, None))
+            self._stopping = service
+        if self._leaving:
+            await waiter.result(self._leaving)
+            self._stopping.join()
+        if membership and hasattr(membership, "generation"):
+            membership.generation.engine.progress.unwatch()
+
+
+@atexit.register
+def _leave_all() -> None:
+    """A script that ends without closing its groups still leaves them in good order."""
+    error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+    for backend in reversed(list(_connected)):
+        complete(backend._leave(error, BLOCKING))
+
+
+system.after_fork(_connected.clear)

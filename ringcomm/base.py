@@ -1,0 +1,282 @@
+"""What the async and the blocking group have in common: everything but how they wait."""
+
+import dataclasses
+import inspect
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterable
+from typing import Any, Self, cast
+
+from ringcomm.algorithms.registry import ALGORITHMS, Order
+from ringcomm.algorithms.selection import choose
+from ringcomm.backend import Configuration, TcpBackend
+from ringcomm.config import Backend, BackendConfig, check_integer
+from ringcomm.engine.call import Call, Spec, check_timeout
+from ringcomm.engine.context import Context
+from ringcomm.engine.faults import Fault, describe_exception
+from ringcomm.engine.goal import Goal
+from ringcomm.engine.waiting import Waiter
+from ringcomm.errors import (
+    CommunicationError,
+    ConfigurationError,
+    NotInitializedError,
+    RendezvousError,
+)
+from ringcomm.limits import WORLD_SIZE
+from ringcomm.net.address import Address
+from ringcomm.operations import ragged, subgroups
+from ringcomm.session.generation import ROOT, Generation
+from ringcomm.session.joining import Hosting, Ticket
+from ringcomm.world import WorldInfo
+
+
+def present_as_method(method: Any, operation: Callable[..., Any]) -> None:
+    """Make `help` show `method` as `operation`, with `self` in the place of its call."""
+    signature = inspect.signature(operation)
+    _, *rest = signature.parameters.values()
+    this = inspect.Parameter("self", inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    method.__signature__ = signature.replace(parameters=[this, *rest])
+    method.__name__ = method.__qualname__ = operation.__name__
+    method.__doc__ = operation.__doc__
+
+
+class GroupBase:
+    _new_waiter: Callable[[], Waiter]
+    _context: Context | None
+
+    def __init__(
+        self,
+        backend_or_config: TcpBackend | Configuration = None,
+        world_info: WorldInfo | None = None,
+    ) -> None:
+        backend = backend_or_config
+        if not isinstance(backend, TcpBackend):
+            backend = TcpBackend(BackendConfig() if backend is None else backend)
+        self._set_up(backend)
+        if backend._joined:
+            self._context = backend._generation.context
+        else:
+            self._ticket = Ticket.of(world_info or WorldInfo.from_env(), backend.config.tcp_port)
+
+    def _set_up(self, backend: TcpBackend) -> None:
+        self._backend, self._waiter = backend, type(self)._new_waiter()
+        self._context = None
+        self._derived: Counter[str] = Counter()
+
+    def _relative(self, context: Context) -> Self:
+        group = object.__new__(type(self))
+        group._set_up(self._backend)
+        group._waiter = self._waiter
+        group._context = context
+        return group
+
+    @classmethod
+    def _unconnected(
+        cls,
+        address: str | None,
+        rank: int | None,
+        world_size: int | None,
+        name: str,
+        config: Configuration,
+        serve: bool,
+        late: bool,
+    ) -> Self:
+        """The group that `connect` was asked for."""
+        group = object.__new__(cls)
+        group._set_up(TcpBackend(BackendConfig() if config is None else config))
+        port = group._backend.config.tcp_port
+        if not isinstance(name, str) or not 0 < len(name) <= 256:
+            raise ConfigurationError(f"name must be a string of 1 to 256 characters, not {name!r}")
+        if world_size is not None:
+            check_integer("world_size", world_size, 1, WORLD_SIZE)
+        if rank is not None:
+            check_integer("rank", rank, 0, (world_size or WORLD_SIZE) - 1)
+        if address is None:
+            given = {"rank": rank, "world_size": world_size, "late": late or None}
+            changes = {field: value for field, value in given.items() if value is not None}
+            world = WorldInfo.from_env()
+            if world.world_size == 1 and not world.rendezvous:
+                world.master_port = port
+                if rank is None and (late or (world_size or 1) > 1):
+                    raise ConfigurationError("there is no launcher, so give an address to meet at")
+            group._ticket = Ticket.of(dataclasses.replace(world, **changes), port, name)  # type: ignore[arg-type]
+        elif world_size is None and not late:
+            raise ConfigurationError("with an address, give world_size too; or join with late=True")
+        else:
+            hosting = Hosting.YES if serve else Hosting.NO
+            where = Address.parse(address, port)
+            group._ticket = Ticket(where, hosting, name, rank, world_size, late)
+        return group
+
+    # What a group knows
+
+    @property
+    def rank(self) -> int:
+        return self._context.rank if self._context else self._promised("rank")
+
+    @property
+    def world_size(self) -> int:
+        return self._context.size if self._context else self._promised("world_size")
+
+    def _promised(self, field: str) -> int:
+        value: int | None = getattr(self._ticket, field)
+        if value is None or self._ticket.late:
+            raise NotInitializedError(f"the {field} is not known until the group has connected")
+        return value
+
+    @property
+    def local_rank(self) -> int:
+        """This rank's place among those of the group that are on its host."""
+        hosts = self._open.fabric.hosts
+        return hosts[: self.rank].count(hosts[self.rank])
+
+    @property
+    def local_world_size(self) -> int:
+        hosts = self._open.fabric.hosts
+        return hosts.count(hosts[self.rank])
+
+    @property
+    def ranks(self) -> list[int]:
+        """The members' ranks in the whole job."""
+        return [peer.rank for peer in self._open.peers]
+
+    @property
+    def config(self) -> BackendConfig:
+        return self._backend.config
+
+    @property
+    def backend(self) -> Backend:
+        """The backend that was asked for. `transport_to` tells what came of it."""
+        return self.config.backend
+
+    @property
+    def address(self) -> str:
+        """Of the rendezvous server: what a late joiner or `ringcomm status` needs."""
+        return str(self._backend._member.address)
+
+    @property
+    def generation(self) -> int:
+        """How many times the job had regrouped when this group was made."""
+        return self._generation.number
+
+    @property
+    def previous_ranks(self) -> list[int | None]:
+        """For each rank, its rank in the generation before; `None` for a newcomer."""
+        return [self._generation.previous_ranks[rank] for rank in self.ranks]
+
+    @property
+    def waiting(self) -> int:
+        """How many processes wait to be let in by `regroup`. Ranks learn of one at different times."""
+        return self._generation.waiting
+
+    def transport_to(self, rank: int) -> str:
+        """'shm' or 'tcp': what carries arrays between this rank and `rank`."""
+        context = self._open
+        peer, places = context.peers[rank], context.engine.settings.places
+        if peer.links:
+            return peer.links[0].transport
+        mine, theirs = places[context.engine.rank], places[peer.rank]
+        shared = mine.shared_memory and theirs.shared_memory and mine.host == theirs.host
+        return "shm" if shared else "tcp"
+
+    def algorithm_for(self, collective: str, nbytes: int = 0) -> str:
+        """The algorithm that is chosen for a `collective` whose whole array takes `nbytes`."""
+        if collective not in ALGORITHMS:
+            raise ValueError(f"unknown collective {collective!r}: use {', '.join(ALGORITHMS)}")
+        reduces = "reduce" in collective or "scan" in collective
+        order = Order.LEFT_FOLD if reduces and self._open.deterministic else Order.ANY
+        nbytes = ragged.TYPICAL if collective in ("scatter", "all_to_all") else nbytes
+        return choose(collective, self._open.fabric, nbytes, order).name
+
+    def __repr__(self) -> str:
+        if not self._context:
+            return f"<{type(self).__name__}, not connected>"
+        fault = self._context.fault
+        state = "" if not fault else ", closed" if fault.kind == "closed" else ", failed"
+        return f"<{type(self).__name__} rank {self.rank} of {self.world_size}{state}>"
+
+    @property
+    def _open(self) -> Context:
+        if self._context is None:
+            raise NotInitializedError("the group is not connected yet: await or enter it first")
+        return self._context
+
+    @property
+    def _generation(self) -> Generation:
+        return cast(Generation, self._open.engine.observer)
+
+    def _call(self) -> Call:
+        """A call made by whoever called the method that calls this."""
+        frame = sys._getframe(2)
+        return Call(self._open, self._waiter, (frame.f_code, frame.f_lasti))
+
+    # Its life
+
+    async def _connect(self) -> Self:
+        if self._context is None:
+            await self._backend._join(self._ticket, self._waiter)
+            self._context = self._backend._generation.context
+        return self
+
+    def _child(self, context: Context | None) -> Self | None:
+        return None if context is None else self._relative(context)
+
+    def _derive(self, ranks: Iterable[int], label: str) -> Self | None:
+        """As `new_group`, unchecked and with no communication. Only members need call it."""
+        members = subgroups.check_members(self._open, ranks)
+        origin = f"{label}/{members}"
+        self._derived[origin] += 1
+        return self._child(subgroups.derive(self._open, members, (label, self._derived[origin])))
+
+    async def _commit(self, call: Call, key: str | None, timeout: float | None) -> None:
+        with call.collective(Spec.of("commit"), key, timeout):
+            decided = Goal()
+            with call.engine.lock:
+                call.goals.append(decided)
+            decision = self._backend._submit(self._generation.vote(call, decided))
+            failure: CommunicationError | None = None
+            try:
+                await call.wait(decided)
+            except CommunicationError as error:
+                failure = error  # yet the server may have agreed first, and only its word counts
+            if not await self._waiter.result(decision):
+                fault = call.context.fault
+                raise failure or (fault.error() if fault else RendezvousError("the vote was void"))
+
+    async def _regroup(self, min_size: int, timeout: float | None) -> Self:
+        backend = self._backend
+        check_integer("min_size", min_size, 1, WORLD_SIZE)
+        seconds = self.config.timeout if timeout is None else check_timeout(timeout)
+        if self._open.id != ROOT:
+            raise ValueError("only the whole job regroups: call this on the group that connected")
+        if self._generation is not backend._generation or self._generation.regrouping:
+            raise NotInitializedError(
+                "the group has regrouped: use the one that `regroup` returned"
+            )
+        self._generation.regrouping = True
+        try:
+            await self._waiter.result(backend._submit(backend._member.regroup(min_size, seconds)))
+        except RendezvousError:
+            raise
+        except BaseException as error:  # the others may count this rank in, so it cannot stay
+            await backend._leave(error, self._waiter)
+            raise
+        self._open.engine.progress.unwatch()
+        return self._relative(backend._generation.context)
+
+    async def _close(self) -> None:
+        backend = self._backend
+        if not (self._context and backend._joined and self._generation is not backend._generation):
+            await self._exit(None)
+
+    async def _exit(self, error: BaseException | None) -> None:
+        """Leaving the block that connected ends the membership, whatever generation it is in."""
+        context = self._context
+        if context is None or context.id == ROOT:
+            await self._backend._leave(error, self._waiter)
+        elif error and not context.fault:
+            text = f"{context.name(context.rank)} left the group on {describe_exception(error)}"
+            with context.engine.lock:
+                context.fail(Fault("aborted", (context.rank,), text))
+        elif not context.fault:
+            await self._waiter.result(self._backend._submit(self._generation.retire([context])))

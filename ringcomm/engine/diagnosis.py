@@ -1,0 +1,99 @@
+"""Working out whose fault a stall is, from what every rank says it is doing.
+
+The rank that a call waits for is usually only waiting too. So a stalled rank has all the others
+`report` on that call, and the pure functions here read the answers.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from time import monotonic
+from typing import TYPE_CHECKING, Any
+
+from ringcomm.engine.faults import Fault
+from ringcomm.errors import name_ranks
+
+if TYPE_CHECKING:
+    from ringcomm.engine.core import Engine
+
+Report = Mapping[str, Any]
+Reports = Mapping[int, Report | None]
+"""By rank in the group; `None` for a rank that did not answer."""
+Namer = Callable[[int], str]
+_DETAILED = 8
+
+
+def report(engine: "Engine", context_id: int | None, call_id: int) -> dict[str, Any]:
+    """What this rank is doing, and what it knows of one call. Needs the lock."""
+    contexts = engine.contexts.values()
+    firsts = (next((c for c in each.calls.values() if c.waiter), None) for each in contexts)
+    oldest = min(filter(None, firsts), key=lambda call: call.started, default=None)
+    ends = (each.history[-1] for each in contexts if each.history)
+    latest = max(ends, key=lambda call: call.started, default=None)
+    answer: dict[str, Any] = {"last": latest and latest.describe()}
+    if oldest:
+        peers = oldest.context.peers
+        answer["doing"] = oldest.describe()
+        answer["seconds"] = monotonic() - oldest.started
+        answer["collective"] = oldest.partner is None
+        answer["awaits"] = [peers[rank].rank for rank in oldest.awaited()]
+    if context_id is not None and (context := engine.contexts.get(context_id)):
+        call = context.find(call_id)
+        answer["made"] = bool(call) or call_id <= context.count
+        answer["closed"] = bool(context.fault and context.fault.kind == "closed")
+        if call:
+            answer["call"], answer["fingerprint"] = call.describe(), call.spec.fingerprint
+    return answer
+
+
+def mismatch(reports: Reports) -> Fault | None:
+    """If the calls differ: a table of them, blaming those outside the largest agreeing set."""
+    calls = {rank: each["fingerprint"] for rank, each in reports.items() if each and "call" in each}
+    votes = Counter(calls.values()).most_common(2)
+    if len(votes) < 2:
+        return None
+    majority = votes[0][0] if votes[0][1] > votes[1][1] else None
+    rows: dict[str, list[int]] = {}
+    for rank, each in sorted(reports.items()):
+        rows.setdefault(each["call"] if each and rank in calls else _absence(each), []).append(rank)
+    labels = {text: name_ranks(ranks) for text, ranks in rows.items()}
+    width = max(map(len, labels.values())) + 1
+    table = "".join(f"\n  {label + ':':<{width}} {text}" for text, label in labels.items())
+    guilty = tuple(rank for rank, fingerprint in calls.items() if fingerprint != majority)
+    return Fault("mismatch", guilty, f"The ranks' calls disagree:{table}")
+
+
+def desertion(reports: Reports, call: str, name: Namer) -> Fault | None:
+    """If a rank that has not made the call never will."""
+    for rank in absentees(reports):
+        each = reports[rank] or {}
+        if each.get("closed"):
+            return Fault(
+                "lost", (rank,), f"{name(rank)} closed the group instead of joining {call}"
+            )
+        if each.get("regrouping"):
+            return Fault("aborted", (rank,), f"{name(rank)} began to regroup instead of {call}")
+    return None
+
+
+def absentees(reports: Reports) -> list[int]:
+    return [rank for rank, each in sorted(reports.items()) if not (each and each.get("made"))]
+
+
+def explain(reports: Reports, awaited: list[int], call: str, name: Namer) -> tuple[list[int], str]:
+    """Who is holding up `call`, and a text to follow 'waiting for'."""
+    if absent := absentees(reports):
+        details = "".join(f"\n  {name(r)} {_absence(reports[r])}" for r in absent[:_DETAILED])
+        return absent, f"{name_ranks(absent)} in {call}{details}"
+    whom = name_ranks(awaited) if awaited else "the other ranks"
+    why = "every rank has made the call" if reports else "the other ranks could not be asked why"
+    return awaited, f"{whom} in {call}; {why}"
+
+
+def _absence(each: Report | None) -> str:
+    if each is None:
+        return "does not answer"
+    if each.get("made"):
+        return "made the call too long ago to say what it was"
+    if "doing" in each:
+        return f"has not made the call: it has been in {each['doing']} for {each['seconds']:.1f} s"
+    return f"has not made the call: its last was {each.get('last') or 'to connect'}"

@@ -1,0 +1,26 @@
+"""What a frame can be."""
+
+from typing import Final
+
+DATA: Final = 1
+"""One message of a transfer, sent on credit."""
+OFFER: Final = 2
+"""Stands for a message that there was no credit for."""
+INVITE: Final = 3
+"""Answers an offer, once its receive is posted."""
+INVITED: Final = 4
+"""The message that was offered."""
+CREDIT: Final = 5
+"""Gives back `step` bytes of credit."""
+LETTER: Final = 6
+"""Starts a point-to-point message with tag `step`."""
+REQUEST: Final = 7
+"""Asks the handler numbered `step` to act, with no call on its side."""
+FAULT: Final = 8
+"""A context has failed."""
+LOSS: Final = 9
+"""A rank is lost."""
+PING: Final = 10
+"""Asks for any frame in return."""
+GOODBYE: Final = 11
+"""The last frame from a rank that leaves cleanly."""

@@ -1,0 +1,192 @@
+"""Another rank, as the engine sees it: its links, and the flow control between the two.
+
+A sender spends *credit* on each message, and gets it back once the message has met its receive.
+So no more than the limit is ever held early. With no credit left it only *offers* a message, and
+sends it when invited: that one message waits for its receive, while all others still flow.
+"""
+
+from typing import TYPE_CHECKING
+
+import msgpack
+import numpy as np
+
+from ringcomm.arrays import Layout
+from ringcomm.engine import kinds
+from ringcomm.engine.faults import Fault
+from ringcomm.engine.mailbox import Letter
+from ringcomm.errors import ProtocolError
+from ringcomm.transport.frames import Frame
+from ringcomm.transport.link import Link
+
+if TYPE_CHECKING:
+    from ringcomm.engine.core import Engine
+
+_OVERHEAD = 512  # about what holding a frame costs besides its payload
+
+
+class Peer:
+    def __init__(self, engine: "Engine", rank: int) -> None:
+        self.engine, self.rank = engine, rank
+        self.links: list[Link] = []
+        self.dialling = False
+        self.leaving = False
+        """It has said goodbye, though some of its links may still have frames to read."""
+        self.gone = False
+        self.frames_heard = self.bytes_sent = self.bytes_received = 0
+        self._backlog: list[Frame] = []
+        self._offered: dict[tuple[int, int, int], tuple[Frame, int]] = {}
+        self._credit = engine.settings.early_limit
+        self._owed = 0
+        self._repay_at = max(1, engine.settings.early_limit // 8)
+
+    # Links
+
+    def dial(self) -> None:
+        if not (self.links or self.dialling or self.gone or self.rank == self.engine.rank):
+            self.dialling = True
+            self.engine.observer.dial(self.rank)
+
+    def attach(self, link: Link) -> None:
+        self.links.append(link)
+        self.dialling = False
+        backlog, self._backlog = self._backlog, []
+        for frame in [frame for frame in backlog if link.send(frame)]:
+            frame.left()
+
+    def unplace(self) -> None:
+        for link in self.links:
+            link.unplace()
+
+    def cut_off(self) -> None:
+        self.gone, self.dialling = True, False
+        self._backlog.clear()
+        self._offered.clear()
+        while self.links:
+            self.links.pop().close()
+
+    # Sending
+
+    def send(self, frame: Frame, stripe: int = 0) -> bool:
+        """Send outside flow control. Frames of one stripe keep their order."""
+        if links := self.links:
+            self.bytes_sent += len(frame.payload)
+            return links[stripe % len(links)].send(frame)
+        if not self.gone:
+            self.bytes_sent += len(frame.payload)
+            self._backlog.append(frame)
+            self.dial()
+        return False
+
+    def spend(self, length: int) -> bool:
+        """Take the credit for a payload, if there is enough."""
+        if length + _OVERHEAD > self._credit:
+            return False
+        self._credit -= length + _OVERHEAD
+        return True
+
+    def send_data(self, frame: Frame, stripe: int) -> bool:
+        if self.spend(len(frame.payload)):
+            return self.send(frame, stripe)
+        self._offered[frame.context, frame.call, frame.step] = frame, stripe
+        self.send(Frame(kinds.OFFER, frame.context, frame.call, frame.step, frame.fingerprint))
+        return False
+
+    def withdraw_offers(self, context: int) -> None:
+        if self._offered:
+            self._offered = {key: each for key, each in self._offered.items() if key[0] != context}
+
+    def invite(self, offer: Frame) -> None:
+        self._repay()
+        self.send(Frame(kinds.INVITE, offer.context, offer.call, offer.step))
+
+    def consumed(self, frame: Frame) -> None:
+        """A frame from this peer is no longer held."""
+        if frame.kind == kinds.DATA or (frame.kind == kinds.LETTER and not frame.call):
+            self._owed += len(frame.payload) + _OVERHEAD
+            if self._owed >= self._repay_at:
+                self._repay()
+
+    def _repay(self) -> None:
+        if self._owed:
+            owed, self._owed = self._owed, 0
+            self.send(Frame(kinds.CREDIT, step=owed))
+
+    # Receiving: the links' sink
+
+    def place(self, frame: Frame, length: int) -> memoryview | None:
+        context = self.engine.contexts.get(frame.context)
+        return context.place(self, frame, length) if context else None
+
+    def deliver(self, link: Link, frame: Frame, placed: bool) -> None:
+        self.frames_heard += 1
+        self.bytes_received += len(frame.payload)
+        engine = self.engine
+        match frame.kind:
+            case kinds.DATA | kinds.INVITED | kinds.OFFER:
+                context = engine.contexts.get(frame.context) or engine.context(frame.context)
+                context.arrived(self, frame, placed)
+            case kinds.LETTER:
+                self._open_letter(frame)
+            case kinds.CREDIT:
+                self._credit += frame.step
+            case kinds.INVITE:
+                self._invited(frame)
+            case kinds.REQUEST:
+                context = engine.context(frame.context)
+                if not context.halted and (handler := context.handlers.get(frame.step)):
+                    handler(self, frame)
+            case kinds.FAULT:
+                engine.context(frame.context).fail(_read_fault(frame))
+            case kinds.LOSS:
+                engine.lose(_read_fault(frame))
+            case kinds.PING:
+                self.send(Frame(kinds.CREDIT))
+            case kinds.GOODBYE:
+                self.leaving = True
+                link.close()
+                self.disconnected(link, None)
+            case _:
+                raise ProtocolError(f"a frame is of the unknown kind {frame.kind}")
+
+    def _invited(self, invitation: Frame) -> None:
+        key = invitation.context, invitation.call, invitation.step
+        if key in self._offered:
+            frame, stripe = self._offered.pop(key)
+            frame.kind = kinds.INVITED
+            if self.send(frame, stripe):
+                frame.left()
+
+    def _open_letter(self, frame: Frame) -> None:
+        """The payload is a layout, `fingerprint` bytes long, then the data of a small message."""
+        context = self.engine.context(frame.context)
+        if context.halted:
+            self.consumed(frame)
+            return
+        frame.unpin()
+        layout = Layout.decode(frame.payload[: frame.fingerprint].tobytes())
+        data = None if frame.call else np.frombuffer(frame.payload[frame.fingerprint :], np.uint8)
+        if data is not None and len(data) != layout.nbytes:
+            raise ProtocolError(f"a message of {layout} has {len(data)} bytes")
+        letter = Letter(self, layout, bool(frame.step & 1), data, frame.call)
+        letter.frame = frame
+        context.mailbox.post(frame.step >> 1, letter)
+
+    def disconnected(self, link: Link, error: Exception | None) -> None:
+        if link not in self.links:
+            return
+        self.links.remove(link)
+        if isinstance(error, ProtocolError):
+            self.engine.lose(Fault("protocol", (self.rank,), f"broke the protocol: {error}"))
+        elif not (self.leaving or self.engine.leaving):
+            how = f"broke ({error})" if error else "ended without a goodbye"
+            text = f"was lost: it has probably died, since its connection {how}"
+            self.engine.lose(Fault("lost", (self.rank,), text))
+        elif not self.links:
+            self.engine.peer_left(self.rank)
+
+
+def _read_fault(frame: Frame) -> Fault:
+    try:
+        return Fault.decode(msgpack.unpackb(frame.payload))
+    except ValueError:
+        raise ProtocolError("a report of a failure cannot be read") from None

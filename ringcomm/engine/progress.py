@@ -1,0 +1,187 @@
+"""Who drives the engine: a waiting caller, that caller's event loop, or a thread of last resort.
+
+A hand-off between threads costs more than a small collective, so a caller drives the engine
+itself, and polls briefly before it sleeps. The thread stands by, and takes over once no caller has
+driven for a while. That is how a rank that is busy elsewhere still takes in messages.
+"""
+
+import asyncio
+import contextlib
+import math
+import threading
+from collections.abc import Iterator
+from time import monotonic
+from typing import TYPE_CHECKING
+
+from ringcomm import system
+from ringcomm.engine.goal import Goal
+from ringcomm.transport.poller import Bell
+
+if TYPE_CHECKING:
+    from ringcomm.engine.core import Engine
+
+SLICE = 0.002
+"""The longest that the engine keeps an event loop from its other tasks, give or take a turn."""
+_SPIN = 0.0003
+_STAND_BY = 0.02
+
+
+class Progress:
+    def __init__(self, engine: "Engine") -> None:
+        self._engine = engine
+        self._spin = _SPIN if engine.settings.spin else 0.0
+        self._visits = 0
+        self._blocked: set[Goal] = set()
+        self._pins = 0
+        self._bells: list[Bell] = []
+        self._ringing: set[Bell] = set()
+        self._idle = threading.Condition(engine.lock)
+        self._kick = threading.Event()
+        self._thread: threading.Thread | None = None
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self.loop_waiters = 0
+        self.woken = Goal()
+        """Reached when a task on the loop has been woken, which should then run without delay."""
+
+    def hurry(self, goal: Goal, until: float) -> bool:
+        """Drive while there is work, and a moment longer. True if `goal` was reached."""
+        turn = self._engine.turn
+        self._visits += 1
+        patience = monotonic() + self._spin
+        while True:
+            worked = turn()
+            if goal.done:
+                return True
+            now = monotonic()
+            if worked:
+                patience = now + self._spin
+            elif now >= patience:
+                return False
+            else:
+                system.yield_cpu()
+            if now >= until:
+                return False
+
+    # Blocking callers
+
+    def block(self, goal: Goal, deadline: float) -> bool:
+        """Drive on this thread until `goal` is reached, or the deadline."""
+        self._blocked.add(goal)
+        try:
+            while not (goal.done or self.hurry(goal, deadline)):
+                if monotonic() >= deadline:
+                    return False
+                self._sleep(goal, deadline)
+            return True
+        finally:
+            self._blocked.discard(goal)
+
+    def _sleep(self, goal: Goal, deadline: float) -> None:
+        engine = self._engine
+        with engine.lock:
+            if goal.done or engine.closed:
+                return
+            bell = self._bells.pop() if self._bells else Bell()
+            self._ringing.add(bell)
+            goal.wake = bell.ring
+            sleep = engine.poller.sleeper(bell)
+        try:
+            sleep(None if deadline == math.inf else max(0.0, deadline - monotonic()))
+        finally:
+            with engine.lock:
+                goal.wake = None
+                bell.readable()
+                self._ringing.remove(bell)
+                self._bells.append(bell)
+                self._idle.notify_all()
+
+    # Event loops
+
+    @contextlib.contextmanager
+    def on_loop(self, loop: asyncio.AbstractEventLoop) -> Iterator[None]:
+        """Have `loop` drive meanwhile; or the thread, if the loop cannot or another one does."""
+        if self._loop is loop or self._watch(loop):
+            self.loop_waiters += 1
+            try:
+                yield
+            finally:
+                self.loop_waiters -= 1
+                if self._engine.closed:
+                    self.unwatch()
+        else:
+            with self.pinned():
+                yield
+
+    def _watch(self, loop: asyncio.AbstractEventLoop) -> bool:
+        with self._engine.lock:
+            if self._engine.closed or (self._loop and not self._loop.is_closed()):
+                return False
+            if (fd := self._engine.poller.descriptor()) is None:
+                return False
+            # The loop gets a descriptor of its own, which stays valid until it lets go of it.
+            watched = system.Duplicate(fd)
+            try:
+                loop.add_reader(watched.fileno(), self._on_ready)
+            except NotImplementedError:
+                return False
+            self._loop, self._watched, self.loop_waiters = loop, watched, 0
+            return True
+
+    def _on_ready(self) -> None:
+        if self.loop_waiters and not self._engine.closed:
+            self.woken.done = False
+            self.hurry(self.woken, monotonic() + SLICE)
+        else:
+            self.unwatch()
+
+    def unwatch(self) -> None:
+        """Let the running loop go, if it is the one that drives."""
+        if self._loop and self._loop is asyncio._get_running_loop():
+            self._loop.remove_reader(self._watched.fileno())
+            self._watched.close()
+            self._loop = None
+
+    # The thread
+
+    def start(self) -> None:
+        self._thread = threading.Thread(target=self._stand_by, name="ringcomm-engine", daemon=True)
+        self._thread.start()
+
+    @contextlib.contextmanager
+    def pinned(self) -> Iterator[None]:
+        """Have the thread drive meanwhile, without waiting to see whether a caller does."""
+        with self._engine.lock:
+            self._pins += 1
+        self._kick.set()
+        try:
+            yield
+        finally:
+            with self._engine.lock:
+                self._pins -= 1
+
+    def _stand_by(self) -> None:
+        engine, never = self._engine, Goal()
+        while not engine.closed:
+            visits = self._visits
+            self._kick.wait(_STAND_BY)
+            self._kick.clear()
+            while not engine.closed and (self._pins or self._unattended_since(visits)):
+                if not engine.turn():
+                    self._sleep(never, math.inf)
+
+    def _unattended_since(self, visits: int) -> bool:
+        return self._visits == visits and not self._blocked
+
+    def interrupt(self) -> None:
+        """Wake every sleeper. Needs the lock."""
+        self._kick.set()
+        for bell in self._ringing:
+            bell.ring()
+
+    def stop(self) -> None:
+        if self._thread:
+            self._thread.join()
+        with self._idle:
+            self._idle.wait_for(lambda: not self._ringing)
+            while self._bells:
+                self._bells.pop().close()

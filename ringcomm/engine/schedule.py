@@ -1,0 +1,197 @@
+"""Turning a plan's chunks into places in memory. The result is cached, and run many times."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import TYPE_CHECKING, NamedTuple
+
+from ringcomm import limits
+from ringcomm.algorithms.plan import Buffer, Combine, Copy, Recv, Round, Send, Span, Step
+from ringcomm.arrays import EMPTY, Dtype
+from ringcomm.reductions import Kernel, Reduction
+
+if TYPE_CHECKING:
+    from ringcomm.engine.context import Context
+    from ringcomm.engine.peer import Peer
+
+SCRATCH = -1
+"""The slot of a lane's own scratch array, after those that the caller gives."""
+_SCRATCH_BYTES = 16 * limits.MIB
+
+
+class Piece(NamedTuple):
+    """Where a chunk lies: `size` elements from `start`, in the flat array numbered `slot`."""
+
+    slot: int
+    start: int
+    size: int
+
+
+Pieces = Sequence[Piece]
+
+
+def row(slot: int, sizes: Sequence[int]) -> Pieces:
+    """Chunks that lie end to end in one array."""
+    starts = accumulate(sizes, initial=0)
+    return [Piece(slot, start, size) for start, size in zip(starts, sizes, strict=False)]
+
+
+def single(slot: int, sizes: Sequence[int]) -> Pieces:
+    """An array that is just one of the chunks: whichever the plan names."""
+    return [Piece(slot, 0, size) for size in sizes]
+
+
+def apart(first_slot: int, sizes: Sequence[int]) -> Pieces:
+    """Chunks that each have an array of their own."""
+    return [Piece(first_slot + chunk, 0, size) for chunk, size in enumerate(sizes)]
+
+
+def split_evenly(total: int, parts: int) -> list[int]:
+    """The sizes that `np.array_split` gives."""
+    size, extra = divmod(total, parts)
+    return [size + (part < extra) for part in range(parts)]
+
+
+@dataclass(slots=True)
+class Move:
+    """One message, to or from `size` elements at `start` of array `slot`."""
+
+    peer: "Peer"
+    ordinal: int
+    """How many messages of this plan go the same way between these two ranks before it."""
+    slot: int
+    start: int
+    size: int
+    snapshot: bool = False
+    mine: Piece | None = None
+    """For a receive that reduces, the other operand."""
+    mine_first: bool = True
+
+
+class Stage(NamedTuple):
+    sends: list[Move]
+    copies: list[tuple[Piece, Piece]]
+    receives: list[Move]
+
+
+@dataclass(slots=True)
+class Schedule:
+    stages: list[Stage]
+    dtype: Dtype
+    segment: int
+    """Elements of each chunk that one lane moves."""
+    lanes: int
+    window: int
+    """How many lanes run at once."""
+    scratch: int
+    """Elements of scratch that each lane needs."""
+    kernel: Kernel | None
+    averaged: Pieces
+    """Results that are divided by the number of ranks as each lane ends."""
+    reduction: Reduction | None
+
+
+def build(
+    context: "Context",
+    plan: Iterable[Round],
+    places: Mapping[Buffer, Pieces],
+    *,
+    reduction: Reduction | None = None,
+    redundant: bool = False,
+    averaged: Pieces = (),
+    ragged: bool = False,
+    ordinals: Counter[tuple[int, bool]] | None = None,
+) -> Schedule:
+    """Lay `plan` over the chunks in `places`. Sizes count bytes, unless there is a `reduction`.
+
+    Neighbouring chunks that fit one segment travel as one message. Empty ones are still sent, since
+    they carry the call's fingerprint. In a `ragged` transfer, which follows another of its call and
+    whose chunks lie apart, neither holds. A plan that is built in parts shares its `ordinals`.
+    """
+    dtype = reduction.dtype if reduction else EMPTY.dtype
+    segment = max(1, context.segment_size // dtype.itemsize)
+    builder = _Builder(context, [list(steps) for steps in plan], places, segment, ragged)
+    if ordinals is not None:
+        builder.ordinals = ordinals
+    stages = [stage for stage in map(builder.stage, builder.rounds) if any(stage)]
+    longest = max(builder.longest, max((piece.size for piece in averaged), default=0))
+    affordable = _SCRATCH_BYTES // max(1, builder.scratch * dtype.itemsize)
+    return Schedule(
+        stages,
+        dtype,
+        segment,
+        lanes=max(1, -(-longest // segment)),
+        window=max(2, min(context.window, affordable)),
+        scratch=builder.scratch,
+        kernel=reduction.kernel(portable=redundant) if reduction else None,
+        averaged=averaged,
+        reduction=reduction,
+    )
+
+
+class _Builder:
+    def __init__(
+        self,
+        context: "Context",
+        rounds: list[list[Step]],
+        places: Mapping[Buffer, Pieces],
+        segment: int,
+        ragged: bool,
+    ) -> None:
+        self.context, self.rounds, self.segment, self.ragged = context, rounds, segment, ragged
+        self.places: dict[Buffer, Pieces | Mapping[int, Piece]] = dict(places)
+        self.ordinals: Counter[tuple[int, bool]] = Counter()
+        self.longest = self.scratch = 0
+        if Buffer.SCRATCH not in places:
+            self.places[Buffer.SCRATCH] = self._make_scratch(places[Buffer.OUTPUT])
+
+    def _make_scratch(self, like: Pieces) -> dict[int, Piece]:
+        """Room for one segment of each scratch chunk that the plan names."""
+        spans = (part for steps in self.rounds for step in steps for part in step)
+        named = {
+            chunk
+            for span in spans
+            if isinstance(span, Span) and span.buffer is Buffer.SCRATCH
+            for chunk in span.chunks
+        }
+        pieces = {}
+        for chunk in sorted(named):
+            pieces[chunk] = Piece(SCRATCH, self.scratch, like[chunk].size)
+            self.scratch += min(like[chunk].size, self.segment)
+        return pieces
+
+    def stage(self, steps: Round) -> Stage:
+        stage = Stage([], [], [])
+        for step in steps:
+            match step:
+                case Send(peer, source, snapshot):
+                    for (piece,) in self._cut(source):
+                        stage.sends.append(self._move(peer, True, piece))
+                        stage.sends[-1].snapshot = snapshot
+                case Recv(peer, into):
+                    stage.receives.extend(self._move(peer, False, p) for (p,) in self._cut(into))
+                case Combine(peer, into, mine, mine_first):
+                    for piece, operand in self._cut(into, mine):
+                        move = self._move(peer, False, piece)
+                        move.mine, move.mine_first = operand, mine_first
+                        stage.receives.append(move)
+                case Copy(source, into):
+                    stage.copies.extend((a, b) for a, b in self._cut(source, into) if a != b)
+        return stage
+
+    def _cut(self, *spans: Span) -> Iterator[Sequence[Piece]]:
+        """For each message that `spans` make, its piece of each span."""
+        sides = [[self.places[span.buffer][chunk] for chunk in span.chunks] for span in spans]
+        total = sum(piece.size for piece in sides[0])
+        if total <= self.segment and not self.ragged:
+            sides = [[side[0]._replace(size=total)] for side in sides]
+        for pieces in zip(*sides, strict=True):
+            if pieces[0].size or not self.ragged:
+                self.longest = max(self.longest, pieces[0].size)
+                yield pieces
+
+    def _move(self, peer: int, outgoing: bool, piece: Piece) -> Move:
+        ordinal = self.ordinals[peer, outgoing]
+        self.ordinals[peer, outgoing] += 1
+        return Move(self.context.peers[peer], ordinal, *piece)

@@ -1,0 +1,145 @@
+"""The async process group."""
+
+import asyncio
+import inspect
+import sys
+from collections.abc import Callable, Coroutine, Generator, Iterable
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+
+from ringcomm.backend import Configuration
+from ringcomm.base import GroupBase, present_as_method
+from ringcomm.engine.call import Call
+from ringcomm.engine.waiting import LoopWaiter
+from ringcomm.operations import messages, moving, reducing, subgroups, uneven
+from ringcomm.store import Store
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def _method(
+    operation: Callable[Concatenate[Call, P], Coroutine[Any, Any, T]],
+) -> Callable[Concatenate[Any, P], Coroutine[Any, Any, T]]:
+    """Not an `async def`, since only a plain call can see the line that a new task came from."""
+
+    def method(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, T]:
+        frame = sys._getframe(1)
+        call = Call(self._context or self._open, self._waiter, (frame.f_code, frame.f_lasti))
+        return operation(call, *args, **kwargs)
+
+    present_as_method(method, operation)
+    if sys.version_info >= (3, 12):
+        return inspect.markcoroutinefunction(method)
+    # In 3.11 the flag is all that `inspect` reads, and the interpreter does not.
+    flags = method.__code__.co_flags | inspect.CO_COROUTINE
+    method.__code__ = method.__code__.replace(co_flags=flags)
+    return method
+
+
+class ProcessGroup(GroupBase):
+    """Ranks that run collectives together. Awaiting or entering it connects.
+
+    Collectives match across ranks in the order they start, or by `key=` if they have one. Every
+    call takes `timeout=`, and every collective `algorithm=`.
+    """
+
+    _new_waiter = LoopWaiter
+
+    all_reduce = _method(reducing.all_reduce)
+    reduce = _method(reducing.reduce)
+    reduce_scatter = _method(reducing.reduce_scatter)
+    scan = _method(reducing.scan)
+    exscan = _method(reducing.exscan)
+
+    broadcast = _method(moving.broadcast)
+    all_gather = _method(moving.all_gather)
+    gather = _method(moving.gather)
+    barrier = _method(moving.barrier)
+
+    all_gather_v = _method(uneven.all_gather_v)
+    gather_v = _method(uneven.gather_v)
+    scatter = _method(uneven.scatter)
+    all_to_all = _method(uneven.all_to_all)
+    broadcast_object = _method(uneven.broadcast_object)
+    all_gather_object = _method(uneven.all_gather_object)
+    gather_object = _method(uneven.gather_object)
+    scatter_object = _method(uneven.scatter_object)
+
+    send = _method(messages.send)
+    recv = _method(messages.recv)
+    recv_any = _method(messages.recv_any)
+    send_object = _method(messages.send_object)
+    recv_object = _method(messages.recv_object)
+
+    @property
+    def store(self) -> Store:
+        """The job's key-value store."""
+        return Store(self._backend, self._waiter)
+
+    async def new_group(
+        self,
+        ranks: Iterable[int],
+        *,
+        algorithm: str | None = None,
+        key: str | None = None,
+        timeout: float | None = None,
+    ) -> Self | None:
+        """A subgroup of `ranks`, in that order. All ranks call this; those left out get `None`."""
+        return self._child(await subgroups.new_group(self._call(), ranks, algorithm, key, timeout))
+
+    async def split(
+        self,
+        color: Any,
+        key: int | None = None,
+        *,
+        algorithm: str | None = None,
+        timeout: float | None = None,
+    ) -> Self | None:
+        """The subgroup of the ranks that give the same `color`, in the order of their `key`s."""
+        return self._child(await subgroups.split(self._call(), color, key, algorithm, timeout))
+
+    async def commit(self, *, key: str | None = None, timeout: float | None = None) -> None:
+        """Return on every survivor or raise on every survivor, so that all apply a step or none."""
+        await self._commit(self._call(), key, timeout)
+
+    async def regroup(self, min_size: int = 1, *, timeout: float | None = None) -> Self:
+        """The next generation: the survivors in their order, then the processes waiting to join.
+
+        Waits until there are `min_size` of them. This group and its subgroups end. Cancelling
+        this leaves the job.
+        """
+        return await self._regroup(min_size, timeout)
+
+    async def close(self) -> None:
+        """Flush what was sent, then leave. Safe to call twice."""
+        await asyncio.sleep(0)  # so that a send in a task that was only just made is flushed too
+        await self._close()
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        return self._connect().__await__()
+
+    async def __aenter__(self) -> Self:
+        return await self._connect()
+
+    async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        await self._exit(error)
+
+
+def connect(
+    address: str | None = None,
+    *,
+    rank: int | None = None,
+    world_size: int | None = None,
+    name: str = "default",
+    config: Configuration = None,
+    serve: bool = False,
+    late: bool = False,
+) -> ProcessGroup:
+    """A group to `await`, or to enter with `async with`.
+
+    With no `address` this reads the launcher's environment, and with no launcher it is a world of
+    one. With an address and no `rank`, ranks are given out by arrival. `serve` hosts the rendezvous
+    in this process, `name` separates jobs on one server, and `late` waits for a running job's next
+    `regroup`.
+    """
+    return ProcessGroup._unconnected(address, rank, world_size, name, config, serve, late)

@@ -1,0 +1,63 @@
+"""Arrays as the flat numbers that a reduction works on, and in which precision."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ringcomm import reductions
+from ringcomm.arrays import Array, Dtype
+from ringcomm.half import BFLOAT16, FLOAT16
+from ringcomm.reductions import ReduceOp, Reduction
+
+_FLOAT32 = np.dtype(np.float32)
+
+
+def numbers(array: Array, dtype: Dtype) -> Array:
+    """The elements as a row of `dtype`, a `Reduction`'s. A view, where `is_direct`."""
+    row = array.ravel()
+    if row.dtype is dtype:
+        return row
+    return row.astype(row.dtype.newbyteorder("="), copy=False).view(dtype)
+
+
+def is_direct(array: Array) -> bool:
+    return array.flags.c_contiguous and array.dtype.isnative
+
+
+def store(target: Array, row: Array) -> None:
+    """The inverse of `numbers`."""
+    target[...] = row.view(target.dtype.newbyteorder("=")).reshape(target.shape)
+
+
+class Precision(NamedTuple):
+    """A reduction as the caller sees it, and as the ranks carry it out."""
+
+    given: Reduction
+    carried: Reduction
+
+    @classmethod
+    def of(cls, op: ReduceOp, dtype: Dtype, deterministic: bool, compress: bool) -> "Precision":
+        given = reductions.reduction(op, dtype)
+        if compress and given.dtype == _FLOAT32:
+            return cls(given, Reduction(op, np.dtype(np.uint16), BFLOAT16))
+        # A sum of float16 may overflow where its average does not.
+        if given.half and (deterministic or (op is ReduceOp.AVG and given.half is FLOAT16)):
+            return cls(given, reductions.reduction(op, _FLOAT32))
+        return cls(given, given)
+
+    @property
+    def converts(self) -> bool:
+        return self.given is not self.carried
+
+    def encode(self, row: Array) -> Array:
+        return _convert(row, self.given, self.carried) if self.converts else row
+
+    def decode(self, row: Array, out: Array | None = None) -> Array:
+        return _convert(row, self.carried, self.given, out) if self.converts else row
+
+
+def _convert(row: Array, old: Reduction, new: Reduction, out: Array | None = None) -> Array:
+    if old.half:
+        return old.half.widen(row, out)
+    assert new.half
+    return new.half.narrow(row, out)

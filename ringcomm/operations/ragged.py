@@ -1,0 +1,186 @@
+"""Moving pieces whose shapes the receivers do not know.
+
+The same kind of plan runs twice. First it moves a *label* of fixed size for each piece, with the
+piece's layout and, if there is room, its data. Then it moves the pieces that did not fit, if any.
+"""
+
+import struct
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from ringcomm import arrays, limits
+from ringcomm.algorithms.plan import Buffer, Team
+from ringcomm.algorithms.registry import Algorithm
+from ringcomm.algorithms.selection import choose
+from ringcomm.arrays import EMPTY, Array, Layout
+from ringcomm.engine import schedule
+from ringcomm.engine.call import Call, Spec
+from ringcomm.engine.context import Context
+from ringcomm.engine.faults import Fault
+from ringcomm.engine.schedule import Schedule
+from ringcomm.errors import ProtocolError
+
+_HEAD = struct.Struct("<QQ")
+"""The length of the layout, and of what follows in the second run."""
+TYPICAL = 4 * limits.MIB
+"""The size that the second run's algorithm is chosen for, since no rank knows the real one."""
+
+
+class Route(NamedTuple):
+    """One kind of ragged collective, ready to run."""
+
+    spec: Spec
+    root: int
+    label: int
+    chunks: int
+    labels: Schedule
+    algorithm: Algorithm
+
+
+def route(
+    context: Context,
+    collective: str,
+    operation: str,
+    root: int | None,
+    name: str | None,
+    dtype: arrays.Dtype | None = None,
+) -> Route:
+    """For the public `operation`, which moves its pieces as `collective` does."""
+    request = "ragged", operation, root, name, dtype
+    if request in context.cache:
+        cached: Route = context.cache[request]
+        return cached
+    chunks = 1 if collective == "broadcast" else context.size
+    label = max(128, 2048 // chunks + 64)
+    tables = [schedule.row(slot, [label] * chunks) for slot in (0, 1)]
+    # A rank that only passes a piece on needs its label too, so scratch is the same table.
+    places = dict.fromkeys(Buffer, tables[0])
+    if collective == "all_to_all":
+        places[Buffer.OUTPUT] = tables[1]
+    first = choose(collective, context.fabric, label * chunks, name=name)
+    second = choose(collective, context.fabric, TYPICAL, name=name)
+    if collective in ("gather", "scatter"):
+        first = second  # only a rank on a piece's path learns its label
+    labels = schedule.build(
+        context, first.plan(Team(context.fabric.hosts, root or 0), context.rank), places
+    )
+    kind = () if dtype is None else (arrays.dtype_name(dtype),)
+    spec = Spec.of(operation, *kind, root=root, algorithm=name)
+    found = Route(spec, root or 0, label, chunks, labels, second)
+    context.remember(request, found)
+    return found
+
+
+async def exchange(
+    call: Call,
+    route: Route,
+    pieces: Mapping[int, Array],
+    wanted: Mapping[int, Array | None],
+    key: str | None,
+    timeout: float | None,
+) -> list[Array]:
+    """Give `pieces` and return the `wanted` ones, each put in the array given for it, if any.
+
+    Both are keyed by chunk, as `plan` describes.
+    """
+    swaps = route.algorithm.collective == "all_to_all"
+    mine = np.zeros(route.label * route.chunks, np.uint8)
+    theirs = np.zeros_like(mine) if swaps else mine
+    outgoing = [EMPTY] * route.chunks
+    for chunk, piece in pieces.items():
+        outgoing[chunk] = _write_label(mine.data[chunk * route.label :][: route.label], piece)
+    with call.collective(route.spec, key, timeout):
+        await call.wait(call.launch(route.labels, (mine, theirs)))
+        labels = [theirs.data[n * route.label :][: route.label] for n in range(route.chunks)]
+        arrivals = {n: _Arrival(call, labels[n], target, n) for n, target in wanted.items()}
+        sizes = tuple(_HEAD.unpack_from(label)[1] for label in labels)
+        given = tuple(map(len, outgoing)) if swaps else sizes
+        if any(sizes) or any(given):
+            incoming = [
+                arrivals[n].rest if n in arrivals else outgoing[n] for n in range(len(sizes))
+            ]
+            second = _second_run(call.context, route, given, sizes)
+            await call.wait(call.launch(second, outgoing + incoming))
+        return [arrival.finish() for arrival in arrivals.values()]
+
+
+def _write_label(label: memoryview, piece: Array) -> Array:
+    """Returns what did not fit."""
+    layout, data = Layout.of(piece).encode(), arrays.raw(piece)
+    start = _HEAD.size + len(layout)
+    if start > len(label):
+        rest = np.concatenate((np.frombuffer(layout, np.uint8), data))
+    else:
+        label[_HEAD.size : start] = layout
+        rest = data if start + len(data) > len(label) else EMPTY
+        if rest is EMPTY:
+            label[start : start + len(data)] = data.data
+    _HEAD.pack_into(label, 0, len(layout), len(rest))
+    return rest
+
+
+def _second_run(
+    context: Context, route: Route, given: tuple[int, ...], sizes: tuple[int, ...]
+) -> Schedule:
+    algorithm = route.algorithm
+    request = "rest", algorithm.collective, algorithm.name, route.root, given, sizes
+    found: Schedule | None = context.cache.get(request)
+    if found is None:
+        plan = algorithm.plan(Team(context.fabric.hosts, route.root), context.rank)
+        inputs, outputs = schedule.apart(0, given), schedule.apart(len(given), sizes)
+        places = {Buffer.INPUT: inputs, Buffer.OUTPUT: outputs}
+        found = schedule.build(context, plan, places, ragged=True)
+        context.remember(request, found)
+    return found
+
+
+class _Arrival:
+    """A piece on its way in. `rest` is where the second run puts its part."""
+
+    def __init__(self, call: Call, label: memoryview, target: Array | None, chunk: int) -> None:
+        self._call, self._target, self._chunk = call, target, chunk
+        self._length, remaining = _HEAD.unpack_from(label)
+        start = _HEAD.size + self._length
+        self._array: Array | None = None
+        if start > len(label):
+            self.rest = np.empty(remaining, np.uint8)
+            return
+        self.rest = self._make_room(label[_HEAD.size : start])
+        if not remaining:
+            _fill(self.rest, label[start : start + len(self.rest)])
+            self.rest = EMPTY
+        elif remaining != len(self.rest):
+            raise ProtocolError("a piece's label contradicts itself")
+
+    def _make_room(self, description: memoryview) -> Array:
+        layout, target = Layout.decode(description.tobytes()), self._target
+        if target is not None and Layout.of(target) != layout:
+            context = self._call.context
+            text = (
+                f"{context.name(context.rank)} gave an out of {Layout.of(target)} for piece"
+                f" {self._chunk} of {self._call.describe()}, but that piece is {layout}"
+            )
+            fault = Fault("mismatch", (context.rank,), text)
+            with context.engine.lock:
+                context.fail(fault)
+            raise fault.error()
+        direct = target is not None and target.flags.c_contiguous
+        self._array = target if target is not None and direct else layout.allocate()
+        return arrays.raw(self._array)
+
+    def finish(self) -> Array:
+        if self._array is None:
+            rest = self.rest.data
+            _fill(self._make_room(rest[: self._length]), rest[self._length :])
+        assert self._array is not None
+        if self._target is not None and self._target is not self._array:
+            self._target[...] = self._array.view(self._target.dtype)
+        return self._array
+
+
+def _fill(row: Array, data: memoryview) -> None:
+    if len(data) != len(row):
+        raise ProtocolError("a piece's label contradicts itself")
+    row.data[:] = data

@@ -1,0 +1,151 @@
+"""A process's life in a job: joining it, regrouping, and leaving."""
+
+import asyncio
+import contextlib
+from typing import Any
+
+from ringcomm.config import BackendConfig, TcpConfig
+from ringcomm.errors import RendezvousError
+from ringcomm.net import interface
+from ringcomm.net.address import Address, is_loopback, is_wildcard
+from ringcomm.net.channel import Message
+from ringcomm.net.handshake import Credentials
+from ringcomm.net.signpost import Signpost
+from ringcomm.rendezvous.client import Client, SocketClient
+from ringcomm.rendezvous.server import Service
+from ringcomm.session import joining
+from ringcomm.session.generation import Generation, card
+from ringcomm.session.joining import Hosting, Ticket
+from ringcomm.transport.poller import new_poller
+from ringcomm.transport.switchboard import Contact, Switchboard
+
+_HASTY_EXIT = 1.0
+
+
+class Membership:
+    generation: Generation
+    address: Address
+    """Of the rendezvous server."""
+
+    def __init__(self, config: BackendConfig) -> None:
+        self.config = config
+        self.tcp = TcpConfig.from_backend_config(config)
+        self._credentials = Credentials(config.token, config.tls, config.insecure)
+        self._server: Service | None = None
+        self._client: SocketClient | None = None
+        self._signpost: Signpost | None = None
+        self._name = ""
+        self._badge: str | None = None
+
+    @property
+    def client(self) -> Client:
+        assert self._client
+        return self._client
+
+    async def join(self, ticket: Ticket) -> None:
+        loop = asyncio.get_running_loop()
+        deadline = loop.time() + min(self.config.timeout, 1e9)
+        self._name, self._badge = ticket.name, ticket.badge
+        self.address = await self._locate(ticket)
+        earlier: RendezvousError | None = None
+        while True:
+            try:
+                self._client = await joining.reach(
+                    self._dialable(), self._credentials, self.config.heartbeat_timeout, deadline
+                )
+            except RendezvousError as error:
+                raise earlier or error from None
+            try:
+                request = {"name": ticket.name, "rank": ticket.rank, "size": ticket.world_size}
+                await self._seat("join", deadline - loop.time(), late=ticket.late, **request)
+                return ticket.count_join()
+            except RendezvousError as error:
+                if not self._client.worth_retrying or loop.time() >= deadline:
+                    raise
+                earlier = error  # its host may be about to start the next job's server
+                await self._client.close()
+
+    async def _locate(self, ticket: Ticket) -> Address:
+        """The server's address, once it is hosted here or looked up, if the ticket says so."""
+        if not ticket.launch_id:
+            self._server = await joining.host(ticket, self._credentials)
+            return self._server.address if self._server else ticket.address
+        self._signpost = ticket.signpost(self.tcp.ports)
+        if ticket.hosting is Hosting.NO:
+            return await self._signpost.read(min(self.config.timeout, 1e9))
+        self._server = joining.host_anywhere(ticket.address.host, self.tcp.ports, self._credentials)
+        await self._signpost.point_to(self._server.address)
+        return self._server.address
+
+    def _dialable(self) -> Address:
+        if self._server and is_wildcard(self.address.host):
+            return self.address._replace(host="::1" if ":" in self.address.host else "127.0.0.1")
+        return self.address
+
+    async def regroup(self, min_size: int, timeout: float) -> None:
+        old = self.generation
+        old.regrouping = True
+        try:
+            await self._seat("regroup", timeout, generation=old.number, min_size=min_size)
+        finally:
+            old.regrouping = False
+            if self.generation is not old:
+                await old.close("the group has regrouped: use the one that `regroup` returned")
+
+    async def _seat(self, verb: str, timeout: float, **request: Any) -> None:
+        """Listen afresh, wait for a place in the next generation, and build it."""
+        client = self._client
+        assert client
+        # A rank that reached the server over loopback must still be open to whoever can reach that.
+        ip = (
+            client.wildcard if client.wildcard and is_loopback(client.local_ip) else client.local_ip
+        )
+        if self.tcp.interface:
+            ip = interface.address_of(self.tcp.interface, like=ip)
+        # At no address in particular, a rank is taken to be on the server's host.
+        known_as = client.local_ip if is_wildcard(ip) and not is_loopback(client.local_ip) else None
+        switchboard = Switchboard(self.config.backend, self.tcp, self._credentials, ip, known_as)
+        try:
+            mine = card(switchboard.contact, self.config, self._server is not None)
+            mine["badge"] = self._badge
+            roster = await client.seat(verb, timeout, card=mine, **request)
+        except BaseException:
+            await switchboard.stop()
+            switchboard.close()
+            raise
+        self._begin(roster, client, switchboard)
+
+    def _begin(self, roster: Message, client: SocketClient, switchboard: Switchboard) -> None:
+        self.generation = generation = Generation(
+            roster, self.config, self.tcp.streams, client, switchboard, new_poller()
+        )
+        generation.engine.progress.start()
+        client.listen(generation)
+        contacts = [Contact(*each["contact"]) for each in roster["cards"]]
+        switchboard.start(roster["rank"], contacts, roster["seal"], client.server_ip, generation)
+
+    async def leave(self, error: BaseException | None) -> None:
+        """Safe at any point of joining. With an `error`, the others are told of it, and quickly."""
+        timeout = _HASTY_EXIT if error else min(self.config.timeout, 1e9)
+        async with contextlib.AsyncExitStack() as stack:
+            if self._server:
+                stack.push_async_callback(self._server.close)
+                stack.push_async_callback(self._outstay_guests, self._server, timeout)
+            if self._signpost:
+                stack.push_async_callback(self._signpost.close)
+            if self._client:
+                stack.push_async_callback(self._client.close)
+            if hasattr(self, "generation"):
+                stack.push_async_callback(self.generation.close, "the group has been closed")
+                await self.generation.leave(error, timeout)
+                with contextlib.suppress(RendezvousError, TimeoutError):
+                    await asyncio.sleep(0)  # news of a failure goes first
+                    await asyncio.wait_for(self.client.request("leave"), _HASTY_EXIT)
+
+    async def _outstay_guests(self, server: Service, timeout: float) -> None:
+        """The host's rank may finish first, but the others still need the server."""
+        jobs = [job for job in server.hub.jobs.get(self._name, ()) if job.generation >= 0]
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                while jobs and hasattr(self, "generation") and jobs[0].present():
+                    await asyncio.sleep(0.005)

@@ -1,0 +1,146 @@
+"""The blocking twin of the async API: the same arguments and methods, with no `await`.
+
+The calling thread drives the engine itself. No event loop is involved, so this also works where one
+is running, as in Jupyter.
+"""
+
+import functools
+import sys
+from collections.abc import Callable, Coroutine, Iterable
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+
+from ringcomm import store
+from ringcomm.backend import Configuration
+from ringcomm.base import GroupBase, present_as_method
+from ringcomm.engine.call import Call
+from ringcomm.engine.waiting import ThreadWaiter, complete
+from ringcomm.operations import messages, moving, reducing, subgroups, uneven
+
+__all__ = ["ProcessGroup", "connect"]
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def _method(
+    operation: Callable[Concatenate[Call, P], Coroutine[Any, Any, T]],
+) -> Callable[Concatenate[Any, P], T]:
+    def method(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        frame = sys._getframe(1)
+        call = Call(self._context or self._open, self._waiter, (frame.f_code, frame.f_lasti))
+        return complete(operation(call, *args, **kwargs))
+
+    present_as_method(method, operation)
+    return method
+
+
+def _blocking(
+    coroutine: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]],
+) -> Callable[Concatenate[Any, P], T]:
+    """A method that completes `coroutine` on the async object that `self` wraps."""
+
+    @functools.wraps(coroutine)
+    def method(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return complete(coroutine(self._twin, *args, **kwargs))
+
+    return method
+
+
+class Store:
+    """The job's key-value store."""
+
+    def __init__(self, twin: store.Store) -> None:
+        self._twin = twin
+
+    set = _blocking(store.Store.set)
+    get = _blocking(store.Store.get)
+    add = _blocking(store.Store.add)
+    compare_set = _blocking(store.Store.compare_set)
+    delete = _blocking(store.Store.delete)
+
+
+class ProcessGroup(GroupBase):
+    """As `ringcomm.ProcessGroup`, whose methods say what each of these does."""
+
+    _new_waiter = ThreadWaiter
+
+    all_reduce = _method(reducing.all_reduce)
+    reduce = _method(reducing.reduce)
+    reduce_scatter = _method(reducing.reduce_scatter)
+    scan = _method(reducing.scan)
+    exscan = _method(reducing.exscan)
+
+    broadcast = _method(moving.broadcast)
+    all_gather = _method(moving.all_gather)
+    gather = _method(moving.gather)
+    barrier = _method(moving.barrier)
+
+    all_gather_v = _method(uneven.all_gather_v)
+    gather_v = _method(uneven.gather_v)
+    scatter = _method(uneven.scatter)
+    all_to_all = _method(uneven.all_to_all)
+    broadcast_object = _method(uneven.broadcast_object)
+    all_gather_object = _method(uneven.all_gather_object)
+    gather_object = _method(uneven.gather_object)
+    scatter_object = _method(uneven.scatter_object)
+
+    send = _method(messages.send)
+    recv = _method(messages.recv)
+    recv_any = _method(messages.recv_any)
+    send_object = _method(messages.send_object)
+    recv_object = _method(messages.recv_object)
+
+    @property
+    def store(self) -> Store:
+        return Store(store.Store(self._backend, self._waiter))
+
+    def new_group(
+        self,
+        ranks: Iterable[int],
+        *,
+        algorithm: str | None = None,
+        key: str | None = None,
+        timeout: float | None = None,
+    ) -> Self | None:
+        made = subgroups.new_group(self._call(), ranks, algorithm, key, timeout)
+        return self._child(complete(made))
+
+    def split(
+        self,
+        color: Any,
+        key: int | None = None,
+        *,
+        algorithm: str | None = None,
+        timeout: float | None = None,
+    ) -> Self | None:
+        return self._child(complete(subgroups.split(self._call(), color, key, algorithm, timeout)))
+
+    def commit(self, *, key: str | None = None, timeout: float | None = None) -> None:
+        complete(self._commit(self._call(), key, timeout))
+
+    def regroup(self, min_size: int = 1, *, timeout: float | None = None) -> Self:
+        return complete(self._regroup(min_size, timeout))
+
+    def close(self) -> None:
+        complete(self._close())
+
+    def __enter__(self) -> Self:
+        return complete(self._connect())
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        complete(self._exit(error))
+
+
+def connect(
+    address: str | None = None,
+    *,
+    rank: int | None = None,
+    world_size: int | None = None,
+    name: str = "default",
+    config: Configuration = None,
+    serve: bool = False,
+    late: bool = False,
+) -> ProcessGroup:
+    """As `ringcomm.connect`, but returns the group connected. Use `with`, or `close` it."""
+    group = ProcessGroup._unconnected(address, rank, world_size, name, config, serve, late)
+    return complete(group._connect())

@@ -1,0 +1,34 @@
+"""Real groups, over real sockets and shared memory, all in this process."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+
+from ringcomm.backend import Configuration, TcpBackend
+from ringcomm.config import BackendConfig, check_integer
+from ringcomm.group import ProcessGroup, connect
+from ringcomm.limits import WORLD_SIZE
+from ringcomm.rendezvous.server import RendezvousServer
+
+
+@contextlib.asynccontextmanager
+async def local_groups(
+    n: int, *, config: Configuration = None
+) -> AsyncIterator[list[ProcessGroup]]:
+    """`n` connected groups, by rank, on the running loop. Run their calls with `asyncio.gather`."""
+    check_integer("n", n, 1, WORLD_SIZE)
+    settings = TcpBackend(BackendConfig() if config is None else config).config
+    async with RendezvousServer(token=settings.token, tls=settings.tls) as server:
+        groups = [connect(server.address, rank=r, world_size=n, config=settings) for r in range(n)]
+        failure: BaseException | None = None
+        joins = [asyncio.create_task(group._connect()) for group in groups]
+        try:
+            yield await asyncio.gather(*joins)
+        except BaseException as error:
+            failure = error
+            raise
+        finally:
+            for join in joins:
+                join.cancel()
+            await asyncio.wait(joins)
+            await asyncio.gather(*(group._exit(failure) for group in groups))
