@@ -9,7 +9,7 @@ import importlib
 import math
 import sys
 from functools import cache, lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import msgpack
 import numpy as np
@@ -59,8 +59,7 @@ def _adapt(x: Any, writable: bool) -> Array:
 
 def _view_tensor(tensor: Any, writable: bool) -> Array:
     with contextlib.suppress(TypeError, RuntimeError):
-        array: Array = tensor.numpy()
-        return array
+        return cast(Array, tensor.numpy())
     torch = sys.modules["torch"]
     if tensor.device.type != "cpu" or tensor.layout != torch.strided:
         raise TypeError(f"expected a dense CPU tensor, not {tensor.layout} on {tensor.device}")
@@ -68,10 +67,9 @@ def _view_tensor(tensor: Any, writable: bool) -> Array:
         raise ValueError("cannot write to a lazily conjugated tensor: call resolve_conj() first")
     tensor = tensor.detach().resolve_conj().resolve_neg()
     with contextlib.suppress(TypeError):
-        array = tensor.numpy()
-        return array
+        return cast(Array, tensor.numpy())
     size = tensor.element_size()
-    array = tensor.view(getattr(torch, f"int{8 * size}")).numpy()
+    array: Array = tensor.view(getattr(torch, f"int{8 * size}")).numpy()
     return array.view(_stand_in(str(tensor.dtype).removeprefix("torch."), size))
 
 
@@ -107,7 +105,8 @@ def to_numpy(array: Array) -> Array:
     """Swap a stand-in for the real type, if ml_dtypes is there to give it."""
     if array.dtype.names and (name := foreign_name(array.dtype)):
         with contextlib.suppress(ImportError, AttributeError, TypeError):
-            return array.view(np.dtype(getattr(importlib.import_module("ml_dtypes"), name)))
+            real: Dtype = np.dtype(getattr(importlib.import_module("ml_dtypes"), name))
+            return array.view(real)
     return array
 
 

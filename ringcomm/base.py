@@ -166,7 +166,7 @@ class GroupBase:
 
     @property
     def waiting(self) -> int:
-        """How many processes wait to be let in by `regroup`. Ranks learn of one at different times."""
+        """How many processes wait for `regroup` to let them in. Ranks hear at different times."""
         return self._generation.waiting
 
     def transport_to(self, rank: int) -> str:

@@ -166,7 +166,7 @@ async def reduce(
     key: str | None = None,
     timeout: float | None = None,
 ) -> Any:
-    """As `all_reduce` on `root`. Elsewhere `x` and `out` are untouched, and the result is `None`."""
+    """As `all_reduce` on `root`. Elsewhere `x` and `out` are untouched, and this is `None`."""
     root = check_rank(call.context, "root", root)
     is_root = call.context.rank == root
     in_place = is_root and (out is None or out is x)

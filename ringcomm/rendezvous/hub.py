@@ -152,7 +152,7 @@ class Hub:
                 job.tick(seconds)
 
     def shut_down(self) -> None:
-        """Tell those who wait what they were waiting for. Another server may take this one's place."""
+        """Tell those who wait what they were waiting for. Another server may take over."""
         for member in self._members:
             if member.job and member.seat:
                 waited = member.job.holdup(member)

@@ -188,7 +188,7 @@ class Generation:
     # The end
 
     async def leave(self, error: BaseException | None, timeout: float) -> None:
-        """Flush what was sent and say goodbye; or, given an `error`, tell all why this rank goes."""
+        """Flush what was sent and say goodbye; or, given an `error`, tell all the reason."""
         engine = self.engine
         with engine.lock:
             if error:
