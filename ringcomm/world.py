@@ -33,6 +33,8 @@ class WorldInfo:
     """This process replaces a lost rank, and so waits for the job's next regroup."""
     launch_id: str | None = field(default=None, kw_only=True)
     """What tells this job from others on rank 0's host, where the launcher leaves it no port."""
+    badge: str | None = field(default=None, kw_only=True)
+    """What `ringcomm run` calls this process when it asks the server about it."""
 
     @classmethod
     def from_env(cls) -> Self:
@@ -51,6 +53,7 @@ class WorldInfo:
             master_port=_integer("MASTER_PORT", 0, 65535, default_port),
             rendezvous=_text("RINGCOMM_ADDRESS"),
             late=parse_setting("RINGCOMM_LATE", _text("RINGCOMM_LATE") or "0", parse_flag),
+            badge=_text("RINGCOMM_BADGE"),
         )
 
     def to_env(self) -> dict[str, str]:
@@ -64,6 +67,7 @@ class WorldInfo:
             "MASTER_PORT": str(self.master_port),
             "RINGCOMM_ADDRESS": self.rendezvous or "",
             "RINGCOMM_LATE": str(int(self.late)),
+            "RINGCOMM_BADGE": self.badge or "",
         }
 
     def validate(self) -> None:

@@ -1,0 +1,121 @@
+"""`ringcomm run`: start a script as every rank of a job."""
+
+import os
+import sys
+
+import click
+
+from ringcomm import limits, system
+from ringcomm.launch.job import Job
+from ringcomm.launch.meeting import Layout
+from ringcomm.world import WorldInfo
+
+
+def _count(_: click.Context, __: click.Parameter, text: str) -> int:
+    if text in ("auto", "cpu"):
+        return system.cpu_count()
+    if not (text.isdecimal() and len(text) < 9 and 1 <= int(text) <= limits.LOCAL_RANKS):
+        raise click.BadParameter(f"give a number from 1 to {limits.LOCAL_RANKS}, or auto")
+    return int(text)
+
+
+def _variables(_: click.Context, __: click.Parameter, pairs: tuple[str, ...]) -> dict[str, str]:
+    parts = [pair.partition("=") for pair in pairs]
+    for key, equals, _value in parts:
+        if not (key and equals):
+            raise click.BadParameter("write KEY=VALUE")
+        if key == "RINGCOMM_TOKEN":
+            raise click.BadParameter("others can read command lines: export RINGCOMM_TOKEN instead")
+        if key in WorldInfo().to_env():
+            raise click.BadParameter(f"the launcher sets {key}")
+    return {key: value for key, _equals, value in parts}
+
+
+def _spellings(name: str) -> tuple[str, str]:
+    """torchrun takes hyphens or underscores."""
+    return f"--{name}", f"--{name.replace('-', '_')}"
+
+
+@click.command("run", context_settings={"allow_interspersed_args": False, "show_default": True})
+@click.option(
+    "-n",
+    *_spellings("nproc-per-node"),
+    "per_node",
+    default="1",
+    metavar="N",
+    callback=_count,
+    help="Ranks on this machine; auto is one for each core.",
+)
+@click.option("-m", "--module", is_flag=True, help="SCRIPT is a module, as in python -m.")
+@click.option(*_spellings("no-python"), is_flag=True, help="SCRIPT is a program of any kind.")
+@click.option(
+    "--env", multiple=True, metavar="KEY=VALUE", callback=_variables, help="Set in every rank."
+)
+@click.option("--prefix/--no-prefix", default=True, help="Start each line with its rank.")
+@click.option(
+    *_spellings("min-ranks"),
+    type=click.IntRange(1),
+    metavar="M",
+    help="Go on after a failure while M ranks are left. By default all are needed.",
+)
+@click.option(
+    *_spellings("max-restarts"),
+    type=click.IntRange(0),
+    default=0,
+    metavar="K",
+    help="Replace up to K failed ranks, without restarting the living.",
+)
+@click.option("--nnodes", type=click.IntRange(1), default=1, help="Machines in the job.")
+@click.option(*_spellings("node-rank"), type=click.IntRange(0), help="Which of them this is.")
+@click.option(*_spellings("master-addr"), metavar="HOST", help="The address of node 0.")
+@click.option(
+    *_spellings("master-port"),
+    type=click.IntRange(1, 65535),
+    help="MASTER_PORT. By default a free port, or 29500 with several nodes.",
+)
+@click.option("--standalone", is_flag=True, hidden=True, expose_value=False)
+@click.argument("script")
+@click.argument("args", nargs=-1, type=click.UNPROCESSED)
+def command(
+    per_node: int,
+    module: bool,
+    no_python: bool,
+    env: dict[str, str],
+    prefix: bool,
+    min_ranks: int | None,
+    max_restarts: int,
+    nnodes: int,
+    node_rank: int | None,
+    master_addr: str | None,
+    master_port: int | None,
+    script: str,
+    args: tuple[str, ...],
+) -> None:
+    """Run SCRIPT as N ranks, which meet by calling ringcomm.connect().
+
+    When a rank fails, the others are stopped, the first cause is shown, and its exit code becomes
+    this command's. Everything after SCRIPT is passed to it.
+    """
+    if nnodes > 1 and (node_rank is None or not master_addr):
+        raise click.UsageError("--nnodes needs --node-rank and --master-addr")
+    if (node_rank or 0) >= nnodes:
+        raise click.UsageError(f"--node-rank must be less than --nnodes, which is {nnodes}")
+    layout = Layout(per_node, nnodes, node_rank or 0, master_addr, master_port)
+    if layout.world_size > limits.WORLD_SIZE:
+        raise click.UsageError(f"a job has at most {limits.WORLD_SIZE} ranks")
+    if (min_ranks or 0) > layout.world_size:
+        raise click.UsageError(f"--min-ranks is more than the job's {layout.world_size} ranks")
+    program = [*_interpreter(script, module, no_python), script, *args]
+    os.environ.update({key: value for key, value in env.items() if key.startswith("RINGCOMM_")})
+    job = Job(program, layout, env, min_ranks or layout.world_size, max_restarts, prefix)
+    sys.exit(job.run())
+
+
+def _interpreter(script: str, module: bool, no_python: bool) -> list[str]:
+    if module and no_python:
+        raise click.UsageError("--module and --no-python exclude each other")
+    if no_python:
+        return []
+    if not module and not os.path.exists(script):
+        raise click.UsageError(f"there is no script {script!r}")
+    return [sys.executable, "-m" if module else "--"]

@@ -1,0 +1,122 @@
+"""A launcher's side of the rendezvous: node 0 hosts the server, and every node reports to it."""
+
+import asyncio
+import contextlib
+import secrets
+import time
+from collections.abc import Coroutine
+from dataclasses import dataclass
+from typing import Any, Self, TypeVar
+
+from ringcomm import system
+from ringcomm.config import BackendConfig, TcpConfig
+from ringcomm.errors import ConfigurationError, RendezvousError
+from ringcomm.launch.register import Cause, Register, Report, View
+from ringcomm.net.address import Address, is_wildcard
+from ringcomm.net.handshake import Credentials
+from ringcomm.net.service import ServiceLoop
+from ringcomm.net.signpost import Signpost
+from ringcomm.session import joining
+from ringcomm.world import WorldInfo
+
+T = TypeVar("T")
+_TORCHRUN_PORT = 29500
+_LINGER = 10.0
+"""Seconds that node 0 waits for the other launchers to hear how the job ended."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    per_node: int
+    nodes: int = 1
+    node: int = 0
+    master_addr: str | None = None
+    master_port: int | None = None
+
+    @property
+    def world_size(self) -> int:
+        return self.nodes * self.per_node
+
+    @property
+    def ranks(self) -> range:
+        return range(self.node * self.per_node, (self.node + 1) * self.per_node)
+
+
+class Meeting:
+    """A context manager, entered once this node can reach the server."""
+
+    def __init__(self, layout: Layout, config: BackendConfig) -> None:
+        config.validate()
+        self._layout, self._config = layout, config
+        self._host = Address.parse(layout.master_addr or "127.0.0.1", 0).host
+        self.token = config.token or (secrets.token_hex(32) if layout.nodes == 1 else None)
+        self._credentials = Credentials(self.token, None, config.insecure)
+        self._resources = contextlib.AsyncExitStack()
+
+    def __enter__(self) -> Self:
+        with contextlib.ExitStack() as stack:
+            self._port = self._layout.master_port or _TORCHRUN_PORT
+            if self._layout.nodes == 1 and not self._layout.master_port:
+                self._port = stack.enter_context(system.reserved_port())
+            self._thread = ServiceLoop("ringcomm-launcher")
+            stack.callback(self._thread.stop)
+            stack.callback(lambda: self._call(self._resources.aclose()))
+            self._call(self._open())
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+    def _call(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        return self._thread.submit(coroutine).result()
+
+    async def _open(self) -> None:
+        config, ports = self._config, TcpConfig.from_backend_config(self._config).ports
+        signpost = Signpost(f"the job with --master-port {self._port}", self._host, ports)
+        timeout = min(config.timeout, 1e9)
+        deadline = asyncio.get_running_loop().time() + timeout
+        if self._layout.node:
+            self._address = await signpost.read(timeout)
+        else:
+            self._address = await self._host_server(signpost, ports)
+        self._client = await joining.reach(
+            self._address, self._credentials, config.heartbeat_timeout, deadline
+        )
+        self._resources.push_async_callback(self._client.close)
+
+    async def _host_server(self, signpost: Signpost, ports: range | None) -> Address:
+        alone = self._layout.nodes == 1
+        server = joining.host_anywhere(
+            "127.0.0.1" if alone else self._host, ports, self._credentials
+        )
+        wildcard = server.address.host if is_wildcard(server.address.host) else None
+        server.hub = register = Register(wildcard, self._layout.nodes, self._layout.per_node)
+        self._resources.push_async_callback(server.close)
+        self._resources.push_async_callback(_outstay_launchers, register)
+        if not alone:
+            await signpost.point_to(server.address)
+            self._resources.push_async_callback(signpost.close)
+        return server.address._replace(host="127.0.0.1") if wildcard else server.address
+
+    def world(self, rank: int) -> WorldInfo:
+        layout = self._layout
+        place = rank, layout.world_size, rank - layout.ranks.start, layout.per_node
+        return WorldInfo(*place, self._host, self._port, rendezvous=str(self._address))
+
+    def exchange(self, report: Report) -> View:
+        layout = self._layout
+        fields = {"node": layout.node, "shape": [layout.nodes, layout.per_node], "report": report}
+        try:
+            return View.decode(self._call(self._client.request("launcher", **fields)))
+        except RendezvousError as error:
+            if not self._client.lost:
+                raise ConfigurationError(str(error)) from None
+            cause = Cause(f"node 0's launcher was lost: {error}", 1)
+            return View(0, False, report.cause or cause, True, False, [], [])
+
+
+async def _outstay_launchers(register: Register) -> None:
+    deadline = time.monotonic() + _LINGER
+    while register.launchers_present() and time.monotonic() < deadline:
+        await asyncio.sleep(0.005)

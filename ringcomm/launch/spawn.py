@@ -1,0 +1,119 @@
+"""Running one function as every rank of a new group."""
+
+import contextlib
+import copy
+import math
+import pickle
+import secrets
+from collections.abc import Callable
+from typing import Any
+
+from ringcomm import limits, system
+from ringcomm.config import BackendConfig, check_integer
+from ringcomm.errors import (
+    CollectiveTimeoutError,
+    ConfigurationError,
+    DistributedError,
+    PeerLostError,
+    name_ranks,
+)
+from ringcomm.launch import worker
+from ringcomm.launch.console import Console
+from ringcomm.launch.keeper import python_calling
+from ringcomm.launch.supervisor import Process, Supervisor, base_environment
+from ringcomm.rendezvous.server import RendezvousServer
+from ringcomm.world import WorldInfo
+
+
+class RemoteTraceback(Exception):
+    """The traceback of an exception in another process, shown as that exception's cause."""
+
+
+def spawn(
+    fn: Callable[..., Any],
+    world_size: int,
+    *args: Any,
+    config: BackendConfig | None = None,
+    timeout: float | None = None,
+) -> list[Any]:
+    """Run `fn(group, *args)` in `world_size` new processes, and return the results by rank.
+
+    An `async def` gets a `ProcessGroup`, a plain function the blocking one. This call blocks, and
+    however it ends, no process is left.
+
+    The exception that failed the job is raised here, with its rank in a note and its traceback as
+    its cause. A rank that dies without one raises `PeerLostError`, and ranks that are still
+    running after `timeout` seconds raise `CollectiveTimeoutError`.
+    """
+    import cloudpickle
+
+    config = copy.copy(config) if config else BackendConfig()
+    _check(fn, world_size, config, timeout)
+    config.token = config.token or secrets.token_hex(32)
+    task = cloudpickle.dumps((fn, args, config))
+    environment = base_environment(world_size, {"RINGCOMM_TOKEN": config.token})
+    with (
+        RendezvousServer(token=config.token) as server,
+        system.reserved_port() as port,
+        Supervisor(Console(world_size)) as supervisor,
+    ):
+        for rank in range(world_size):
+            world = WorldInfo(
+                rank, world_size, rank, world_size, master_port=port, rendezvous=server.address
+            )
+            command = python_calling(worker.__name__)
+            supervisor.start(rank, command, environment | world.to_env(), task)
+        return _collect(supervisor, math.inf if timeout is None else timeout)
+
+
+def _check(fn: object, world_size: int, config: BackendConfig, timeout: float | None) -> None:
+    if not callable(fn):
+        raise TypeError(f"fn must be a function, not {type(fn).__name__}")
+    check_integer("world_size", world_size, 1, limits.LOCAL_RANKS)
+    if timeout is not None and not timeout > 0:
+        raise ConfigurationError(f"timeout must be a positive number, not {timeout!r}")
+    config.validate()
+    if config.tls:
+        raise ConfigurationError("spawn cannot hand TLS contexts to its ranks, which stay local")
+
+
+def _collect(supervisor: Supervisor, timeout: float) -> list[Any]:
+    results = {}
+    for process in supervisor.exits(timeout):
+        if not isinstance(report := _report(process), worker.Returned):
+            cause = supervisor.find_cause(process, _is_cause)
+            supervisor.stop()
+            raise _error(cause)
+        results[process.rank] = report.pickled
+    if late := list(supervisor.running):
+        supervisor.stop()
+        message = f"{name_ranks(late)} had not finished after {timeout:g} s"
+        raise CollectiveTimeoutError(message, ranks=late)
+    return [pickle.loads(results[rank]) for rank in sorted(results)]
+
+
+def _report(process: Process) -> worker.Returned | worker.Raised | None:
+    try:
+        report: worker.Returned | worker.Raised = pickle.loads(process.report)
+    except (EOFError, pickle.UnpicklingError):  # it died before or while reporting
+        return None
+    return report
+
+
+def _is_cause(process: Process) -> bool:
+    report = _report(process)
+    return report is None or (isinstance(report, worker.Raised) and not report.follows)
+
+
+def _error(process: Process) -> BaseException:
+    report = _report(process)
+    if not isinstance(report, worker.Raised):
+        return PeerLostError(f"{process.fate()} before it returned", ranks=[process.rank])
+    error: BaseException = DistributedError(f"rank {process.rank} raised {report.summary}")
+    with contextlib.suppress(Exception):  # not every exception can be rebuilt
+        rebuilt = pickle.loads(report.pickled or b"")
+        if isinstance(rebuilt, Exception):  # a rank's SystemExit must not end the caller
+            error = rebuilt
+    error.add_note(f"raised on rank {process.rank}")
+    error.__cause__ = RemoteTraceback(f"on rank {process.rank}\n{report.traceback.rstrip()}")
+    return error

@@ -1,0 +1,79 @@
+"""One rank of `spawn`: it reads its task, runs it, and reports how that went."""
+
+import asyncio
+import contextlib
+import faulthandler
+import inspect
+import os
+import pickle
+import sys
+import traceback
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import cloudpickle
+
+import ringcomm
+from ringcomm import errors, system
+
+
+class Returned(NamedTuple):
+    pickled: bytes
+
+
+class Raised(NamedTuple):
+    pickled: bytes | None
+    """`None` if the exception cannot be pickled."""
+    summary: str
+    traceback: str
+    follows: bool
+    """It only reports the failure of another rank."""
+
+
+def _follows(error: BaseException | None) -> bool:
+    if isinstance(error, BaseExceptionGroup):
+        return all(map(_follows, error.exceptions))
+    if isinstance(error, errors.PeerLostError | errors.AbortedError):
+        return True
+    return error is not None and _follows(error.__cause__)
+
+
+def _describe(error: BaseException) -> Raised:
+    pickled = None
+    with contextlib.suppress(Exception):
+        pickled = cloudpickle.dumps(error)
+    summary = "".join(traceback.format_exception_only(error)).strip()
+    return Raised(pickled, summary, "".join(traceback.format_exception(error)), _follows(error))
+
+
+def _run(fn: Callable[..., Any], args: tuple[Any, ...], config: Any) -> Any:
+    async def run_async() -> Any:
+        async with ringcomm.connect(config=config) as group:
+            return await fn(group, *args)
+
+    if inspect.iscoroutinefunction(fn) or inspect.iscoroutinefunction(type(fn).__call__):
+        with asyncio.Runner(loop_factory=system.new_event_loop) as runner:
+            return runner.run(run_async())
+    from ringcomm import sync
+
+    with sync.connect(config=config) as group:
+        result = fn(group, *args)
+        if inspect.iscoroutine(result):
+            result.close()
+            raise TypeError("fn returned a coroutine, but is not an `async def` function itself")
+        return result
+
+
+def main() -> None:
+    faulthandler.enable()
+    with system.private(os.fdopen(system.inherited_pipes()[0], "wb")) as pipe:
+        report: Returned | Raised
+        try:
+            report = Returned(cloudpickle.dumps(_run(*pickle.loads(sys.stdin.buffer.read()))))
+        except BaseException as error:
+            report = _describe(error)
+        pickle.dump(report, pipe)
+    if isinstance(report, Raised):
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(1)  # a thread that fn left running must not hold back the news
