@@ -7,7 +7,7 @@ async with ringcomm.connect() as group:  # ringcomm run -n 4 script.py
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from ringcomm.config import Backend, BackendConfig, TcpConfig, Tls
+from ringcomm.config import Backend, BackendConfig, NcclConfig, RcclConfig, TcpConfig, Tls
 from ringcomm.errors import (
     AbortedError,
     AuthenticationError,
@@ -40,10 +40,12 @@ __all__ = [
     "ConfigurationError",
     "DistributedError",
     "MismatchError",
+    "NcclConfig",
     "NotInitializedError",
     "PeerLostError",
     "ProcessGroup",
     "ProtocolError",
+    "RcclConfig",
     "ReduceOp",
     "RendezvousError",
     "RendezvousServer",

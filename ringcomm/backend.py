@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from ringcomm import system
-from ringcomm.config import Backend, BackendConfig, TcpConfig
+from ringcomm.config import Backend, BackendConfig, GpuConfig, TcpConfig
 from ringcomm.engine.waiting import BLOCKING, LoopWaiter, Waiter, complete
 from ringcomm.errors import ConfigurationError, NotInitializedError
 from ringcomm.net.service import ServiceLoop
@@ -18,12 +18,12 @@ from ringcomm.session.membership import Membership
 from ringcomm.world import WorldInfo
 
 T = TypeVar("T")
-Configuration = BackendConfig | TcpConfig | Backend | str | None
+Configuration = BackendConfig | TcpConfig | GpuConfig | Backend | str | None
 _connected: "dict[TcpBackend, None]" = {}
 
 
 def _resolve(config: Configuration) -> BackendConfig:
-    if isinstance(config, TcpConfig):
+    if isinstance(config, TcpConfig | GpuConfig):
         config.validate()
         config = config.to_backend_config()
     elif config is None or isinstance(config, Backend | str):

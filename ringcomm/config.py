@@ -8,7 +8,7 @@ import ssl
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from enum import Enum
-from typing import Any, Self, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 from ringcomm import limits
 from ringcomm.errors import ConfigurationError
@@ -101,6 +101,17 @@ _TCP_PARAMETERS: dict[str, Callable[[str], object]] = {
     "tcp_advertise": str,
     "tcp_port_range": str,
 }
+_GPU_SETTINGS: dict[str, Callable[[str], object]] = {
+    "enable_gdr": parse_flag,
+    "enable_p2p": parse_flag,
+    "enable_ib": parse_flag,
+    "debug_level": str.upper,
+    "interface": str,
+    "high_priority_stream": parse_flag,
+    "min_ctas": int,
+    "max_ctas": int,
+}
+_DEBUG_LEVELS = ("VERSION", "WARN", "INFO", "TRACE")
 
 
 def _from_environment(parsers: Mapping[str, Callable[[str], object]]) -> dict[str, object]:
@@ -161,6 +172,16 @@ class BackendConfig:
         return cls._preset(Backend.CPU, {}, given)
 
     @classmethod
+    def nccl(cls, **given: Any) -> Self:
+        """NCCL for tensors on NVIDIA GPUs, or an error at joining that says what is missing."""
+        return cls._preset(Backend.NCCL, NcclConfig().to_parameters(), given)
+
+    @classmethod
+    def rccl(cls, **given: Any) -> Self:
+        """RCCL for tensors on AMD GPUs, or an error at joining that says what is missing."""
+        return cls._preset(Backend.RCCL, RcclConfig().to_parameters(), given)
+
+    @classmethod
     def _preset(cls, backend: Backend, parameters: dict[str, str], given: dict[str, Any]) -> Self:
         config = cls(**{"backend": backend, **given})
         config.parameters = parameters | config.parameters
@@ -196,7 +217,8 @@ class BackendConfig:
         check_integer("early_limit", self.early_limit, 0, 1 << 62)
         if self.segment_size is not None:
             check_integer("segment_size", self.segment_size, 1, limits.FRAME)
-        TcpConfig.from_backend_config(self).validate()
+        for kind in (TcpConfig, NcclConfig, RcclConfig):
+            kind.from_backend_config(self).validate()
 
 
 @dataclass
@@ -257,3 +279,91 @@ class TcpConfig:
             parse_setting("tcp_port_range", str(self.port_range), parse_ports)
         if self.socket_buffer_size is not None:
             check_integer("socket_buffer_size", self.socket_buffer_size, 1, 1024 * limits.MIB)
+
+
+@dataclass
+class GpuConfig:
+    """What NCCL and RCCL have in common. A variable of the library's own, if set, comes first."""
+
+    backend: ClassVar[Backend]
+    enable_gdr: bool = True
+    """Lets network cards reach GPU memory directly, where the library judges that they can."""
+    enable_p2p: bool = True
+    """Lets the GPUs of one host reach each other's memory."""
+    enable_ib: bool = True
+    """Lets the library use InfiniBand and RoCE rather than sockets."""
+    debug_level: str | None = None
+    """How much the library logs: VERSION, WARN, INFO or TRACE."""
+    interface: str | None = None
+    """The network interfaces for the library's sockets, written as for `NCCL_SOCKET_IFNAME`."""
+    high_priority_stream: bool = False
+    min_ctas: int | None = None
+    max_ctas: int | None = None
+    """Bounds on the thread blocks that one collective occupies."""
+
+    @classmethod
+    def from_backend_config(cls, config: BackendConfig) -> Self:
+        """Read the `nccl_*` parameters, or the `rccl_*` ones."""
+        prefix = f"{cls.backend}_"
+        ours = {name: text for name, text in config.parameters.items() if name.startswith(prefix)}
+        _refuse_unknown("parameter", ours, (prefix + name for name in _GPU_SETTINGS))
+        settings: dict[str, Any] = {
+            name: parse_setting(prefix + name, str(ours[prefix + name]), parse)
+            for name, parse in _GPU_SETTINGS.items()
+            if prefix + name in ours
+        }
+        if config.backend is not cls.backend:  # who did not ask for the library wants no log of it
+            settings.setdefault("debug_level", None)
+        return cls(**settings)
+
+    def to_parameters(self) -> dict[str, str]:
+        return {
+            f"{self.backend}_{name}": str(value).lower() if isinstance(value, bool) else str(value)
+            for name in _GPU_SETTINGS
+            if (value := getattr(self, name)) is not None
+        }
+
+    def to_backend_config(self) -> BackendConfig:
+        """A configuration that asks for this library, with these settings."""
+        return BackendConfig(backend=self.backend, parameters=self.to_parameters())
+
+    def variables(self) -> dict[str, str]:
+        """The library's variables for the settings that are not its default. RCCL reads NCCL's."""
+        wanted = {
+            "NCCL_NET_GDR_LEVEL": None if self.enable_gdr else "LOC",
+            "NCCL_P2P_DISABLE": None if self.enable_p2p else "1",
+            "NCCL_IB_DISABLE": None if self.enable_ib else "1",
+            "NCCL_DEBUG": self.debug_level,
+            "NCCL_SOCKET_IFNAME": self.interface,
+        }
+        return {name: text for name, text in wanted.items() if text is not None}
+
+    def validate(self) -> None:
+        """Raise `ConfigurationError` if a setting is nonsense."""
+        for name, parse in _GPU_SETTINGS.items():
+            value = getattr(self, name)
+            if parse is parse_flag and not isinstance(value, bool):
+                raise ConfigurationError(f"{name} must be True or False, not {value!r}")
+            if parse is int and value is not None:
+                check_integer(name, value, 1, 1024)
+        if self.min_ctas and self.max_ctas and self.min_ctas > self.max_ctas:
+            raise ConfigurationError(f"min_ctas={self.min_ctas} is above max_ctas={self.max_ctas}")
+        if self.debug_level is not None:
+            _refuse_unknown("debug_level", [str(self.debug_level).upper()], _DEBUG_LEVELS)
+        if self.interface is not None and not re.fullmatch(r"[\w.,:^=-]+", str(self.interface)):
+            raise ConfigurationError(f"interface must name interfaces, not {self.interface!r}")
+
+
+@dataclass
+class NcclConfig(GpuConfig):
+    """NCCL's settings."""
+
+    backend = Backend.NCCL
+
+
+@dataclass
+class RcclConfig(GpuConfig):
+    """RCCL's settings."""
+
+    backend = Backend.RCCL
+    debug_level: str | None = "INFO"
