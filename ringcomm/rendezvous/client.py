@@ -109,7 +109,8 @@ class Client:
 
     async def _beat(self) -> None:
         while not self.lost:
-            self._silence += await wire.tick(min(0.5, self._patience / 5))
+            passed = await wire.tick(min(0.5, self._patience / 5))
+            self._silence += passed  # read only now: a message may have reset it meanwhile
             self.send("beat")
             if self._silence > self._patience:
                 self.server_gone(f"has not answered for {self._patience:g} s")
