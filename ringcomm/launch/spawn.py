@@ -45,12 +45,10 @@ def spawn(
     its cause. A rank that dies without one raises `PeerLostError`, and ranks that are still
     running after `timeout` seconds raise `CollectiveTimeoutError`.
     """
-    import cloudpickle
-
     config = copy.copy(config) if config else BackendConfig()
     _check(fn, world_size, config, timeout)
     config.token = config.token or secrets.token_hex(32)
-    task = cloudpickle.dumps((fn, args, config))
+    task = worker.encode_task(fn, args, config)
     environment = base_environment(world_size, {"RINGCOMM_TOKEN": config.token})
     with (
         RendezvousServer(token=config.token) as server,

@@ -4,17 +4,21 @@ import asyncio
 import contextlib
 import faulthandler
 import inspect
+import io
+import marshal
 import os
 import pickle
 import sys
 import traceback
 from collections.abc import Callable
+from types import CodeType
 from typing import Any, NamedTuple
 
 import cloudpickle
 
 import ringcomm
 from ringcomm import errors, system
+from ringcomm.config import BackendConfig
 
 
 class Returned(NamedTuple):
@@ -28,6 +32,19 @@ class Raised(NamedTuple):
     traceback: str
     follows: bool
     """It only reports the failure of another rank."""
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, obj: object) -> Any:
+        if isinstance(obj, CodeType):  # cloudpickle drops the file name, which tracebacks need
+            return marshal.loads, (marshal.dumps(obj),)
+        return super().reducer_override(obj)
+
+
+def encode_task(fn: Callable[..., Any], args: tuple[Any, ...], config: BackendConfig) -> bytes:
+    task = io.BytesIO()
+    _Pickler(task).dump((fn, args, config))
+    return task.getvalue()
 
 
 def _follows(error: BaseException | None) -> bool:
@@ -46,7 +63,7 @@ def _describe(error: BaseException) -> Raised:
     return Raised(pickled, summary, "".join(traceback.format_exception(error)), _follows(error))
 
 
-def _run(fn: Callable[..., Any], args: tuple[Any, ...], config: Any) -> Any:
+def _run(fn: Callable[..., Any], args: tuple[Any, ...], config: BackendConfig) -> Any:
     async def run_async() -> Any:
         async with ringcomm.connect(config=config) as group:
             return await fn(group, *args)
