@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import mmap
 import os
 import select
 import signal
@@ -112,10 +111,6 @@ def create_shared_memory(size: int) -> int:
         os.close(fd)
         raise
     return fd
-
-
-def map_read_only(fd: int, size: int) -> mmap.mmap:
-    return mmap.mmap(fd, size, access=mmap.ACCESS_READ)
 
 
 def local_socket() -> socket.socket:

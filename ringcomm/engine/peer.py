@@ -134,6 +134,7 @@ class Peer:
             case kinds.REQUEST:
                 context = engine.context(frame.context)
                 if not context.halted and (handler := context.handlers.get(frame.step)):
+                    frame.unpin()
                     handler(self, frame)
             case kinds.FAULT:
                 engine.context(frame.context).fail(_read_fault(frame))

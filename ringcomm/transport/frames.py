@@ -3,16 +3,16 @@
 import struct
 from typing import Final, Protocol
 
-HEADER: Final = struct.Struct("<HHI6Q8x")
-"""kind, urgent, length, context, call, step, fingerprint, slots, freed.
+HEADER: Final = struct.Struct("<HHI5Q16x")
+"""kind, flags, length, context, call, step, fingerprint, slots.
 
-`urgent`, `slots` and `freed` belong to shared memory and are zero over TCP. At 64 bytes, the header
+`flags` and `slots` belong to shared memory and are zero over TCP. At 64 bytes, the header
 leaves the payload behind it aligned for any dtype.
 """
 
 NOTHING: Final = memoryview(b"")
 RELEASE: Final = 0
-"""The kind of a frame that only carries `freed`. Every other kind is the engine's to define."""
+"""The kind of a frame that only gives slots back. Every other kind is the engine's to define."""
 
 
 class Sender(Protocol):

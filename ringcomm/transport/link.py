@@ -70,9 +70,7 @@ class Link:
     def send(self, frame: Frame) -> bool:
         """True if the frame has left already. If not, its `sender` is told when it does."""
         f = frame
-        header = HEADER.pack(
-            f.kind, 0, len(f.payload), f.context, f.call, f.step, f.fingerprint, 0, 0
-        )
+        header = HEADER.pack(f.kind, 0, len(f.payload), f.context, f.call, f.step, f.fingerprint, 0)
         return self._write(header, frame)
 
     def _write(self, header: bytes, frame: Frame) -> bool:
@@ -144,20 +142,17 @@ class Link:
     def _parse(self, end: int) -> None:
         staging, position = self._staging, 0
         while end - position >= _HEADER_SIZE and not self.closed:
-            kind, urgent, length, context, call, step, fingerprint, slots, freed = (
-                HEADER.unpack_from(staging, position)
+            kind, flags, length, context, call, step, fingerprint, slots = HEADER.unpack_from(
+                staging, position
             )
             position += _HEADER_SIZE
             frame = Frame(kind, context, call, step, fingerprint)
-            if freed:
-                self._freed(freed)
             if slots:
-                self._lent(frame, slots, length, urgent)
+                self._in_slots(frame, flags, slots, length)
             elif length <= end - position:
                 frame.payload = staging[position : position + length]
                 position += length
-                if kind:
-                    self._sink.deliver(self, frame, False)
+                self._sink.deliver(self, frame, False)
             else:
                 self._await_payload(frame, length, staging[position:end])
                 position = end
@@ -185,10 +180,7 @@ class Link:
         if (frame := self._arriving) and self._placed:
             self._aim(frame, None, len(frame.payload), frame.payload[: self._arrived])
 
-    def _freed(self, slots: int) -> None:
-        raise ProtocolError("a frame on a TCP link speaks of shared memory")
-
-    def _lent(self, frame: Frame, slots: int, length: int, urgent: int) -> None:
+    def _in_slots(self, frame: Frame, flags: int, slots: int, length: int) -> None:
         raise ProtocolError("a frame on a TCP link speaks of shared memory")
 
 

@@ -2,15 +2,18 @@
 
 Each rank has one *outbox*, which all its neighbours map, so memory grows with the number of ranks
 and not with its square. The sender copies a payload into free slots and sends a header that names
-them. The receiver reduces straight out of those slots, and names them as `freed` in its next
-header. Nothing is overwritten before that, however late it reads.
+them. The receiver reduces straight out of those slots, which are its own until it gives them back,
+so nothing is overwritten however late it reads.
 
-No flag lives in shared memory. Both hand-overs pass through the socket, which orders memory on
+It gives them back with its next payload inside, if it has one. Writing to memory that this core has
+just read is about twice as fast as writing to memory that another core has.
+
+No flag lives in shared memory. Every hand-over passes through the socket, which orders memory on
 every processor, lets a waiting rank sleep, and ends when the peer dies.
 
-An idle peer may sit on slots for ever, so once the outbox runs short the sender marks its frames
-`urgent`, and those are freed at once. It waits only for an urgent frame of the same link. With no
-such frame and no room, the payload goes through the socket: one peer never holds up another.
+A peer may sit on slots for ever, so once the outbox runs short the sender marks its frames urgent,
+and those make the peer give back all it has. It waits only for an urgent frame of the same link.
+With no such frame and no room, the payload goes through the socket: one peer never holds up another.
 """
 
 import mmap
@@ -25,37 +28,47 @@ from ringcomm.transport.streams import Stream
 
 _SLOT = 128 * limits.KIB
 _SLOTS = 64  # a set of slots is a 64-bit mask
-_SLOTS_PER_LINK = 16
+_SLOTS_PER_LINK = 24
 _SMALL = 8 * limits.KIB  # up to here the socket is quicker
 OUTBOX_SIZE = _SLOT * _SLOTS
+
+# A header's flags
+_URGENT = 1
+_RETURNED = 2
+"""The slots are the receiver's."""
+
+
+def _start(slots: int) -> int:
+    return ((slots & -slots).bit_length() - 1) * _SLOT
+
+
+def _put(payload: memoryview, memory: memoryview, available: int) -> int:
+    """Copy `payload` to the lowest run of `available` slots that it fits. Returns them, or 0."""
+    count, firsts = -(-len(payload) // _SLOT), available
+    for shift in range(1, count):
+        firsts &= available >> shift
+    if not firsts:
+        return 0
+    start = _start(firsts)
+    memory[start : start + len(payload)] = payload
+    return (firsts & -firsts) * ((1 << count) - 1)
 
 
 class Outbox:
     def __init__(self) -> None:
         """Raises `OSError` where shared memory cannot be had."""
         self.fd = system.create_shared_memory(OUTBOX_SIZE)
-        self._map = mmap.mmap(self.fd, OUTBOX_SIZE)
-        self._memory = memoryview(self._map)
+        self.memory = memoryview(mmap.mmap(self.fd, OUTBOX_SIZE))
         self.free = (1 << _SLOTS) - 1
 
-    def put(self, payload: memoryview) -> int:
-        """Copy `payload` to the lowest free slots, which are warmest. Returns them, or 0."""
-        count = -(-len(payload) // _SLOT)
-        run = (1 << count) - 1
-        for first in range(0, _SLOTS, count):
-            if self.free >> first & run == run:
-                self.free ^= run << first
-                self._memory[first * _SLOT : first * _SLOT + len(payload)] = payload
-                return run << first
-        return 0
-
     def close(self) -> None:
-        self._memory.release()
-        self._map.close()
+        self.memory = NOTHING  # unmaps, once the last view of it is gone
         os.close(self.fd)
 
 
 class SharedLink(Link):
+    """A sink must be done with a payload before it sends, since that may reuse the payload's slots."""
+
     transport = "shm"
 
     def __init__(self, stream: Stream, buffer_size: int, mine: Outbox, theirs: mmap.mmap) -> None:
@@ -63,9 +76,9 @@ class SharedLink(Link):
         self._outbox = mine
         self._theirs = memoryview(theirs)
         self._waiting: deque[Frame] = deque()
-        self._out = 0  # my slots that the peer has yet to free
-        self._urgent = 0  # those of them that it will free promptly
-        self._read_out = 0  # its slots that I am done with
+        self._lent = 0  # my slots that the peer has
+        self._urgent = 0  # those of them that it will give back promptly
+        self._borrowed = 0  # its slots that I have
 
     def send(self, frame: Frame) -> bool:
         if not self._waiting and (left := self._try_send(frame)) is not None:
@@ -75,51 +88,66 @@ class SharedLink(Link):
 
     def _try_send(self, frame: Frame) -> bool | None:
         """As `send`, or `None` if the frame must wait for slots."""
-        if len(frame.payload) <= _SMALL or self.closed:
-            return self._write(self._header(frame, 0, False), frame)
-        held = self._out.bit_count()
-        slots = 0 if self._urgent and held >= _SLOTS_PER_LINK else self._outbox.put(frame.payload)
-        if not slots:
-            return None if self._urgent else self._write(self._header(frame, 0, False), frame)
-        self._out |= slots
-        urgent = held >= _SLOTS_PER_LINK // 2 or self._outbox.free.bit_count() < _SLOTS // 2
-        if urgent:
-            self._urgent |= slots
-        self._write(self._header(frame, slots, urgent), Frame(frame.kind))
+        payload, outbox = frame.payload, self._outbox
+        if len(payload) <= _SMALL or self.closed:
+            return Link.send(self, frame)
+        if self._borrowed and (slots := _put(payload, self._theirs, self._borrowed)):
+            self._borrowed ^= slots
+            flags = _RETURNED
+        else:
+            lent = self._lent.bit_count()
+            full = self._urgent and lent >= _SLOTS_PER_LINK
+            if full or not (slots := _put(payload, outbox.memory, outbox.free)):
+                return None if self._urgent else Link.send(self, frame)
+            outbox.free ^= slots
+            self._lent |= slots
+            flags = 0
+            if lent >= _SLOTS_PER_LINK // 2 or outbox.free.bit_count() < _SLOTS // 2:
+                self._urgent |= slots
+                flags = _URGENT
+        f = frame
+        self._write(
+            HEADER.pack(
+                f.kind, flags, len(payload), f.context, f.call, f.step, f.fingerprint, slots
+            ),
+            Frame(f.kind),
+        )
         return True
 
-    def _header(self, f: Frame, slots: int, urgent: bool) -> bytes:
-        freed, self._read_out = self._read_out, 0
-        return HEADER.pack(
-            f.kind, urgent, len(f.payload), f.context, f.call, f.step, f.fingerprint, slots, freed
-        )
+    def _in_slots(self, frame: Frame, flags: int, slots: int, length: int) -> None:
+        start = _start(slots)
+        if length > limits.FRAME or start + length > OUTBOX_SIZE:
+            raise ProtocolError("a frame lies outside the shared memory")
+        if flags & _RETURNED:
+            self._take_back(slots)
+            frame.payload = self._outbox.memory[start : start + length]
+        else:
+            self._borrowed |= slots
+            frame.payload = self._theirs[start : start + length]
+        if frame.kind != RELEASE:
+            self._sink.deliver(self, frame, False)
+        if self._waiting:
+            self._send_waiting()
+        if flags & _URGENT and self._borrowed:
+            slots, self._borrowed = self._borrowed, 0
+            self._write(HEADER.pack(RELEASE, _RETURNED, 0, 0, 0, 0, 0, slots), Frame(RELEASE))
 
-    def _freed(self, slots: int) -> None:
-        if slots & ~self._out:
-            raise ProtocolError("a frame frees shared memory that was not lent")
-        self._out ^= slots
+    def _take_back(self, slots: int) -> None:
+        if slots & ~self._lent:
+            raise ProtocolError("a frame gives back shared memory that was not lent")
+        self._lent ^= slots
         self._urgent &= ~slots
         self._outbox.free |= slots
+
+    def _send_waiting(self) -> None:
         waiting = self._waiting
         while waiting and (left := self._try_send(waiting[0])) is not None:
             frame = waiting.popleft()
             if left:
                 frame.left()
 
-    def _lent(self, frame: Frame, slots: int, length: int, urgent: int) -> None:
-        start = ((slots & -slots).bit_length() - 1) * _SLOT
-        if length > limits.FRAME or start + length > OUTBOX_SIZE:
-            raise ProtocolError("a frame lies outside the shared memory")
-        frame.payload = self._theirs[start : start + length]
-        self._sink.deliver(self, frame, False)
-        self._read_out |= slots
-        if urgent:
-            release = Frame(RELEASE)
-            self._write(self._header(release, 0, False), release)
-
     def close(self) -> None:
+        """What is lent stays out of use: an evicted peer may yet wake, and write to it."""
         super().close()
         self._waiting.clear()
-        self._outbox.free |= self._out
-        self._out = self._urgent = 0
-        self._theirs = NOTHING  # unmaps, once the last view of it is gone
+        self._theirs = NOTHING

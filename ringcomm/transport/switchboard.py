@@ -5,6 +5,7 @@ When two ranks dial each other at once, the lower rank's call is the one that is
 
 import asyncio
 import logging
+import mmap
 import os
 import secrets
 import socket
@@ -218,7 +219,7 @@ class Switchboard:
         if not fds:
             raise ConnectionResetError("no shared memory came with the handshake")
         try:
-            theirs = system.map_read_only(fds[0], OUTBOX_SIZE)
+            theirs = mmap.mmap(fds[0], OUTBOX_SIZE)
         finally:
             os.close(fds[0])
         return SharedLink(channel.sock, self._config.buffer_size, self._outbox, theirs)
