@@ -5,6 +5,7 @@ import inspect
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable
+from time import monotonic
 from typing import Any, Self, cast
 
 from ringcomm.algorithms.registry import ALGORITHMS, Order
@@ -253,7 +254,7 @@ class GroupBase:
             raise NotInitializedError(
                 "the group has regrouped: use the one that `regroup` returned"
             )
-        self._generation.regrouping = True
+        self._generation.regrouping = monotonic()
         try:
             await self._waiter.result(backend._submit(backend._member.regroup(min_size, seconds)))
         except RendezvousError:

@@ -20,6 +20,7 @@ Reports = Mapping[int, Report | None]
 """By rank in the group; `None` for a rank that did not answer."""
 Namer = Callable[[int], str]
 _DETAILED = 8
+_STRAGGLING = 1.0
 
 
 def report(engine: "Engine", context_id: int | None, call_id: int) -> dict[str, Any]:
@@ -36,7 +37,11 @@ def report(engine: "Engine", context_id: int | None, call_id: int) -> dict[str, 
         answer["seconds"] = monotonic() - oldest.started
         answer["collective"] = oldest.partner is None
         answer["awaits"] = [peers[rank].rank for rank in oldest.awaited()]
-    if context_id is not None and (context := engine.contexts.get(context_id)):
+        if oldest.partner is None and oldest.key is None:
+            answer["place"] = oldest.context.id, oldest.id
+    if context_id is None:
+        answer["counts"] = [(each.id, each.count) for each in contexts if each.peers]
+    elif context := engine.contexts.get(context_id):
         call = context.find(call_id)
         answer["made"] = bool(call) or call_id <= context.count
         answer["closed"] = bool(context.fault and context.fault.kind == "closed")
@@ -87,6 +92,26 @@ def explain(reports: Reports, awaited: list[int], call: str, name: Namer) -> tup
     whom = name_ranks(awaited) if awaited else "the other ranks"
     why = "every rank has made the call" if reports else "the other ranks could not be asked why"
     return awaited, f"{whom} in {call}; {why}"
+
+
+def stragglers(reports: Reports) -> list[int]:
+    """From reports on no call in particular: the ranks that the stalled ones wait for in the end.
+
+    Where they wait for each other in a circle, that is everyone who is waited for.
+    """
+    stalled = {
+        r: each for r, each in reports.items() if each and each.get("seconds", 0) >= _STRAGGLING
+    }
+    counts = {rank: dict(each["counts"]) for rank, each in reports.items() if each}
+    silent = [rank for rank, each in reports.items() if not each]
+    awaited: set[int] = set()
+    for each in stalled.values():
+        context, call = each.get("place", (None, 0))
+        behind = [rank for rank in counts if counts[rank].get(context, call) < call]
+        if each["doing"] == "regroup":
+            behind = [rank for rank in counts if not (reports[rank] or {}).get("regrouping")]
+        awaited.update(behind or silent or each["awaits"])
+    return sorted(awaited - stalled.keys() or awaited)
 
 
 def _absence(each: Report | None) -> str:

@@ -106,7 +106,7 @@ class Channel:
         return bytes(data)
 
     async def send(self, message: Message) -> None:
-        data = msgpack.packb(message)
+        data = msgpack.packb(message, unicode_errors="backslashreplace")  # as in file names
         await self.write(_LENGTH.pack(len(data)) + data)
 
     async def receive(self, limit: int = limits.CONTROL_MESSAGE) -> Message:

@@ -214,5 +214,6 @@ def _summary(job: Job, reports: list[Any]) -> Message:
         "generation": job.generation,
         "world_size": job.size,
         "waiting": len(job.newcomers),
+        "missing": job.missing() if job.generation < 0 else [],
         "ranks": ranks,
     }

@@ -63,6 +63,11 @@ class Job:
         member = self._claimed.get(rank)
         return member if member and not member.fate else None
 
+    def missing(self) -> list[int]:
+        """The ranks that keep the first generation from beginning."""
+        empty = [rank for rank in range(self.size) if not self.holder(rank)]
+        return empty[sum(each.rank is None for each in self.members) :]
+
     def gather(self, member: Member) -> None:
         member.job = self
         self.members.append(member)

@@ -10,6 +10,7 @@ import logging
 import os
 import socket
 from collections.abc import Callable
+from time import monotonic
 from typing import Protocol
 
 from ringcomm import system
@@ -90,7 +91,9 @@ class Generation:
         self.previous_ranks: list[int | None] = roster["previous"]
         self.waiting: int = roster["waiting"]
         self.cards: list[Message] = roster["cards"]
-        self.regrouping = False
+        self.regrouping: float | None = None
+        """When this rank began to wait for the next generation."""
+        self._loop = asyncio.get_running_loop()
         self._client, self._dialler = client, dialler
         self.engine = Engine(self.rank, _settings(roster, config, streams), poller, self)
         self.context = self.engine.context(ROOT)
@@ -105,9 +108,10 @@ class Generation:
         self._dialler.dial(rank)
 
     def failed(self, context: int | None, fault: Fault) -> None:
-        self._tasks.start_threadsafe(self._tell_server, context, fault)
+        if not self.engine.closed:  # not in a task, which a later request could overtake
+            self._loop.call_soon_threadsafe(self._tell_server, context, fault)
 
-    async def _tell_server(self, context: int | None, fault: Fault) -> None:
+    def _tell_server(self, context: int | None, fault: Fault) -> None:
         self._client.send("fail", generation=self.number, context=context, fault=fault.encode())
 
     def overdue(self, call: Call) -> None:
@@ -154,8 +158,14 @@ class Generation:
                 case {"notice": "regrouping"}:
                     self._monitor.regroup_began()
                 case {"notice": "survey", "number": number, "context": about, "call": int(call)}:
-                    report = diagnosis.report(engine, about, call) | {"regrouping": self.regrouping}
-                    self._client.send("report", number=number, report=report)
+                    self._client.send("report", number=number, report=self._report(about, call))
+
+    def _report(self, context: int | None, call: int) -> Message:
+        report = diagnosis.report(self.engine, context, call)
+        if self.regrouping is not None:
+            seconds = monotonic() - self.regrouping
+            report |= {"regrouping": True, "doing": "regroup", "seconds": seconds, "awaits": []}
+        return report
 
     def server_lost(self, reason: str) -> None:
         hosts = [rank for rank, each in enumerate(self.cards) if each["hosts_server"]]
@@ -225,6 +235,7 @@ class Generation:
 
     async def close(self, why: str) -> None:
         with self.engine.lock:
+            self.engine.leave()  # lest a peer that is slower to regroup take this for a death
             self.engine.close(faults.closed(why))
         await self._dialler.stop()
         await self._tasks.close()

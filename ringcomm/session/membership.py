@@ -84,11 +84,10 @@ class Membership:
 
     async def regroup(self, min_size: int, timeout: float) -> None:
         old = self.generation
-        old.regrouping = True
         try:
             await self._seat("regroup", timeout, generation=old.number, min_size=min_size)
         finally:
-            old.regrouping = False
+            old.regrouping = None
             if self.generation is not old:
                 await old.close("the group has regrouped: use the one that `regroup` returned")
 
