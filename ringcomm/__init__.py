@@ -26,6 +26,7 @@ from ringcomm.world import WorldInfo
 if TYPE_CHECKING:
     from ringcomm.backend import TcpBackend
     from ringcomm.group import ProcessGroup, connect
+    from ringcomm.launch.invitation import invite
     from ringcomm.launch.spawn import spawn
     from ringcomm.reductions import ReduceOp
     from ringcomm.rendezvous.server import RendezvousServer
@@ -54,6 +55,7 @@ __all__ = [
     "Tls",
     "WorldInfo",
     "connect",
+    "invite",
     "spawn",
 ]
 
@@ -64,6 +66,7 @@ _HOMES = {
     "RendezvousServer": "rendezvous.server",
     "TcpBackend": "backend",
     "connect": "group",
+    "invite": "launch.invitation",
     "spawn": "launch.spawn",
 }
 _SUBPACKAGES = ("data", "parallel", "sync", "testing")
