@@ -3,6 +3,7 @@
 import asyncio
 import errno
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
 
@@ -40,6 +41,8 @@ class Ticket:
     launch_id: str | None = None
     """If given, the server takes any port, and a signpost leads to it."""
     badge: str | None = None
+    announce: Callable[[Address], None] | None = None
+    """If given, this process hosts the server on any port, and tells the others through this."""
 
     @classmethod
     def of(cls, world: WorldInfo, default_port: int, name: str = "default") -> "Ticket":

@@ -32,7 +32,7 @@ class Membership:
         self.tcp = TcpConfig.from_backend_config(config)
         self._credentials = Credentials(config.token, config.tls, config.insecure)
         self._server: Service | None = None
-        self._client: SocketClient | None = None
+        self._client: Client | None = None
         self._signpost: Signpost | None = None
         self._name = ""
         self._badge: str | None = None
@@ -67,6 +67,11 @@ class Membership:
 
     async def _locate(self, ticket: Ticket) -> Address:
         """The server's address, once it is hosted here or looked up, if the ticket says so."""
+        if ticket.announce:
+            host, ports = ticket.address.host, self.tcp.ports
+            self._server = joining.host_anywhere(host, ports, self._credentials)
+            ticket.announce(self._server.address)
+            return self._server.address
         if not ticket.launch_id:
             self._server = await joining.host(ticket, self._credentials)
             return self._server.address if self._server else ticket.address
@@ -94,7 +99,7 @@ class Membership:
     async def _seat(self, verb: str, timeout: float, **request: Any) -> None:
         """Listen afresh, wait for a place in the next generation, and build it."""
         client = self._client
-        assert client
+        assert isinstance(client, SocketClient)
         # A rank that reached the server over loopback must still be open to whoever can reach that.
         ip = (
             client.wildcard if client.wildcard and is_loopback(client.local_ip) else client.local_ip
