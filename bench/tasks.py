@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import re
 import time
 from collections.abc import Callable, Iterator
@@ -24,12 +25,22 @@ class Rank:
     ranks: int
     work: Any = None
     trials: dict[str, Trial] = field(default_factory=dict)
+    memory: list[Any] = field(default_factory=lambda: [np.empty(0, np.uint8)] * 2)
+    """Behind the input and the output. Kept, as faulting in new pages takes longer than a call."""
 
 
 async def load(state: Rank, collective: str, nbytes: int, dtype: str, bits: int) -> None:
     """Make the arrays that the next trials share, in place of the last ones."""
     state.trials, state.work = {}, None
-    state.work = Workload(collective, nbytes, dtype, state.rank, state.ranks, bits)
+    slots = iter(range(2))
+
+    def empty(shape: tuple[int, ...], kind: np.dtype[Any]) -> Any:
+        slot, size = next(slots), math.prod(shape) * kind.itemsize
+        if len(state.memory[slot]) < size:
+            state.memory[slot] = np.empty(size, np.uint8)
+        return state.memory[slot][:size].view(kind).reshape(shape)
+
+    state.work = Workload(collective, nbytes, dtype, state.rank, state.ranks, bits, empty)
 
 
 async def prepare(state: Rank, name: str, seconds: float, options: dict[str, Any]) -> None:

@@ -36,7 +36,11 @@ async def _join(job: dict[str, Any], rank: int) -> AsyncIterator[Library]:
             joining = ringcomm.connect(
                 os.readlink(address), rank=rank, world_size=ranks, config=config
             )
-            yield GroupCalls(await stack.enter_async_context(joining))
+            async with joining as group:
+                yield GroupCalls(group)
+            (directory / f"left-{rank}").touch()
+            while rank == 0 and len(list(directory.glob("left-*"))) < ranks:
+                await asyncio.sleep(0.02)  # the server outlives its ranks
 
 
 async def serve(job: dict[str, Any], rank: int) -> None:

@@ -55,8 +55,9 @@ class Trial:
                 self._work.reset()
             burst = min(stride, calls - done)
             laps += (await self._burst([1] * burst if typical else [burst]))[0]
-        self._estimate = await self._library.maximum(sum(laps) / calls)
-        return await self._library.maximum(statistics.median(laps)) if typical else self._estimate
+        mean = await self._library.maximum(sum(laps) / calls)
+        self._estimate = min(self._estimate, mean)  # one stall must not shorten the later turns
+        return await self._library.maximum(statistics.median(laps)) if typical else mean
 
     async def _burst(self, counts: list[int]) -> tuple[list[float], Any]:
         """The seconds that each count of calls takes, and the last result."""

@@ -8,7 +8,7 @@ a misplaced chunk or segment shows, yet the answer for a gigabyte is worked out 
 import importlib
 import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -42,11 +42,18 @@ class Workload:
     """The input `x` and the output `out` of a collective on a whole array of about `nbytes`.
 
     An array with a chunk for each rank has a row for each. `out` is `x` where the call works in
-    place. `bits` narrows the values, so that they survive a compressed wire.
+    place. `bits` narrows the values, so that they survive a compressed wire. `empty` allocates.
     """
 
     def __init__(
-        self, collective: str, nbytes: int, dtype: str, rank: int, ranks: int, bits: int = 0
+        self,
+        collective: str,
+        nbytes: int,
+        dtype: str,
+        rank: int,
+        ranks: int,
+        bits: int = 0,
+        empty: Callable[[tuple[int, ...], Dtype], Array] = np.empty,
     ) -> None:
         self.collective, self.rank, self.ranks = collective, rank, ranks
         self.grows = collective in ("all_reduce", "reduce")  # they sum in place
@@ -58,12 +65,13 @@ class Workload:
         self.nbytes = rows * self._count * self.dtype.itemsize
         self._period = min(PERIOD, max(1, rows * self._count))
         self._own = self._values(rank).astype(self.dtype)
-        self.x, self.out = self._allocate()
+        buffers = [empty(shape, self.dtype) for shape in self._shapes()]
+        self.x, self.out = buffers[0], buffers[-1]
 
-    def _allocate(self) -> tuple[Array, Array]:
+    def _shapes(self) -> tuple[tuple[int, ...], ...]:
         chunk, whole = (self._count,), (self.ranks, self._count)
         rooted = whole if self.rank == ROOT else (self.ranks, 0)
-        shapes = {
+        return {
             "all_gather": (chunk, whole),
             "gather": (chunk, rooted),
             "scatter": (rooted, chunk),
@@ -72,8 +80,6 @@ class Workload:
             "scan": (chunk, chunk),
             "exscan": (chunk, chunk),
         }.get(self.collective, (chunk,))
-        buffers = [np.empty(shape, self.dtype) for shape in shapes]
-        return buffers[0], buffers[-1]
 
     @property
     def safe_repeats(self) -> int:

@@ -5,11 +5,14 @@ import dataclasses
 import json
 import math
 import os
+import tempfile
+from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any
 
 import click
 from rich import box
-from rich.console import Console
+from rich.console import Console, RenderableType
 from rich.progress import Progress
 from rich.table import Table
 
@@ -76,10 +79,7 @@ def command(ranks: int | None, backend: str | None, as_json: bool, **flags: Any)
             _report(sweep, world.world_size, config, points, as_json)
     else:
         ranks = ranks or 2
-        try:
-            points = ringcomm.spawn(_measure, ranks, sweep, config=config)[0]
-        finally:
-            Console(stderr=True).show_cursor()  # rank 0 may have been stopped under its bar
+        points = _spawn(sweep, config, ranks)
         _report(sweep, ranks, config, points, as_json)
 
 
@@ -101,22 +101,53 @@ def _checked(sweep: Sweep) -> Sweep:
     return dataclasses.replace(sweep, sizes=[0]) if sweep.collective == "barrier" else sweep
 
 
+class _Bar(Progress):
+    """Shows on a terminal how many sizes are done. Each time that it is drawn it asks `done`."""
+
+    def __init__(self, sweep: Sweep, done: Callable[[], int], *, show: bool, poll: bool) -> None:
+        self._done, console = done, Console(stderr=True)
+        super().__init__(
+            console=console,
+            auto_refresh=poll,
+            refresh_per_second=2,
+            transient=True,
+            disable=not (show and console.is_terminal),
+        )
+        self.add_task(sweep.collective, total=len(sweep.sizes))
+
+    def get_renderables(self) -> Iterable[RenderableType]:
+        for task in self.task_ids:
+            self.update(task, completed=self._done())
+        return super().get_renderables()
+
+
 async def _join(sweep: Sweep, config: ringcomm.BackendConfig) -> list[Point]:
+    points: list[Point] = []
     async with ringcomm.connect(config=config) as group:
-        return await _measure(group, sweep)
+        # Drawn between sizes only: a polling thread would compete with this rank.
+        with _Bar(sweep, points.__len__, show=group.rank == 0, poll=False) as bar:
+            for nbytes in sweep.sizes:
+                points.append(await sweep.measure(group, nbytes))
+                bar.refresh()
+    return points
 
 
-async def _measure(group: ringcomm.ProcessGroup, sweep: Sweep) -> list[Point]:
-    console = Console(stderr=True)
-    hidden = group.rank != 0 or not console.is_terminal
+def _spawn(sweep: Sweep, config: ringcomm.BackendConfig, ranks: int) -> list[Point]:
+    """The terminal is this process's, so rank 0 reports each size by adding a byte to a file."""
+    with tempfile.TemporaryDirectory() as directory:
+        tally = Path(directory, "done")
+        tally.touch()
+        with _Bar(sweep, lambda: tally.stat().st_size, show=True, poll=True):
+            points: list[Point] = ringcomm.spawn(_measure, ranks, sweep, tally, config=config)[0]
+    return points
+
+
+async def _measure(group: ringcomm.ProcessGroup, sweep: Sweep, tally: Path) -> list[Point]:
     points = []
-    # Redrawn between sizes only: a refreshing thread would take time from the ranks.
-    with Progress(console=console, auto_refresh=False, transient=True, disable=hidden) as bar:
-        task = bar.add_task(sweep.collective, total=len(sweep.sizes))
-        for nbytes in sweep.sizes:
-            bar.update(task, description=f"{sweep.collective} {format_size(nbytes)}", refresh=True)
-            points.append(await sweep.measure(group, nbytes))
-            bar.advance(task)
+    for nbytes in sweep.sizes:
+        points.append(await sweep.measure(group, nbytes))
+        if group.rank == 0:
+            os.truncate(tally, len(points))
     return points
 
 
