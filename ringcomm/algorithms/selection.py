@@ -47,7 +47,7 @@ class Fabric(NamedTuple):
 
     @property
     def segment_size(self) -> int:
-        return {Medium.MEMORY: 512 * KIB, Medium.LOOPBACK: 512 * KIB}.get(self.medium, 128 * KIB)
+        return {Medium.MEMORY: MIB, Medium.LOOPBACK: 512 * KIB}.get(self.medium, 128 * KIB)
 
     @property
     def window(self) -> int:

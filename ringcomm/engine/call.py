@@ -3,7 +3,6 @@
 import hashlib
 import math
 from collections.abc import Sequence
-from time import monotonic
 from types import CodeType, TracebackType
 from typing import TYPE_CHECKING, NamedTuple, Self
 
@@ -12,6 +11,7 @@ from ringcomm.engine import kinds
 from ringcomm.engine.faults import Fault, describe_exception
 from ringcomm.engine.goal import Goal
 from ringcomm.engine.schedule import Move, Schedule
+from ringcomm.engine.sprint import sprint
 from ringcomm.engine.transfer import Lane, Transfer
 from ringcomm.errors import CollectiveTimeoutError
 from ringcomm.transport.frames import Frame
@@ -87,7 +87,7 @@ class Call:
             raise TypeError(f"key must be a string, not {type(key).__name__}")
         context = self.context
         self.timeout = context.timeout if timeout is None else check_timeout(timeout)
-        self.spec, self.key, self.partner, self.started = spec, key, None, monotonic()
+        self.spec, self.key, self.partner, self.started = spec, key, None, self.engine.clock()
         with self.engine.lock:
             context.admit(self, context.next_id(key))
         return self
@@ -98,7 +98,7 @@ class Call:
 
     def begin_outside_order(self, spec: Spec, partner: int, timeout: float | None, id: int) -> Self:
         self.timeout = self.context.timeout if timeout is None else check_timeout(timeout)
-        self.spec, self.key, self.partner, self.started = spec, None, partner, monotonic()
+        self.spec, self.key, self.partner, self.started = spec, None, partner, self.engine.clock()
         self.context.admit(self, id)
         return self
 
@@ -112,6 +112,8 @@ class Call:
             if error is not None and self.partner is None:
                 self._abort(error)
             self.context.release(self)
+            if self.engine.tap:
+                self.engine.tap.ended(self, error)
 
     def _abort(self, error: BaseException) -> None:
         context = self.context
@@ -136,23 +138,29 @@ class Call:
 
     # Transfers
 
-    def launch(self, schedule: Schedule, arrays: Sequence[Array]) -> Transfer:
+    def launch(self, schedule: Schedule, arrays: Sequence[Array]) -> Goal:
         """Start the call's next transfer on flat, contiguous `arrays` of the schedule's dtype."""
-        with self.engine.lock:
-            return self.launch_locked(schedule, arrays)
+        engine, context, phase = self.engine, self.context, self.phases
+        self.phases = phase + 1
+        with engine.lock:
+            try:
+                alone = schedule.brief and len(context.calls) == 1 and not self.goals
+                if alone and engine.progress.may_sprint(self.started) and not context.halted:
+                    return sprint(self, phase, schedule, arrays)
+                return self.start(Transfer(self, phase, schedule, arrays))
+            except BaseException as error:
+                engine.crash(error)
+                raise
 
-    def launch_locked(self, schedule: Schedule, arrays: Sequence[Array]) -> Transfer:
-        transfer = Transfer(self, self.phases, schedule, arrays)
-        self.phases += 1
+    def start(self, transfer: Transfer, queued: tuple[Move, Frame] | None = None) -> Transfer:
+        """Needs the lock."""
         self.goals.append(transfer)
+        if queued and self.context.halted:
+            queued[1].unpin()
         if self.context.fault:
             transfer.stop(self.context.fault)
         elif not self.context.halted:
-            try:
-                transfer.fill()
-            except BaseException as error:
-                self.engine.crash(error)
-                raise
+            transfer.fill(queued)
         return transfer
 
     def transfer_ended(self, transfer: Transfer) -> None:

@@ -105,6 +105,8 @@ class Context:
         if self.fault:
             raise self.fault.error()
         call.id = id
+        if self.engine.tap and call.waiter:
+            self.engine.tap.began(call)
         self.calls[id] = call
         if call.partner is None:
             self.history.append(call)
@@ -140,7 +142,7 @@ class Context:
             self.remember(key, schedule.build(self, plan, places, reduction=reduction))
         spec = Spec(f"a message {'to' if send else 'from'} it")
         call = Call(self, None, None).begin_outside_order(spec, rank, math.inf, id)
-        return call.launch_locked(self.cache[key], (array,))
+        return call.start(Transfer(call, 0, self.cache[key], (array,)))
 
     # Frames
 

@@ -106,6 +106,14 @@ class Peer:
             if self._owed >= self._repay_at:
                 self._repay()
 
+    def took(self, length: int) -> None:
+        """As `deliver` and `consumed`, for a message that a sprint took from the link."""
+        self.frames_heard += 1
+        self.bytes_received += length
+        self._owed += length + _OVERHEAD
+        if self._owed >= self._repay_at:
+            self._repay()
+
     def _repay(self) -> None:
         if self._owed:
             owed, self._owed = self._owed, 0

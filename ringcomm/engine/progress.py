@@ -31,6 +31,7 @@ class Progress:
         self._engine = engine
         self._spin = _SPIN if engine.settings.spin else 0.0
         self._visits = 0
+        self._turn_due = 0.0
         self._blocked: set[Goal] = set()
         self._pins = 0
         self._bells: list[Bell] = []
@@ -61,6 +62,16 @@ class Progress:
                 system.yield_cpu()
             if now >= until:
                 return False
+
+    def may_sprint(self, now: float) -> bool:
+        """Needs the lock. A sprint reads only its own links, so the others get a turn at times."""
+        if not self._spin or self.loop_waiters or self._pins:
+            return False
+        if now > self._turn_due:
+            self._turn_due = now + SLICE
+            self._visits += 1
+            self._engine.poller.dispatch()
+        return True
 
     # Blocking callers
 
@@ -144,6 +155,7 @@ class Progress:
     # The thread
 
     def start(self) -> None:
+        self._bells.append(Bell())  # now, or an idle group would open sockets some time later
         self._thread = threading.Thread(target=self._stand_by, name="ringcomm-engine", daemon=True)
         self._thread.start()
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ringcomm import limits
 from ringcomm.algorithms.plan import Buffer, Combine, Copy, Recv, Round, Send, Span, Step
+from ringcomm.algorithms.selection import Medium
 from ringcomm.arrays import EMPTY, Dtype
 from ringcomm.reductions import Kernel, Reduction
 
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 
 SCRATCH = -1
 """The slot of a lane's own scratch array, after those that the caller gives."""
+_STAGED = 64 * limits.KIB
 _SCRATCH_BYTES = 16 * limits.MIB
 
 
@@ -53,7 +55,7 @@ def split_evenly(total: int, parts: int) -> list[int]:
     return [size + (part < extra) for part in range(parts)]
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Move:
     """One message, to or from `size` elements at `start` of array `slot`."""
 
@@ -90,6 +92,8 @@ class Schedule:
     averaged: Pieces
     """Results that are divided by the number of ranks as each lane ends."""
     reduction: Reduction | None
+    brief: bool
+    """It is one lane, whose messages can be read where they arrive: fit for a sprint."""
 
 
 def build(
@@ -116,6 +120,8 @@ def build(
         builder.ordinals = ordinals
     stages = [stage for stage in map(builder.stage, builder.rounds) if any(stage)]
     longest = max(builder.longest, max((piece.size for piece in averaged), default=0))
+    readable = limits.FRAME if context.fabric.medium is Medium.MEMORY else _STAGED
+    lone = any((m.size - 1) % segment == 0 for stage in stages for m in stage.receives)
     affordable = _SCRATCH_BYTES // max(1, builder.scratch * dtype.itemsize)
     return Schedule(
         stages,
@@ -124,9 +130,10 @@ def build(
         lanes=max(1, -(-longest // segment)),
         window=max(2, min(context.window, affordable)),
         scratch=builder.scratch,
-        kernel=reduction.kernel(portable=redundant) if reduction else None,
+        kernel=reduction.kernel(portable=redundant, lone=lone) if reduction else None,
         averaged=averaged,
         reduction=reduction,
+        brief=longest <= min(segment, readable // dtype.itemsize) and not averaged,
     )
 
 
@@ -159,6 +166,7 @@ class _Builder:
         for chunk in sorted(named):
             pieces[chunk] = Piece(SCRATCH, self.scratch, like[chunk].size)
             self.scratch += min(like[chunk].size, self.segment)
+        self.scratch = max(self.scratch, bool(pieces))  # empty chunks too need their slot to exist
         return pieces
 
     def stage(self, steps: Round) -> Stage:

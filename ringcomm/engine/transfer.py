@@ -22,7 +22,31 @@ if TYPE_CHECKING:
     from ringcomm.engine.peer import Peer
 
 # A frame's `step` is phase, lane and ordinal, from the high bits down.
-_PHASE_SHIFT, _LANE_SHIFT = 44, 18
+PHASE_SHIFT, _LANE_SHIFT = 44, 18
+
+
+def absorb(
+    call: "Call",
+    schedule: Schedule,
+    views: Sequence[Array],
+    move: Move,
+    size: int,
+    payload: memoryview,
+) -> None:
+    """Store or reduce a message that has arrived."""
+    mine = into = views[move.slot][move.start : move.start + size]
+    if move.mine is None:
+        into.data.cast("B")[:] = payload
+        return
+    assert schedule.kernel
+    slot, start, _ = move.mine
+    if slot != move.slot or start != move.start:
+        mine = views[slot][start : start + size]
+    theirs = np.frombuffer(payload, schedule.dtype)
+    if move.mine_first:
+        call.engine.quietly(schedule.kernel, mine, theirs, into)
+    else:
+        call.engine.quietly(schedule.kernel, theirs, mine, into)
 
 
 class Transfer(Goal):
@@ -35,13 +59,18 @@ class Transfer(Goal):
         self.lanes: set[Lane] = set()
         self.spare: list[Array] = []
 
-    def fill(self) -> None:
-        """Start lanes until the window is full, and finish if none is left."""
+    def fill(self, queued: tuple[Move, Frame] | None = None) -> None:
+        """Start lanes until the window is full, and finish if none is left.
+
+        `queued` is a send of the first stage that was made already, and has yet to leave.
+        """
         schedule, lanes = self.schedule, self.lanes
         while self.started < schedule.lanes and len(lanes) < schedule.window and not self.done:
             lane = Lane(self, self.started)
             self.started += 1
             lanes.add(lane)
+            if queued:
+                lane.await_send(*queued)
             if lane.advance() and self.started < schedule.lanes:
                 # Nothing made that lane wait, so nothing would stop this loop from taking seconds.
                 self.call.engine.defer(self)
@@ -98,7 +127,7 @@ class Lane:
         transfer, views, offset = self.transfer, self.views, self.offset
         call, schedule = transfer.call, transfer.schedule
         stages, segment = schedule.stages, schedule.segment
-        step = transfer.phase << _PHASE_SHIFT | self.index << _LANE_SHIFT
+        step = transfer.phase << PHASE_SHIFT | self.index << _LANE_SHIFT
         while self.stage < len(stages):
             sends, copies, receives = stages[self.stage]
             self.stage += 1
@@ -115,7 +144,7 @@ class Lane:
                         payload,
                     )
                     if not move.peer.send_data(frame, self.index):
-                        self._await_send(move, frame)
+                        self.await_send(move, frame)
             for (source, start, size), (into, to, _) in copies:
                 if (size := min(size - offset, segment)) > 0 and not transfer.done:
                     views[into][to : to + size] = views[source][start : start + size]
@@ -127,7 +156,7 @@ class Lane:
         self._end()
         return True
 
-    def _await_send(self, move: Move, frame: Frame) -> None:
+    def await_send(self, move: Move, frame: Frame) -> None:
         frame.sender = self
         self.queued.append((move.peer, frame))
         self.waiting += 1
@@ -157,24 +186,11 @@ class Lane:
         return self.views[move.slot][move.start : move.start + size].data.cast("B")
 
     def absorb(self, move: Move, size: int, payload: memoryview) -> None:
-        """Store or reduce a message that has arrived."""
-        schedule = self.transfer.schedule
+        call, schedule = self.transfer.call, self.transfer.schedule
         if len(payload) != size * schedule.dtype.itemsize:
-            text = f"{self.transfer.call.spec.text} got a frame of the wrong length"
+            text = f"{call.spec.text} got a frame of the wrong length"
             raise ProtocolError(text, ranks=[move.peer.rank])
-        if move.mine is None:
-            self.target(move, size)[:] = payload
-            return
-        assert schedule.kernel
-        slot, start, _ = move.mine
-        mine = into = self.views[slot][start : start + size]
-        if slot != move.slot or start != move.start:
-            into = self.views[move.slot][move.start : move.start + size]
-        theirs = np.frombuffer(payload, schedule.dtype)
-        if move.mine_first:
-            self.transfer.call.engine.quietly(schedule.kernel, mine, theirs, into)
-        else:
-            self.transfer.call.engine.quietly(schedule.kernel, theirs, mine, into)
+        absorb(call, schedule, self.views, move, size, payload)
 
     def step_done(self) -> None:
         self.waiting -= 1

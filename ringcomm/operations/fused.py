@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
 from ringcomm import arrays, limits
 from ringcomm.algorithms.registry import Order
@@ -16,8 +17,8 @@ from ringcomm.algorithms.selection import choose
 from ringcomm.arrays import Array
 from ringcomm.engine.call import Call, Spec, digest
 from ringcomm.engine.context import Context
+from ringcomm.engine.goal import Goal
 from ringcomm.engine.schedule import Schedule
-from ringcomm.engine.transfer import Transfer
 from ringcomm.operations.common import check_out, lay_out
 from ringcomm.operations.numeric import Precision, is_direct, numbers, store
 from ringcomm.reductions import Function, ReduceOp
@@ -58,13 +59,25 @@ async def all_reduce(
     with call.collective(spec, key, timeout):
         if out is not None:
             for source, target in zip(sources, targets, strict=True):
-                target[...] = source
-        rows = [numbers(each, p.given.dtype) for each, p in zip(targets, precisions, strict=True)]
+                target[...] = source.view(target.dtype)
+        tied = _tied(targets) if len(buckets) > 1 else ()
+        works = [each.copy() if n in tied else each for n, each in enumerate(targets)]
+        rows = [numbers(each, p.given.dtype) for each, p in zip(works, precisions, strict=True)]
         await _reduce(call, buckets, rows)
-        for target, row in zip(targets, rows, strict=True):
-            if not is_direct(target):
+        for target, work, row in zip(targets, works, rows, strict=True):
+            if work is not target or not is_direct(target):
                 store(target, row)
     return x if out is None else out
+
+
+def _tied(targets: list[Array]) -> set[int]:
+    """Those that may overlap an earlier one in memory, as tied weights do: reduce their copies."""
+    tied, reached = set(), 0
+    for (start, stop), number in sorted((byte_bounds(x), n) for n, x in enumerate(targets)):
+        if start < reached:
+            tied.add(number)
+        reached = max(reached, stop)
+    return tied
 
 
 def _items(x: Any) -> tuple[tuple[Any, ...] | None, list[Any]]:
@@ -142,7 +155,7 @@ def _fill(
 
 async def _reduce(call: Call, buckets: list[_Bucket], rows: list[Array]) -> None:
     assert call.waiter
-    flying: deque[tuple[Transfer, _Bucket, list[Array], Array]] = deque()
+    flying: deque[tuple[Goal, _Bucket, list[Array], Array]] = deque()
     for bucket in buckets:
         parts = [rows[number][start:stop] for number, start, stop in bucket.parts]
         packed = np.concatenate(parts) if len(parts) > 1 else parts[0] if parts else arrays.EMPTY
@@ -156,7 +169,7 @@ async def _reduce(call: Call, buckets: list[_Bucket], rows: list[Array]) -> None
 
 
 async def _land(
-    call: Call, transfer: Transfer, bucket: _Bucket, parts: list[Array], packed: Array
+    call: Call, transfer: Goal, bucket: _Bucket, parts: list[Array], packed: Array
 ) -> None:
     await call.wait(transfer)
     if len(parts) == 1:

@@ -6,18 +6,20 @@ does not fit is read straight to where the sink wants it.
 """
 
 from collections import deque
+from time import monotonic
 from typing import Protocol
 
 import numpy as np
 
-from ringcomm import limits
+from ringcomm import limits, system
 from ringcomm.errors import ProtocolError
-from ringcomm.transport.frames import HEADER, Frame
+from ringcomm.transport.frames import HEADER, RELEASE, Frame
 from ringcomm.transport.poller import Poller
 from ringcomm.transport.streams import Stream
 
 _HEADER_SIZE = HEADER.size
 _WRITE_BUDGET = limits.MIB
+_PATIENCE = 0.0002
 
 
 class Sink(Protocol):
@@ -35,6 +37,7 @@ class Sink(Protocol):
 
 class Link:
     transport = "tcp"
+    _largest_inline = limits.FRAME
     _sink: Sink
     _poller: Poller
 
@@ -118,6 +121,46 @@ class Link:
         except (OSError, ProtocolError) as error:
             self._end(error)
 
+    def take(self, expected: tuple[int, int, int, int, int, int]) -> memoryview | None:
+        """Poll briefly for one frame, and return its payload; call `settle` when done with that.
+
+        `expected` is its kind, length, context, call, step and fingerprint. If it is late or
+        something else comes first, that goes to the sink as usual, and this returns `None`.
+        """
+        length = expected[1]
+        needed = _HEADER_SIZE + (length if length <= self._largest_inline else 0)
+        staging, have, patience = self._staging, self._staged, 0.0
+        if self._arriving or self._buffered or needed > len(staging):
+            return None
+        try:
+            while have < needed:
+                try:
+                    count = self.stream.recv_into(staging[have:needed])
+                except BlockingIOError:
+                    patience = patience or monotonic() + _PATIENCE
+                    if monotonic() > patience:
+                        break
+                    system.yield_cpu()
+                    continue
+                if not count:
+                    break  # the poller will report the end
+                have += count
+                if have >= _HEADER_SIZE:
+                    kind, flags, size, context, call, step, mark, slots = HEADER.unpack_from(
+                        staging
+                    )
+                    if (kind, size, context, call, step, mark) != expected:
+                        break
+                    if have == (_HEADER_SIZE if slots else _HEADER_SIZE + length):
+                        self._staged = 0
+                        if slots:
+                            return self._in_slots(flags, slots, length)
+                        return staging[_HEADER_SIZE:have]
+            self._parse(have)
+        except (OSError, ProtocolError) as error:
+            self._end(error)
+        return None
+
     def _end(self, error: Exception | None) -> None:
         self.close()
         self._sink.disconnected(self, error)
@@ -148,7 +191,10 @@ class Link:
             position += _HEADER_SIZE
             frame = Frame(kind, context, call, step, fingerprint)
             if slots:
-                self._in_slots(frame, flags, slots, length)
+                frame.payload = self._in_slots(flags, slots, length)
+                if kind != RELEASE:
+                    self._sink.deliver(self, frame, False)
+                self.settle()
             elif length <= end - position:
                 frame.payload = staging[position : position + length]
                 position += length
@@ -180,7 +226,10 @@ class Link:
         if (frame := self._arriving) and self._placed:
             self._aim(frame, None, len(frame.payload), frame.payload[: self._arrived])
 
-    def _in_slots(self, frame: Frame, flags: int, slots: int, length: int) -> None:
+    def settle(self) -> None:
+        """The last payload has been used."""
+
+    def _in_slots(self, flags: int, slots: int, length: int) -> memoryview:
         raise ProtocolError("a frame on a TCP link speaks of shared memory")
 
 

@@ -13,7 +13,7 @@ every processor, lets a waiting rank sleep, and ends when the peer dies.
 
 A peer may sit on slots for ever, so once the outbox runs short the sender marks its frames urgent,
 and those make the peer give back all it has. It waits only for an urgent frame of the same link.
-With no such frame and no room, the payload goes through the socket: one peer never holds up another.
+With no such frame and no room, the payload goes through the socket: no peer holds up another.
 """
 
 import mmap
@@ -67,9 +67,10 @@ class Outbox:
 
 
 class SharedLink(Link):
-    """A sink must be done with a payload before it sends, since that may reuse the payload's slots."""
+    """A sink must be done with a payload before it sends, which may reuse the payload's slots."""
 
     transport = "shm"
+    _largest_inline = _SMALL
 
     def __init__(self, stream: Stream, buffer_size: int, mine: Outbox, theirs: mmap.mmap) -> None:
         super().__init__(stream, buffer_size)
@@ -79,6 +80,7 @@ class SharedLink(Link):
         self._lent = 0  # my slots that the peer has
         self._urgent = 0  # those of them that it will give back promptly
         self._borrowed = 0  # its slots that I have
+        self._recalled = False
 
     def send(self, frame: Frame) -> bool:
         if not self._waiting and (left := self._try_send(frame)) is not None:
@@ -114,23 +116,24 @@ class SharedLink(Link):
         )
         return True
 
-    def _in_slots(self, frame: Frame, flags: int, slots: int, length: int) -> None:
+    def _in_slots(self, flags: int, slots: int, length: int) -> memoryview:
         start = _start(slots)
         if length > limits.FRAME or start + length > OUTBOX_SIZE:
             raise ProtocolError("a frame lies outside the shared memory")
         if flags & _RETURNED:
             self._take_back(slots)
-            frame.payload = self._outbox.memory[start : start + length]
-        else:
-            self._borrowed |= slots
-            frame.payload = self._theirs[start : start + length]
-        if frame.kind != RELEASE:
-            self._sink.deliver(self, frame, False)
+            return self._outbox.memory[start : start + length]
+        self._borrowed |= slots
+        self._recalled = bool(flags & _URGENT)
+        return self._theirs[start : start + length]
+
+    def settle(self) -> None:
         if self._waiting:
             self._send_waiting()
-        if flags & _URGENT and self._borrowed:
-            slots, self._borrowed = self._borrowed, 0
-            self._write(HEADER.pack(RELEASE, _RETURNED, 0, 0, 0, 0, 0, slots), Frame(RELEASE))
+        if self._recalled:
+            slots, self._borrowed, self._recalled = self._borrowed, 0, False
+            if slots:
+                self._write(HEADER.pack(RELEASE, _RETURNED, 0, 0, 0, 0, 0, slots), Frame(RELEASE))
 
     def _take_back(self, slots: int) -> None:
         if slots & ~self._lent:
