@@ -20,6 +20,9 @@ SCRATCH = -1
 """The slot of a lane's own scratch array, after those that the caller gives."""
 _STAGED = 64 * limits.KIB
 _SCRATCH_BYTES = 16 * limits.MIB
+_ROOTED = {"broadcast": False, "scatter": False, "reduce": True, "gather": True}
+"""Whether the data flows to the root."""
+_WITNESS = (1 << 18) - 1  # the last ordinal
 
 
 class Piece(NamedTuple):
@@ -129,12 +132,28 @@ def build(
         segment,
         lanes=max(1, -(-longest // segment)),
         window=max(2, min(context.window, affordable)),
-        scratch=builder.scratch,
+        # Even an empty reduction needs the slot, for its dtype.
+        scratch=builder.scratch or int(bool(reduction and builder.places[Buffer.SCRATCH])),
         kernel=reduction.kernel(portable=redundant, lone=lone) if reduction else None,
         averaged=averaged,
         reduction=reduction,
         brief=longest <= min(segment, readable // dtype.itemsize) and not averaged,
     )
+
+
+def add_witness(context: "Context", schedule: Schedule, collective: str, root: int) -> Schedule:
+    """Add an empty message against the flow, between the root and the rank after it.
+
+    Ranks that disagree on the root might otherwise all just send, and return none the wiser.
+    """
+    ends = [root, (root + 1) % context.size]
+    if collective not in _ROOTED or context.size == 1 or context.rank not in ends:
+        return schedule
+    sender, receiver = ends if _ROOTED[collective] else ends[::-1]
+    first = schedule.stages[0]  # both sides start with it, so it cannot deadlock
+    moves, peer = (first.sends, receiver) if context.rank == sender else (first.receives, sender)
+    moves.append(Move(context.peers[peer], _WITNESS, 1, 0, 0))
+    return schedule
 
 
 class _Builder:
@@ -166,7 +185,6 @@ class _Builder:
         for chunk in sorted(named):
             pieces[chunk] = Piece(SCRATCH, self.scratch, like[chunk].size)
             self.scratch += min(like[chunk].size, self.segment)
-        self.scratch = max(self.scratch, bool(pieces))  # empty chunks too need their slot to exist
         return pieces
 
     def stage(self, steps: Round) -> Stage:

@@ -70,7 +70,7 @@ def lay_out(
             averaged = target
         elif scattered:
             averaged = [target[context.rank]]
-    return schedule.build(
+    built = schedule.build(
         context,
         algorithm.plan(team, context.rank),
         {Buffer.INPUT: source, Buffer.OUTPUT: target},
@@ -78,3 +78,4 @@ def lay_out(
         redundant=algorithm.redundant,
         averaged=averaged,
     )
+    return schedule.add_witness(context, built, collective, root)

@@ -68,7 +68,7 @@ async def broadcast(
     spec, schedule = _recipe(call.context, "broadcast", target, root, algorithm)
     work = room(target) if receives else target
     with call.collective(spec, key, timeout):
-        await call.wait(call.launch(schedule, (arrays.raw(work),)))
+        await call.wait(call.launch(schedule, (arrays.raw(work), EMPTY)))
     if work is not target:
         target[...] = work
     return x

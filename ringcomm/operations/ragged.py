@@ -66,6 +66,7 @@ def route(
     labels = schedule.build(
         context, first.plan(Team(context.fabric.hosts, root or 0), context.rank), places
     )
+    schedule.add_witness(context, labels, collective, root or 0)
     kind = () if dtype is None else (arrays.dtype_name(dtype),)
     spec = Spec.of(operation, *kind, root=root, algorithm=name)
     found = Route(spec, root or 0, label, chunks, labels, second)
