@@ -46,6 +46,8 @@ def _adapt(x: Any, writable: bool) -> Array:
     if is_tensor(x):
         return _view_tensor(x, writable)
     if isinstance(x, np.ndarray):
+        if np.ma.isMaskedArray(x):
+            raise TypeError("a masked array would lose its mask: pass its data and mask apart")
         return np.asarray(x)
     if isinstance(x, np.generic) and not writable:
         return np.asarray(x)
@@ -160,6 +162,8 @@ def _encode(layout: Layout) -> bytes:
 @lru_cache(1024)
 def _decode(data: bytes) -> Layout:
     try:
+        if len(data) > limits.DTYPE:
+            raise ValueError(f"it takes {len(data)} bytes; the limit is {limits.DTYPE}")
         description, shape = msgpack.unpackb(data, use_list=False)
         dtype = npy_format.descr_to_dtype(_restore_description(description))
         if dtype.hasobject or dtype.subdtype or not all(type(n) is int and n >= 0 for n in shape):

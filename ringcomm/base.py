@@ -1,12 +1,13 @@
 """What the async and the blocking group have in common: everything but how they wait."""
 
+import contextlib
 import dataclasses
 import inspect
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Coroutine, Iterable
 from time import monotonic
-from typing import Any, Self, cast
+from typing import Any, Self, TypeVar, cast
 
 from ringcomm.algorithms.registry import ALGORITHMS, Order
 from ringcomm.algorithms.selection import choose
@@ -26,9 +27,26 @@ from ringcomm.errors import (
 from ringcomm.limits import WORLD_SIZE
 from ringcomm.net.address import Address
 from ringcomm.operations import ragged, subgroups
+from ringcomm.operations.common import check_rank
 from ringcomm.session.generation import ROOT, Generation
 from ringcomm.session.joining import Hosting, Ticket
 from ringcomm.world import WorldInfo
+
+T = TypeVar("T")
+
+
+def start(
+    operation: Callable[..., Coroutine[Any, Any, T]],
+    call: Call,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Coroutine[Any, Any, T]:
+    """`operation(call, ...)`. Its arguments are searched for GPU tensors only if there can be any."""
+    if getattr(sys.modules.get("torch.cuda"), "_initialized", False):
+        from ringcomm.gpu import routing
+
+        return routing.start(operation, call, args, kwargs)
+    return operation(call, *args, **kwargs)
 
 
 def present_as_method(method: Any, operation: Callable[..., Any]) -> None:
@@ -173,12 +191,32 @@ class GroupBase:
     def transport_to(self, rank: int) -> str:
         """'shm' or 'tcp': what carries arrays between this rank and `rank`."""
         context = self._open
-        peer, places = context.peers[rank], context.engine.settings.places
+        peer = context.peers[check_rank(context, "rank", rank)]
+        places = context.engine.settings.places
         if peer.links:
             return peer.links[0].transport
         mine, theirs = places[context.engine.rank], places[peer.rank]
         shared = mine.shared_memory and theirs.shared_memory and mine.host == theirs.host
         return "shm" if shared else "tcp"
+
+    @property
+    def device(self) -> Any:
+        """The `torch.device` for this process: the GPU of its `local_rank` in the job, or the CPU.
+
+        It stays the same in subgroups and later generations. Reading it imports torch.
+        """
+        from ringcomm.gpu import hardware
+
+        if self._backend._device is None:
+            job = self._relative(self._generation.context)
+            self._backend._device = hardware.current.device_for(job.local_rank)
+        return self._backend._device
+
+    @property
+    def gpu_route(self) -> str | None:
+        """'nccl', 'rccl' or 'staged: why', as the ranks last agreed. `None` until they have."""
+        bridge = self._generation.bridges.get(self._open.id)
+        return bridge.route if bridge else None
 
     def algorithm_for(self, collective: str, nbytes: int = 0) -> str:
         """The algorithm that is chosen for a `collective` whose whole array takes `nbytes`."""
@@ -198,6 +236,8 @@ class GroupBase:
 
     @property
     def _open(self) -> Context:
+        if self._context is None and self._backend._joined:  # by its own `init`
+            self._context = self._backend._generation.context
         if self._context is None:
             raise NotInitializedError("the group is not connected yet: await or enter it first")
         return self._context
@@ -215,7 +255,8 @@ class GroupBase:
 
     async def _connect(self) -> Self:
         if self._context is None:
-            await self._backend._join(self._ticket, self._waiter)
+            if not self._backend._joined:
+                await self._backend._join(self._ticket, self._waiter)
             self._context = self._backend._generation.context
         return self
 
@@ -230,19 +271,28 @@ class GroupBase:
         return self._child(subgroups.derive(self._open, members, (label, self._derived[origin])))
 
     async def _commit(self, call: Call, key: str | None, timeout: float | None) -> None:
-        with call.collective(Spec.of("commit"), key, timeout):
-            decided = Goal()
-            with call.engine.lock:
-                call.goals.append(decided)
-            decision = self._backend._submit(self._generation.vote(call, decided))
-            failure: CommunicationError | None = None
-            try:
+        call.collective(Spec.of("commit"), key, timeout)
+        decided = Goal()
+        with call.engine.lock:
+            call.goals.append(decided)
+            if call.context.fault:
+                decided.stop(call.context.fault)
+        decision = self._backend._submit(self._generation.vote(call, decided))
+        try:
+            # Even if the group fails, the server may have agreed first, and only its word counts.
+            with contextlib.suppress(CommunicationError), call:
                 await call.wait(decided)
-            except CommunicationError as error:
-                failure = error  # yet the server may have agreed first, and only its word counts
-            if not await self._waiter.result(decision):
-                fault = call.context.fault
-                raise failure or (fault.error() if fault else RendezvousError("the vote was void"))
+            agreed = await self._waiter.result(decision)
+        except (RendezvousError, GeneratorExit):
+            raise
+        except BaseException as error:  # interrupted: if the others apply the step, it cannot stay
+            with contextlib.suppress(RendezvousError):
+                if decision.cancelled() or await self._waiter.result(decision):
+                    await self._backend._leave(error, self._waiter)
+            raise
+        if not agreed:
+            fault = call.context.fault
+            raise fault.error() if fault else RendezvousError("the vote was void")
 
     async def _regroup(self, min_size: int, timeout: float | None) -> Self:
         backend = self._backend

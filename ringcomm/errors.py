@@ -64,6 +64,16 @@ class ProtocolError(CommunicationError):
     """Something arrived that no ringcomm of this wire version sends."""
 
 
+FAULTS: dict[str, type[CommunicationError]] = {
+    "lost": PeerLostError,
+    "mismatch": MismatchError,
+    "timeout": CollectiveTimeoutError,
+    "aborted": AbortedError,
+    "protocol": ProtocolError,
+}
+"""The errors that one rank can tell the others of, by their names on the wire."""
+
+
 def name_ranks(ranks: Iterable[int]) -> str:
     """'rank 3', or 'ranks 0, 2, 5-9'."""
     ordered = sorted(ranks)

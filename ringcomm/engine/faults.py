@@ -4,13 +4,6 @@ from typing import Any, NamedTuple
 
 from ringcomm import errors
 
-_ERRORS: dict[str, type[errors.CommunicationError]] = {
-    "lost": errors.PeerLostError,
-    "mismatch": errors.MismatchError,
-    "timeout": errors.CollectiveTimeoutError,
-    "aborted": errors.AbortedError,
-    "protocol": errors.ProtocolError,
-}
 _LONGEST = 16_000
 
 
@@ -22,7 +15,7 @@ class Fault(NamedTuple):
     def error(self) -> errors.DistributedError:
         if self.kind == "closed":
             return errors.NotInitializedError(self.text)
-        return _ERRORS[self.kind](errors.printable(self.text), ranks=self.ranks)
+        return errors.FAULTS[self.kind](errors.printable(self.text), ranks=self.ranks)
 
     def encode(self) -> list[Any]:
         return [self.kind, self.ranks, errors.printable(self.text[:_LONGEST])]
@@ -30,7 +23,7 @@ class Fault(NamedTuple):
     @classmethod
     def decode(cls, fields: Any) -> "Fault":
         match fields:
-            case [str(kind), [*ranks], str(text)] if kind in _ERRORS:
+            case [str(kind), [*ranks], str(text)] if kind in errors.FAULTS:
                 if all(type(rank) is int for rank in ranks):
                     return cls(kind, tuple(ranks), text)
         raise errors.ProtocolError("a report of a failure cannot be read")

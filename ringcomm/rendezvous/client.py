@@ -113,6 +113,7 @@ class Client:
             self._silence += passed  # read only now: a message may have reset it meanwhile
             self.send("beat")
             if self._silence > self._patience:
+                self.send("forsake")  # should it wake, it learns that the fault was its own
                 self.server_gone(f"has not answered for {self._patience:g} s")
 
     def server_gone(self, how: str) -> None:

@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any
 
 from ringcomm import limits
-from ringcomm.errors import ProtocolError
+from ringcomm.errors import FAULTS, ProtocolError
 from ringcomm.net.channel import Message
 from ringcomm.rendezvous.job import Job
 from ringcomm.rendezvous.member import Connection, Member, Request
@@ -14,14 +14,14 @@ class Hub:
     def __init__(self, wildcard: str | None = None) -> None:
         """`wildcard` is the address listened on, if that is every address of the host."""
         self._wildcard = wildcard
-        self._members: set[Member] = set()
+        self._members: dict[Member, None] = {}  # ordered, so that simulations replay
         self.jobs: dict[str, list[Job]] = {}
         """By name, oldest first: a name is free again as soon as its ranks begin to leave."""
         self._early_newcomers: list[Member] = []
 
     def connect(self, connection: Connection) -> Member:
         member = Member(connection)
-        self._members.add(member)
+        self._members[member] = None
         return member
 
     def receive(self, member: Member, message: Message) -> None:
@@ -49,6 +49,10 @@ class Hub:
             case {"do": "leave"}:
                 request.answer()
                 self._remove(member, None)
+            case {"do": "forsake"}:
+                if member.job:
+                    member.job.blame_host(member.patience)
+                self._remove(member, "was lost: it gave up on a silent rendezvous server")
             case {"do": "status"}:
                 self._status(request)
             case _ if member.job and member.job.generation >= 0 and member.rank is not None:
@@ -71,8 +75,12 @@ class Hub:
             case {
                 "do": "fail",
                 "context": int() | None as context,
-                "fault": [str(), [*ranks], str()] as fault,
-            } if _are_ranks(ranks, job) and (ranks or context is not None):
+                "fault": [str(kind), [*ranks], str()] as fault,
+            } if (
+                kind in FAULTS
+                and _are_ranks(ranks, job)
+                and (len(ranks) == 1 or context is not None)
+            ):
                 job.fail(context, list(fault))
             case {"do": "vote", "context": int(context), "call": int(call), "ranks": [*ranks]} if (
                 _are_ranks(ranks, job)
@@ -121,7 +129,7 @@ class Hub:
             return
         member.fate, member.seat = "lost" if loss else "left", None
         member.connection.close()
-        self._members.remove(member)
+        del self._members[member]
         if member in self._early_newcomers:
             self._early_newcomers.remove(member)
         if job := member.job:

@@ -48,6 +48,8 @@ class Job:
         self._ballots: dict[tuple[int, int], _Ballot] = {}
         self._surveys: dict[Question, _Survey] = {}
         self._surveyed = 0
+        self._leavers: list[int] = []
+        """Told at the next tick: by then most of a job that is ending has gone, and need not hear."""
 
     def present(self) -> list[Member]:
         return [member for member in self.members if not member.fate]
@@ -99,7 +101,7 @@ class Job:
             self._conclude(question)
         self.generation += 1
         self.members, self.size = members, len(members)
-        self._failed, self._lost = set(), set()
+        self._failed, self._lost, self._leavers = set(), set(), []
         roster = {
             "generation": self.generation,
             "cards": [member.card for member in members],
@@ -150,7 +152,7 @@ class Job:
             if loss:
                 self.fail(None, ["lost", [member.rank], loss])
             else:
-                self.tell_all("left", rank=member.rank)
+                self._leavers.append(member.rank)
                 self._refuse_ballots(lambda ballot: member.rank in ballot.ranks, member.rank)
             for survey in list(self._surveys.values()):
                 self.report(member, survey.number, None)
@@ -170,6 +172,13 @@ class Job:
             self._refuse_ballots(lambda ballot: subject in ballot.ranks, subject)
         for key in [key for key in self._ballots if key[0] == context]:
             self._decide(key, False, None)
+
+    def blame_host(self, seconds: float) -> None:
+        """A member has had no answer from this server. If a rank hosts it, that rank was stuck."""
+        for rank, member in enumerate(self.members):
+            if self.generation >= 0 and member.card.get("hosts_server"):
+                text = f"was lost: its rendezvous server did not answer for {seconds:g} s"
+                self.fail(None, ["lost", [rank], text])
 
     def vote(self, request: Request, context: int, call: int, ranks: list[int]) -> None:
         """Agreed once all of `ranks` have voted; refused for all if a failure comes first."""
@@ -209,6 +218,8 @@ class Job:
                     self._conclude(question)
 
     def tick(self, seconds: float) -> None:
+        while self._leavers:
+            self.tell_all("left", rank=self._leavers.pop(0))
         for question, survey in list(self._surveys.items()):
             survey.age += seconds
             if survey.age >= _SURVEY_SECONDS:
