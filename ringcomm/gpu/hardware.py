@@ -1,0 +1,92 @@
+"""All that is particular to real GPUs and to NCCL. The rest works over any torch process group."""
+
+import os
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ringcomm.config import Backend, BackendConfig, NcclConfig, RcclConfig
+from ringcomm.gpu.variables import lent
+
+_LONGEST = 1e8  # seconds; torch counts them in nanoseconds
+
+
+def patience(config: BackendConfig) -> timedelta:
+    return timedelta(seconds=min(config.timeout, _LONGEST))
+
+
+class Hardware:
+    """NVIDIA's or AMD's: a ROCm build of torch says "cuda" for its GPUs and "NCCL" for RCCL."""
+
+    streams: Any = torch.cuda
+    """Has `Stream`, `Event`, `set_stream` and `current_stream`."""
+
+    @property
+    def library(self) -> str | None:
+        """The name of the collectives library in this build of torch, if it has one."""
+        if not (dist.is_available() and dist.is_nccl_available()):
+            return None
+        return "rccl" if torch.version.hip else "nccl"
+
+    def lacks(self, backend: Backend) -> str | None:
+        """What `backend` needs and this process does not have."""
+        built = "ROCm" if torch.version.hip else "CUDA" if torch.version.cuda else "CPU"
+        needed = "ROCm" if backend is Backend.RCCL else "CUDA"
+        if built != needed:
+            return f"a {needed} build of torch, but torch {torch.__version__} is a {built} build"
+        if not self.library:
+            return f"a build of torch with {backend.name}, which torch {torch.__version__} lacks"
+        if not torch.cuda.is_available():
+            return "a GPU, but torch sees none: check the driver and CUDA_VISIBLE_DEVICES"
+        return None
+
+    def device_for(self, local_rank: int) -> torch.device:
+        if not torch.cuda.is_available():
+            return torch.device("cpu")
+        return torch.device("cuda", local_rank % torch.cuda.device_count())
+
+    def holds(self, tensor: torch.Tensor) -> bool:
+        return tensor.is_cuda
+
+    def identity(self, device: torch.device) -> str:
+        """Equal for two processes only if they use the same GPU, whatever each numbers it."""
+        return str(torch.cuda.get_device_properties(device).uuid)
+
+    def pinned(self, model: torch.Tensor) -> torch.Tensor:
+        """Host memory for `model`'s elements, which the GPU can copy to without the CPU."""
+        return torch.empty(model.shape, dtype=model.dtype, device="cpu", pin_memory=True)
+
+    def hand_over(self, tensor: torch.Tensor, stream: Any) -> None:
+        """Keep the allocator from reusing `tensor`'s memory while `stream` still has work on it."""
+        tensor.record_stream(stream)
+
+    def connect(
+        self, store: Any, members: list[int], rank: int, device: torch.device, config: BackendConfig
+    ) -> Any:
+        """A communicator that torch's default group knows nothing of. Waits for all ranks."""
+        settings = (RcclConfig if torch.version.hip else NcclConfig).from_backend_config(config)
+        kind: Any = dist.ProcessGroupNCCL
+        options = kind.Options(is_high_priority_stream=settings.high_priority_stream)
+        options._timeout = patience(config)
+        options.global_ranks_in_group, options.group_name = members, store.prefix
+        for name in ("min_ctas", "max_ctas"):
+            if (bound := getattr(settings, name)) is not None:
+                setattr(options.config, name, bound)
+        with lent({name: v for name, v in settings.variables().items() if name not in os.environ}):
+            # In this mode torch starts no watchdog, which would kill a process whose peer is lost.
+            with lent({"TORCH_NCCL_BLOCKING_WAIT": "1"}):
+                communicator = kind(store, rank, len(members), options)
+            communicator.eager_connect_single_device(device)
+        return communicator
+
+
+current = Hardware()
+
+
+def mark(stream: Any) -> Any:
+    """An event that is reached once `stream` has done all that it holds now."""
+    event = current.streams.Event()
+    event.record(stream)
+    return event

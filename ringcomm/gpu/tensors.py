@@ -1,0 +1,84 @@
+"""Finding the GPU tensors among a call's arguments, and seeing them as flat memory."""
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ringcomm import arrays, limits
+from ringcomm.arrays import Array, Layout
+from ringcomm.gpu import hardware
+
+_CONTAINERS = list, tuple, Mapping
+
+
+def on_gpu(value: object) -> bool:
+    return isinstance(value, Tensor) and hardware.current.holds(value)
+
+
+def leaves(value: Any, depth: int = 0) -> Iterator[Any]:
+    """What lies in nested lists, tuples and dicts."""
+    if not isinstance(value, _CONTAINERS):
+        yield value
+    elif depth > limits.NESTING:
+        raise ValueError(f"the object nests more than {limits.NESTING} deep, or contains itself")
+    else:
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from leaves(item, depth + 1)
+
+
+def replace(
+    value: Any, function: Callable[[Any], Any], kind: Callable[[Any], bool] = on_gpu
+) -> Any:
+    """A copy of nested containers, with `function` applied to the leaves of that `kind`."""
+    if isinstance(value, Mapping):
+        return {key: replace(item, function, kind) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        items = [replace(item, function, kind) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    return function(value) if kind(value) else value
+
+
+@cache
+def _numpy_dtype(dtype: torch.dtype) -> arrays.Dtype:
+    return arrays.view(torch.empty(0, dtype=dtype, device="cpu")).dtype
+
+
+@cache
+def torch_dtype(dtype: arrays.Dtype) -> torch.dtype:
+    found: torch.dtype = arrays.to_tensor(np.empty(0, dtype)).dtype
+    return found
+
+
+def layout_of(tensor: Tensor) -> Layout:
+    if tensor.layout != torch.strided:
+        raise TypeError(f"expected a dense tensor, not {tensor.layout} on {tensor.device}")
+    return Layout(_numpy_dtype(tensor.dtype), tuple(tensor.shape))
+
+
+def blank(tensor: Tensor) -> Array:
+    """A host array like `tensor`. It costs no memory until it is written to."""
+    return layout_of(tensor).allocate()
+
+
+def row(tensor: Tensor) -> Tensor:
+    """The elements in C order: a view if they already lie so."""
+    dense = tensor.data.resolve_conj().resolve_neg().contiguous()
+    return dense.as_strided((dense.numel(),), (1,))
+
+
+def raw(tensor: Tensor) -> Tensor:
+    return row(tensor).view(torch.uint8)
+
+
+def shares_memory(one: Tensor, other: Tensor) -> bool:
+    return one.untyped_storage().data_ptr() == other.untyped_storage().data_ptr()
+
+
+def fill(target: Tensor, source: Tensor) -> None:
+    """Make `target` hold the elements, or the bytes, in the row `source`, unless it does."""
+    if target.numel() and source.data_ptr() != target.data_ptr():
+        target.data.copy_(source.view(target.dtype).view(target.shape), non_blocking=True)
