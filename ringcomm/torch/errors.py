@@ -1,0 +1,61 @@
+"""ringcomm's errors, made torch's as well, so that either kind of `except` catches them."""
+
+import torch.distributed as dist
+
+from ringcomm import errors
+
+
+class PeerLostError(errors.PeerLostError, dist.DistNetworkError, dist.DistBackendError):
+    pass
+
+
+class MismatchError(errors.MismatchError, dist.DistBackendError):
+    pass
+
+
+class CollectiveTimeoutError(errors.CollectiveTimeoutError, dist.DistBackendError):
+    pass
+
+
+class AbortedError(errors.AbortedError, dist.DistBackendError):
+    pass
+
+
+class ProtocolError(errors.ProtocolError, dist.DistBackendError):
+    pass
+
+
+class NotInitializedError(errors.NotInitializedError, dist.DistBackendError):
+    pass
+
+
+class ConfigurationError(errors.ConfigurationError, dist.DistBackendError):
+    pass
+
+
+class RendezvousError(errors.RendezvousError, dist.DistNetworkError):
+    pass
+
+
+class AbsenceError(errors.RendezvousError, dist.DistStoreError):
+    """Some ranks never reported to torch's store."""
+
+
+class DistributedError(errors.DistributedError, dist.DistBackendError):
+    pass
+
+
+_TWINS = (
+    *(PeerLostError, MismatchError, CollectiveTimeoutError, AbortedError, ProtocolError),
+    *(NotInitializedError, ConfigurationError, RendezvousError, DistributedError),
+)
+
+
+def translate(error: BaseException) -> BaseException:
+    """The twin of one of ringcomm's errors, with its text and ranks; any other as it is."""
+    if not isinstance(error, errors.DistributedError) or isinstance(error, dist.DistError):
+        return error
+    twin = next(kind for kind in _TWINS if isinstance(error, kind.__bases__[0]))
+    translated = twin(f"ringcomm: {error}")
+    vars(translated).update(vars(error))
+    return translated

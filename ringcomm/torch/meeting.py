@@ -1,0 +1,119 @@
+"""Finding the other ranks through the store that torch hands over.
+
+A store outlives a group, and under torchrun even its processes, so any key with a fixed name may be
+stale. Rank 0 therefore *offers* a random name. Each other rank answers the newest offer it sees with
+a random name of its own, and under that name gets its *invitation*: where rank 0 hosts the
+rendezvous, and the token. An answer to a stale offer is simply never read.
+"""
+
+import json
+import secrets
+import socket
+import time
+from typing import Any
+
+import torch.distributed as dist
+
+from ringcomm import system
+from ringcomm.config import BackendConfig, TcpConfig
+from ringcomm.errors import name_ranks
+from ringcomm.net import interface
+from ringcomm.net.address import Address, is_loopback
+from ringcomm.session.joining import Hosting, Ticket
+from ringcomm.torch import private
+from ringcomm.torch.errors import AbsenceError
+
+_OFFER = "ringcomm/offer"
+_JOB = "torch"
+
+
+def meet(store: Any, rank: int, size: int, config: BackendConfig) -> Ticket:
+    """This rank's ticket. Unless `config` has a token, which is kept secret, it gets the job's."""
+    if rank == 0:
+        return _host(store, size, config)
+    host, port, token = _await_invitation(store, rank, config.timeout)
+    config.token = token or config.token
+    address = Address(host or private.store_host(store), port)
+    return Ticket(address, Hosting.NO, _JOB, rank, size)
+
+
+def _host(store: Any, size: int, config: BackendConfig) -> Ticket:
+    answers = _collect_answers(store, size, config.timeout)
+    token = None if config.token else secrets.token_hex(32)
+    config.token = config.token or token
+    if {host for _, host in answers} <= {system.host_identity()}:
+        listen = dial = "127.0.0.1"
+    else:
+        listen, dial = _whereabouts(store, TcpConfig.from_backend_config(config))
+
+    def invite(address: Address) -> None:
+        for name, _ in answers:
+            store.set(f"ringcomm/{name}", json.dumps([dial, address.port, token]))
+
+    return Ticket(Address(listen, 0), Hosting.YES, _JOB, 0, size, announce=invite)
+
+
+def _collect_answers(store: Any, size: int, timeout: float) -> list[list[str]]:
+    offer = secrets.token_hex(8)
+    keys = {rank: f"ringcomm/{offer}/{rank}" for rank in range(1, size)}
+    store.set(_OFFER, offer)
+    patience = _Patience(timeout)
+    while keys and not store.check(list(keys.values())):
+        if not patience.pause():
+            absent = [rank for rank, key in keys.items() if not store.check([key])]
+            if absent:
+                raise _absence(absent, timeout)
+    return [json.loads(_take(store, key)) for key in keys.values()]
+
+
+def _await_invitation(store: Any, rank: int, timeout: float) -> Any:
+    name, answered = secrets.token_hex(8), None
+    patience = _Patience(timeout)
+    while not store.check([f"ringcomm/{name}"]):
+        if store.check([_OFFER]) and (offer := store.get(_OFFER).decode()) != answered:
+            store.set(f"ringcomm/{offer}/{rank}", json.dumps([name, system.host_identity()]))
+            answered, patience.seconds = offer, _Patience.seconds
+        if not patience.pause():
+            raise _absence([0], timeout, ", or for a rank that it waits for" if answered else "")
+    return json.loads(_take(store, f"ringcomm/{name}"))
+
+
+def _take(store: Any, key: str) -> bytes:
+    value: bytes = store.get(key)
+    store.delete_key(key)
+    return value
+
+
+class _Patience:
+    """Pauses that grow with the wait. A store's own `wait` cannot watch for a key to change."""
+
+    seconds = 0.001
+
+    def __init__(self, timeout: float) -> None:
+        self._deadline = time.monotonic() + timeout
+
+    def pause(self) -> bool:
+        time.sleep(self.seconds)
+        self.seconds = min(1.1 * self.seconds, 0.25)
+        return time.monotonic() < self._deadline
+
+
+def _absence(ranks: list[int], timeout: float, more: str = "") -> dist.DistStoreError:
+    return AbsenceError(
+        f"ringcomm: Timed out after {timeout:g} s waiting for {name_ranks(ranks)} to join{more}"
+    )
+
+
+def _whereabouts(store: Any, tcp: TcpConfig) -> tuple[str, Any]:
+    """What rank 0 is called for listening, and what other hosts dial; `None` for the store's host."""
+    name = socket.gethostname()
+    if tcp.interface:
+        ip = interface.address_of(tcp.interface, like="0.0.0.0")
+        return ip, tcp.advertise or ip
+    if tcp.advertise or not (store_host := private.store_host(store)):
+        return name, tcp.advertise or name
+    family, *_, place = socket.getaddrinfo(store_host, 1, type=socket.SOCK_DGRAM)[0]
+    with socket.socket(family, socket.SOCK_DGRAM) as probe:
+        probe.connect(place)  # sends nothing, but picks the route
+        ip = probe.getsockname()[0]
+    return (name, None) if is_loopback(ip) else (ip, ip)

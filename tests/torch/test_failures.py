@@ -1,0 +1,189 @@
+"""What goes wrong is an exception of torch's kind that names the rank."""
+
+import signal
+import threading
+import time
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+import ringcomm
+from tests.torch.nursery import die, join, on_ranks, scratch
+
+PRELOAD = ["torch._dynamo"]
+BRIEF = timedelta(seconds=0.3)
+
+
+def still_works(size):
+    dist.all_reduce(x := torch.ones(1))
+    assert x == size
+
+
+@pytest.mark.parametrize("later", [False, True])
+@on_ranks(3)
+def test_calls_that_disagree(rank, size, later):
+    x = torch.ones(4)
+    usual = dist.all_reduce, x, dist.ReduceOp.SUM
+    for odd in [
+        (dist.all_reduce, torch.ones(5), dist.ReduceOp.SUM),
+        (dist.all_reduce, x.int(), dist.ReduceOp.SUM),
+        (dist.all_reduce, x, dist.ReduceOp.MAX),
+        (dist.all_reduce, x.to_sparse(), dist.ReduceOp.SUM),
+        (dist.broadcast, x, 0),
+    ]:
+        call, *arguments = odd if rank == 1 else usual
+        with pytest.raises(dist.DistBackendError, match=r"rank 1: .*test_failures.py") as caught:
+            call(*arguments, group=dist.new_group(), async_op=later).wait()
+        assert isinstance(caught.value, ringcomm.MismatchError)
+        assert caught.value.ranks == [1]
+        still_works(size)
+
+
+@on_ranks(2)
+def test_a_message_that_does_not_fit_is_kept(rank, size):
+    if rank:
+        return dist.send(torch.ones(3), 0)
+    with pytest.raises(dist.DistBackendError, match=r"rank 1 called send\(float32\[3\]\)"):
+        dist.recv(torch.zeros(4), 1)
+    dist.recv(x := torch.zeros(3), 1)
+    assert x.all()
+    return None
+
+
+@pytest.mark.parametrize("later", [False, True])
+@on_ranks(2)
+def test_bad_arguments_leave_the_group_usable(rank, size, later):
+    x, ones = torch.ones(4), torch.ones
+    for text, call, *arguments in [
+        ("expanded", dist.all_reduce, ones(1).expand(4)),
+        ("needs integers", dist.all_reduce, x, dist.ReduceOp.BAND),
+        ("would be rounded", dist.all_reduce, x.int(), dist.ReduceOp.AVG),
+        ("floating-point", dist.all_reduce, x.int(), dist._make_nccl_premul_sum(0.5)),
+        ("cannot do MAX", dist.all_reduce, x.to_sparse(), dist.ReduceOp.MAX),
+        ("dense", dist.broadcast, x.to_sparse(), 0),
+        ("1 tensors for 2 ranks", dist.all_gather, [x], x),
+        ("its entry in the list has 3", dist.all_gather, [ones(3), ones(3)], x),
+        ("2 times the input's 4", dist.all_gather_into_tensor, ones(7), x),
+        ("2 times the output's 4", dist.reduce_scatter_tensor, x, ones(7)),
+        ("do not divide equally", dist.all_to_all_single, ones(3), ones(3)),
+        ("do not divide 4 rows", dist.all_to_all_single, x, x, [1, 1], [2, 2]),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=text):
+            call(*arguments, async_op=later)
+    still_works(size)
+
+
+@on_ranks(4)
+def test_every_survivor_hears_of_a_killed_rank(rank, size):
+    dist.barrier()
+    if rank == 2:
+        time.sleep(0.2)
+        die(rank)
+    with pytest.raises(dist.DistNetworkError, match="rank 2") as caught:
+        for _ in range(2):
+            dist.all_reduce(torch.ones(1 << 18))
+    assert isinstance(caught.value, dist.DistBackendError)
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+@on_ranks(3, quiet=False)
+def test_a_rank_killed_in_backward(rank, size, victim):
+    layers = torch.nn.Sequential(*(torch.nn.Linear(200, 200) for _ in range(4)))
+    model = DistributedDataParallel(layers, bucket_cap_mb=0.1)
+    for _ in range(2):
+        model(torch.ones(200)).sum().backward()
+    loss = model(torch.ones(200)).sum()
+    dist.barrier()
+    if rank == victim:
+        layers[1].weight.register_hook(lambda _: (time.sleep(0.2), die(rank)))
+    with pytest.raises(RuntimeError, match=f"rank {victim}"):
+        loss.backward()
+
+
+@on_ranks(3)
+def test_timeouts_name_the_missing_rank(rank, size):
+    text = r" Timed out after 0.3 s waiting for rank 1\b"
+    blocking, unattended, monitored = (dist.new_group(timeout=t) for t in (BRIEF, BRIEF, None))
+    dist.barrier()
+    if rank != 1:
+        with pytest.raises(dist.DistBackendError, match=text):
+            dist.all_reduce(torch.ones(1), group=blocking)
+        work = dist.all_reduce(torch.ones(1), group=unattended, async_op=True)
+        with pytest.raises(RuntimeError, match=text):
+            work.get_future().wait()
+        assert not work.is_success()
+        assert isinstance(work.exception(), TimeoutError)
+        with pytest.raises(dist.DistBackendError, match=text):
+            monitored.monitored_barrier(BRIEF)
+    still_works(size)
+
+
+@on_ranks(2)
+def test_a_wait_that_times_out_leaves_the_call_running(rank, size):
+    x = torch.full([1], float(rank))
+    if rank == 0:
+        work = dist.irecv(x, 1)
+        with pytest.raises(dist.DistBackendError, match=r"waiting for rank 1 in recv\(src=1"):
+            work.wait(BRIEF)
+        assert not work.is_completed()
+    dist.barrier()
+    if rank:
+        dist.send(x, 0)
+    else:
+        work.get_future().wait()
+    assert x == 1
+
+
+@on_ranks(2)
+def test_an_interrupted_wait_leaves_the_call_running(rank, size):
+    x = torch.ones(1)
+    if rank == 0:
+        work = dist.irecv(x, 1)
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        signal.setitimer(signal.ITIMER_REAL, 0.3)
+        with pytest.raises(KeyboardInterrupt):
+            work.wait()
+    dist.barrier()
+    if rank:
+        dist.send(x + 1, 0)
+    else:
+        assert work.get_future().wait()[0] == 2
+
+
+@on_ranks(2)
+def test_abort_ends_calls_on_every_rank(rank, size):
+    group = dist.new_group()
+    dist.barrier()
+    if rank:
+        threading.Timer(0.3, group.abort).start()
+    with pytest.raises(dist.DistBackendError, match="rank 1 aborted the group"):
+        dist.recv(torch.ones(1), 1 - rank, group=group)
+    still_works(size)
+
+
+@on_ranks(1, backend=None)
+def test_ranks_that_never_join_are_named(rank, size):
+    with pytest.raises(dist.DistStoreError, match="waiting for ranks 1, 2 to join"):
+        join(0, 3, timeout=0.2)
+    with pytest.raises(dist.DistStoreError, match="waiting for rank 0 to join"):
+        join(1, 3, timeout=0.2, name="other")
+
+
+@on_ranks(2, exits={0: 1}, quiet=False)
+def test_a_rank_that_raises_tells_the_others_why(rank, size):
+    if rank == 0:
+        raise KeyError("the reason")
+    with pytest.raises(dist.DistBackendError, match=r"rank 0 .*KeyError: 'the reason'"):
+        dist.barrier()
+
+
+@on_ranks(2)
+def test_rank_0_need_not_wait_for_the_others_to_leave(rank, size):
+    dist.barrier()
+    while rank and not (scratch() / "left").exists():
+        time.sleep(0.01)
+    dist.destroy_process_group()
+    (scratch() / "left").touch()
