@@ -19,16 +19,24 @@ from ringcomm.world import WorldInfo
 
 _TRACEBACK = "Traceback (most recent call last):"
 _FOLLOWS = re.compile(r"\b(PeerLostError|AbortedError)\b")
+_CHAINED = ("of the following exception:", "another exception occurred:")
 _SHOWN_LINES = 20
 _REPORT_SECONDS = 0.25
+
+
+def _follows(words: str) -> bool:
+    """Whether the last traceback, or one chained to it, only tells of another rank's failure."""
+    before, _, last = words.rpartition(_TRACEBACK)
+    return bool(_FOLLOWS.search(last)) or (before.rstrip().endswith(_CHAINED) and _follows(before))
 
 
 def explain(process: Process) -> Cause:
     """A failed process's fate, with its last traceback or else its last few lines."""
     assert process.code
-    _, heading, after = process.last_words.decode(errors="replace").rpartition(_TRACEBACK)
+    words = process.last_words.decode(errors="replace")
+    _, heading, after = words.rpartition(_TRACEBACK)
     lines = (heading + after).splitlines()[-_SHOWN_LINES if heading else -5 :]
-    follows = process.code > 0 and bool(_FOLLOWS.search(after if heading else "".join(lines)))
+    follows = process.code > 0 and _follows(words if heading else "".join(lines))
     text = "\n    ".join([process.fate(), *(line[-500:] for line in lines)])
     return Cause(printable(text), process.code if process.code > 0 else 128 - process.code, follows)
 
@@ -63,6 +71,9 @@ class Job:
 
     def run(self) -> int:
         """Returns the exit code."""
+        system.raise_descriptor_limit()
+        if self._layout.node:
+            self._console.say(f"looking for node 0 at {self._layout.master_addr}")
         with (
             Meeting(self._layout, BackendConfig()) as self._meeting,
             self._catching_signals(),

@@ -117,7 +117,10 @@ def test_the_first_cause_is_shown_though_followers_exit_first(tmp_path, fault, c
             if group.rank == 2:
                 atexit.register(time.sleep, 1.5)
                 {fault}
-            group.barrier()
+            try:
+                group.barrier()
+            except ringcomm.CommunicationError as error:
+                raise RuntimeError("wrapped") if group.rank else error
     """
     done = run("-n", 3, write_script(tmp_path, source))
     summary = done.stderr[done.stderr.rindex("ringcomm: ") :]
@@ -175,6 +178,15 @@ def test_a_launcher_killed_while_starting_ranks_leaves_none(tmp_path):
         process.kill()
         wait_until(lambda: not alive(keeper.pid))
     assert not [path for path in pids.iterdir() if alive(int(path.name))]
+
+
+def test_a_killed_keeper_leaves_no_rank(tmp_path):
+    script = write_script(tmp_path, "import os, time; print(os.getpid()); time.sleep(100)")
+    with started(*RINGCOMM, "run", "--no-prefix", script) as process:
+        pid = int(process.stdout.readline())
+        psutil.Process(pid).parent().kill()
+        assert "ended before they did" in finish(process).stderr
+        wait_until(lambda: not alive(pid), 10)
 
 
 def test_a_reader_that_leaves_ends_the_job(tmp_path):
