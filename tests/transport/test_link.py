@@ -1,0 +1,115 @@
+"""The frame parser and writer, over a stream that the test controls."""
+
+from unittest.mock import Mock
+
+import numpy as np
+import pytest
+
+from ringcomm.transport.frames import Frame
+from ringcomm.transport.link import Link
+
+LENGTHS = [0, 1, 63, 64, 65, 0, 300, 5000, 2]
+FRAMES = [(1, 2**64 - 1, n, 2**50 + n, 7, np.random.default_rng(n).bytes(n)) for n in LENGTHS]
+
+
+class Pipe:
+    """Moves at most `step` bytes a call."""
+
+    def __init__(self, step, data=b""):
+        self.step, self.data, self.ended = step, bytearray(data), False
+
+    def sendmsg(self, buffers):
+        taken = b"".join(buffers)[: self.step]
+        self.data += taken
+        return len(taken)
+
+    def recv_into(self, buffer):
+        if not (self.data or self.ended):
+            raise BlockingIOError
+        count = min(self.step, len(buffer), len(self.data))
+        buffer[:count] = self.data[:count]
+        del self.data[:count]
+        return count
+
+    def close(self):
+        pass
+
+
+class Sink:
+    def __init__(self, places=False):
+        self.places, self.rooms, self.frames, self.ends = places, [], [], []
+
+    def place(self, frame, length):
+        if self.places:
+            self.rooms.append(bytearray(length))
+            return memoryview(self.rooms[-1])
+        return None
+
+    def deliver(self, link, f, placed):
+        payload = bytes(self.rooms[-1] if placed else f.payload)
+        self.frames.append((f.kind, f.context, f.call, f.step, f.fingerprint, payload))
+
+    def disconnected(self, link, error):
+        self.ends.append(error)
+
+
+def opened(pipe, sink, buffer_size=256):
+    link = Link(pipe, buffer_size)
+    link.open(sink, Mock())
+    return link
+
+
+def encode(frames, step=10**6):
+    pipe, sender, waiting = Pipe(step), Mock(), 0
+    link = opened(pipe, Sink())
+    for *numbers, payload in frames:
+        frame = Frame(*numbers, memoryview(payload))
+        if not link.send(frame):
+            frame.sender, waiting = sender, waiting + 1
+    while sender.step_done.call_count < waiting:
+        link.writable()
+    return bytes(pipe.data)
+
+
+def drain(link):
+    while link.stream.data:
+        link.readable()
+
+
+@pytest.mark.parametrize("step", [1, 7, 64, 100])
+def test_partial_writes_give_the_same_bytes(step):
+    assert encode(FRAMES, step) == encode(FRAMES)
+
+
+@pytest.mark.parametrize("step", [1, 7, 65, 10**6])
+@pytest.mark.parametrize("buffer_size", [1, 256, 65536])
+@pytest.mark.parametrize("places", [False, True])
+def test_frames_are_parsed_however_the_bytes_arrive(step, buffer_size, places):
+    last = encode(FRAMES[-3:-2])
+    for cut in 0, 5, 100:
+        pipe, sink = Pipe(step, encode(FRAMES) + last[:cut]), Sink(places)
+        drain(link := opened(pipe, sink, buffer_size))
+        assert sink.frames == FRAMES
+        pipe.data += last[cut:]
+        drain(link)
+        assert sink.frames == [*FRAMES, FRAMES[-3]]
+
+
+def test_a_frame_under_way_can_be_taken_out_of_the_sinks_memory():
+    data, sink = encode(FRAMES[-2:]), Sink(places=True)
+    drain(link := opened(Pipe(10**6, data[:2000]), sink))
+    link.unplace()
+    sink.rooms[0][:] = bytes(5000)
+    link.stream.data += data[2000:]
+    drain(link)
+    assert sink.frames == FRAMES[-2:]
+    assert not any(sink.rooms[0])
+
+
+@pytest.mark.parametrize("cut", [10, 2000])
+def test_a_truncated_frame_is_not_delivered(cut):
+    sink = Sink()
+    drain(link := opened(Pipe(10**6, encode(FRAMES[-2:])[:cut]), sink))
+    link.stream.ended = True
+    link.readable()
+    assert (sink.frames, sink.ends, link.closed) == ([], [None], True)
