@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from enum import Enum
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,6 +44,8 @@ _UFUNCS: dict[ReduceOp, np.ufunc] = {
     ReduceOp.BXOR: np.bitwise_xor,
 }
 _BITWISE = (ReduceOp.BAND, ReduceOp.BOR, ReduceOp.BXOR)
+_PADDED = np.finfo(np.longdouble).nmant == 63
+"""On x86 a long double is ten bytes, followed by whatever lay there before."""
 
 
 def resolve(op: Op) -> ReduceOp | Function:
@@ -73,11 +75,16 @@ class Reduction(NamedTuple):
     """What the kernels see. 16-bit floats are handled as their bits."""
     half: Half | None = None
 
-    def kernel(self, *, portable: bool) -> Kernel:
-        """A `portable` kernel gives the same bits in every process, NaN payloads included."""
+    def kernel(self, *, portable: bool, lone: bool = True) -> Kernel:
+        """A `portable` kernel gives the same bits in every process, NaN payloads included.
+
+        `lone` says that it may be given arrays of a single element.
+        """
         ufunc = _UFUNCS[self.op]
         if self.half:
             return self.half.kernel(ufunc, portable)
+        if portable and self.dtype.char in ("fdgFDG" if lone else "gFDG"):
+            return partial(_out_of_place, ufunc)
         if self.op in (ReduceOp.MIN, ReduceOp.MAX):
             return lambda a, b, out: ufunc(a, b, out=out)  # these two refuse a positional `out`
         return ufunc
@@ -87,6 +94,13 @@ class Reduction(NamedTuple):
             self.half.narrow(self.half.widen(values) / np.float32(count), values)
         else:
             np.divide(values, count, out=values)
+
+
+def _out_of_place(ufunc: np.ufunc, a: Array, b: Array, out: Array) -> None:
+    """For one element, or complex ones, numpy picks its loop by which operand `out` is."""
+    out[...] = ufunc(a, b)
+    if out.dtype.char in "gG" and _PADDED:
+        out.view(np.uint8).reshape(-1, np.dtype("g").itemsize)[:, 10:] = 0
 
 
 @cache

@@ -44,7 +44,7 @@ class _Recipe(NamedTuple):
 
 def _recipe(context: Context, request: _Request) -> _Recipe:
     op = reductions.resolve(request.op)
-    if request in context.cache:
+    if isinstance(op, ReduceOp) and request in context.cache:
         cached: _Recipe = context.cache[request]
         return cached
     collective, dtype, shape, _, name, deterministic, in_place, root, rows = request
@@ -59,7 +59,8 @@ def _recipe(context: Context, request: _Request) -> _Recipe:
         algorithm = custom.choose(context, collective, order, name)
     spec = Spec.of(
         collective,
-        arrays.Layout(dtype.newbyteorder("="), shape),
+        # A user's function gets the bytes as they were sent, so there the byte order must agree.
+        arrays.Layout(dtype.newbyteorder("=") if isinstance(op, ReduceOp) else dtype, shape),
         op=op if isinstance(op, ReduceOp) else custom.name_of(op),
         root=root,
         counts=rows and list(rows),
@@ -93,7 +94,7 @@ async def _run(
             chunks = np.split(source, np.cumsum(request.rows[:-1])) if request.rows else [source]
             result = await custom.run(call, algorithm, request.root or 0, op, chunks, model)
             if target is not None and result is not None:
-                target[...] = result
+                target[...] = result.view(target.dtype)
             return
         assert precision
         assert schedule
