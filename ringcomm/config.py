@@ -1,7 +1,6 @@
 """Settings: which backend, how patient, and how the sockets are tuned."""
 
 import difflib
-import math
 import os
 import re
 import ssl
@@ -90,6 +89,8 @@ _VARIABLES: dict[str, Callable[[str], object]] = {
     "token": str,
     "insecure": parse_flag,
     "deterministic": parse_flag,
+    "early_limit": int,
+    "segment_size": int,
 }
 _TCP_PARAMETERS: dict[str, Callable[[str], object]] = {
     "tcp_nodelay": parse_flag,
@@ -194,7 +195,8 @@ class BackendConfig:
         if "backend" in changes:
             changes["backend"] = Backend(changes["backend"])
         if "parameters" in changes:
-            added = {name: str(value) for name, value in dict(changes["parameters"]).items()}
+            pairs = dict(changes["parameters"]).items()
+            added = {name: str(value) for name, value in pairs if value is not None}
             changes["parameters"] = self.parameters | added
         vars(self).update(changes)
         return self
@@ -204,7 +206,7 @@ class BackendConfig:
         self.backend = Backend(self.backend)
         for name in ("timeout", "heartbeat_timeout"):
             seconds = getattr(self, name)
-            if not isinstance(seconds, int | float) or not 0 < seconds <= math.inf:
+            if seconds is True or not (isinstance(seconds, int | float) and seconds > 0):
                 raise ConfigurationError(f"{name} must be a positive number, not {seconds!r}")
         for name in ("deterministic", "insecure"):
             if not isinstance(flag := getattr(self, name), bool):
@@ -252,7 +254,11 @@ class TcpConfig:
     @classmethod
     def from_backend_config(cls, config: BackendConfig) -> Self:
         """Read `tcp_port` and the `tcp_*` parameters."""
-        ours = {name: text for name, text in config.parameters.items() if name.startswith("tcp_")}
+        ours = {
+            name: text
+            for name, text in config.parameters.items()
+            if name.startswith("tcp_") or f"tcp_{name}" in _TCP_PARAMETERS  # a forgotten prefix
+        }
         _refuse_unknown("parameter", ours, _TCP_PARAMETERS)
         settings: dict[str, Any] = {
             name.removeprefix("tcp_"): parse_setting(name, str(text), _TCP_PARAMETERS[name])

@@ -67,6 +67,7 @@ class Store:
 
 def _encode(value: Any) -> int | bytes:
     """The server adds to integers, so it must be able to read those."""
+    value = int(value) if isinstance(value, np.integer) and value.dtype.kind != "m" else value
     if type(value) is int and -(1 << 63) <= value < 1 << 63:
         return value
     data = objects.encode(value)
