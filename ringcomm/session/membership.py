@@ -34,6 +34,7 @@ class Membership:
         self._server: Service | None = None
         self._client: Client | None = None
         self._signpost: Signpost | None = None
+        self._joining: asyncio.Task[None] | None = None
         self._name = ""
         self._badge: str | None = None
 
@@ -41,6 +42,13 @@ class Membership:
     def client(self) -> Client:
         assert self._client
         return self._client
+
+    async def join_unless_left(self, ticket: Ticket) -> None:
+        """Only `leave` cancels the joining, once, so that it always gets to clean up."""
+        self._joining = task = asyncio.create_task(self.join(ticket))
+        await asyncio.wait([task])
+        if not task.cancelled():
+            task.result()
 
     async def join(self, ticket: Ticket) -> None:
         loop = asyncio.get_running_loop()
@@ -130,6 +138,10 @@ class Membership:
 
     async def leave(self, error: BaseException | None) -> None:
         """Safe at any point of joining. With an `error`, the others are told of it, and quickly."""
+        if self._joining:
+            await asyncio.sleep(0)  # lets it take its first step
+            self._joining.cancel()
+            await asyncio.gather(self._joining, return_exceptions=True)
         timeout = _HASTY_EXIT if error else min(self.config.timeout, 1e9)
         async with contextlib.AsyncExitStack() as stack:
             if self._server:

@@ -196,8 +196,13 @@ class Switchboard:
             await channel.send({"answered": False})
             return False
         self._linked.add(rank)
-        await channel.send({"answered": True})
-        return await self._attach(rank, channel)
+        try:
+            await channel.send({"answered": True})
+            return await self._attach(rank, channel)
+        except OSError:
+            if first:  # it will try again over TCP
+                self._linked.discard(rank)
+            raise
 
     async def _attach(self, rank: int, channel: Channel) -> bool:
         sock, size = channel.sock, self._config.buffer_size
