@@ -11,8 +11,10 @@ from ringcomm.arrays import Array
 from ringcomm.engine import kinds, schedule
 from ringcomm.engine.call import Call, Spec, digest
 from ringcomm.engine.faults import Fault, closed
+from ringcomm.engine.goal import Goal
 from ringcomm.engine.mailbox import Mailbox
 from ringcomm.engine.transfer import Transfer
+from ringcomm.errors import ProtocolError
 from ringcomm.reductions import Reduction
 from ringcomm.transport.frames import Frame
 
@@ -49,8 +51,10 @@ class Context:
         """What answers each number of request: under the lock, on whichever thread drives."""
         self.cache: dict[Hashable, Any] = {}
         self.deterministic = engine.settings.deterministic
-        self.sending: set[Transfer] = set()
+        self.sending: set[Goal] = set()
         """The messages that `close` waits for."""
+        self.at_end: list[Callable[[], None]] = []
+        """Called under the lock once the group has failed or been closed."""
         self.count = 0
         """The collectives without a key that this rank has started."""
         self._ranks: dict[int, int] = {}
@@ -153,6 +157,8 @@ class Context:
         elif call and frame.fingerprint == call.spec.fingerprint:
             call.arrived(peer, frame, placed)
         elif call or frame.call <= self.count or (frame.call >= _KEYED and self.find(frame.call)):
+            if peer not in self:
+                raise ProtocolError("a frame is for a group that its sender is not in")
             # A call that has ended has had all the frames that its twins would send.
             peer.consumed(frame)
             self._halt(frame.call, peer.rank)
@@ -224,3 +230,5 @@ class Context:
         self.cache.clear()
         for peer in self.peers:
             peer.withdraw_offers(self.id)
+        while self.at_end:
+            self.at_end.pop()()

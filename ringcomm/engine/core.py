@@ -5,7 +5,6 @@ import logging
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
-from time import monotonic
 from typing import Protocol
 
 import msgpack
@@ -23,7 +22,7 @@ from ringcomm.engine.transfer import Transfer
 from ringcomm.errors import ProtocolError
 from ringcomm.transport.frames import Frame
 from ringcomm.transport.link import Link
-from ringcomm.transport.poller import Bell, Poller
+from ringcomm.transport.poller import Poller
 
 log = logging.getLogger("ringcomm")
 _DEFERRED_SECONDS = 0.0005
@@ -58,12 +57,21 @@ class Observer(Protocol):
         """A frame from `sender` does not fit this rank's call: soon fail the context."""
 
 
+class Tap(Protocol):
+    """Sees the calls that users make, under the engine's lock."""
+
+    def began(self, call: Call) -> None: ...
+    def ended(self, call: Call, error: BaseException | None) -> None: ...
+
+
 class Engine:
     """Methods need `lock` held, except `turn`."""
 
     def __init__(self, rank: int, settings: Settings, poller: Poller, observer: Observer) -> None:
         self.rank, self.settings, self.poller, self.observer = rank, settings, poller, observer
         self.lock = threading.Lock()
+        self.clock = poller.clock
+        self.tap: Tap | None = None
         self.peers: dict[int, Peer] = {}
         self.contexts: dict[int, Context] = {}
         self.losses: dict[int, Fault] = {}
@@ -71,7 +79,7 @@ class Engine:
         self.closed = False
         self.progress = Progress(self)
         self._news: list[tuple[Context | None, Fault]] = []
-        self._deferred = _Deferred()
+        self._deferred = _Deferred(poller)
         poller.add(self._deferred)
         # Overflow gives inf, as on a GPU, whatever `np.seterr` says on the thread that drives.
         arithmetic = contextvars.Context()
@@ -182,8 +190,9 @@ class Engine:
         return self.leaving
 
     def _check_left(self) -> None:
-        if self.leaving and not any(peer.links or peer.dialling for peer in self.peers.values()):
-            self.leaving.finish()
+        leaving, peers = self.leaving, self.peers.values()
+        if leaving and not (leaving.done or any(peer.links or peer.dialling for peer in peers)):
+            leaving.finish()
 
     def close(self, fault: Fault) -> None:
         """Drop everything at once. Calls raise `fault`, unless their group had failed already."""
@@ -204,20 +213,27 @@ class Engine:
         self.poller.close()
 
 
-class _Deferred(Bell):
+class _Deferred:
     """Work that is ready, posing as a ready socket so that every kind of waiter wakes for it."""
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, poller: Poller) -> None:
+        self._alarm, self._clock = poller.new_alarm(), poller.clock
+        self.ring, self.close = self._alarm.ring, self._alarm.close
         self.transfers: dict[Transfer, None] = {}
 
+    def fileno(self) -> int:
+        return self._alarm.fileno()
+
+    def writable(self) -> None:
+        """It is never polled for writing."""
+
     def readable(self) -> None:
-        transfers, stop = self.transfers, monotonic() + _DEFERRED_SECONDS
+        transfers, stop = self.transfers, self._clock() + _DEFERRED_SECONDS
         batch, self.transfers = iter(transfers), {}
         for transfer in batch:
             transfer.fill()
-            if monotonic() > stop:
+            if self._clock() > stop:
                 self.transfers = dict.fromkeys(batch) | self.transfers
                 break
         if not self.transfers:
-            super().readable()
+            self._alarm.readable()

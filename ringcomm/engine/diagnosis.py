@@ -6,7 +6,6 @@ The rank that a call waits for is usually only waiting too. So a stalled rank ha
 
 from collections import Counter
 from collections.abc import Callable, Mapping
-from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from ringcomm.engine.faults import Fault
@@ -34,7 +33,7 @@ def report(engine: "Engine", context_id: int | None, call_id: int) -> dict[str, 
     if oldest:
         peers = oldest.context.peers
         answer["doing"] = oldest.describe()
-        answer["seconds"] = monotonic() - oldest.started
+        answer["seconds"] = engine.clock() - oldest.started
         answer["collective"] = oldest.partner is None
         answer["awaits"] = [peers[rank].rank for rank in oldest.awaited()]
         if oldest.partner is None and oldest.key is None:

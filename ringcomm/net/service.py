@@ -54,14 +54,14 @@ class Tasks:
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
-        self._running: set[asyncio.Task[Any]] = set()
+        self._running: dict[asyncio.Task[Any], None] = {}  # ordered, so that simulations replay
         self._closed = False
 
     def start(self, function: Callable[..., Coroutine[Any, Any, Any]], *args: Any) -> None:
         if not self._closed:
             task = self._loop.create_task(function(*args))
-            self._running.add(task)
-            task.add_done_callback(self._running.discard)
+            self._running[task] = None
+            task.add_done_callback(self._running.pop)
 
     def start_threadsafe(
         self, function: Callable[..., Coroutine[Any, Any, Any]], *args: Any

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import itertools
 import logging
-from time import monotonic
 
 from ringcomm.engine import diagnosis, kinds
 from ringcomm.engine.call import Call
@@ -48,7 +47,7 @@ class Monitor:
 
     def _due(self) -> list[Call]:
         """The stalled calls that it is time to ask about."""
-        now = monotonic()
+        now = self._engine.clock()
         stalled = [
             call
             for context in self._engine.contexts.values()
@@ -71,7 +70,7 @@ class Monitor:
         self._asked.clear()
 
     async def _look_into(self, call: Call) -> None:
-        context, age = call.context, monotonic() - call.started
+        context, age = call.context, self._engine.clock() - call.started
         if call.partner is None:
             reports = await self._survey(context, call.id)
         elif self.someone_regroups or context.id or self._should_warn(call, age):
@@ -138,8 +137,8 @@ class Monitor:
         return {}
 
     def _listen_for_peers(self, seconds: float) -> None:
-        """With no server to take heartbeats, ranks that have links check on each other."""
-        for peer in [peer for peer in self._engine.peers.values() if peer.links]:
+        """With no server to take heartbeats, ranks check on the peers they deal with."""
+        for peer in [peer for peer in self._engine.peers.values() if peer.links or peer.dialling]:
             heard, silence = self._silences.get(peer.rank, (-1, 0.0))
             silence = silence + seconds if heard == peer.frames_heard else 0.0
             self._silences[peer.rank] = peer.frames_heard, silence

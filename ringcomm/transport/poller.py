@@ -6,6 +6,7 @@ import selectors
 import socket
 from collections.abc import Callable
 from functools import partial
+from time import monotonic
 from typing import Protocol
 
 from ringcomm import system
@@ -17,7 +18,19 @@ class Source(Protocol):
     def writable(self) -> None: ...
 
 
+class Alarm(Source, Protocol):
+    """A source that is readable from `ring` until `readable` is called."""
+
+    def ring(self) -> None: ...
+    def close(self) -> None: ...
+
+
 class Poller(Protocol):
+    """All that an engine knows of the system under it, so that a simulation can stand in."""
+
+    clock: Callable[[], float]
+
+    def new_alarm(self) -> Alarm: ...
     def add(self, source: Source) -> None: ...
     def remove(self, source: Source) -> None: ...
     def want_write(self, source: Source, wanted: bool) -> None: ...
@@ -68,7 +81,14 @@ class Bell:
         self._out.close()
 
 
-class _Epoll:
+class _Real:
+    clock: Callable[[], float] = monotonic
+
+    def new_alarm(self) -> Alarm:
+        return Bell()
+
+
+class _Epoll(_Real):
     """Linux. `selectors` would add a fifth to the time of a small collective."""
 
     def __init__(self) -> None:
@@ -108,7 +128,7 @@ class _Epoll:
         self._epoll.close()
 
 
-class _Select:
+class _Select(_Real):
     """Any system. A sleeper waits on the sources of that moment, so changes must wake it."""
 
     def __init__(self) -> None:

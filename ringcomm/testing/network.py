@@ -1,0 +1,135 @@
+"""The simulated network: one-way pipes between nodes, through one card a host.
+
+A packet queues for its sender's card, flies for the latency plus a seeded jitter, and queues for
+its receiver's card. Nothing is lost between living nodes: as with TCP, what cannot pass is held.
+"""
+
+import asyncio
+import hashlib
+import random
+import struct
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+_RECORD = struct.Struct("<dqqq")
+
+
+@dataclass(eq=False)
+class Host:
+    name: str
+    bandwidth: float
+    sends_until: float = 0.0
+    receives_until: float = 0.0
+
+
+@dataclass(eq=False)
+class Node:
+    """A process."""
+
+    number: int
+    host: Host
+    dead: bool = False
+    bytes_sent: int = 0
+    pipes: "dict[Pipe, None]" = field(default_factory=dict)
+    """The open ones that lead from it."""
+
+    def kill(self) -> None:
+        """As the kernel does: what was written is still delivered, then the connections end."""
+        for pipe in list(self.pipes):
+            pipe.close()
+        self.dead = True
+
+
+Obstacle = Callable[["Pipe"], bool]
+
+
+class Network:
+    def __init__(self, chance: random.Random, latency: float, jitter: float) -> None:
+        self.loop = asyncio.get_running_loop()
+        self._chance, self._latency, self._jitter = chance, latency, jitter
+        self._obstacles: list[Obstacle] = []
+        self._held: dict[Pipe, None] = {}
+        self.history = hashlib.blake2b(digest_size=8)
+        """Of the time, ends and size of every delivery."""
+
+    def flight(self) -> float:
+        return self._latency * (1 + self._chance.expovariate(1) * self._jitter)
+
+    def obstruct(self, obstacle: Obstacle, seconds: float | None) -> None:
+        """Hold up the pipes that `obstacle` picks, for a time or for ever."""
+        self._obstacles.append(obstacle)
+        if seconds is not None:
+            self.loop.call_later(seconds, self._clear, obstacle)
+
+    def _clear(self, obstacle: Obstacle) -> None:
+        self._obstacles.remove(obstacle)
+        held, self._held = self._held, {}
+        for pipe in held:
+            pipe.flush()
+
+    def holds(self, pipe: "Pipe") -> bool:
+        if self._obstacles and any(obstacle(pipe) for obstacle in self._obstacles):
+            self._held[pipe] = None
+            return True
+        return False
+
+
+class Pipe:
+    """Hands its packets to `receiver` in order, then `None` if it is closed."""
+
+    receiver: Callable[[Any], None]
+
+    def __init__(self, network: Network, source: Node, target: Node, *, data: bool) -> None:
+        self.source, self.target, self.data = source, target, data
+        self._network = network
+        self._flying: deque[tuple[Any, int]] = deque()
+        self._landing: deque[tuple[Any, int]] = deque()
+        self._landed = 0
+        self._last = 0.0
+        source.pipes[self] = None
+
+    def _duration(self, size: int, host: Host) -> float:
+        return 0.0 if self.source.host is self.target.host else size / host.bandwidth
+
+    def send(self, packet: Any, size: int) -> None:
+        if self.source.dead or self not in self.source.pipes:
+            return
+        loop, host = self._network.loop, self.source.host
+        start = loop.time()
+        if duration := self._duration(size, host):
+            start = max(start, host.sends_until)
+            host.sends_until = start + duration
+        self.source.bytes_sent += size
+        self._flying.append((packet, size))
+        self._last = max(self._last, start + self._network.flight())
+        loop.call_at(self._last, self._reach_card)
+
+    def close(self) -> None:
+        self.send(None, 0)
+        self.source.pipes.pop(self, None)
+
+    def _reach_card(self) -> None:
+        """A packet's first byte is here. Its last comes no faster than the slower card allows."""
+        self._landing.append(self._flying.popleft())
+        loop, host, size = self._network.loop, self.target.host, self._landing[-1][1]
+        end = loop.time()
+        if self.source.host is not host:
+            host.receives_until = max(end, host.receives_until) + self._duration(size, host)
+            end = max(host.receives_until, end + self._duration(size, self.source.host))
+        loop.call_at(end, self._land)
+
+    def _land(self) -> None:
+        self._landed += 1
+        self.flush()
+
+    def flush(self) -> None:
+        network = self._network
+        while self._landed and not network.holds(self):
+            self._landed -= 1
+            packet, size = self._landing.popleft()
+            if not self.target.dead:
+                ends = self.source.number, self.target.number
+                network.history.update(_RECORD.pack(network.loop.time(), *ends, size))
+                self.receiver(packet)

@@ -1,0 +1,210 @@
+"""What stands in for sockets, the poller and the switchboard under a simulated rank's engine."""
+
+import asyncio
+import itertools
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import NoReturn
+
+from ringcomm import limits
+from ringcomm.testing.network import Network, Node, Pipe
+from ringcomm.transport.link import Link
+from ringcomm.transport.poller import Bell, Source
+from ringcomm.transport.switchboard import Subscriber
+
+_SOCKET_BUFFER = 4 * limits.MIB
+_STAGING = 4 * limits.KIB
+
+
+class MemoryPoller:
+    """Nobody has to wait on it: it has the loop run `turn` whenever a source is ready."""
+
+    turn: Callable[[], object]
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self.clock: Callable[[], float] = self._loop.time
+        self._numbers = itertools.count()
+        self._ends: dict[int, _End] = {}
+        self._sources: dict[int, Source] = {}
+        self._writing: set[int] = set()
+        self._stirred: dict[int, None] = {}
+
+    def enrol(self, end: "_End") -> int:
+        self._ends[number := next(self._numbers)] = end
+        return number
+
+    def stir(self, number: int) -> None:
+        """Have a look at a source soon."""
+        if not self._stirred:
+            self._loop.call_soon(lambda: self.turn())
+        self._stirred[number] = None
+
+    def new_alarm(self) -> "_Alarm":
+        return _Alarm(self)
+
+    def add(self, source: Source) -> None:
+        self._sources[source.fileno()] = source
+        self.stir(source.fileno())
+
+    def remove(self, source: Source) -> None:
+        del self._sources[source.fileno()]
+
+    def want_write(self, source: Source, wanted: bool) -> None:
+        (self._writing.add if wanted else self._writing.discard)(source.fileno())
+        self.stir(source.fileno())
+
+    def dispatch(self) -> bool:
+        stirred, self._stirred = self._stirred, {}
+        for number in stirred:
+            if self._can_read(number):
+                self._sources[number].readable()
+            if self._can_write(number):
+                self._sources[number].writable()
+            if self._can_read(number) or self._can_write(number):
+                self.stir(number)
+        return bool(stirred)
+
+    def _can_read(self, number: int) -> bool:
+        return number in self._sources and self._ends[number].has_input()
+
+    def _can_write(self, number: int) -> bool:
+        return number in self._sources and number in self._writing and self._ends[number].room > 0
+
+    def descriptor(self) -> None:
+        return None
+
+    def sleeper(self, bell: Bell) -> NoReturn:
+        raise RuntimeError("a simulated rank cannot block: use the async API")
+
+    def close(self) -> None:
+        self._sources.clear()
+
+
+class _End:
+    """What a descriptor would stand for."""
+
+    room = 0
+
+    def __init__(self, poller: MemoryPoller) -> None:
+        self._poller, self._number = poller, poller.enrol(self)
+        self._input: deque[memoryview] = deque()
+
+    def fileno(self) -> int:
+        return self._number
+
+    def has_input(self) -> bool:
+        return bool(self._input)
+
+    def arrived(self, data: bytes | None) -> None:
+        """An empty piece, which is never taken away, marks the end of a stream."""
+        self._input.append(memoryview(data or b""))
+        self._poller.stir(self._number)
+
+
+class _Alarm(_End):
+    def ring(self) -> None:
+        self.arrived(None)
+
+    def readable(self) -> None:
+        self._input.clear()
+
+    writable = close = readable
+
+
+class _Stream(_End):
+    other: "_Stream"
+    room = _SOCKET_BUFFER
+
+    def __init__(self, poller: MemoryPoller, pipe: Pipe) -> None:
+        super().__init__(poller)
+        self.pipe = pipe
+
+    def sendmsg(self, buffers: Sequence[bytes | memoryview], /) -> int:
+        if not (data := b"".join(buffers)[: self.room]):
+            raise BlockingIOError
+        self.room -= len(data)
+        self.pipe.send(data, len(data))
+        return len(data)
+
+    def recv_into(self, buffer: memoryview, /) -> int:
+        if not self._input:
+            raise BlockingIOError
+        piece = self._input[0]
+        count = min(len(piece), len(buffer))
+        buffer[:count] = piece[:count]
+        if count < len(piece):
+            self._input[0] = piece[count:]
+        elif count:
+            self._input.popleft()
+        self.other.drained(count)
+        return count
+
+    def drained(self, count: int) -> None:
+        if count and not self.room:
+            self._poller.stir(self._number)
+        self.room += count
+
+    def close(self) -> None:
+        self.pipe.close()
+
+
+class MemoryDialler:
+    """One rank's, for one generation. A link takes one round trip to make."""
+
+    def __init__(self, network: Network, node: Node) -> None:
+        self._network, self._node = network, node
+        self.poller = MemoryPoller()
+        self._subscriber: Subscriber | None = None
+        self._unanswered: list[Callable[[], None]] = []
+        self._called: set[MemoryDialler] = set()
+        self._timers: dict[MemoryDialler, asyncio.TimerHandle] = {}
+        self._stopped = False
+
+    def start(self, rank: int, others: Sequence["MemoryDialler"], subscriber: Subscriber) -> None:
+        self._rank, self._others, self._subscriber = rank, others, subscriber
+        while self._unanswered:
+            self._unanswered.pop(0)()
+
+    def dial(self, rank: int) -> None:
+        other, network = self._others[rank], self._network
+        self._timers[other] = network.loop.call_later(limits.HANDSHAKE_SECONDS, self._fail, rank)
+        if self in other._called:
+            return
+        self._called.add(other)
+        mine = _Stream(self.poller, Pipe(network, self._node, other._node, data=True))
+        theirs = _Stream(other.poller, Pipe(network, other._node, self._node, data=True))
+        mine.other, theirs.other = theirs, mine
+        mine.pipe.receiver = lambda _: other._answer(self._rank, theirs)
+        theirs.pipe.receiver = lambda hello: self._attach(rank, mine) if hello else self._fail(rank)
+        mine.pipe.send(True, 0)
+
+    def _answer(self, rank: int, stream: _Stream) -> None:
+        stream.other.pipe.receiver = stream.arrived
+        if self._stopped:
+            stream.close()
+        elif self._subscriber:
+            stream.pipe.send(True, 0)
+            self._attach(rank, stream)
+        else:
+            self._unanswered.append(lambda: self._answer(rank, stream))
+
+    def _attach(self, rank: int, stream: _Stream) -> None:
+        assert self._subscriber
+        stream.other.pipe.receiver = stream.arrived
+        if timer := self._timers.pop(self._others[rank], None):
+            timer.cancel()
+        self._subscriber.attach(rank, Link(stream, _STAGING))
+
+    def _fail(self, rank: int) -> None:
+        if self._subscriber and not self._stopped:
+            self._subscriber.unreachable(rank, f"{self._others[rank]._node.host.name}: no answer")
+
+    async def stop(self) -> None:
+        self._stopped = True
+        while self._unanswered:
+            self._unanswered.pop(0)()
+
+    def close(self) -> None:
+        while self._timers:
+            self._timers.popitem()[1].cancel()
