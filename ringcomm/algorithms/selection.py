@@ -47,7 +47,9 @@ class Fabric(NamedTuple):
 
     @property
     def segment_size(self) -> int:
-        return {Medium.MEMORY: MIB, Medium.LOOPBACK: 512 * KIB}.get(self.medium, 128 * KIB)
+        if self.medium is Medium.LOOPBACK:
+            return 2 * MIB if self.crowded else 512 * KIB
+        return MIB if self.medium is Medium.MEMORY else 128 * KIB
 
     @property
     def window(self) -> int:
@@ -58,38 +60,77 @@ class Fabric(NamedTuple):
 Ladder = Sequence[tuple[float, str]]
 """Algorithms, each with the largest array, in bytes, that it is chosen for."""
 _REST = math.inf
+_FEW = 16
+"""Up to this many ranks, one may talk to all the others directly."""
 
 
 def _crossovers(collective: str, fabric: Fabric) -> Ladder:
-    """As measured by `python -m bench.algorithms`."""
-    size, medium = len(fabric.hosts), fabric.medium
-    local = medium in (Medium.MEMORY, Medium.LOOPBACK)
-    large = "hierarchical" if medium is Medium.CLUSTER else "ring"
+    """As `python -m bench.algorithms` measures them."""
+    size = len(fabric.hosts)
+    if fabric.medium in (Medium.NETWORK, Medium.CLUSTER):
+        return _between_hosts(collective, size, fabric.medium is Medium.CLUSTER)
+    if fabric.crowded and (ladder := _on_a_crowded_host(collective, size)):
+        return ladder
+    return _on_one_host(collective, size)
+
+
+def _on_one_host(collective: str, size: int) -> Ladder:
+    """Bytes are cheap and messages dear, so the algorithms with few rounds last long."""
     match collective:
-        case "all_reduce" if local and fabric.crowded:
-            return (512 * KIB, "tree"), (_REST, "halving_doubling")
-        case "all_reduce" if local:
-            small = 512 * KIB if size == 2 else 64 * KIB
-            return (small, "recursive_doubling"), (2 * MIB, "halving_doubling"), (_REST, "ring")
-        case "all_reduce" if medium is Medium.CLUSTER:
-            return (16 * KIB, "tree"), (_REST, large)
+        case "all_reduce" if size <= 2:
+            return (2 * MIB, "recursive_doubling"), (_REST, "ring")
+        case "all_reduce":
+            return (256 * KIB, "recursive_doubling"), (4 * MIB, "halving_doubling"), (_REST, "ring")
+        case "broadcast" | "reduce":
+            return (4 * MIB, "tree"), (_REST, "ring")
+        case "all_gather":
+            return (4 * MIB, "recursive_doubling"), (_REST, "ring")
+        case "reduce_scatter":
+            return (4 * MIB, "halving_doubling"), (_REST, "pairwise")
+        case "gather" | "scatter":
+            return (64 * KIB if size > _FEW else -1, "tree"), (_REST, "linear")
+        case "all_to_all":
+            return ((_REST, "linear" if size <= _FEW else "pairwise"),)
+        case "scan" | "exscan":
+            return (256 * KIB, "recursive_doubling"), (_REST, "ring")
+        case _:
+            return ((_REST, "dissemination"),)
+
+
+def _on_a_crowded_host(collective: str, size: int) -> Ladder | None:
+    """Ranks take turns on the cores, so the fewest messages in all win."""
+    flat = "linear" if size <= _FEW else "tree"
+    match collective:
+        case "all_reduce":
+            return (256 * KIB, flat), (_REST, "tree")
+        case "reduce":
+            return (32 * KIB, flat), (4 * MIB, "tree"), (_REST, "ring")
+        case "scan" | "exscan":
+            return ((_REST, "ring"),)
+        case "barrier":
+            return ((_REST, flat),)
+    return None
+
+
+def _between_hosts(collective: str, size: int, clustered: bool) -> Ladder:
+    """The link is the limit for all but small arrays."""
+    large = "hierarchical" if clustered else "ring"
+    match collective:
+        case "all_reduce" if clustered:
+            return (4 * KIB, "tree"), (_REST, large)
         case "all_reduce":
             middle = "halving_doubling" if size.bit_count() == 1 else "double_tree"
             return (8 * KIB, "recursive_doubling"), (size * 32 * KIB, middle), (_REST, large)
         case "broadcast" | "reduce":
-            return ((_REST, "tree"),) if local else ((64 * KIB, "tree"), (_REST, large))
-        case "all_gather":
-            return (size * 16 * KIB, "recursive_doubling"), (_REST, large)
-        case "reduce_scatter":
-            return (size * 16 * KIB, "halving_doubling"), (_REST, large)
-        case "gather" | "scatter":
-            return (64 * KIB if size > 16 else 0, "tree"), (_REST, "linear")
+            return (4 * KIB, "tree"), (_REST, large)
+        case "all_gather" | "reduce_scatter":
+            few_rounds = "recursive_doubling" if collective == "all_gather" else "halving_doubling"
+            return (size * (1 if clustered else 16) * KIB, few_rounds), (_REST, large)
         case "all_to_all":
             return (size * 64 * KIB, "linear"), (_REST, "pairwise")
         case "scan" | "exscan":
-            return (0 if fabric.crowded else 64 * KIB, "recursive_doubling"), (_REST, "ring")
-        case _:
-            return ((_REST, "tree" if fabric.crowded else "dissemination"),)
+            return (4 * KIB, "recursive_doubling"), (_REST, "ring")
+    return _on_one_host(collective, size)
 
 
 _IN_ORDER: dict[str, Ladder] = {

@@ -14,6 +14,7 @@ from time import monotonic
 from typing import TYPE_CHECKING
 
 from ringcomm import system
+from ringcomm.algorithms.selection import Fabric
 from ringcomm.engine.goal import Goal
 from ringcomm.transport.poller import Bell
 
@@ -30,6 +31,8 @@ class Progress:
     def __init__(self, engine: "Engine") -> None:
         self._engine = engine
         self._spin = _SPIN if engine.settings.spin else 0.0
+        if Fabric.of(engine.settings.places).crowded:
+            self._spin /= 10  # it is taken from a rank that has work to do
         self._visits = 0
         self._turn_due = 0.0
         self._blocked: set[Goal] = set()
