@@ -141,7 +141,7 @@ class Layout(NamedTuple):
         return self.dtype.itemsize * math.prod(self.shape)
 
     def allocate(self) -> Array:
-        return np.empty(self.shape, self.dtype)
+        return np.ndarray(self.shape, self.dtype)  # `np.empty` would widen strings of length 0
 
     def encode(self) -> bytes:
         return _encode(self)

@@ -24,7 +24,7 @@ from tests.ranks import config
 
 PATIENCE = 40
 """How long a test waits for anything. Longer than the groups' own timeout, so that they speak."""
-HEARTBEAT = 1.5
+HEARTBEAT = 2
 
 
 @dataclass(frozen=True)

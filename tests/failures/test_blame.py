@@ -1,4 +1,4 @@
-"""Every rank names the true cause. Rank 2 is mostly the culprit: in a ring of 5, 0 never meets it."""
+"""Every rank names the true cause. The culprit is mostly rank 2, no neighbour of 0 in a ring."""
 
 import asyncio
 import logging
@@ -284,15 +284,15 @@ def test_only_groups_that_hold_the_lost_rank_fail_and_in_their_own_numbering(mod
 
 def test_a_wait_for_a_key_ends_when_a_rank_is_lost():
     async def body(group, line):
+        reader = asyncio.create_task(failure(group.store.get, "never set"))
+        for _ in range(2):
+            await group.store.add("so the server has the request")
         line.say()
-        if group.rank:
-            line.hear()
-        return await failure(group.store.get, "never set")
+        return await reader
 
     with Job(MODES[0]) as job:
         ranks = job.ranks(2, body)
         hear(ranks)
-        time.sleep(0.3)
         ranks[1].kill()
         assert_blames([ranks[0].hear()], PeerLostError, [1], "never set")
 
