@@ -3,15 +3,17 @@
 import asyncio
 import inspect
 import sys
-from collections.abc import Callable, Coroutine, Generator, Iterable
+from collections.abc import Callable, Coroutine, Generator, Iterable, Mapping
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from ringcomm.backend import Configuration
-from ringcomm.base import GroupBase, present_as_method
+from ringcomm.base import GroupBase, present_as_method, start
 from ringcomm.engine.call import Call
 from ringcomm.engine.waiting import LoopWaiter
 from ringcomm.operations import messages, moving, reducing, subgroups, uneven
+from ringcomm.operations.windows import Accumulate, WindowState
 from ringcomm.store import Store
+from ringcomm.window import Window
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -25,9 +27,13 @@ def _method(
     def method(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, T]:
         frame = sys._getframe(1)
         call = Call(self._context or self._open, self._waiter, (frame.f_code, frame.f_lasti))
-        return operation(call, *args, **kwargs)
+        return start(operation, call, args, kwargs)
 
     present_as_method(method, operation)
+    return _as_coroutine_function(method)
+
+
+def _as_coroutine_function(method: Callable[P, T]) -> Callable[P, T]:
     if sys.version_info >= (3, 12):
         return inspect.markcoroutinefunction(method)
     # In 3.11 the flag is all that `inspect` reads, and the interpreter does not.
@@ -76,30 +82,53 @@ class ProcessGroup(GroupBase):
         """The job's key-value store."""
         return Store(self._backend, self._waiter)
 
-    async def new_group(
+    @_as_coroutine_function
+    def new_group(
         self,
         ranks: Iterable[int],
         *,
         algorithm: str | None = None,
         key: str | None = None,
         timeout: float | None = None,
-    ) -> Self | None:
+    ) -> Coroutine[Any, Any, Self | None]:
         """A subgroup of `ranks`, in that order. All ranks call this; those left out get `None`."""
-        return self._child(await subgroups.new_group(self._call(), ranks, algorithm, key, timeout))
+        return self._subgroup(subgroups.new_group, self._call(), ranks, algorithm, key, timeout)
 
-    async def split(
+    @_as_coroutine_function
+    def split(
         self,
         color: Any,
         key: int | None = None,
         *,
         algorithm: str | None = None,
         timeout: float | None = None,
-    ) -> Self | None:
+    ) -> Coroutine[Any, Any, Self | None]:
         """The subgroup of the ranks that give the same `color`, in the order of their `key`s."""
-        return self._child(await subgroups.split(self._call(), color, key, algorithm, timeout))
+        return self._subgroup(subgroups.split, self._call(), color, key, algorithm, timeout)
+
+    async def _subgroup(self, operation: Callable[..., Any], *args: Any) -> Self | None:
+        return self._child(await operation(*args))
+
+    async def window(
+        self,
+        shards: Mapping[str, Any],
+        accumulate: Accumulate = "deferred",
+        *,
+        key: str | None = None,
+        timeout: float | None = None,
+    ) -> Window:
+        """One-sided access to arrays of which `shards` holds this rank's 1-D pieces. Collective.
+
+        `"deferred"` sums locally and reduces as an epoch ends; `"eager"` sends each sum at once.
+        """
+        call = self._call()
+        return Window(await WindowState(call, shards, accumulate).create(call, key, timeout))
 
     async def commit(self, *, key: str | None = None, timeout: float | None = None) -> None:
-        """Return on every survivor or raise on every survivor, so that all apply a step or none."""
+        """Return on every survivor or raise on every survivor, so that all apply a step or none.
+
+        If this is cancelled too late to stop the others from returning, the rank leaves the job.
+        """
         await self._commit(self._call(), key, timeout)
 
     async def regroup(self, min_size: int = 1, *, timeout: float | None = None) -> Self:

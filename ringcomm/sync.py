@@ -6,15 +6,17 @@ is running, as in Jupyter.
 
 import functools
 import sys
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Callable, Coroutine, Iterable, Mapping
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from ringcomm import store
 from ringcomm.backend import Configuration
-from ringcomm.base import GroupBase, present_as_method
+from ringcomm.base import GroupBase, present_as_method, start
 from ringcomm.engine.call import Call
 from ringcomm.engine.waiting import ThreadWaiter, complete
 from ringcomm.operations import messages, moving, reducing, subgroups, uneven
+from ringcomm.operations.windows import Accumulate, WindowState
+from ringcomm.window import BlockingWindow
 
 __all__ = ["ProcessGroup", "connect"]
 
@@ -28,7 +30,7 @@ def _method(
     def method(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> T:
         frame = sys._getframe(1)
         call = Call(self._context or self._open, self._waiter, (frame.f_code, frame.f_lasti))
-        return complete(operation(call, *args, **kwargs))
+        return complete(start(operation, call, args, kwargs))
 
     present_as_method(method, operation)
     return method
@@ -114,6 +116,18 @@ class ProcessGroup(GroupBase):
         timeout: float | None = None,
     ) -> Self | None:
         return self._child(complete(subgroups.split(self._call(), color, key, algorithm, timeout)))
+
+    def window(
+        self,
+        shards: Mapping[str, Any],
+        accumulate: Accumulate = "deferred",
+        *,
+        key: str | None = None,
+        timeout: float | None = None,
+    ) -> BlockingWindow:
+        call = self._call()
+        state = WindowState(call, shards, accumulate)
+        return BlockingWindow(complete(state.create(call, key, timeout)))
 
     def commit(self, *, key: str | None = None, timeout: float | None = None) -> None:
         complete(self._commit(self._call(), key, timeout))

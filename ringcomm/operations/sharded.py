@@ -1,0 +1,92 @@
+"""One of a window's arrays: how it is cut over the ranks, and this rank's memory for it."""
+
+import threading
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+from typing import Any
+
+import numpy as np
+
+from ringcomm import arrays, limits, reductions
+from ringcomm.arrays import Array
+from ringcomm.engine.core import Engine
+from ringcomm.engine.onesided import Exposed
+from ringcomm.operations.numeric import numbers
+from ringcomm.reductions import ReduceOp
+
+_ADDED_AT_ONCE = limits.MIB
+
+
+class Sharded:
+    """Rows here are flat, contiguous and of `reduction.dtype`, whatever the user's arrays are."""
+
+    counts: list[int]
+    length: int
+    slices: list[slice]
+
+    def __init__(self, name: str, index: int, shard: Any) -> None:
+        view = arrays.view(shard)
+        if view.ndim != 1:
+            raise ValueError(f"the shard {name!r} must be 1-D, but has shape {view.shape}")
+        self.name, self.index, self.model = name, index, shard
+        self.dtype = view.dtype.newbyteorder("=")
+        self.reduction = reductions.reduction(ReduceOp.SUM, self.dtype)
+        self._kernel = self.reduction.kernel(portable=False)
+        self.total = np.zeros(len(view), self.reduction.dtype)
+        self.contributions = 0
+        self._deferred: Array | None = None
+        self._deferring = threading.Lock()
+
+    def cut(self, counts: Sequence[int]) -> None:
+        self.counts, self.length = list(counts), sum(counts)
+        self.slices = [slice(*ends) for ends in pairwise(accumulate(counts, initial=0))]
+
+    def check(self, what: str, x: Any, length: int, *, writable: bool = False) -> Array:
+        view = arrays.view(x, writable=writable)
+        given, own = map(arrays.dtype_name, (view.dtype.newbyteorder("="), self.dtype))
+        if given != own:
+            raise TypeError(f"{what} must be {own} for {self.name!r}, not {given}")
+        if view.shape != (length,):
+            raise ValueError(
+                f"{what} must have length {length} for {self.name!r}, not shape {view.shape}"
+            )
+        return view
+
+    def row(self, what: str, x: Any, length: int) -> Array:
+        return numbers(self.check(what, x, length), self.reduction.dtype)
+
+    def present(self, row: Array) -> Any:
+        """`row` as the kind of array that the shard is."""
+        return arrays.like(self.model, row.view(self.dtype))
+
+    def publish(self, shard: Array) -> Exposed:
+        self.shard, self.contributions = shard, 0
+        self.total[:] = 0
+        return Exposed(arrays.raw(shard), self.total, self.reduction)
+
+    def add_own(self, engine: Engine, row: Array) -> None:
+        """The engine adds to `total` too, so this takes its lock, a piece at a time."""
+        step = _ADDED_AT_ONCE // row.itemsize
+        for start in range(0, len(row), step):
+            total = self.total[start : start + step]
+            with engine.lock:
+                engine.quietly(self._kernel, total, row[start : start + step], total)
+
+    def defer(self, row: Array) -> None:
+        with self._deferring, np.errstate(all="ignore"):
+            if self.contributions:
+                self._kernel(self._buffer(), row, self._buffer())
+            else:
+                self._buffer()[:] = row
+            self.contributions += 1
+
+    def deferred(self) -> Array:
+        """The sum of this rank's contributions in this epoch."""
+        if not self.contributions:
+            self._buffer()[:] = 0
+        return self._buffer()
+
+    def _buffer(self) -> Array:
+        if self._deferred is None:
+            self._deferred = np.empty(self.length, self.reduction.dtype)
+        return self._deferred
