@@ -1,0 +1,86 @@
+"""From one block of records to its tokens."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ringcomm.arrays import Array
+from ringcomm.data.format import DataError
+from ringcomm.data.sources import Block, Source
+from ringcomm.data.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Recipe:
+    tokenizer: Path
+    keys: Sequence[str] = ("text",)
+    append_eod: bool = False
+    eod_token: str | None = None
+    max_sequence_length: int | None = None
+
+
+@dataclass
+class Piece:
+    """What one key of one block adds to a dataset."""
+
+    tokens: Array
+    lengths: list[int]
+    sequences_per_document: list[int]
+
+
+class Encoder:
+    def __init__(self, recipe: Recipe) -> None:
+        self._recipe = recipe
+        self._tokenizer = Tokenizer(recipe.tokenizer)
+        self.dtype = self._tokenizer.dtype
+        ends = recipe.append_eod or recipe.eod_token is not None
+        self._eod = self._tokenizer.end_of_document(recipe.eod_token) if ends else None
+
+    def encode(self, source: Source, block: Block) -> list[Piece]:
+        """A piece for each key."""
+        columns: dict[str, list[list[Array]]] = {key: [] for key in self._recipe.keys}
+        for position, record in enumerate(block.records):
+            try:
+                if (document := source.parse(record)) is not None:
+                    for key, documents in columns.items():
+                        documents.append(self._sequences(document, key))
+            except ValueError as error:
+                raise DataError(f"{source.locate(block, position)}: {error}") from None
+        return [self._join(documents) for documents in columns.values()]
+
+    def _sequences(self, document: dict[str, Any], key: str) -> list[Array]:
+        if key not in document:
+            raise ValueError(f"there is no key {key!r}, only {list(document)[:10]}")
+        value, sequences = document[key], []
+        for text in value if isinstance(value, list) else (value,):
+            if not isinstance(text, str):
+                found = "null" if text is None else type(text).__name__
+                raise ValueError(
+                    f"{key!r} must be a string or a list of strings, but holds {found}"
+                )
+            if text and len(tokens := self._encode(text)):
+                sequences.append(tokens[: self._recipe.max_sequence_length])
+        return sequences
+
+    def _encode(self, text: str) -> Array:
+        try:
+            return self._tokenizer.encode(text)
+        except Exception as error:
+            text.encode()  # half a surrogate pair is the usual cause, and this says it better
+            raise ValueError(f"the tokenizer failed: {error}") from None
+
+    def _join(self, documents: list[list[Array]]) -> Piece:
+        eod = np.array([] if self._eod is None else [self._eod], np.int64)
+        parts = [eod[:0]]
+        lengths: list[int] = []
+        for sequences in filter(None, documents):
+            parts += (*sequences, eod)
+            lengths += map(len, sequences)
+            lengths[-1] += len(eod)
+        tokens = np.concatenate(parts)
+        if len(tokens) and tokens.max() > np.iinfo(self.dtype).max:
+            raise DataError(f"the tokenizer gave the token {tokens.max()}, beyond its vocabulary")
+        return Piece(tokens.astype(self.dtype), lengths, list(map(len, documents)))
