@@ -6,7 +6,6 @@ import inspect
 import sys
 from collections import Counter
 from collections.abc import Callable, Coroutine, Iterable
-from time import monotonic
 from typing import Any, Self, TypeVar, cast
 
 from ringcomm.algorithms.registry import ALGORITHMS, Order
@@ -41,7 +40,7 @@ def start(
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
 ) -> Coroutine[Any, Any, T]:
-    """`operation(call, ...)`. Its arguments are searched for GPU tensors only if there can be any."""
+    """`operation(call, ...)`. It is searched for GPU tensors only if there can be any."""
     if getattr(sys.modules.get("torch.cuda"), "_initialized", False):
         from ringcomm.gpu import routing
 
@@ -218,6 +217,14 @@ class GroupBase:
         bridge = self._generation.bridges.get(self._open.id)
         return bridge.route if bridge else None
 
+    def stats(self, *, reset: bool = False) -> dict[str, Any]:
+        """This rank's calls, bytes and waiting in this group: plain data, by operation and by peer.
+
+        `"operations"` maps names to `calls`, `seconds`, `bytes_sent`, `bytes_received` and `peers`.
+        `"peers"` maps ranks to `bytes_sent`, `bytes_received` and `seconds_waited`.
+        """
+        return self._open.stats(reset)
+
     def algorithm_for(self, collective: str, nbytes: int = 0) -> str:
         """The algorithm that is chosen for a `collective` whose whole array takes `nbytes`."""
         if collective not in ALGORITHMS:
@@ -300,11 +307,12 @@ class GroupBase:
         seconds = self.config.timeout if timeout is None else check_timeout(timeout)
         if self._open.id != ROOT:
             raise ValueError("only the whole job regroups: call this on the group that connected")
-        if self._generation is not backend._generation or self._generation.regrouping:
+        regrouping = self._generation.regrouping is not None
+        if regrouping or self._generation is not backend._generation:
             raise NotInitializedError(
                 "the group has regrouped: use the one that `regroup` returned"
             )
-        self._generation.regrouping = monotonic()
+        self._generation.regrouping = self._open.engine.clock()
         try:
             await self._waiter.result(backend._submit(backend._member.regroup(min_size, seconds)))
         except RendezvousError:

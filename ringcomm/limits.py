@@ -20,4 +20,6 @@ LOCAL_RANKS = 1024
 """Processes that one `ringcomm run` or `spawn` starts."""
 PENDING_CONNECTIONS = 1024
 """Connections to one listener that have not finished their handshake."""
+TRACED_CALLS = 250_000
+"""For each rank and generation. The launcher holds all of a trace in memory."""
 HANDSHAKE_SECONDS = 10.0

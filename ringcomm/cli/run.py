@@ -2,6 +2,7 @@
 
 import os
 import sys
+from pathlib import Path
 
 import click
 
@@ -73,6 +74,12 @@ def _spellings(name: str) -> tuple[str, str]:
     type=click.IntRange(1, 65535),
     help="MASTER_PORT. By default a free port, or 29500 with several nodes.",
 )
+@click.option(
+    "--trace",
+    type=click.Path(dir_okay=False, writable=True, path_type=Path),
+    metavar="FILE",
+    help="Write a Chrome/Perfetto trace of every rank's calls.",
+)
 @click.option("--standalone", is_flag=True, hidden=True, expose_value=False)
 @click.argument("script")
 @click.argument("args", nargs=-1, type=click.UNPROCESSED)
@@ -88,6 +95,7 @@ def command(
     node_rank: int | None,
     master_addr: str | None,
     master_port: int | None,
+    trace: Path | None,
     script: str,
     args: tuple[str, ...],
 ) -> None:
@@ -107,7 +115,7 @@ def command(
         raise click.UsageError(f"--min-ranks is more than the job's {layout.world_size} ranks")
     program = [*_interpreter(script, module, no_python), script, *args]
     os.environ.update({key: value for key, value in env.items() if key.startswith("RINGCOMM_")})
-    job = Job(program, layout, env, min_ranks or layout.world_size, max_restarts, prefix)
+    job = Job(program, layout, env, min_ranks or layout.world_size, max_restarts, prefix, trace)
     sys.exit(job.run())
 
 

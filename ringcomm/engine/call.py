@@ -10,6 +10,7 @@ from ringcomm.arrays import Array
 from ringcomm.engine import kinds
 from ringcomm.engine.faults import Fault, describe_exception
 from ringcomm.engine.goal import Goal
+from ringcomm.engine.ledger import Tally
 from ringcomm.engine.schedule import Move, Schedule
 from ringcomm.engine.sprint import sprint
 from ringcomm.engine.transfer import Lane, Transfer
@@ -62,6 +63,7 @@ class Call:
         *("context", "engine", "site", "waiter"),
         *("goals", "id", "key", "partner", "spec", "started", "timeout"),
         *("early", "phases", "posted"),
+        *("heard", "tally"),
     )
 
     id: int
@@ -73,6 +75,9 @@ class Call:
     timeout: float
     early: dict[tuple[int, int], Frame] | None
     """Messages that came before their receive was posted, by sender and step."""
+    tally: Tally
+    heard: float
+    """When it last stopped waiting for some peer."""
 
     def __init__(self, context: "Context", waiter: "Waiter | None", site: Site | None) -> None:
         """A call with no `waiter` is the engine's own, and ends with its one transfer."""
@@ -112,6 +117,8 @@ class Call:
             if error is not None and self.partner is None:
                 self._abort(error)
             self.context.release(self)
+            self.tally.calls += 1
+            self.tally.seconds += self.engine.clock() - self.started
             if self.engine.tap:
                 self.engine.tap.ended(self, error)
 
@@ -210,8 +217,16 @@ class Call:
             lane, move, size = self.posted.pop(key)
             if not placed:
                 lane.absorb(move, size, frame.payload)
+            self.tally.received[peer.rank] += len(frame.payload)
+            self.waited_for(peer)
             peer.consumed(frame)
             lane.step_done()
+
+    def waited_for(self, peer: "Peer") -> None:
+        """Charge `peer` with the time since the last such charge. Needs the lock."""
+        if self.waiter:
+            since, self.heard = self.heard, self.engine.clock()
+            self.tally.waited[peer.rank] += self.heard - since
 
     def desertion(self, peer: "Peer") -> Fault:
         rank = self.context.rank_of(peer)

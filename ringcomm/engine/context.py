@@ -12,6 +12,7 @@ from ringcomm.engine import kinds, schedule
 from ringcomm.engine.call import Call, Spec, digest
 from ringcomm.engine.faults import Fault, closed
 from ringcomm.engine.goal import Goal
+from ringcomm.engine.ledger import Ledger
 from ringcomm.engine.mailbox import Mailbox
 from ringcomm.engine.transfer import Transfer
 from ringcomm.errors import ProtocolError
@@ -47,6 +48,7 @@ class Context:
         self.halted = False
         """Calls are known to disagree. Nothing may complete while the details are gathered."""
         self.mailbox = Mailbox(self)
+        self.ledger = Ledger()
         self.handlers: dict[int, Callable[[Peer, Frame], None]] = {}
         """What answers each number of request: under the lock, on whichever thread drives."""
         self.cache: dict[Hashable, Any] = {}
@@ -84,6 +86,10 @@ class Context:
         member = self.peers[rank].rank
         return f"rank {rank}" if member == rank else f"rank {rank} (rank {member} of the job)"
 
+    def stats(self, reset: bool) -> dict[str, Any]:
+        with self.engine.lock:
+            return self.ledger.read(self._ranks, reset)
+
     def remember(self, key: Hashable, value: Any) -> Any:
         if len(self.cache) >= _CACHED:
             self.cache.clear()
@@ -108,7 +114,7 @@ class Context:
     def admit(self, call: Call, id: int) -> None:
         if self.fault:
             raise self.fault.error()
-        call.id = id
+        call.id, call.tally, call.heard = id, self.ledger[call.spec.text], call.started
         if self.engine.tap and call.waiter:
             self.engine.tap.began(call)
         self.calls[id] = call
@@ -131,11 +137,19 @@ class Context:
         return self.calls.get(id) or next(ended, None)
 
     def stream(
-        self, id: int, rank: int, array: Array, *, send: bool, reduction: Reduction | None = None
+        self,
+        id: int,
+        rank: int,
+        array: Array,
+        *,
+        send: bool,
+        reduction: Reduction | None = None,
+        part_of: str = "send",
     ) -> Transfer:
         """Start one side of a transfer to or from one rank, which goes on whoever waits for it.
 
         `array` is bytes; or, where both sides give a `reduction`, elements that are reduced into.
+        Its bytes are counted for the operation `part_of`.
         """
         key = "stream", rank, send, len(array), reduction
         if key not in self.cache:
@@ -146,6 +160,7 @@ class Context:
             self.remember(key, schedule.build(self, plan, places, reduction=reduction))
         spec = Spec(f"a message {'to' if send else 'from'} it")
         call = Call(self, None, None).begin_outside_order(spec, rank, math.inf, id)
+        call.tally = self.ledger[part_of]
         return call.start(Transfer(call, 0, self.cache[key], (array,)))
 
     # Frames

@@ -20,6 +20,8 @@ from ringcomm.errors import ProtocolError
 from ringcomm.reductions import Reduction
 from ringcomm.transport.frames import Frame
 
+_NAMES = "window.gather", "window.scatter_accumulate"
+
 
 class Exposed(NamedTuple):
     source: Array
@@ -51,9 +53,10 @@ class Traffic:
         request = Frame(kinds.REQUEST, context.id, stream, self._number, index << 1 | push)
         context.peers[owner].send(request)
         reduction = self._exposed[index].reduction if push else None
-        return self._track(
-            owner, context.stream(stream, owner, array, send=push, reduction=reduction)
+        transfer = context.stream(
+            stream, owner, array, send=push, reduction=reduction, part_of=_NAMES[push]
         )
+        return self._track(owner, transfer)
 
     def _answer(self, peer: Peer, request: Frame) -> None:
         context, (index, push) = self._context, divmod(request.fingerprint, 2)
@@ -61,10 +64,12 @@ class Traffic:
             raise ProtocolError("a request does not fit its window")
         rank, (source, total, reduction) = context.rank_of(peer), self._exposed[index]
         if push:
-            transfer = context.stream(request.call, rank, total, send=False, reduction=reduction)
+            transfer = context.stream(
+                request.call, rank, total, send=False, reduction=reduction, part_of=_NAMES[push]
+            )
             self.pushes_received += 1
         else:
-            transfer = context.stream(request.call, rank, source, send=True)
+            transfer = context.stream(request.call, rank, source, send=True, part_of=_NAMES[push])
         self._track(rank, transfer)
 
     def _track(self, rank: int, transfer: Transfer) -> Transfer:

@@ -32,7 +32,7 @@ class Peer:
         self.leaving = False
         """It has said goodbye, though some of its links may still have frames to read."""
         self.gone = False
-        self.frames_heard = self.bytes_sent = self.bytes_received = 0
+        self.frames_heard = 0
         self._backlog: list[Frame] = []
         self._offered: dict[tuple[int, int, int], tuple[Frame, int]] = {}
         self._credit = engine.settings.early_limit
@@ -69,10 +69,8 @@ class Peer:
     def send(self, frame: Frame, stripe: int = 0) -> bool:
         """Send outside flow control. Frames of one stripe keep their order."""
         if links := self.links:
-            self.bytes_sent += len(frame.payload)
             return links[stripe % len(links)].send(frame)
         if not self.gone:
-            self.bytes_sent += len(frame.payload)
             self._backlog.append(frame)
             self.dial()
         return False
@@ -109,7 +107,6 @@ class Peer:
     def took(self, length: int) -> None:
         """As `deliver` and `consumed`, for a message that a sprint took from the link."""
         self.frames_heard += 1
-        self.bytes_received += length
         self._owed += length + _OVERHEAD
         if self._owed >= self._repay_at:
             self._repay()
@@ -127,7 +124,6 @@ class Peer:
 
     def deliver(self, link: Link, frame: Frame, placed: bool) -> None:
         self.frames_heard += 1
-        self.bytes_received += len(frame.payload)
         engine = self.engine
         match frame.kind:
             case kinds.DATA | kinds.INVITED | kinds.OFFER:

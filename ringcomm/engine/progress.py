@@ -30,7 +30,7 @@ _STAND_BY = 0.02
 class Progress:
     def __init__(self, engine: "Engine") -> None:
         self._engine = engine
-        self._spin = _SPIN if engine.settings.spin else 0.0
+        self._spin = _SPIN if engine.settings.spin and engine.poller.real_time else 0.0
         if Fabric.of(engine.settings.places).crowded:
             self._spin /= 10  # it is taken from a rank that has work to do
         self._visits = 0

@@ -36,6 +36,7 @@ def sprint(call: "Call", phase: int, schedule: Schedule, arrays: Sequence[Array]
         for move in sends:
             payload = views[move.slot][move.start : move.start + move.size].data.cast("B")
             frame = Frame(DATA, context, id, step | move.ordinal, fingerprint, payload)
+            call.tally.sent[move.peer.rank] += len(payload)
             if not move.peer.send_data(frame, 0):
                 rest = stage._replace(sends=sends[sends.index(move) + 1 :])
                 return _hand_over(call, phase, schedule, views, stage, rest, (move, frame))
@@ -60,6 +61,7 @@ def _receive(
             if frame.kind != DATA or len(frame.payload) != length:
                 return False
             absorb(call, schedule, views, move, move.size, frame.payload)
+            call.tally.received[peer.rank] += length
             peer.consumed(call.early.pop((peer.rank, step)))
             return True
         if not peer.links:
@@ -69,6 +71,7 @@ def _receive(
         if payload is not None:
             absorb(call, schedule, views, move, move.size, payload)
             link.settle()
+            call.tally.received[peer.rank] += length
             peer.took(length)
             return True
         if peer.frames_heard == heard:  # otherwise something else came first, such as credit

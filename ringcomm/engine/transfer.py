@@ -143,6 +143,7 @@ class Lane:
                         call.spec.fingerprint,
                         payload,
                     )
+                    call.tally.sent[move.peer.rank] += len(payload)
                     if not move.peer.send_data(frame, self.index):
                         self.await_send(move, frame)
             for (source, start, size), (into, to, _) in copies:
@@ -172,6 +173,7 @@ class Lane:
         if call.early and (frame := call.early.pop((peer.rank, step), None)):
             if frame.kind == kinds.DATA:
                 self.absorb(move, size, frame.payload)
+                call.tally.received[peer.rank] += len(frame.payload)
                 peer.consumed(frame)
                 return
             peer.invite(frame)
@@ -195,7 +197,9 @@ class Lane:
     def step_done(self) -> None:
         self.waiting -= 1
         if not self.waiting and not self.transfer.done:
-            self.queued.clear()
+            if self.queued:
+                self.transfer.call.waited_for(self.queued[-1][0])
+                self.queued.clear()
             if self.advance():
                 self.transfer.fill()
 

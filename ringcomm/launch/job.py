@@ -6,6 +6,7 @@ import re
 import signal
 import time
 from collections.abc import Iterator
+from pathlib import Path
 
 from ringcomm import system
 from ringcomm.config import BackendConfig
@@ -15,6 +16,7 @@ from ringcomm.launch.console import Console
 from ringcomm.launch.meeting import Layout, Meeting
 from ringcomm.launch.register import Cause, Report, View
 from ringcomm.launch.supervisor import MOMENT, SEARCH, Process, Supervisor, base_environment
+from ringcomm.launch.trace import Trace
 from ringcomm.world import WorldInfo
 
 _TRACEBACK = "Traceback (most recent call last):"
@@ -56,11 +58,13 @@ class Job:
         min_ranks: int,
         max_restarts: int,
         prefix: bool,
+        trace: Path | None = None,
     ) -> None:
         self._command, self._layout = command, layout
         self._environment = base_environment(layout.per_node, variables)
         self._min_ranks, self._restarts = min_ranks, max_restarts
         self._console = Console(layout.world_size, prefix=prefix)
+        self._trace = trace and Trace(trace, layout.node, self._console.say)
         self._worlds: dict[int, WorldInfo] = {}
         self._started = self._succeeded = 0
         self._dismissed: set[int] = set()
@@ -75,8 +79,10 @@ class Job:
         if self._layout.node:
             self._console.say(f"looking for node 0 at {self._layout.master_addr}")
         with (
-            Meeting(self._layout, BackendConfig()) as self._meeting,
+            self._trace or contextlib.nullcontext() as traces,
+            Meeting(self._layout, BackendConfig(), traces) as self._meeting,
             self._catching_signals(),
+            self._trace.recording(self._meeting.ask) if self._trace else contextlib.nullcontext(),
             Supervisor(self._console) as self._supervisor,
         ):
             self._report()
@@ -103,6 +109,8 @@ class Job:
         world = self._worlds[rank] = self._meeting.world(rank)
         world.late, world.badge = late, register.badge(self._layout.node, self._started)
         variables = {"RINGCOMM_TOKEN": self._meeting.token or "", **world.to_env()}
+        if self._trace:
+            variables |= self._trace.variables_for(rank)
         self._supervisor.start(rank, self._command, self._environment | variables)
 
     def _report(self) -> None:
@@ -145,6 +153,8 @@ class Job:
 
     def _note(self, process: Process) -> bool:
         """Take note of an exit. Returns whether it was a failure."""
+        if self._trace and process.code:
+            self._trace.note_end(process.rank, process.fate())
         if process.rank in self._dismissed:
             return False
         if not process.code:

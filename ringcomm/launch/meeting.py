@@ -12,6 +12,7 @@ from ringcomm import system
 from ringcomm.config import BackendConfig, TcpConfig
 from ringcomm.errors import ConfigurationError, RendezvousError
 from ringcomm.launch.register import Cause, Register, Report, View
+from ringcomm.launch.trace import Inbox
 from ringcomm.net.address import Address, is_wildcard
 from ringcomm.net.handshake import Credentials
 from ringcomm.net.service import ServiceLoop
@@ -45,8 +46,9 @@ class Layout:
 class Meeting:
     """A context manager, entered once this node can reach the server."""
 
-    def __init__(self, layout: Layout, config: BackendConfig) -> None:
+    def __init__(self, layout: Layout, config: BackendConfig, traces: Inbox | None = None) -> None:
         config.validate()
+        self._traces = traces
         self._layout, self._config = layout, config
         self._host = Address.parse(layout.master_addr or "127.0.0.1", 0).host
         self.token = config.token or (secrets.token_hex(32) if layout.nodes == 1 else None)
@@ -92,6 +94,7 @@ class Meeting:
         )
         wildcard = server.address.host if is_wildcard(server.address.host) else None
         server.hub = register = Register(wildcard, self._layout.nodes, self._layout.per_node)
+        register.traces = self._traces
         self._resources.push_async_callback(server.close)
         self._resources.push_async_callback(_outstay_launchers, register)
         if not alone:
@@ -104,11 +107,14 @@ class Meeting:
         place = rank, layout.world_size, rank - layout.ranks.start, layout.per_node
         return WorldInfo(*place, self._host, self._port, rendezvous=str(self._address))
 
+    def ask(self, verb: str, /, **fields: Any) -> Any:
+        return self._call(self._client.request(verb, **fields))
+
     def exchange(self, report: Report) -> View:
         layout = self._layout
         fields = {"node": layout.node, "shape": [layout.nodes, layout.per_node], "report": report}
         try:
-            return View.decode(self._call(self._client.request("launcher", **fields)))
+            return View.decode(self.ask("launcher", **fields))
         except RendezvousError as error:
             if not self._client.lost:
                 raise ConfigurationError(str(error)) from None
@@ -117,6 +123,8 @@ class Meeting:
 
 
 async def _outstay_launchers(register: Register) -> None:
-    deadline = time.monotonic() + _LINGER
-    while register.launchers_present() and time.monotonic() < deadline:
+    start, traces = time.monotonic(), register.traces
+    while register.launchers_present():
+        if time.monotonic() > max(start, traces.heard if traces else 0) + _LINGER:
+            return
         await asyncio.sleep(0.005)

@@ -7,6 +7,7 @@ So all nodes stop for the same cause, and end with the same code.
 from typing import Any, NamedTuple
 
 from ringcomm.errors import ProtocolError
+from ringcomm.launch.trace import Inbox
 from ringcomm.net.channel import Message
 from ringcomm.rendezvous.hub import Hub
 from ringcomm.rendezvous.member import Member, Request
@@ -58,6 +59,7 @@ class Register(Hub):
         self._holders: dict[str, Member] = {}
         self._seated: set[str] = set()
         self._cause: Cause | None = None
+        self.traces: Inbox | None = None
 
     def launchers_present(self) -> int:
         return sum(not member.fate for member in self._launchers.values())
@@ -65,6 +67,9 @@ class Register(Hub):
     def receive(self, member: Member, message: Message) -> None:
         if message.get("do") == "launcher":
             self._hear_launcher(member, message)
+            return
+        if message.get("do") == "trace" and type(message.get("id")) is int:
+            Inbox.hear(self.traces, Request(member, message["id"]), message)
             return
         super().receive(member, message)
         if message.get("do") == "join" and isinstance(held := member.card.get("badge"), str):

@@ -60,6 +60,8 @@ async def _send(
                 if not body.done:
                     body.rebind([row.copy()])
             raise
+        with call.engine.lock:
+            call.waited_for(context.peers[dst])
 
 
 def _post(
@@ -71,20 +73,28 @@ def _post(
     if dst == context.rank:
         context.mailbox.post(tag, Letter(peer, layout, is_object, row.copy()))
         return None
-    if peer.gone:
-        raise (context.fault or call.desertion(peer)).error()
-    small = len(row) <= _SMALL and peer.spend(len(description) + len(row))
-    stream = 0 if small else context.unique_id()
-    payload = memoryview(description + row.data if small else description)
-    peer.send(
-        Frame(kinds.LETTER, context.id, stream, tag << 1 | is_object, len(description), payload)
-    )
-    if small:
+    if len(row) <= _SMALL and not peer.gone and peer.spend(len(description) + len(row)):
+        payload = memoryview(description + row.data)
+        call.tally.sent[peer.rank] += len(row)
+        peer.send(
+            Frame(kinds.LETTER, context.id, 0, tag << 1 | is_object, len(description), payload)
+        )
         return None
-    body = context.stream(stream, dst, row, send=True)
+    stream = announce(call, layout, dst, tag, is_object)
+    body = context.stream(stream, dst, row, send=True, part_of=call.spec.text)
     if not body.done:
         context.sending.add(body)
     return body
+
+
+def announce(call: Call, layout: Layout, dst: int, tag: int, is_object: bool) -> int:
+    """Send a letter with no data, and return the number of the stream that must follow it."""
+    context, payload = call.context, memoryview(layout.encode())
+    peer, stream = context.peers[dst], context.unique_id()
+    if peer.gone:
+        raise (context.fault or call.desertion(peer)).error()
+    peer.send(Frame(kinds.LETTER, context.id, stream, tag << 1 | is_object, len(payload), payload))
+    return stream
 
 
 async def recv(
@@ -124,7 +134,12 @@ async def _receive(
             await call.wait(claim)
             assert claim.letter
             _check_fit(call, claim.letter, operation == "recv_object", target)
-            return context.rank_of(claim.letter.sender), await _read(call, claim.letter, target)
+            sender, array = claim.letter.sender, await _read(call, claim.letter, target)
+            with call.engine.lock:
+                call.waited_for(sender)
+                if not claim.letter.body and sender.rank != call.engine.rank:
+                    call.tally.received[sender.rank] += array.nbytes
+            return context.rank_of(sender), array
         except BaseException:
             with call.engine.lock:
                 context.mailbox.withdraw(claim)
@@ -153,7 +168,9 @@ async def _read(call: Call, letter: Letter, target: Array | None) -> Array:
         letter.data = arrays.raw(target if direct and target is not None else layout.allocate())
         with call.engine.lock:
             src = context.rank_of(letter.sender)
-            letter.body = context.stream(letter.stream, src, letter.data, send=False)
+            letter.body = context.stream(
+                letter.stream, src, letter.data, send=False, part_of=call.spec.text
+            )
     if letter.body:
         try:
             await call.wait(letter.body)

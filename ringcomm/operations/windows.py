@@ -172,7 +172,7 @@ class WindowState:
     async def gather(self, call: Call, name: str, out: Any, timeout: float | None) -> Any:
         array = self._usable("gather", name)
         target = None if out is None else array.check("out", out, array.length, writable=True)
-        with call.point_to_point(Spec(f"gather({name!r})"), -1, timeout):
+        with call.point_to_point(Spec(f"window.gather({name!r})"), -1, timeout):
             direct = target is not None and is_direct(target) and name not in self._prefetched
             pull = self._prefetched.pop(name, None) or self._pull(array, target if direct else None)
             await self._wait(call, pull.transfers, np.empty_like if direct else None)
@@ -199,7 +199,7 @@ class WindowState:
                 check_timeout(timeout)
             array.defer(row)
             return
-        with call.point_to_point(Spec(f"scatter_accumulate({name!r})"), -1, timeout):
+        with call.point_to_point(Spec(f"window.scatter_accumulate({name!r})"), -1, timeout):
             transfers = self._request(array, row, push=True)
             array.add_own(call.engine, row[array.slices[self.context.rank]])
             await self._wait(call, transfers, np.copy)

@@ -49,7 +49,7 @@ class Job:
         self._surveys: dict[Question, _Survey] = {}
         self._surveyed = 0
         self._leavers: list[int] = []
-        """Told at the next tick: by then most of a job that is ending has gone, and need not hear."""
+        """Told at the next tick: by then most of a job that is ending has gone too."""
 
     def present(self) -> list[Member]:
         return [member for member in self.members if not member.fate]

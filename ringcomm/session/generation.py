@@ -10,8 +10,8 @@ import logging
 import os
 import socket
 from collections.abc import Callable
-from time import monotonic
-from typing import Protocol
+from concurrent.futures import Future
+from typing import Any, Protocol
 
 from ringcomm import system
 from ringcomm.algorithms.selection import Place
@@ -26,6 +26,7 @@ from ringcomm.net.channel import Message
 from ringcomm.net.service import Tasks
 from ringcomm.rendezvous.client import Client
 from ringcomm.session.monitor import Monitor
+from ringcomm.tracing.recorder import Recorder
 from ringcomm.transport.link import Link
 from ringcomm.transport.poller import Poller
 from ringcomm.transport.switchboard import Contact
@@ -34,6 +35,14 @@ log = logging.getLogger("ringcomm")
 _AWAIT_VERDICT = 0.5
 ROOT = 0
 """The context of the whole job."""
+
+
+class Bridge(Protocol):
+    """A group's way to a GPU library."""
+
+    route: str | None
+
+    async def join(self) -> None: ...
 
 
 class Dialler(Protocol):
@@ -50,6 +59,7 @@ def card(contact: Contact, config: BackendConfig, hosts_server: bool) -> Message
         "pid": os.getpid(),
         "cores": system.cpu_count(),
         "hosts_server": hosts_server,
+        "backend": str(config.backend),
         "early_limit": config.early_limit,
         "segment_size": config.segment_size,
     }
@@ -94,8 +104,12 @@ class Generation:
         self.regrouping: float | None = None
         """When this rank began to wait for the next generation."""
         self._loop = asyncio.get_running_loop()
+        self.config = config
+        self.bridges: dict[int, Bridge] = {}
+        """By context, for those that have seen a GPU tensor."""
         self._client, self._dialler = client, dialler
         self.engine = Engine(self.rank, _settings(roster, config, streams), poller, self)
+        self.engine.tap = Recorder.if_asked(self.rank, self.number, roster["seal"])
         self.context = self.engine.context(ROOT)
         self.context.open(range(len(self.cards)))
         self._monitor = Monitor(self.engine, client, self.number, config.heartbeat_timeout)
@@ -119,6 +133,10 @@ class Generation:
 
     def disagreement(self, context: Context, call: int, sender: int) -> None:
         self._tasks.start_threadsafe(self._monitor.judge_disagreement, context, call, sender)
+
+    def ask(self, verb: str, /, **fields: Any) -> Future[Any]:
+        """Make a request of the rendezvous server."""
+        return asyncio.run_coroutine_threadsafe(self._client.request(verb, **fields), self._loop)
 
     # From the switchboard
 
@@ -163,8 +181,9 @@ class Generation:
     def _report(self, context: int | None, call: int) -> Message:
         report = diagnosis.report(self.engine, context, call)
         if self.regrouping is not None:
-            seconds = monotonic() - self.regrouping
+            seconds = self.engine.clock() - self.regrouping
             report |= {"regrouping": True, "doing": "regroup", "seconds": seconds, "awaits": []}
+            report["cause"] = self.context.fault and self.context.fault.text[:1000]
         return report
 
     def server_lost(self, reason: str) -> None:
@@ -239,5 +258,7 @@ class Generation:
             self.engine.close(faults.closed(why))
         await self._dialler.stop()
         await self._tasks.close()
+        for bridge in self.bridges.values():
+            await bridge.join()
         self.engine.release()
         self._dialler.close()

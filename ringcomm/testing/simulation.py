@@ -133,7 +133,7 @@ class Simulation:
     def join(
         self, *, rank: int = 0, at: str | None = None, nth: int = 1, after: Seconds = 0
     ) -> int:
-        """Start a late joiner on a host of its own, when `rank` gets that far. Returns its number."""
+        """Start a late joiner on a new host, when `rank` gets that far. Returns its number."""
         new = self._numbered
 
         def act(stage: Stage) -> None:

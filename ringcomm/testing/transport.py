@@ -20,6 +20,7 @@ class MemoryPoller:
     """Nobody has to wait on it: it has the loop run `turn` whenever a source is ready."""
 
     turn: Callable[[], object]
+    real_time = False
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()

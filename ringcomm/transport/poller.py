@@ -29,6 +29,8 @@ class Poller(Protocol):
     """All that an engine knows of the system under it, so that a simulation can stand in."""
 
     clock: Callable[[], float]
+    real_time: bool
+    """Whether anything can arrive while a caller spins."""
 
     def new_alarm(self) -> Alarm: ...
     def add(self, source: Source) -> None: ...
@@ -83,6 +85,7 @@ class Bell:
 
 class _Real:
     clock: Callable[[], float] = monotonic
+    real_time = True
 
     def new_alarm(self) -> Alarm:
         return Bell()

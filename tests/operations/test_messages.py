@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from ringcomm import CollectiveTimeoutError, MismatchError, PeerLostError
+from ringcomm.engine.peer import Peer
 from ringcomm.testing import local_groups
 from tests.operations.cases import (
     NUMERIC,
@@ -71,7 +72,7 @@ async def test_an_interrupted_recv_loses_nothing_and_lets_go_of_out(backend, ear
         sends = asyncio.gather(a.send(x, 1), a.send(np.array(-1), 1))
         out = np.zeros_like(x)
         receive = asyncio.create_task(b.recv(0, out=out if into_out else None))
-        while not (out[0] if into_out else b._context.peers[0].bytes_received > 1000):
+        while not (out[0] if into_out else b.stats()["peers"]):
             await asyncio.sleep(0)
         assert receive.cancel()
         await asyncio.wait([receive])
@@ -138,7 +139,14 @@ async def test_what_was_sent_before_closing_arrives(backend, count, streams):
 
 
 @pytest.mark.parametrize("count", [100, 30_000])
-async def test_early_data_is_bounded_while_other_messages_flow(backend, count):
+async def test_early_data_is_bounded_while_other_messages_flow(backend, count, monkeypatch):
+    arrived, deliver = [], Peer.deliver
+
+    def counting(peer, link, frame, placed):
+        arrived.append(len(frame.payload) * (peer.rank == 0))
+        deliver(peer, link, frame, placed)
+
+    monkeypatch.setattr(Peer, "deliver", counting)
     limit, total = 1 << 20, 3 * (1 << 20) // (8 * count)
     async with pair(backend, early_limit=limit) as (a, b):
         sends = asyncio.gather(*(a.send(np.arange(count) + n, 1) for n in range(total)))
@@ -147,7 +155,7 @@ async def test_early_data_is_bounded_while_other_messages_flow(backend, count):
             assert got == n
             assert await each([a, b], lambda g: g.all_reduce(np.array(2))) == [4, 4]
         assert not sends.done()
-        assert limit // 3 < b._context.peers[0].bytes_received < limit + 50 * total
+        assert limit // 3 < sum(arrived) < limit + 50 * total
         for n in range(total):
             same(await b.recv(0), np.arange(count) + n)
         await sends

@@ -11,7 +11,17 @@ import torch
 from ringcomm import MismatchError, ReduceOp
 from ringcomm.algorithms.registry import ALGORITHMS, Order
 from ringcomm.testing import local_groups
-from tests.operations.cases import BF16, both_transports, dress, fold, plain, same, tensor, values
+from tests.operations.cases import (
+    BF16,
+    both_transports,
+    dress,
+    fake_hosts,
+    fold,
+    plain,
+    same,
+    tensor,
+    values,
+)
 from tests.ranks import config, each, on_ranks
 
 FLOATS = [*map(np.dtype, ["f2", "f4", "f8", "c8", "c16"]), BF16]
@@ -210,7 +220,7 @@ async def test_compress_halves_the_bytes_within_its_error_bound(size, backend):
     exact, scale = np.sum(inputs, 0, np.float64), np.sum(np.abs(inputs), 0, np.float64)
 
     def sent(groups):
-        return sum(peer.bytes_sent for group in groups for peer in group._context.peers)
+        return sum(peer["bytes_sent"] for g in groups for peer in g.stats()["peers"].values())
 
     async with local_groups(size, config=config(backend=backend)) as groups:
 
@@ -228,3 +238,24 @@ async def test_compress_halves_the_bytes_within_its_error_bound(size, backend):
             assert 2 * half == (await run("sum", algorithm=algorithm))[1]
         mean, _ = await run("avg", compress="bf16")
         assert np.all(np.abs(mean * size - exact) <= ((1 + 2**-8) ** (size + 1) - 1) * scale)
+
+
+@pytest.mark.parametrize("count", [1, 17])
+async def test_a_lone_nan_has_the_same_bits_everywhere(count):
+    async def body(group):
+        x = np.full(count, -np.nan if group.rank else np.nan, "f4")
+        return (await group.all_reduce(x, algorithm="recursive_doubling")).tobytes()
+
+    assert len(set(await on_ranks(2, body, segment_size=64))) == 1
+
+
+async def test_data_crosses_between_hosts_once(monkeypatch):
+    fake_hosts(monkeypatch, hosts := "ababab")
+    x = np.arange(600_000)
+
+    async def body(group):
+        same(await group.all_reduce(x.copy()), 6 * x)
+        peers = group._context.peers
+        return sum(peer.bytes_sent for peer in peers if hosts[peer.rank] != hosts[group.rank])
+
+    assert sum((await on_ranks(6, body))[::2]) == x.nbytes

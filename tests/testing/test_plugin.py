@@ -58,7 +58,9 @@ def test_the_fixtures_work_and_a_failing_seed_can_be_run_alone(tmp_path):
 
 
 def test_a_project_that_does_not_use_them_does_not_load_numpy(tmp_path):
-    source = f"import sys\ndef test(): assert {{{PLUGIN!r}, 'numpy'}} & set(sys.modules) == {{{PLUGIN!r}}}"
+    source = (
+        f"from sys import modules as m\ndef test(): assert {PLUGIN!r} in m and 'numpy' not in m"
+    )
     assert "1 passed" in run_pytest(tmp_path, source).stdout
 
 

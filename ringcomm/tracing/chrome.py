@@ -1,0 +1,79 @@
+"""Drawing a timeline in the Trace Event Format, which Perfetto and chrome://tracing open."""
+
+import json
+from collections.abc import Iterator
+from typing import Any, TextIO
+
+from ringcomm.errors import name_ranks
+from ringcomm.tracing.timeline import Span, Timeline, Track
+
+Event = dict[str, Any]
+_NOTABLE = 500_000
+"""Nanoseconds below which a wait is only the usual unevenness, and is not drawn."""
+_LATE_ROW = 0
+
+
+def write(timeline: Timeline, file: TextIO, notes: dict[str, object]) -> None:
+    origin = min((time for track in timeline.tracks for time, _ in track.marks), default=0.0)
+    tracks = sorted(timeline.tracks, key=lambda track: (track.rank, track.replacement))
+    file.write(f'{{"displayTimeUnit": "ms", "otherData": {json.dumps(notes)}, "traceEvents": [')
+    separator = "\n"
+    threads: dict[tuple[int, int], int] = {}  # numbered through all processes, as viewers expect
+    for pid, track in enumerate(tracks, 1):
+        for event in _events(track, pid):
+            event["ts"] = (round(event.get("ts", origin)) - round(origin)) / 1000
+            thread = threads.setdefault((pid, event["tid"]), len(tracks) + len(threads) + 1)
+            event |= {"pid": pid, "tid": thread}
+            file.write(separator + json.dumps(event))
+            separator = ",\n"
+    file.write("\n]}\n")
+
+
+def _events(track: Track, pid: int) -> Iterator[Event]:
+    name = f"rank {track.rank}{', replacement' if track.replacement else ''}"
+    yield _about("process_name", 1, name=f"{name} ({track.place})" if track.place else name)
+    yield _about("process_sort_index", 1, sort_index=pid)
+    yield _about("thread_name", _LATE_ROW, name="holds up the others")
+    for time, text in track.marks:
+        yield {"ph": "i", "s": "p", "name": text, "ts": time, "tid": 1}
+    # Slices in one row must nest, so calls that overlap get a row each.
+    busy_until: list[float] = []
+    late_until = 0.0
+    for span in track.spans:
+        row = next((i for i, end in enumerate(busy_until) if end <= span.start), len(busy_until))
+        if row == len(busy_until):
+            busy_until.append(0.0)
+            yield _about("thread_name", row + 1, name="calls")
+        busy_until[row] = span.end or span.start
+        yield from _call(span, row + 1)
+        if span.late_since is not None:
+            since = max(span.late_since, late_until)
+            if span.start - since > _NOTABLE:
+                title, late_until = f"late for {_operation(span)}", span.start
+                yield _slice(title, "late", since, span.start, _LATE_ROW) | {"cname": "terrible"}
+
+
+def _call(span: Span, row: int) -> Iterator[Event]:
+    end = span.end or span.start
+    details = {"call": span.text, "at": span.site, "generation": span.generation}
+    event = _slice(_operation(span), "call", span.start, end, row) | {"args": details}
+    if span.error:
+        details["error"] = span.error
+        event |= {"name": f"{event['name']} (failed)", "cname": "bad"}
+    yield event
+    if (wait := span.wait) and (wait.until - span.start > _NOTABLE or not wait.came):
+        title = f"waiting for {name_ranks(wait.ranks)}{'' if wait.came else ', absent'}"
+        yield _slice(title, "wait", span.start, wait.until, row) | {"cname": "grey"}
+
+
+def _operation(span: Span) -> str:
+    return span.text.partition("(")[0]
+
+
+def _slice(name: str, category: str, start: float, end: float, row: int) -> Event:
+    length = (round(end) - round(start)) / 1000
+    return {"ph": "X", "name": name, "cat": category, "ts": start, "dur": length, "tid": row}
+
+
+def _about(what: str, row: int, /, **args: object) -> Event:
+    return {"ph": "M", "name": what, "tid": row, "args": args}

@@ -1,0 +1,71 @@
+"""A rank's side. Every record is written at once, so that even a SIGKILL loses none."""
+
+import hashlib
+import logging
+import os
+import socket
+import tempfile
+import weakref
+
+import msgpack
+
+from ringcomm import limits
+from ringcomm.engine.call import Call, Site
+from ringcomm.engine.faults import describe_exception
+from ringcomm.tracing import VARIABLE, clock
+
+log = logging.getLogger("ringcomm")
+_LONGEST_ERROR = 2000
+
+
+class Recorder:
+    """An engine's tap."""
+
+    def __init__(self, folder: str) -> None:
+        self._fd, _ = tempfile.mkstemp(dir=folder)
+        weakref.finalize(self, os.close, self._fd)  # calls may end after their engine has closed
+        self._pack = msgpack.Packer(unicode_errors="replace").pack
+        self._room = limits.TRACED_CALLS
+        self._contexts: set[int] = set()
+        self._sites: dict[Site | None, str] = {}
+
+    @classmethod
+    def if_asked(cls, rank: int, generation: int, seal: bytes) -> "Recorder | None":
+        if not (folder := os.environ.get(VARIABLE)):
+            return None
+        try:
+            recorder = cls(folder)
+        except OSError as error:
+            log.warning("rank %d is not traced: %s", rank, error)
+            return None
+        job = hashlib.blake2b(seal, digest_size=8).hexdigest()
+        recorder._write("joined", job, generation, rank, socket.gethostname(), os.getpid())
+        return recorder
+
+    def began(self, call: Call) -> None:
+        context = call.context
+        if not self._room:
+            self._stop(f"it has made {limits.TRACED_CALLS:,} calls")
+        self._room -= 1
+        if context.id not in self._contexts:
+            self._contexts.add(context.id)
+            self._write("group", context.id, [peer.rank for peer in context.peers])
+        if call.site not in self._sites:
+            self._sites[call.site] = call.where().removeprefix(" at ")
+        site = self._sites[call.site]
+        self._write("began", context.id, call.id, call.spec.text, site, call.partner is None)
+
+    def ended(self, call: Call, error: BaseException | None) -> None:
+        text = None if error is None else describe_exception(error)[:_LONGEST_ERROR]
+        self._write("ended", call.context.id, call.id, text)
+
+    def _write(self, kind: str, *fields: object) -> None:
+        if self._fd >= 0:
+            try:
+                os.write(self._fd, self._pack((kind, clock(), *fields)))
+            except OSError as error:
+                self._stop(str(error))
+
+    def _stop(self, reason: str) -> None:
+        self._fd = -1
+        log.warning("this rank's trace ends here: %s", reason)
