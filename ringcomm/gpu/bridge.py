@@ -61,8 +61,8 @@ class Bridge:
                 context.at_end.append(bridge.worker.stop)
             return cast(Bridge, bridges[context.id])
 
-    def join(self) -> None:
-        self.worker.join()
+    async def join(self) -> None:
+        await self.worker.join()
 
     async def ticket(self, request: Request) -> int | None:
         """The same on every rank; `None` if the collective must be staged."""

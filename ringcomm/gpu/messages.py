@@ -72,6 +72,7 @@ def _stream(request: Request, job: Job, stream: int) -> Steps:
         if job.released in context.sending and not body.done:
             context.sending.add(body)
         context.sending.discard(job.released)
+        job.finished.finish()  # at once, since the group may now be closed
     return body
 
 

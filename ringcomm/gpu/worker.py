@@ -5,6 +5,8 @@ other jobs run. Jobs with a *ticket* use the communicator, which needs the same 
 so they start in the order of their tickets and enqueue all their collectives in their first step.
 """
 
+import asyncio
+import contextlib
 import logging
 import threading
 from collections.abc import Callable, Generator
@@ -59,6 +61,7 @@ class Worker:
         self._ready: list[tuple[Job, Steps]] = []
         self._ticketed: dict[int, tuple[Job, Steps]] = {}
         self._next_ticket = 0
+        self._stopped = False
         self._running: dict[Job, tuple[Steps, Callable[[], bool]]] = {}
         self._aborter: threading.Thread | None = None
         self._thread = threading.Thread(target=self._work, name="ringcomm-gpu", daemon=True)
@@ -103,22 +106,28 @@ class Worker:
 
     def stop(self) -> None:
         """The group has ended. Needs the engine's lock."""
+        assert self._context.fault
+        if self.communicator and self._context.fault.kind != "closed":
+            # The worker may be stuck inside the library, so another thread must abort.
+            aborter = threading.Thread(
+                target=_quietly, args=[self.communicator.abort], name="ringcomm-abort", daemon=True
+            )
+            with contextlib.suppress(RuntimeError):  # at exit, Python may start no thread
+                aborter.start()
+                self._aborter = aborter
         with self._changed:
             for job, _ in [*self._ready, *self._ticketed.values()]:
                 job.released.finish()
             self._ready.clear()
             self._ticketed.clear()
+            self._stopped = True
             self._changed.notify()
-        assert self._context.fault
-        if self.communicator and self._context.fault.kind != "closed":
-            # The worker may be stuck inside the library, so another thread must abort.
-            self._aborter = threading.Thread(
-                target=_quietly, args=[self.communicator.abort], name="ringcomm-abort", daemon=True
-            )
-            self._aborter.start()
 
-    def join(self) -> None:
-        self._thread.join(_LET_GO)
+    async def join(self) -> None:
+        """This polls, since it also runs at exit, when executors take no more work."""
+        deadline = monotonic() + _LET_GO
+        while self._thread.is_alive() and monotonic() < deadline:
+            await asyncio.sleep(_LONGEST_NAP)
         if self._thread.is_alive():
             log.warning("a GPU library has not returned %g s after its group ended", _LET_GO)
 
@@ -140,7 +149,7 @@ class Worker:
     def _await_work(self, nap: float) -> bool:
         with self._changed:
             if not self._ready:
-                if self._context.fault and not self._running:
+                if self._stopped and not self._running:
                     return False
                 self._changed.wait(nap if self._running else None)
         return True

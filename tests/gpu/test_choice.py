@@ -1,0 +1,177 @@
+"""Which route is chosen, what is missing, and how settings reach the library."""
+
+import ctypes
+import os
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import ringcomm
+from ringcomm import Backend, BackendConfig, ConfigurationError, NcclConfig, RcclConfig
+from ringcomm.gpu.hardware import Hardware
+from tests.gpu.stand_in import CARD, gpu, on_own_card
+from tests.ranks import config, each, on_ranks
+
+
+async def test_ranks_that_share_a_gpu_stage_and_a_subgroup_that_does_not_need_not(cards):
+    async def body(group):
+        CARD.set(min(group.rank, 1))
+        assert (await group.all_reduce(gpu([1]))).item() == 3
+        half = await group.split(group.rank == 2)
+        await half.all_reduce(gpu([1]))
+        return group.gpu_route, half.gpu_route
+
+    assert await on_ranks(3, body) == [("staged: ranks 1 and 2 share a GPU", "gloo")] * 3
+
+
+async def test_a_rank_that_changes_gpu_is_staged(cards):
+    async def body(group):
+        routes = []
+        for card in (group.rank, 5 * group.rank, group.rank):
+            CARD.set(card)
+            assert (await group.all_reduce(gpu([1]))).item() == 2
+            routes.append(group.gpu_route)
+        return routes
+
+    moved = "staged: rank 1 is not using the GPU that it began with"
+    assert await on_ranks(2, body) == [["gloo", moved, "gloo"]] * 2
+
+
+@pytest.mark.parametrize(
+    ("libraries", "why"),
+    [
+        (["nccl", None], "the torch of rank 1 has neither NCCL nor RCCL"),
+        (["nccl", "rccl"], "ranks 0 and 1 have different libraries"),
+    ],
+)
+async def test_ranks_with_different_builds_decide_alike(cards, monkeypatch, libraries, why):
+    monkeypatch.setattr(type(cards), "library", property(lambda _: libraries[CARD.get()]))
+
+    async def body(group):
+        return (await group.all_reduce(gpu([1]))).item(), group.gpu_route
+
+    assert await on_ranks(2, on_own_card(body)) == [(2, f"staged: {why}")] * 2
+
+
+async def test_ranks_with_different_backends_decide_alike(cards):
+    async def body(group):
+        async with group:
+            CARD.set(group.rank)
+            return (await group.all_reduce(gpu([1]))).item(), group.gpu_route
+
+    async with ringcomm.RendezvousServer() as server:
+        groups = [
+            ringcomm.connect(server.address, rank=rank, world_size=2, config=config(backend=name))
+            for rank, name in enumerate(["nccl", "tcp"])
+        ]
+        results = await each(groups, body)
+    assert results == [(2, "staged: rank 1 asked for Backend.TCP")] * 2
+
+
+def pose_as(monkeypatch, cuda=None, hip=None, library=True, gpus=0):
+    monkeypatch.setattr(torch.version, "cuda", cuda)
+    monkeypatch.setattr(torch.version, "hip", hip)
+    monkeypatch.setattr(torch.distributed, "is_nccl_available", lambda: library)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: gpus > 0)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+
+
+@pytest.mark.parametrize(
+    ("backend", "machine", "missing"),
+    [
+        ("nccl", {}, "a CUDA build of torch, but .* is a CPU build"),
+        ("nccl", {"hip": "7.0", "gpus": 1}, "a CUDA build of torch, but .* is a ROCm build"),
+        ("rccl", {"cuda": "13.0", "gpus": 1}, "a ROCm build of torch, but .* is a CUDA build"),
+        ("nccl", {"cuda": "13.0", "library": False}, "a build of torch with NCCL"),
+        ("rccl", {"hip": "7.0"}, "a GPU, but torch sees none"),
+    ],
+)
+async def test_asking_for_a_library_says_what_is_missing(monkeypatch, backend, machine, missing):
+    pose_as(monkeypatch, **machine)
+    with pytest.raises(ConfigurationError, match=f"Backend.{backend.upper()} needs {missing}"):
+        await ringcomm.connect(config=getattr(BackendConfig, backend)())
+
+
+def test_asking_for_a_library_without_torch(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    with pytest.raises(ConfigurationError, match="NCCL needs torch"):
+        ringcomm.sync.connect(config=NcclConfig())
+
+
+async def test_the_device_follows_the_local_rank_and_stays(monkeypatch):
+    async def body(group):
+        alone = await group.split(group.rank)
+        return str(alone.device), str(group.device)
+
+    pose_as(monkeypatch, cuda="13.0", gpus=2)
+    assert await on_ranks(3, body) == [(f"cuda:{n}",) * 2 for n in (0, 1, 0)]
+    pose_as(monkeypatch)
+    assert await on_ranks(1, body) == [("cpu", "cpu")]
+
+
+def test_presets_and_settings():
+    assert BackendConfig.nccl(timeout=5).backend is Backend.NCCL
+    assert BackendConfig.nccl().parameters["nccl_enable_gdr"] == "true"
+    assert RcclConfig.from_backend_config(BackendConfig.rccl()) == RcclConfig(debug_level="INFO")
+    assert RcclConfig.from_backend_config(BackendConfig()).variables() == {}
+    settings = NcclConfig(enable_gdr=False, debug_level="WARN", interface="^lo", max_ctas=4)
+    assert NcclConfig.from_backend_config(settings.to_backend_config()) == settings
+    for name, value, text in [
+        ("nccl_enable_gbr", "1", "did you mean 'nccl_enable_gdr'"),
+        ("nccl_enable_gdr", "maybe", "true or false"),
+        ("rccl_debug_level", "loud", "unknown debug_level"),
+        ("nccl_max_ctas", "0", "max_ctas"),
+        ("nccl_interface", "a\0b", "interface"),
+    ]:
+        with pytest.raises(ConfigurationError, match=text):
+            BackendConfig(parameters={name: value}).validate()
+
+
+def test_settings_reach_the_library_and_leave_the_environment_as_it_was(monkeypatch):
+    getenv = ctypes.CDLL(None).getenv
+    getenv.restype = ctypes.c_char_p
+    names = b"NCCL_NET_GDR_LEVEL", b"NCCL_DEBUG", b"TORCH_NCCL_BLOCKING_WAIT"
+
+    class Recorder:
+        Options = staticmethod(lambda **given: SimpleNamespace(config=SimpleNamespace(), **given))
+
+        def __init__(self, store, rank, size, options):
+            self.options, self.seen = options, [[*map(getenv, names)]]
+
+        def eager_connect_single_device(self, device):
+            self.seen.append([*map(getenv, names)])
+            assert os.environ == before
+
+    monkeypatch.setattr(torch.distributed, "ProcessGroupNCCL", Recorder, raising=False)
+    monkeypatch.delenv("NCCL_NET_GDR_LEVEL", raising=False)
+    monkeypatch.setenv("NCCL_DEBUG", "WARN")
+    monkeypatch.setenv("TORCH_NCCL_BLOCKING_WAIT", "0")
+    before = dict(os.environ)
+    settings = NcclConfig(False, debug_level="INFO", high_priority_stream=True, max_ctas=4)
+    made = Hardware().connect(
+        SimpleNamespace(prefix="p"), [0], 0, None, settings.to_backend_config()
+    )
+    assert made.seen == [[b"LOC", b"WARN", b"1"], [b"LOC", b"WARN", b"0"]]
+    assert [*map(getenv, names)] == [None, b"WARN", b"0"]
+    assert made.options.is_high_priority_stream
+    assert vars(made.options.config) == {"max_ctas": 4}
+
+
+def test_a_program_without_gpus_loads_neither_torch_nor_the_bridge():
+    script = (
+        "import sys, numpy, ringcomm\n"
+        "with ringcomm.sync.connect() as group: group.all_reduce(numpy.ones(1)); group.gpu_route\n"
+        "sys.exit('torch' in sys.modules or 'ringcomm.gpu' in sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_the_example():
+    example = Path(__file__).parents[2] / "examples" / "gpu.py"
+    command = [sys.executable, "-m", "ringcomm", "run", "-n", "2", example]
+    output = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    assert "weights: [1.0, -2.0, 3.0]" in output
