@@ -126,7 +126,7 @@ class Flight:
         self._advance_and_release(None)
 
     def when_done(self, callback: Job) -> None:
-        """Call back on the thread that ends the flight, which may block; at once if it has ended."""
+        """Call back now if the flight has ended, or else on the thread that ends it."""
         self._callbacks.append(callback)
         self._call_back()
 

@@ -1,5 +1,6 @@
 """The process group that torch calls: one method for each of its calls, under torch's names."""
 
+from collections import deque
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, Self
@@ -77,6 +78,7 @@ class ProcessGroupRingcomm(dist.ProcessGroup):
         self._group = self._connection.derive(members, options.group_id)
         self._context = self._group._open
         self._coalescing: list[Work] | None = None
+        self._kept: deque[Work] = deque(maxlen=256)
         self.set_timeout(timeout)
 
     # Running a call
@@ -129,6 +131,8 @@ class ProcessGroupRingcomm(dist.ProcessGroup):
     def _track(self, work: Work) -> Work:
         if self._coalescing is not None:
             self._coalescing.append(work)
+        if work.flights and private.outlives_its_handle(work.flights[0].call.site):
+            self._kept.append(work)
         return work
 
     # Reducing
@@ -222,7 +226,7 @@ class ProcessGroupRingcomm(dist.ProcessGroup):
     def monitored_barrier(
         self, timeout: timedelta | None = None, wait_all_ranks: bool = False
     ) -> None:
-        """A barrier whose error names all the missing ranks, on every rank; as any barrier's does."""
+        """A barrier with a timeout. As with any call, the error names all the missing ranks."""
         self._run("barrier", [], timeout, moving.barrier).wait()
 
     def send(self, tensors: Tensors, dst: int, tag: int = 0) -> Work:
@@ -290,6 +294,11 @@ class ProcessGroupRingcomm(dist.ProcessGroup):
 
     def setGroupDesc(self, description: str) -> None:
         self._description = description
+
+    @property
+    def gpu_route(self) -> object:
+        """As `ringcomm.ProcessGroup.gpu_route`."""
+        return self._group.gpu_route
 
     def get_group_store(self) -> Any:
         return self._store

@@ -1,8 +1,8 @@
 """Finding the other ranks through the store that torch hands over.
 
 A store outlives a group, and under torchrun even its processes, so any key with a fixed name may be
-stale. Rank 0 therefore *offers* a random name. Each other rank answers the newest offer it sees with
-a random name of its own, and under that name gets its *invitation*: where rank 0 hosts the
+stale. Rank 0 therefore *offers* a random name. Each other rank answers the newest offer it sees
+with a random name of its own, and under that name gets its *invitation*: where rank 0 hosts the
 rendezvous, and the token. An answer to a stale offer is simply never read.
 """
 
@@ -105,7 +105,7 @@ def _absence(ranks: list[int], timeout: float, more: str = "") -> dist.DistStore
 
 
 def _whereabouts(store: Any, tcp: TcpConfig) -> tuple[str, Any]:
-    """What rank 0 is called for listening, and what other hosts dial; `None` for the store's host."""
+    """Where rank 0 listens, and what the other hosts dial: `None` for the store's host."""
     name = socket.gethostname()
     if tcp.interface:
         ip = interface.address_of(tcp.interface, like="0.0.0.0")

@@ -1,4 +1,4 @@
-"""torch's calls that only move data, as ringcomm's operations. Each returns the coroutine to run."""
+"""torch's calls that move data, as ringcomm's operations. Each returns the coroutine to run."""
 
 import itertools
 import math

@@ -60,6 +60,14 @@ def waits_at_once() -> bool:
     return False
 
 
+def outlives_its_handle(site: Site | None) -> bool:
+    """Whether the work made at `site` must be kept alive for its caller.
+
+    DDP's `join` hands its work to C++ and drops the Python half, without which `wait` hangs.
+    """
+    return site is not None and site[0].co_name == "notify_join_context"
+
+
 def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
     """The result of a functional collective, once it has arrived; any other tensor as it is."""
     module = sys.modules.get("torch.distributed._functional_collectives")

@@ -3,6 +3,7 @@
 A test decorated with `on_ranks` has its body run in each rank, with the default group made.
 """
 
+import faulthandler
 import functools
 import importlib
 import inspect
@@ -24,7 +25,7 @@ PATIENCE = 100
 
 
 def on_ranks(size, *, backend="ringcomm", timeout=60, exits=None, quiet=True):
-    """The body gets `rank` and `size`, then the test's parameters. `exits` maps ranks to statuses."""
+    """The body gets `rank`, `size` and the test's parameters. `exits` maps ranks to statuses."""
 
     def decorate(body):
         @functools.wraps(body)
@@ -85,6 +86,8 @@ def _rank(body, rank, size, backend, timeout, parameters, directory):
     os.dup2(log, 1)
     os.dup2(log, 2)
     warnings.simplefilter("ignore")
+    faulthandler.enable()
+    faulthandler.dump_traceback_later(PATIENCE, exit=True)
     if backend:
         join(rank, size, backend, timeout)
     body(rank, size, **parameters)
@@ -104,7 +107,7 @@ def _run(module, name, size, *settings):
         ]
         for process in ranks:
             process.start()
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + PATIENCE + 5
         for process in ranks:
             process.join(max(0, deadline - time.monotonic()))
         statuses = [process.exitcode for process in ranks]

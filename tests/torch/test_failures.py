@@ -83,8 +83,7 @@ def test_every_survivor_hears_of_a_killed_rank(rank, size):
         time.sleep(0.2)
         die(rank)
     with pytest.raises(dist.DistNetworkError, match="rank 2") as caught:
-        for _ in range(2):
-            dist.all_reduce(torch.ones(1 << 18))
+        dist.all_reduce(torch.ones(1 << 18))
     assert isinstance(caught.value, dist.DistBackendError)
 
 

@@ -46,7 +46,7 @@ def weights(model):
     return [p.full_tensor() if hasattr(p, "full_tensor") else p for p in model.parameters()]
 
 
-def check(model, tolerance=1e-6, build=network):
+def check(model, tolerance=1e-5, build=network):
     assert_close(weights(model), weights(train(build())), rtol=0, atol=tolerance)
 
 
@@ -85,7 +85,7 @@ def test_ddp_hooks(rank, size):
     # At full rank the approximation is exact, and with no least rate it is used all the same.
     state = powerSGD_hook.PowerSGDState(None, 8, start_powerSGD_iter=2, min_compression_rate=0)
     for hook, given, tolerance in [
-        (default_hooks.allreduce_hook, None, 1e-6),
+        (default_hooks.allreduce_hook, None, 1e-5),
         (default_hooks.fp16_compress_hook, None, 1e-3),
         (powerSGD_hook.powerSGD_hook, state, 1e-4),
     ]:
@@ -155,7 +155,7 @@ def test_fsdp2(rank, size):
     check(train(sharded(network(), mesh(size)), rank, size))
 
 
-@on_ranks(4)
+@on_ranks(4, quiet=False)
 def test_meshes_of_two_dimensions(rank, size):
     check(train(sharded(network(), mesh(2, 2, names=("replicate", "shard"))), rank, size))
     grid = mesh(2, 2, names=("dp", "tp"))

@@ -1,0 +1,159 @@
+"""Starting and ending, under each launcher and each way of finding the store."""
+
+import os
+import subprocess
+import sys
+import time
+from datetime import timedelta
+
+import psutil
+import pytest
+import torch
+import torch.distributed as dist
+
+from ringcomm import system
+from tests.torch.nursery import ENVIRONMENT, REPOSITORY, join, on_ranks, scratch
+
+TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
+TORCHRUN += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+
+
+def python(*arguments, cwd=REPOSITORY):
+    command = [sys.executable, *map(str, arguments)]
+    environment = os.environ | ENVIRONMENT
+    done = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+def count_ranks(group=None):
+    dist.all_reduce(x := torch.ones(1), group=group)
+    return x.item()
+
+
+def test_importing_torch_loads_nothing_that_could_break(tmp_path):
+    (tmp_path / "ringcomm.py").write_text("raise SystemExit('a script that shadows the package')")
+    script = "import torch; print(torch.distributed.is_backend_available('ringcomm'))"
+    done = python("-c", script, cwd=tmp_path)
+    assert (done.stdout, done.stderr) == ("True\n", "")
+
+
+def test_the_example_under_ringcomm_run():
+    done = python("-m", "ringcomm", "run", "-n", 2, "examples/ddp.py")
+    assert "learned [1.0, 2.0, 3.0]" in done.stdout
+
+
+def test_torchrun_restarts_after_a_crash(tmp_path):
+    script = tmp_path / "script.py"
+    script.write_text("""
+import os, torch, torch.distributed as dist
+dist.init_process_group("ringcomm")
+dist.barrier()
+attempt = os.environ["TORCHELASTIC_RESTART_COUNT"]
+if attempt == "0" and dist.get_rank() == 1:
+    os._exit(3)
+dist.all_reduce(x := torch.ones(1))
+os.write(1, f"attempt {attempt}: {x.item()}\\n".encode())
+""")
+    assert python(*TORCHRUN, "--max-restarts=1", script).stdout == "attempt 1: 2.0\n" * 2
+
+
+def test_spawned_ranks_exit_cleanly_with_work_in_flight(tmp_path):
+    script = tmp_path / "script.py"
+    script.write_text("""
+import sys, time, torch, torch.distributed as dist
+
+def slowly(future):
+    time.sleep(0.2)
+    print(future.value()[0].sum().item(), end=" ", flush=True)
+
+def main(rank, store):
+    dist.init_process_group("ringcomm", store, rank=rank, world_size=2)
+    dist.all_reduce(torch.ones(1 << 20), async_op=True).get_future().then(slowly)
+
+if __name__ == "__main__":
+    torch.multiprocessing.spawn(main, (sys.argv[1],), 2)
+""")
+    done = python(script, f"file://{tmp_path}/store")
+    assert (done.stdout, done.stderr) == ("2097152.0 " * 2, "")
+
+
+@pytest.mark.parametrize("method", ["env", "tcp"])
+def test_joining_again_at_once_on_one_port(nursery, method):
+    with system.reserved_port() as port:
+        join_again(nursery, method=method, port=port)
+
+
+@on_ranks(3, backend=None)
+def join_again(rank, size, method, port):
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+    url = "env://" if method == "env" else f"tcp://127.0.0.1:{port}"
+    for _ in range(5):
+        dist.init_process_group("ringcomm", url, timedelta(seconds=20), size, rank)
+        assert count_ranks() == count_ranks(dist.new_group()) == size
+        dist.destroy_process_group()
+
+
+@on_ranks(2, backend=None)
+def test_a_store_with_the_remains_of_failed_attempts(rank, size):
+    store = dist.FileStore(str(scratch() / "store"))
+    for turn in range(size):
+        if rank == turn:
+            with pytest.raises(dist.DistStoreError):
+                brief = timedelta(seconds=0.1)
+                dist.init_process_group("ringcomm", None, brief, size, rank, store)
+            store.set(f"tried {turn}", "")
+        store.wait([f"tried {turn}"])
+    dist.distributed_c10d._world.group_count = 0
+    for turn in range(size):
+        time.sleep(0.1 * (rank == turn))
+        dist.init_process_group("ringcomm", store=store, rank=rank, world_size=size)
+        assert count_ranks() == size
+        dist.destroy_process_group()
+
+
+@on_ranks(2, backend=None)
+def test_one_host_stays_on_loopback_and_leaves_nothing_behind(rank, size):
+    me = psutil.Process()
+    for attempt in range(2):  # the first also starts what lasts as long as the process
+        before = me.num_fds(), me.num_threads()
+        join(rank, size, name=f"store {attempt}")
+        dist.all_reduce(torch.ones(1 << 20), async_op=True).get_future().wait()
+        assert {each.laddr.ip for each in me.net_connections()} == {"127.0.0.1"}
+        dist.destroy_process_group()
+        time.sleep(0.1)
+    assert (me.num_fds(), me.num_threads()) == before
+
+
+@on_ranks(2, backend=None)
+def test_a_token_from_the_environment_stays_out_of_the_store(rank, size):
+    os.environ["RINGCOMM_TOKEN"] = "hush-hush"
+    join(rank, size)
+    assert count_ranks() == size
+    assert b"127.0.0.1" in (contents := (scratch() / "store").read_bytes())
+    assert b"hush-hush" not in contents
+
+
+@on_ranks(3, backend="gloo")
+def test_subgroups_of_another_backend(rank, size):
+    for ranks in ([0, 1, 2], [1, 2]):
+        group = dist.new_group(ranks, backend="ringcomm")
+        if rank in ranks:
+            assert count_ranks(group) == len(ranks)
+            assert group.name() == "ringcomm"
+    assert count_ranks() == size
+    dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("backend", ["cpu:ringcomm", "cpu:ringcomm,cuda:nccl"])
+@on_ranks(2, backend=None)
+def test_backend_strings(rank, size, backend):
+    join(rank, size, backend)
+    assert count_ranks() == count_ranks(dist.new_group()) == size
+
+
+@on_ranks(2)
+def test_forked_data_loaders_leave_the_group_alone(rank, size):
+    for _ in torch.utils.data.DataLoader(range(4), num_workers=1, multiprocessing_context="fork"):
+        assert count_ranks() == size
+    assert count_ranks() == size
