@@ -191,3 +191,15 @@ def test_operations_are_coroutine_methods_with_the_common_options():
         method = getattr(ProcessGroup, name)
         assert inspect.iscoroutinefunction(method)
         assert {"timeout", "algorithm", "key"} <= inspect.signature(method).parameters.keys()
+
+
+@pytest.mark.parametrize("odd", range(4))
+@pytest.mark.parametrize("collective", ["all_reduce", "broadcast", "reduce", "gather", "scan"])
+async def test_the_one_rank_that_differs_is_named_to_all(collective, odd):
+    async def body(group):
+        await getattr(group, collective)(np.ones(3, "f4" if group.rank == odd else "i4"))
+        await group.barrier()
+
+    for error in await on_ranks(4, body, errors=True):
+        assert isinstance(error, MismatchError)
+        assert odd in error.ranks

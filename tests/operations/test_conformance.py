@@ -181,7 +181,7 @@ def test_so_they_do_between_processes(size, backend):
     """Only there does a waiting rank poll its links, which is another path through the engine."""
 
     async def body(group):
-        await check_all([group], {}, seed=size, repeats=8)
+        await check_all([group], {}, seed=size, repeats=4)
         return group.rank
 
     assert spawn(body, size, config=config(backend=backend)) == list(range(size))

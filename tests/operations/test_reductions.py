@@ -255,7 +255,7 @@ async def test_data_crosses_between_hosts_once(monkeypatch):
 
     async def body(group):
         same(await group.all_reduce(x.copy()), 6 * x)
-        peers = group._context.peers
-        return sum(peer.bytes_sent for peer in peers if hosts[peer.rank] != hosts[group.rank])
+        peers = group.stats()["peers"].items()
+        return sum(each["bytes_sent"] for r, each in peers if hosts[r] != hosts[group.rank])
 
     assert sum((await on_ranks(6, body))[::2]) == x.nbytes
