@@ -1,5 +1,6 @@
 """One rank's connections, and the thread that looks after them."""
 
+import asyncio
 import atexit
 import copy
 import sys
@@ -31,6 +32,7 @@ def _resolve(config: Configuration) -> BackendConfig:
     elif not isinstance(config, BackendConfig):
         raise TypeError(f"expected a BackendConfig, not {type(config).__name__}")
     config = copy.copy(config)
+    config.parameters = dict(config.parameters)
     config.validate()
     return config
 
@@ -44,6 +46,7 @@ class TcpBackend:
         self._membership: Membership | None = None
         self._joined = False
         self._leaving: Future[None] | None = None
+        self._device: Any = None
 
     @property
     def rank(self) -> int:
@@ -82,14 +85,23 @@ class TcpBackend:
             raise NotInitializedError("the group has been closed")
         return self._service.submit(coroutine)
 
+    def _assemble(self) -> tuple[ServiceLoop, Membership]:
+        return ServiceLoop("ringcomm"), Membership(self.config)
+
     async def _join(self, ticket: Ticket, waiter: Waiter) -> None:
         if self._service:
             raise ConfigurationError("this backend is connected already")
-        self._service, self._membership = ServiceLoop("ringcomm"), Membership(self.config)
+        self._service, self._membership = self._assemble()
         self._leaving = None
         _connected[self] = None
         try:
-            await waiter.result(self._submit(self._membership.join(ticket)))
+            if self.config.backend in (Backend.NCCL, Backend.RCCL):
+                from ringcomm.gpu import require
+
+                await waiter.result(self._submit(asyncio.to_thread(require, self.config.backend)))
+            await waiter.result(self._submit(self._membership.join_unless_left(ticket)))
+            if not self._service:
+                raise NotInitializedError("the group was closed while it was connecting")
         except BaseException as error:
             await self._leave(error, waiter)
             raise
