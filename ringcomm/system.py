@@ -21,6 +21,8 @@ HAS_SENDMSG = hasattr(socket.socket, "sendmsg")
 HAS_MEMFD = sys.platform == "linux" and hasattr(os, "memfd_create")
 HAS_LOCAL_ADDRESSES = sys.platform == "linux"
 
+# Before Python 3.13, Windows' monotonic clock moves in steps of 16 ms: too coarse to spin by.
+monotonic = time.perf_counter if sys.platform.startswith("win") else time.monotonic
 yield_cpu: Callable[[], object] = getattr(os, "sched_yield", partial(time.sleep, 0))
 
 
@@ -42,6 +44,7 @@ def new_event_loop() -> asyncio.AbstractEventLoop:
 
 def wait_for_io(readers: Iterable[int], writers: Iterable[int], timeout: float | None) -> None:
     """Sleep until one of the descriptors is ready."""
+    timeout = None if timeout is None else min(timeout, 3600)
     if not hasattr(select, "poll"):
         with contextlib.suppress(OSError):  # another thread closed one: the caller looks again
             select.select(list(readers), list(writers), [], timeout)
@@ -52,7 +55,7 @@ def wait_for_io(readers: Iterable[int], writers: Iterable[int], timeout: float |
     poll = select.poll()
     for fd, mask in masks.items():
         poll.register(fd, mask)
-    poll.poll(None if timeout is None else min(timeout, 3600) * 1000)
+    poll.poll(None if timeout is None else timeout * 1000)
 
 
 def allow_rebinding(sock: socket.socket) -> None:
@@ -120,6 +123,15 @@ def local_socket() -> socket.socket:
 def local_address(name: str) -> str:
     """An address in the abstract namespace, which leaves no file behind."""
     return f"\0ringcomm-{name}"
+
+
+def send_descriptor(sock: socket.socket, fd: int) -> None:
+    socket.send_fds(sock, [b"\0"], [fd])
+
+
+def receive_descriptors(sock: socket.socket) -> list[int]:
+    """What `send_descriptor` sent; nothing if the connection ended instead."""
+    return socket.recv_fds(sock, 1, 1)[1]
 
 
 def same_user(sock: socket.socket) -> bool:

@@ -1,6 +1,7 @@
 """Every test fails if it leaves a task, thread, descriptor or process behind."""
 
 import asyncio
+import contextlib
 import gc
 import os
 import threading
@@ -9,12 +10,15 @@ import time
 import psutil
 import pytest
 import pytest_asyncio
-import uvloop
 
 _LAUNCHERS = ("RINGCOMM_", "OMPI_", "PMI", "SLURM_", "TORCHELASTIC_", "MASTER_", "LOCAL_")
-_LOOPS = {"asyncio": asyncio.new_event_loop, "uvloop": uvloop.new_event_loop}
+_LOOPS = {"asyncio": asyncio.new_event_loop}
 
-uvloop.new_event_loop().close()  # libuv opens one pipe for the life of the process
+with contextlib.suppress(ImportError):  # there is none for Windows
+    import uvloop
+
+    _LOOPS["uvloop"] = uvloop.new_event_loop
+    uvloop.new_event_loop().close()  # libuv opens one pipe for the life of the process
 
 
 def pytest_asyncio_loop_factories(config, item):

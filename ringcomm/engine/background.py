@@ -13,11 +13,11 @@ import threading
 import types
 from collections.abc import Callable, Coroutine, Generator
 from concurrent.futures import Future
-from time import monotonic
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from ringcomm.engine.call import Call
 from ringcomm.engine.goal import Goal
+from ringcomm.system import monotonic
 
 if TYPE_CHECKING:
     from ringcomm.engine.core import Engine

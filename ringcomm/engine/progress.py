@@ -10,12 +10,12 @@ import contextlib
 import math
 import threading
 from collections.abc import Iterator
-from time import monotonic
 from typing import TYPE_CHECKING
 
 from ringcomm import system
 from ringcomm.algorithms.selection import Fabric
 from ringcomm.engine.goal import Goal
+from ringcomm.system import monotonic
 from ringcomm.transport.poller import Bell
 
 if TYPE_CHECKING:

@@ -5,11 +5,11 @@ import math
 import threading
 from collections.abc import Coroutine
 from concurrent.futures import Future
-from time import monotonic
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from ringcomm.engine.goal import Goal
 from ringcomm.engine.progress import SLICE
+from ringcomm.system import monotonic
 
 if TYPE_CHECKING:
     from ringcomm.engine.core import Engine

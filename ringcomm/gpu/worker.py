@@ -10,7 +10,6 @@ import contextlib
 import logging
 import threading
 from collections.abc import Callable, Generator
-from time import monotonic
 from typing import Any, Protocol
 
 import torch
@@ -20,6 +19,7 @@ from ringcomm.engine.faults import Fault, describe_exception
 from ringcomm.engine.goal import Goal
 from ringcomm.gpu import hardware
 from ringcomm.gpu.request import Request
+from ringcomm.system import monotonic
 
 log = logging.getLogger("ringcomm")
 

@@ -8,7 +8,6 @@ import sys
 import threading
 from collections.abc import Iterable
 from concurrent.futures import Future
-from time import monotonic
 from typing import Any, TypeVar
 
 from ringcomm import sync, system
@@ -17,6 +16,7 @@ from ringcomm.config import BackendConfig
 from ringcomm.engine.background import Background
 from ringcomm.engine.context import Context
 from ringcomm.engine.waiting import BLOCKING, ThreadWaiter, complete
+from ringcomm.system import monotonic
 from ringcomm.torch import meeting, private
 
 T = TypeVar("T")

@@ -4,7 +4,6 @@ import math
 import threading
 from collections.abc import Sequence
 from datetime import timedelta
-from time import monotonic
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ import torch.distributed as dist
 
 from ringcomm.engine.background import Flight
 from ringcomm.errors import CollectiveTimeoutError, name_ranks
+from ringcomm.system import monotonic
 from ringcomm.torch import private
 from ringcomm.torch.errors import translate
 

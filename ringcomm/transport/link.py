@@ -6,13 +6,13 @@ does not fit is read straight to where the sink wants it.
 """
 
 from collections import deque
-from time import monotonic
 from typing import Protocol
 
 import numpy as np
 
 from ringcomm import limits, system
 from ringcomm.errors import ProtocolError
+from ringcomm.system import monotonic
 from ringcomm.transport.frames import HEADER, RELEASE, Frame
 from ringcomm.transport.poller import Poller
 from ringcomm.transport.streams import Stream

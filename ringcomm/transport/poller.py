@@ -6,10 +6,10 @@ import selectors
 import socket
 from collections.abc import Callable
 from functools import partial
-from time import monotonic
 from typing import Protocol
 
 from ringcomm import system
+from ringcomm.system import monotonic
 
 
 class Source(Protocol):

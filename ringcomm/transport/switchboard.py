@@ -101,7 +101,8 @@ class Switchboard:
     def _do_without_shared_memory(self, reason: str) -> None:
         if self._backend is Backend.CPU:
             raise ConfigurationError(f"Backend.CPU needs shared memory, but {reason}")
-        log.warning("using TCP instead of shared memory: %s", reason)
+        level = logging.WARNING if system.HAS_MEMFD else logging.INFO
+        log.log(level, "using TCP instead of shared memory: %s", reason)
 
     def start(
         self,
@@ -219,8 +220,8 @@ class Switchboard:
         assert self._outbox
         if not system.same_user(channel.sock):
             raise PermissionError("it runs as another user")
-        socket.send_fds(channel.sock, [b"\0"], [self._outbox.fd])
-        _, fds, _, _ = await channel.retry(socket.recv_fds, channel.sock, 1, 1)
+        system.send_descriptor(channel.sock, self._outbox.fd)
+        fds = await channel.retry(system.receive_descriptors, channel.sock)
         if not fds:
             raise ConnectionResetError("no shared memory came with the handshake")
         try:

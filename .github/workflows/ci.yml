@@ -1,0 +1,46 @@
+name: CI
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+env:
+  # The tests that need no torch, uvloop, /proc, namespaces or POSIX signals.
+  PORTABLE: >-
+    tests/portability tests/testing tests/tracing tests/algorithms tests/parallel
+    tests/joining/test_store.py tests/test_config.py
+
+jobs:
+  portable:
+    strategy:
+      fail-fast: false
+      matrix:
+        os: [ubuntu-latest, macos-latest, windows-latest]
+        python: ["3.11", "3.12", "3.13"]
+    runs-on: ${{ matrix.os }}
+    timeout-minutes: 20
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: ${{ matrix.python }}
+      - run: python -m pip install -e . psutil pytest "pytest-asyncio>=1.4" pytest-timeout
+      - run: python -m pytest ${{ env.PORTABLE }}
+
+  everything:
+    runs-on: ubuntu-latest
+    timeout-minutes: 40
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: python -m pip install torch==2.13.0 --index-url https://download.pytorch.org/whl/cpu
+      - run: python -m pip install -e ".[dev]"
+      - run: ruff check && ruff format --check
+      - run: mypy
+      - run: python -m pytest
