@@ -16,6 +16,13 @@ CARD = contextvars.ContextVar("card")
 class GpuTensor(torch.Tensor):
     """Like a real one, it cannot be seen as numpy memory. What is made from it is one too."""
 
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        """Inside a `torch.distributed` call, too, its views must stay of this class."""
+        if getattr(function, "__module__", "") == dist.all_reduce.__module__:
+            return torch.overrides.redispatch_function(function, types, args, kwargs or {})
+        return super().__torch_function__(function, types, args, kwargs)
+
     def numpy(self, **_):
         raise TypeError("a GPU tensor has no host memory")
 

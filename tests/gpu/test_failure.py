@@ -20,14 +20,6 @@ from tests.gpu.stand_in import CARD, gpu, host, on_own_card
 from tests.ranks import config, each, on_ranks
 
 
-def after_warm_up(body):
-    async def run(group):
-        await group.all_reduce(gpu([0.0]))
-        return await body(group)
-
-    return on_own_card(run)
-
-
 def endings(cards):
     return [library.ended for library in cards.libraries]
 
@@ -57,8 +49,11 @@ async def test_bad_arguments_raise_before_anything_is_sent(cards):
     [(lambda: gpu([1.0, 2.0]), "float32[2]"), (lambda: np.ones(1, np.float32), "on GPUs")],
 )
 async def test_a_mismatch_names_its_rank_and_never_reaches_the_library(cards, odd, text):
-    body = after_warm_up(lambda group: group.all_reduce(odd() if group.rank == 2 else gpu([1.0])))
-    for error in await on_ranks(3, body, errors=True):
+    body = on_own_card(lambda group: group.all_reduce(odd() if group.rank == 2 else gpu([1.0])))
+    async with local_groups(3, config=config()) as groups:
+        await each(groups, on_own_card(lambda group: group.all_reduce(gpu([0]))))
+        errors = await each(groups, body, errors=True)
+    for error in errors:
         assert (type(error), error.ranks) == (MismatchError, [2])
         assert text in str(error)
         assert __file__ in str(error)
