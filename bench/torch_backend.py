@@ -25,25 +25,29 @@ Groups = dict[str, Any]
 Steps = dict[str, Callable[[], object]]
 
 
-def race(steps: Steps, rounds: int, seconds: float) -> dict[str, float]:
-    """The median over the rounds of each step's mean time, on the rank that took longest."""
+def race(steps: Steps, rounds: int, seconds: float) -> dict[str, dict[str, float]]:
+    """Each step's mean and median time in a turn, on the slower rank: medians over the rounds."""
 
-    def turn(name: str, calls: int) -> float:
-        step = steps[name]
+    def turn(name: str, calls: int) -> list[float]:
+        step, times = steps[name], []
         dist.barrier()
-        start = time.perf_counter()
         for _ in range(calls):
+            start = time.perf_counter()
             step()
-        mean = torch.tensor((time.perf_counter() - start) / calls)
-        dist.all_reduce(mean, dist.ReduceOp.MAX)
-        return mean.item()
+            times.append(time.perf_counter() - start)
+        figures = torch.tensor([statistics.fmean(times), statistics.median(times)])
+        dist.all_reduce(figures, dist.ReduceOp.MAX)
+        return figures.tolist()
 
-    calls = {name: max(1, int(seconds / min(turn(name, 1), turn(name, 1)))) for name in steps}
-    times: dict[str, list[float]] = {name: [] for name in steps}
+    calls = {name: max(3, int(seconds / turn(name, 3)[0])) for name in steps}
+    turns: dict[str, list[list[float]]] = {name: [] for name in steps}
     for number in range(rounds):
         for name in list(steps)[:: -1 if number % 2 else 1]:
-            times[name].append(turn(name, calls[name]))
-    return {name: statistics.median(each) for name, each in times.items()}
+            turns[name].append(turn(name, calls[name]))
+    return {
+        kind: {name: statistics.median(t[n] for t in each) for name, each in turns.items()}
+        for n, kind in enumerate(["mean", "median"])
+    }
 
 
 def checked_zeros(groups: Groups, nbytes: int) -> torch.Tensor:
@@ -140,18 +144,19 @@ def _show(rows: list[report.Row]) -> None:
     floors = {_label(n): floor for n, floor in TARGETS.items()} | {"ddp step": 1, "fsdp2 step": 1}
     lines = []
     for row in rows:
-        ratio, floor = row["gloo"] / row["ringcomm"], floors.get(row["case"])
-        times = (report.number(1e6 * row[name]) for name in ("ringcomm", "gloo"))
-        verdict = report.Target(floor).beside(ratio) if floor else report.number(ratio)
-        lines.append([row["case"], *times, verdict])
-    headings = ["Case", "ringcomm, µs", "Gloo, µs", "Times faster"]
+        floor = floors.get(row["case"])
+        times = (report.number(1e6 * row["mean"][name]) for name in ("ringcomm", "gloo"))
+        ratios = (row[kind]["gloo"] / row[kind]["ringcomm"] for kind in ("mean", "median"))
+        verdicts = map(report.Target(floor).beside if floor else report.number, ratios)
+        lines.append([row["case"], *times, *verdicts])
+    headings = ["Case", "ringcomm, µs", "Gloo, µs", "Times faster", "By the median call"]
     report.table("torch.distributed at 2 ranks", headings, lines)
 
 
 @click.command(help=__doc__)
 @report.choices("--parts", ["all_reduce", "ddp", "fsdp2", "busy"])
-@report.rounds(9)
-@report.seconds(0.15)
+@report.rounds(7)
+@report.seconds(0.1)
 @report.keep
 def main(parts: list[str], rounds: int, seconds: float, keep: bool) -> None:
     os.environ.update(ENVIRONMENT)

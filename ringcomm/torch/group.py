@@ -179,7 +179,7 @@ class ProcessGroupRingcomm(dist.ProcessGroup):
         tensor = _only(tensors)
         return self._run("broadcast", [tensor], opts, moving.broadcast, tensor, _root(opts or root))
 
-    def allgather(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:  # type: ignore[override]
+    def allgather(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
         tensors = _inner(outputs)
         return self._run("all_gather", tensors, opts, moving.gather, tensors, _only(inputs), None)
 
@@ -211,10 +211,10 @@ class ProcessGroupRingcomm(dist.ProcessGroup):
         output, tensors = _only(outputs), _inner(inputs)
         return self._run("scatter", [output], opts, moving.scatter, output, tensors, _root(opts))
 
-    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:  # type: ignore[override]
+    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
         return self._run("all_to_all", outputs, opts, moving.all_to_all, outputs, inputs)
 
-    def all_to_all_single(  # type: ignore[override]
+    def all_to_all_single(
         self, output: Tensor, input: Tensor, received: Any, sent: Any, opts: Any = None
     ) -> Work:
         arguments = output, input, list(received), list(sent)
@@ -243,10 +243,10 @@ class ProcessGroupRingcomm(dist.ProcessGroup):
 
     # The names of torch 2.12 and before
     _allgather_base = all_gather_single
-    _reduce_scatter_base = reduce_scatter_single
+    _reduce_scatter_base = reduce_scatter_single  # type: ignore[assignment]
     alltoall_base = all_to_all_single  # type: ignore[assignment]
-    allgather_into_tensor_coalesced = all_gather_single_coalesced
-    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
+    allgather_into_tensor_coalesced = all_gather_single_coalesced  # type: ignore[assignment]
+    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced  # type: ignore[assignment]
 
     def _start_coalescing(self, device: torch.device) -> None:
         self._coalescing = []
@@ -296,7 +296,7 @@ class ProcessGroupRingcomm(dist.ProcessGroup):
         self._description = description
 
     @property
-    def gpu_route(self) -> object:
+    def gpu_route(self) -> str | None:
         """As `ringcomm.ProcessGroup.gpu_route`."""
         return self._group.gpu_route
 

@@ -33,7 +33,7 @@ def meet(store: Any, rank: int, size: int, config: BackendConfig) -> Ticket:
         return _host(store, size, config)
     host, port, token = _await_invitation(store, rank, config.timeout)
     config.token = token or config.token
-    address = Address(host or private.store_host(store), port)
+    address = Address(host or str(private.store_host(store)), port)
     return Ticket(address, Hosting.NO, _JOB, rank, size)
 
 

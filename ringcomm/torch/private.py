@@ -7,7 +7,6 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
 import torch
-import torch.distributed as dist
 from torch.distributed import c10d_logger, distributed_c10d
 
 from ringcomm.engine.call import Site
@@ -78,8 +77,8 @@ def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
 
 def store_host(store: Any) -> str | None:
     """Where this process reaches the store, if that is over TCP."""
-    inner = store._underlying_non_prefix_store if isinstance(store, dist.PrefixStore) else store
-    return inner.host if isinstance(inner, dist.TCPStore) else None
+    inner = getattr(store, "_underlying_non_prefix_store", store)
+    return inner.host if isinstance(inner, _C._distributed_c10d.TCPStore) else None
 
 
 def _all_gather_out(input: torch.Tensor, size: int, group: Any, *, out: torch.Tensor) -> Any:

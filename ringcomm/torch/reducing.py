@@ -15,7 +15,7 @@ from ringcomm.torch import rows
 from ringcomm.torch.rows import Outputs, Running
 
 _OPS = {int(getattr(dist.ReduceOp, op.name)): op for op in ReduceOp}
-_PREMULTIPLIED = int(dist.ReduceOp.RedOpType.PREMUL_SUM)
+_PREMULTIPLIED = int(dist.ReduceOp.RedOpType.PREMUL_SUM)  # type: ignore[attr-defined]
 
 
 class Op(NamedTuple):
@@ -27,7 +27,7 @@ class Op(NamedTuple):
     def of(given: Any) -> "Op":
         """From torch's options, its `ReduceOp`, or one of that class's constants."""
         given = getattr(given, "reduceOp", given)
-        number = int(getattr(given, "op", given))
+        number = getattr(given, "op", given).value
         if number == _PREMULTIPLIED:
             return Op(ReduceOp.SUM, given.factor)
         if number not in _PLAIN:

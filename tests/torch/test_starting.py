@@ -99,8 +99,8 @@ def test_a_store_with_the_remains_of_failed_attempts(rank, size):
     store = dist.FileStore(str(scratch() / "store"))
     for turn in range(size):
         if rank == turn:
+            brief = timedelta(seconds=0.1)
             with pytest.raises(dist.DistStoreError):
-                brief = timedelta(seconds=0.1)
                 dist.init_process_group("ringcomm", None, brief, size, rank, store)
             store.set(f"tried {turn}", "")
         store.wait([f"tried {turn}"])
