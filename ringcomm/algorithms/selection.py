@@ -47,9 +47,9 @@ class Fabric(NamedTuple):
 
     @property
     def segment_size(self) -> int:
-        if self.medium is Medium.LOOPBACK:
-            return 2 * MIB if self.crowded else 512 * KIB
-        return MIB if self.medium is Medium.MEMORY else 128 * KIB
+        if self.medium in (Medium.NETWORK, Medium.CLUSTER):
+            return 128 * KIB
+        return 2 * MIB if self.medium is Medium.LOOPBACK and self.crowded else MIB
 
     @property
     def window(self) -> int:

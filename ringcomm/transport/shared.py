@@ -30,7 +30,10 @@ _SLOT = 128 * limits.KIB
 _SLOTS = 64  # a set of slots is a 64-bit mask
 _SLOTS_PER_LINK = 24
 _SMALL = 8 * limits.KIB  # up to here the socket is quicker
-OUTBOX_SIZE = _SLOT * _SLOTS
+_SKEW = 2048 + 16
+"""Where in a page the slots start. Large arrays start 16 bytes into theirs, and AMD's Zen 3 copies
+15 times slower when the target lies that little further into its page than the source."""
+OUTBOX_SIZE = _SLOT * _SLOTS + 4 * limits.KIB
 
 # A header's flags
 _URGENT = 1
@@ -39,7 +42,7 @@ _RETURNED = 2
 
 
 def _start(slots: int) -> int:
-    return ((slots & -slots).bit_length() - 1) * _SLOT
+    return ((slots & -slots).bit_length() - 1) * _SLOT + _SKEW
 
 
 def _put(payload: memoryview, memory: memoryview, available: int) -> int:
