@@ -109,7 +109,8 @@ def two_nodes(folder, first_options, **second_variables):
 
 def test_hosts_whose_clocks_differ_and_drift_share_one_trace(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(SKEW)
-    ends = two_nodes(tmp_path, ["--trace=0.json"], PYTHONPATH=str(tmp_path))
+    path = os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])
+    ends = two_nodes(tmp_path, ["--trace=0.json"], PYTHONPATH=path)
     assert [code for code, _ in ends] == [0, 0]
     assert not (tmp_path / "1.json").exists()
     ranks = read(tmp_path / "0.json")

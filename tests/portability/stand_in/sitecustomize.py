@@ -1,6 +1,6 @@
 """Takes from Python what another system lacks, in every process that has this folder on its path.
 
-    PYTHONPATH=$PWD/tests/portability/stand_in STAND_IN=windows pytest tests/operations
+    PYTHONPATH=$PWD/tests/portability/stand_in STAND_IN=windows pytest tests/testing
 
 The kernel is still this one: it shows that the fallbacks work, not how that system behaves.
 """
@@ -54,7 +54,7 @@ def _like_windows():
 
     selectors.DefaultSelector = selectors.SelectSelector
     _remove(select, "poll POLLIN POLLOUT")
-    _remove(os, "fork register_at_fork sched_yield killpg fchmod geteuid getuid")
+    _remove(os, "fork register_at_fork sched_yield killpg fchmod")
     _remove(signal, "SIGKILL SIGHUP SIGQUIT SIGSTOP")
     _remove(socket, "send_fds recv_fds")
     socket.socket.sendmsg = socket.socket.recvmsg = _Missing()
