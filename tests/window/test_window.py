@@ -168,7 +168,7 @@ async def test_an_interrupted_call_lets_go_of_its_array_and_still_counts(backend
     owner, resumed = asyncio.Future(), asyncio.Event()
 
     async def interrupt(window, x, out):
-        with pytest.raises(TimeoutError, match=r"rank 1 in gather\('w'\) at .*test_window"):
+        with pytest.raises(TimeoutError, match=r"rank 1 in window.gather\('w'\) at .*test_window"):
             await window.gather("w", out=out, timeout=0.05)
         task = asyncio.create_task(window.scatter_accumulate("w", x))
         await asyncio.sleep(0.05)
@@ -182,8 +182,10 @@ async def test_an_interrupted_call_lets_go_of_its_array_and_still_counts(backend
         async with window.epoch():
             if group.rank == 0:
                 with (await owner).lock:  # freezes its engine
-                    await interrupt(window, x, out)
-                resumed.set()
+                    try:
+                        await interrupt(window, x, out)
+                    finally:
+                        resumed.set()
             else:
                 owner.set_result(group._context.engine)
                 await resumed.wait()
