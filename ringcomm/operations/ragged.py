@@ -24,6 +24,7 @@ from ringcomm.errors import ProtocolError
 
 _HEAD = struct.Struct("<QQ")
 """The length of the layout, and of what follows in the second run."""
+_GATHERED = 16
 TYPICAL = 4 * limits.MIB
 """The size that the second run's algorithm is chosen for, since no rank knows the real one."""
 
@@ -37,6 +38,10 @@ class Route(NamedTuple):
     chunks: int
     labels: Schedule
     algorithm: Algorithm
+    table: int
+    """The bytes of labels that come in."""
+    starts: range
+    """Where among them the label of each chunk lies."""
 
 
 def route(
@@ -60,6 +65,13 @@ def route(
     if collective == "all_to_all":
         places[Buffer.OUTPUT] = tables[1]
     first = choose(collective, context.fabric, label * chunks, name=name)
+    table, starts = label * chunks, range(0, label * chunks, label)
+    if collective == "all_to_all" and context.fabric.crowded and 4 <= chunks <= _GATHERED:
+        # All ranks get all labels, which takes n log n messages instead of n squared.
+        first, rows = choose("all_gather", context.fabric, 0), [table] * chunks
+        places = dict.fromkeys(Buffer, schedule.row(1, rows))
+        places[Buffer.INPUT] = schedule.single(0, rows)
+        table, starts = table * chunks, range(context.rank * label, table * chunks, table)
     second = choose(collective, context.fabric, TYPICAL, name=name)
     if collective in ("gather", "scatter"):
         first = second  # only a rank on a piece's path learns its label
@@ -69,7 +81,7 @@ def route(
     schedule.add_witness(context, labels, collective, root or 0)
     kind = () if dtype is None else (arrays.dtype_name(dtype),)
     spec = Spec.of(operation, *kind, root=root, algorithm=name)
-    found = Route(spec, root or 0, label, chunks, labels, second)
+    found = Route(spec, root or 0, label, chunks, labels, second, table, starts)
     context.remember(request, found)
     return found
 
@@ -88,13 +100,13 @@ async def exchange(
     """
     swaps = route.algorithm.collective == "all_to_all"
     mine = np.zeros(route.label * route.chunks, np.uint8)
-    theirs = np.zeros_like(mine) if swaps else mine
+    theirs = np.zeros(route.table, np.uint8) if swaps else mine
     outgoing = [EMPTY] * route.chunks
     for chunk, piece in pieces.items():
         outgoing[chunk] = _write_label(mine.data[chunk * route.label :][: route.label], piece)
     with call.collective(route.spec, key, timeout):
         await call.wait(call.launch(route.labels, (mine, theirs)))
-        labels = [theirs.data[n * route.label :][: route.label] for n in range(route.chunks)]
+        labels = [theirs[start : start + route.label].data for start in route.starts]
         arrivals = {n: _Arrival(call, labels[n], target, n) for n, target in wanted.items()}
         sizes = tuple(_HEAD.unpack_from(label)[1] for label in labels)
         given = tuple(map(len, outgoing)) if swaps else sizes
