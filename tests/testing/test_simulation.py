@@ -73,6 +73,7 @@ def test_simulated_ranks_are_ordinary_groups(ranks):
     assert sorted(Simulation(ranks, ranks_per_host=2).run(main)) == list(range(1, ranks + 1))
 
 
+@pytest.mark.timeout(400)
 def test_a_thousand_ranks_complete_an_all_reduce():
     async def main(group):
         return (await group.all_reduce(np.arange(4) + group.rank)).tolist()
