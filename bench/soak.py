@@ -79,8 +79,8 @@ class Soak:
                 check(outcome == [generation, state], f"step {step} was committed in two ways")
                 if generation >= self.generation and len(self.met[generation]) == size:
                     self.generation, self.stepping = generation, set(self.met[generation])
-            case "error", generation, kind, ranks:
-                self.errors.append((pid, now, generation, kind, ranks))
+            case "error", *error:
+                self.errors.append((pid, now, *error))
             case ["evicted"]:
                 self.evicted.add(pid)
                 if pid in self.live:  # starved of CPU for longer than the heartbeat's timeout
@@ -170,12 +170,14 @@ class Soak:
 
     def check_blame(self):
         guilty = self.victims | self.evicted | {None}  # a victim may not have reported its seat
-        for pid, _, generation, kind, ranks in self.errors:
+        for pid, _, generation, kind, ranks, text in self.errors:
             if kind == "MismatchError" and self.faults["mismatch"]:
                 continue
+            if kind == "AbortedError" and "the whole job failed: rank" in text:
+                continue  # in a subgroup that the victim is not in
             blamed = {self.seats.get((generation, rank)) for rank in ranks}
             right = kind == "PeerLostError" and blamed and blamed <= guilty
-            check(right or pid in guilty, f"generation {generation}: {kind} blames ranks {ranks}")
+            check(right or pid in guilty, f"generation {generation}: {kind} blames {ranks}: {text}")
 
     def close(self):
         for pid in list(self.children):

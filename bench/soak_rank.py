@@ -96,7 +96,9 @@ class Worker:
                     return not stop
                 await self.step(group)
         except ringcomm.CommunicationError as error:
-            self.report("error", group.generation, type(error).__name__, error.ranks)
+            self.report(
+                "error", group.generation, type(error).__name__, error.ranks, str(error)[:500]
+            )
             return True
 
     async def step(self, group):

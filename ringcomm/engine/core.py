@@ -50,6 +50,9 @@ class Observer(Protocol):
     def failed(self, context: int | None, fault: Fault) -> None:
         """Tell every rank that a context has failed or, with no context, that a rank is lost."""
 
+    def suspect(self, loss: Fault) -> None:
+        """Soon `lose` a rank, unless it turns out to have left cleanly."""
+
     def overdue(self, call: Call) -> None:
         """A collective is past its deadline: soon fail its context, unless it ends first."""
 
@@ -173,6 +176,7 @@ class Engine:
     def peer_left(self, rank: int) -> None:
         """A rank has left cleanly. If it still has links, their goodbyes will say so again."""
         peer = self.peer(rank)
+        peer.leaving = True
         if not (peer.links or peer.gone):
             peer.cut_off()
             for context in list(self.contexts.values()):

@@ -75,7 +75,9 @@ def desertion(reports: Reports, call: str, name: Namer) -> Fault | None:
                 "lost", (rank,), f"{name(rank)} closed the group instead of joining {call}"
             )
         if each.get("regrouping"):
-            return Fault("aborted", (rank,), f"{name(rank)} began to regroup instead of {call}")
+            why = f", because the whole job failed: {each['cause']}" if each.get("cause") else ""
+            text = f"{name(rank)} began to regroup instead of {call}{why}"
+            return Fault("aborted", (rank,), text)
     return None
 
 
@@ -86,8 +88,12 @@ def absentees(reports: Reports) -> list[int]:
 def explain(reports: Reports, awaited: list[int], call: str, name: Namer) -> tuple[list[int], str]:
     """Who is holding up `call`, and a text to follow 'waiting for'."""
     if absent := absentees(reports):
-        details = "".join(f"\n  {name(r)} {_absence(reports[r])}" for r in absent[:_DETAILED])
-        return absent, f"{name_ranks(absent)} in {call}{details}"
+        # One that is stuck in an earlier collective is most likely waiting for the same culprit.
+        stuck = {rank for rank in absent if (reports[rank] or {}).get("collective")}
+        guilty = [rank for rank in absent if rank not in stuck] or absent
+        shown = sorted(absent, key=stuck.__contains__)[:_DETAILED]
+        details = "".join(f"\n  {name(rank)} {_absence(reports[rank])}" for rank in shown)
+        return guilty, f"{name_ranks(guilty)} in {call}{details}"
     whom = name_ranks(awaited) if awaited else "the other ranks"
     why = "every rank has made the call" if reports else "the other ranks could not be asked why"
     return awaited, f"{whom} in {call}; {why}"

@@ -185,7 +185,11 @@ class Peer:
         elif not (self.leaving or self.engine.leaving):
             how = f"broke ({error})" if error else "ended without a goodbye"
             text = f"was lost: it has probably died, since its connection {how}"
-            self.engine.lose(Fault("lost", (self.rank,), text))
+            loss = Fault("lost", (self.rank,), text)
+            if self.frames_heard:
+                self.engine.lose(loss)
+            else:  # it may have answered the call just as it left, too late to say goodbye
+                self.engine.observer.suspect(loss)
         elif not self.links:
             self.engine.peer_left(self.rank)
 

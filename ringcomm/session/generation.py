@@ -128,6 +128,15 @@ class Generation:
     def _tell_server(self, context: int | None, fault: Fault) -> None:
         self._client.send("fail", generation=self.number, context=context, fault=fault.encode())
 
+    def suspect(self, loss: Fault) -> None:
+        self._tasks.start_threadsafe(self._lose_unless_gone, loss)
+
+    async def _lose_unless_gone(self, loss: Fault) -> None:
+        await asyncio.sleep(_AWAIT_VERDICT)
+        with self.engine.lock:
+            if not self.engine.peer(loss.ranks[0]).gone:
+                self.engine.lose(loss)
+
     def overdue(self, call: Call) -> None:
         self._tasks.start_threadsafe(self._monitor.judge_timeout, call)
 

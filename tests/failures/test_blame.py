@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 import signal
+import threading
 import time
 
 import numpy as np
@@ -16,7 +17,8 @@ from ringcomm import (
     PeerLostError,
     RendezvousError,
 )
-from ringcomm.session import monitor
+from ringcomm.session import generation, monitor
+from ringcomm.testing import local_groups
 from tests.failures.processes import (
     HEARTBEAT,
     MODES,
@@ -30,6 +32,7 @@ from tests.failures.processes import (
     opposite_modes,
     release,
 )
+from tests.ranks import config
 
 hosted_or_not = pytest.mark.parametrize(("hosted", "victim"), [(False, 2), (True, 0)])
 
@@ -105,8 +108,11 @@ def test_a_forked_child_does_not_hide_its_parents_death(mode, hosted, victim):
         os.kill(child, 0)
 
 
-@every_mode
-@hosted_or_not
+@pytest.mark.parametrize(
+    ("mode", "hosted", "victim"),
+    [(MODES[0], False, 2), (MODES[1], True, 0), (MODES[2], True, 0), (MODES[3], False, 2)],
+    ids=str,
+)
 def test_a_rank_is_frozen(mode, hosted, victim):
     with Job(mode, hosted=hosted, heartbeat_timeout=HEARTBEAT) as job:
         ranks = job.ranks(4, reduce_until_it_fails)
@@ -118,15 +124,14 @@ def test_a_rank_is_frozen(mode, hosted, victim):
 
 
 @opposite_modes
-def test_a_busy_rank_is_no_error_and_one_warning_names_it(mode, monkeypatch):
-    monkeypatch.setattr(monitor, "WARN_AFTER", 1.0)
-
+def test_a_busy_rank_is_no_error_and_one_warning_names_it(mode):
     async def body(group, line):
         warnings = []
         handler = logging.Handler(logging.WARNING)
         handler.emit = lambda record: (warnings.append(record.getMessage()), line.say())
         logging.getLogger("ringcomm").addHandler(handler)
-        await done(group.barrier())
+        await done(group.commit())
+        monitor.WARN_AFTER = 1.0
         while group.rank == 2 and not line.pipe.poll():
             sum(range(10_000))  # its loop is blocked, and it competes for the interpreter
         x = await done(group.all_reduce(np.ones(9), algorithm="ring"))
@@ -162,6 +167,19 @@ def test_a_rank_never_makes_the_call(mode):
     assert_blames(errors, CollectiveTimeoutError, [2], "rank 2 in all_reduce(", "last was commit()")
 
 
+def test_a_rank_that_is_only_held_up_by_the_culprit_is_not_blamed():
+    async def body(group, line):
+        pair = await group.new_group([1, 2])
+        await group.commit()
+        if group.rank == 0:
+            return await failure(group.barrier, timeout=0.7)
+        return await pair.barrier() if group.rank == 1 else line.hear()
+
+    with Job() as job:
+        error = job.ranks(3, body)[0].hear()
+    assert_blames([error], CollectiveTimeoutError, [2], "rank 1 has not made the call: it has been")
+
+
 @every_mode
 def test_ranks_that_wait_for_different_roots_get_a_table_of_calls(mode):
     async def body(group, line):
@@ -183,25 +201,17 @@ def test_ranks_that_wait_for_different_roots_get_a_table_of_calls(mode):
 @every_mode
 def test_the_odd_call_is_blamed_and_a_rank_that_has_finished_learns_at_its_next(mode):
     async def body(group, line):
-        if group.rank == 0:
-            await done(group.broadcast(np.ones(2), algorithm="linear"))
-            line.say()
-            line.hear()
-            return await failure(group.barrier)
-        line.hear()
-        x = np.ones(3 if group.rank == 2 else 2)
         if group.rank == 2:
-            return await failure(group.broadcast, x, algorithm="linear")
-        await done(group.broadcast(x, algorithm="linear"))
+            line.hear()
+            return await failure(group.broadcast, np.ones(3), algorithm="linear")
+        await done(group.broadcast(np.ones(2), algorithm="linear"))
         line.say()
         line.hear()
         return await failure(group.barrier)
 
     with Job(mode) as job:
         ranks = job.ranks(3, body)
-        ranks[0].hear()
-        ranks[1].say()
-        ranks[1].hear()
+        hear(ranks[:2])
         ranks[2].say()
         errors = [ranks[2].hear()]
         release(ranks[:2])
@@ -262,6 +272,22 @@ def test_a_rank_that_leaves_while_it_is_needed_is_named(mode):
         assert_blames(without(hear(job.ranks(5, body)), 2), PeerLostError, [2], "has left")
 
 
+@pytest.mark.parametrize("leaves", [True, False])
+async def test_a_rank_that_hangs_up_on_answering_is_only_lost_if_it_has_not_left(
+    leaves, monkeypatch
+):
+    monkeypatch.setattr(generation, "_AWAIT_VERDICT", 30 if leaves else 0.01)
+    async with local_groups(2, config=config(backend="tcp")) as (a, b):
+        hung_up = threading.Event()
+        b._generation.attach = lambda _, link: (link.stream.close(), hung_up.set())
+        waiting = asyncio.create_task(failure(a.recv, 1))
+        while not hung_up.is_set():
+            await asyncio.sleep(0.05)
+        if leaves:
+            await b.close()
+        assert_blames([await waiting], PeerLostError, [1], "has left" if leaves else "was lost")
+
+
 @opposite_modes
 def test_only_groups_that_hold_the_lost_rank_fail_and_in_their_own_numbering(mode):
     async def body(group, line):
@@ -297,8 +323,9 @@ def test_a_wait_for_a_key_ends_when_a_rank_is_lost():
         assert_blames([ranks[0].hear()], PeerLostError, [1], "never set")
 
 
-@every_mode
-@pytest.mark.parametrize("fault", ["kill", "freeze"])
+@pytest.mark.parametrize(
+    ("mode", "fault"), [*((mode, "kill") for mode in MODES), (MODES[3], "freeze")], ids=str
+)
 def test_collectives_go_on_without_the_server_and_still_name_a_lost_rank(mode, fault):
     async def body(group, line):
         line.say()

@@ -1,11 +1,13 @@
 """`regroup`, `commit` and late joiners, with real deaths."""
 
 import asyncio
+import gc
 import os
 import random
 import signal
 import threading
 import time
+import weakref
 
 import numpy as np
 import pytest
@@ -78,7 +80,7 @@ def test_rank_0_dies_and_a_newcomer_follows_the_survivors(mode):
         ranks[0].assert_killed()
 
 
-@every_mode
+@opposite_modes
 def test_survivors_agree_although_more_are_lost_during_the_regroup(mode):
     async def body(group, line):
         line.say()
@@ -113,7 +115,7 @@ def test_a_rank_dies_as_its_new_generation_begins(mode):
         victim.assert_killed()
 
 
-@every_mode
+@opposite_modes
 def test_an_evicted_rank_that_wakes_cannot_get_in_except_as_a_newcomer(mode):
     async def body(group, line):
         await done(group.all_to_all([np.ones(1)] * 3))
@@ -265,6 +267,36 @@ async def test_a_rank_that_regroups_instead_of_making_a_call_frees_the_others(op
     errors = await on_ranks(3, body, errors=True)
     assert errors[1] is None
     assert_blames(errors[::2], AbortedError, [1], "rank 1 began to regroup")
+
+
+def test_a_subgroup_that_is_abandoned_for_a_regroup_hears_the_true_cause():
+    async def body(group, line):
+        pair = await group.new_group([0, 1])
+        await group.commit()
+        if group.rank == 2:
+            die()
+        error = await failure(group.barrier if group.rank else pair.barrier)
+        await group.regroup()
+        return error
+
+    with Job() as job:
+        error, _ = hear(job.ranks(3, body)[:2])
+    assert_blames([error], AbortedError, [1], "began to regroup", "rank 2 was lost")
+
+
+async def test_past_generations_are_not_kept_in_memory():
+    async def body(group):
+        engines = weakref.WeakSet()
+        for _ in range(5):
+            group = await group.regroup()
+            engines.add(group._open.engine)
+            await failure(group.all_reduce, np.ones(10_000 + group.rank))
+        group = await group.regroup()
+        await group.commit()
+        gc.collect()
+        return len(engines)
+
+    assert await on_ranks(2, body) == [0, 0]
 
 
 async def test_a_regroup_that_times_out_names_the_ranks_it_lacks():

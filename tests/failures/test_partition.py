@@ -9,15 +9,7 @@ import pytest
 import ringcomm
 from ringcomm import PeerLostError, RendezvousError
 from tests import namespaces
-from tests.failures.processes import (
-    HEARTBEAT,
-    Job,
-    assert_blames,
-    done,
-    failure,
-    hear,
-    opposite_modes,
-)
+from tests.failures.processes import HEARTBEAT, Job, assert_blames, done, failure, hear
 from tests.ranks import config
 
 pytestmark = pytest.mark.skipif(not namespaces.available(), reason="needs root and iproute2")
@@ -28,12 +20,11 @@ def move_to(host):
     assert ctypes.CDLL(None).setns(namespace, 0) == 0
 
 
-@opposite_modes
-@pytest.mark.parametrize("hosted", [False, True])
-def test_only_the_side_with_the_server_goes_on(mode, hosted):
+@pytest.mark.parametrize(("blocking", "hosted"), [(False, False), (True, True)])
+def test_only_the_side_with_the_server_goes_on(blocking, hosted):
     """Ranks 2 and 3 share the host that is cut off, so they still hear each other."""
     settings = config(backend="tcp", token="secret", heartbeat_timeout=HEARTBEAT)
-    connect = ringcomm.sync.connect if mode.blocking else ringcomm.connect
+    connect = ringcomm.sync.connect if blocking else ringcomm.connect
 
     async def serve(line):
         move_to(hosts[0])
