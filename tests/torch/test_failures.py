@@ -35,10 +35,12 @@ def test_calls_that_disagree(rank, size, later):
         (dist.broadcast, x, 0),
     ]:
         call, *arguments = odd if rank == 1 else usual
+        dist.barrier()
+        time.sleep(0.3 * (rank == 1))  # a rank is only outvoted by those that have made the call
         with pytest.raises(dist.DistBackendError, match=r"rank 1: .*test_failures.py") as caught:
             call(*arguments, group=dist.new_group(), async_op=later).wait()
         assert isinstance(caught.value, ringcomm.MismatchError)
-        assert caught.value.ranks == [1]
+        assert caught.value.ranks == [1], caught.value
         still_works(size)
 
 
