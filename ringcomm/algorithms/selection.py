@@ -120,7 +120,7 @@ def _between_hosts(collective: str, size: int, clustered: bool) -> Ladder:
             return (4 * KIB, "tree"), (_REST, large)
         case "all_reduce":
             middle = "halving_doubling" if size.bit_count() == 1 else "double_tree"
-            return (8 * KIB, "recursive_doubling"), (size * 32 * KIB, middle), (_REST, large)
+            return (8 * KIB, "recursive_doubling"), (size * 128 * KIB, middle), (_REST, large)
         case "broadcast" | "reduce":
             return (4 * KIB, "tree"), (_REST, large)
         case "all_gather" | "reduce_scatter":
