@@ -77,6 +77,12 @@ class WorldInfo:
         check_integer("master_port", self.master_port, 0, 65535)
 
 
+def is_launched() -> bool:
+    """Whether a launcher made this process a rank. A shell that `srun` opened is not one."""
+    sizes = "WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS"
+    return bool(_text("RANK")) or any(_text(size) not in (None, "1") for size in sizes)
+
+
 def _plain(rank: str = "RANK") -> _Fields | None:
     """torchrun's variables, whoever set them."""
     if not _text(rank):

@@ -22,6 +22,7 @@ from ringcomm.algorithms.registry import ALGORITHMS
 from ringcomm.benchmark.sweep import Point, Sweep
 from ringcomm.benchmark.units import format_size, format_time, parse_sizes
 from ringcomm.benchmark.workload import DTYPES, find_dtype
+from ringcomm.world import is_launched
 
 _LARGEST = 64 << 30
 
@@ -69,7 +70,7 @@ def command(ranks: int | None, backend: str | None, as_json: bool, **flags: Any)
     """
     sweep = _checked(Sweep(**flags))
     config = ringcomm.BackendConfig(backend=backend)
-    if "RANK" in os.environ:
+    if is_launched():
         world = ringcomm.WorldInfo.from_env()
         if ranks not in (None, world.world_size):
             raise click.UsageError(f"-n is {ranks}, but the launcher has {world.world_size} ranks")

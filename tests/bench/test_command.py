@@ -35,6 +35,23 @@ def test_one_table_from_the_launchers_ranks():
     assert output.count("world size 3") == output.count("64 KiB") == 1
 
 
+@pytest.mark.parametrize(
+    "variables",
+    [
+        "OMPI_COMM_WORLD_RANK=0 OMPI_COMM_WORLD_SIZE=3 OMPI_COMM_WORLD_LOCAL_SIZE=3"
+        " PMIX_NAMESPACE=job",
+        "SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=3 SLURM_JOB_ID=1 SLURM_STEP_ID=0"
+        " SLURM_STEP_NODELIST=localhost",
+        "JOB_COMPLETION_INDEX=0 WORLD_SIZE=3 MASTER_ADDR=127.0.0.1",
+    ],
+    ids=["mpirun", "srun", "kubernetes"],
+)
+def test_other_launchers_ranks_are_recognised(variables):
+    env = dict(pair.split("=") for pair in variables.split())
+    done = CliRunner().invoke(main, ["bench", "-n", "2", "-s", "1K", *QUICK], env=env)
+    assert "the launcher has 3 ranks" in done.output
+
+
 def test_a_wrong_result_fails_the_command(monkeypatch):
     real = ringcomm.ProcessGroup.scan
 
