@@ -22,6 +22,7 @@ _TICK = 0.2
 _STALLED = 1.0
 _ASK_EVERY = 1.5
 _SURVEY_SECONDS = 0.7
+_LATECOMERS = 0.5
 _CALLS_WATCHED = 256  # of each context, oldest first
 _INQUIRIES = 4  # each tick
 
@@ -117,9 +118,15 @@ class Monitor:
                 call.context.fail(Fault("timeout", tuple(ranks), text))
 
     async def judge_disagreement(self, context: Context, call_id: int, sender: int) -> None:
-        for _ in range(2):  # the first may join a survey that began before the calls were made
-            if fault := diagnosis.mismatch(await self._survey(context, call_id)):
+        """Ranks that are a moment behind get to make their call, since it may decide the blame."""
+        deadline = self._engine.clock() + _LATECOMERS
+        while True:
+            reports = await self._survey(context, call_id)
+            fault = diagnosis.mismatch(reports)
+            complete = fault and not diagnosis.absentees(reports)
+            if complete or not reports or self._engine.clock() > deadline:
                 break
+            await asyncio.sleep(_LATECOMERS / 10)
         with self._engine.lock:
             call = context.find(call_id)
             mine = call.describe() if call else "a call that ended long ago"

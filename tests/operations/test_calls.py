@@ -203,3 +203,15 @@ async def test_the_one_rank_that_differs_is_named_to_all(collective, odd):
     for error in await on_ranks(4, body, errors=True):
         assert isinstance(error, MismatchError)
         assert odd in error.ranks
+
+
+async def test_a_mismatch_waits_for_the_rank_that_breaks_the_tie(monkeypatch):
+    monkeypatch.setattr("ringcomm.session.monitor._LATECOMERS", 5.0)
+
+    async def body(group):
+        if group.rank == 2:
+            await asyncio.sleep(0.2)
+        await group.all_reduce(np.zeros(5 if group.rank == 1 else 4), algorithm="linear")
+
+    errors = await on_ranks(3, body, errors=True)
+    assert [(type(error), error.ranks) for error in errors] == [(MismatchError, [1])] * 3
