@@ -4,7 +4,7 @@ import asyncio
 import math
 from collections.abc import Coroutine
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, Protocol
 
 import msgpack
 
@@ -28,6 +28,11 @@ from ringcomm.transport.switchboard import Contact
 
 _ADDRESS = Address("simulation", 0)
 _TICK = 0.1
+
+
+class Actor(Tap, Protocol):
+    def reach(self, operation: str) -> None:
+        """The process begins an operation that is no call of the engine's."""
 
 
 class Server:
@@ -83,7 +88,7 @@ class _Connection:
 
 
 class _Membership(Membership):
-    def __init__(self, config: BackendConfig, server: Server, node: Node, tap: Tap) -> None:
+    def __init__(self, config: BackendConfig, server: Server, node: Node, tap: Actor) -> None:
         super().__init__(config)
         self._simulated, self._node, self._tap = server, node, tap
         self.address = _ADDRESS
@@ -94,6 +99,10 @@ class _Membership(Membership):
         await self._client.request("hello", patience=patience)
         request = {"name": ticket.name, "rank": ticket.rank, "size": ticket.world_size}
         await self._seat("join", self.config.timeout, late=ticket.late, **request)
+
+    async def regroup(self, min_size: int, timeout: float) -> None:
+        self._tap.reach("regroup")
+        await super().regroup(min_size, timeout)
 
     async def _seat(self, verb: str, timeout: float, **request: Any) -> None:
         node, diallers = self._node, self._simulated.diallers
@@ -148,7 +157,7 @@ class _Waiter(LoopWaiter):
 
 
 class SimulatedBackend(TcpBackend):
-    def __init__(self, config: BackendConfig, server: Server, node: Node, tap: Tap) -> None:
+    def __init__(self, config: BackendConfig, server: Server, node: Node, tap: Actor) -> None:
         super().__init__(config)
         self._parts = server, node, tap
 

@@ -51,7 +51,7 @@ class Process:
 
     async def _run(self, program: Program, rank: int | None, world_size: int | None) -> Any:
         group = await self._backend.connect(rank, world_size)
-        self._reach(None)
+        self.reach(None)
         return await program(group)
 
     async def _live(self) -> None:
@@ -73,7 +73,7 @@ class Process:
         self.node.kill()
         self.main.cancel()
 
-    def _reach(self, operation: str | None) -> None:
+    def reach(self, operation: str | None) -> None:
         if not self.node.dead:
             self._calls[operation] += 1
             self._stage.reach(self.node.number, operation, self._calls[operation])
@@ -82,7 +82,7 @@ class Process:
 
     def began(self, call: Call) -> None:
         self.last_call = call
-        self._reach(call.spec.text.partition("(")[0])
+        self.reach(call.spec.text.partition("(")[0].partition("[")[0])
 
     def ended(self, call: Call, error: BaseException | None) -> None:
         """Cues go by beginnings only."""

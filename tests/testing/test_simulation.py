@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import os
 import subprocess
 import sys
@@ -251,3 +252,16 @@ def test_a_run_that_never_ends_is_stopped():
 def test_nonsense_is_refused(mistake, named):
     with pytest.raises(ConfigurationError, match=named):
         mistake()
+
+
+@pytest.mark.parametrize("operation", ["window", "regroup"])
+def test_a_kill_can_be_scripted_at(operation):
+    async def program(group):
+        with contextlib.suppress(PeerLostError):
+            await group.window({"w": np.zeros(2)})
+        return (await group.regroup()).previous_ranks
+
+    simulation = Simulation(3, seed=0)
+    simulation.kill(1, at=operation)
+    first, killed, last = simulation.run(program, return_exceptions=True)
+    assert (first, type(killed), last) == ([0, 2], Killed, [0, 2])
