@@ -42,5 +42,5 @@ jobs:
       - run: python -m pip install torch==2.13.0 --index-url https://download.pytorch.org/whl/cpu
       - run: python -m pip install -e ".[dev]"
       - run: ruff check && ruff format --check
-      - run: mypy
+      - run: mypy && lint-imports
       - run: python -m pytest

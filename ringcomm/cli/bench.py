@@ -27,7 +27,7 @@ from ringcomm.world import is_launched
 _LARGEST = 64 << 30
 
 
-@click.command()
+@click.command(short_help="Time a collective over a range of sizes.")
 @click.argument("collective", type=click.Choice(list(ALGORITHMS)), default="all_reduce")
 @click.option(
     "-n",

@@ -37,7 +37,11 @@ def _spellings(name: str) -> tuple[str, str]:
     return f"--{name}", f"--{name.replace('-', '_')}"
 
 
-@click.command("run", context_settings={"allow_interspersed_args": False, "show_default": True})
+@click.command(
+    "run",
+    short_help="Start the ranks of a job.",
+    context_settings={"allow_interspersed_args": False, "show_default": True},
+)
 @click.option(
     "-n",
     *_spellings("nproc-per-node"),
