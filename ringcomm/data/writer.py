@@ -4,7 +4,6 @@ import os
 import secrets
 from array import array
 from collections.abc import Iterable
-from pathlib import Path
 from typing import BinaryIO, Self
 
 import numpy as np
@@ -37,7 +36,7 @@ class Draft:
             self._boundaries.append(self._boundaries[-1] + count)
 
     def finish(self) -> None:
-        """Write the index, and see both files onto the disk."""
+        """Write the index."""
         lengths = np.asarray(self._lengths, "<i4")
         offsets = np.zeros(len(lengths), "<i8")
         np.cumsum(lengths[:-1], out=offsets[1:])
@@ -47,8 +46,6 @@ class Draft:
             file.write(HEADER.pack(MAGIC, VERSION, _CODES[self.dtype], *counts))
             for table in (lengths, offsets, np.asarray(self._boundaries, "<i8")):
                 file.write(table.data)
-        for path in (self.bin, self._idx):
-            _sync(path)
 
     def publish(self) -> None:
         """The index goes first and comes back last, so it never describes the wrong tokens."""
@@ -61,11 +58,6 @@ class Draft:
         for path in (self.bin, self._idx):
             if os.path.exists(path):
                 path.unlink(missing_ok=True)
-
-
-def _sync(path: Path) -> None:
-    with path.open("r+b") as file:
-        os.fsync(file)
 
 
 class IndexedDatasetWriter:
