@@ -19,8 +19,8 @@ import ringcomm
 from ringcomm.parallel import plan_batches
 
 EXAMPLE = str(Path(__file__).resolve().parents[1] / "examples" / "gpt")
-VOCAB, CONTEXT, WIDTH, DEPTH = 256, 2048, 128, 4
-SECONDS_PER_COST = 12e-6  # of one simulated layer's forward pass
+VOCAB, CONTEXT, WIDTH, DEPTH = 256, 1024, 128, 4
+SECONDS_PER_COST = 8e-6  # of one simulated layer's forward pass
 
 
 def cost(length):
@@ -128,7 +128,8 @@ def measure(group, args):
             row += [step(scheme, mode, documents) for scheme, mode in schemes.values()]
             first, *others = (dict(scheme.accumulated) for scheme, _ in schemes.values())
             for other in others:
-                torch.testing.assert_close(other, first, rtol=1e-3, atol=1e-5)
+                if not all(torch.allclose(other[k], first[k], 1e-3, 1e-5) for k in first):
+                    raise AssertionError("the schemes' gradients differ")
     return list(schemes), times / args.steps
 
 
@@ -137,7 +138,7 @@ def main():
     parser.add_argument("--simulated", action="store_true")
     parser.add_argument("--ranks", type=int)
     parser.add_argument("--samples", type=int, nargs="+", default=[1, 2, 4, 8], help="a rank")
-    parser.add_argument("--median", type=int, default=400, help="of the lognormal lengths")
+    parser.add_argument("--median", type=int, default=200, help="of the lognormal lengths")
     parser.add_argument("--steps", type=int, default=10)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()

@@ -10,6 +10,7 @@ import argparse
 import contextlib
 import hashlib
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -32,6 +33,7 @@ def write_corpus(path, megabytes):
         while corpus.tell() < megabytes * 1e6:
             start, length = rng.integers(len(text)), int(rng.lognormal(7.5, 1))
             corpus.write(json.dumps({"text": text[start : start + length]}).encode() + b"\n")
+        os.fsync(corpus)  # or it would be written out during the first run
 
 
 def run(corpus, tokenizer, workers):
@@ -45,7 +47,7 @@ def run(corpus, tokenizer, workers):
             with contextlib.suppress(psutil.Error):
                 family = [process, *process.children(recursive=True)]
                 peak = max(peak, *(member.memory_info().rss for member in family))
-                process.wait(0.2)
+                process.wait(0.5)
         seconds = time.perf_counter() - start
         if not (outputs := sorted(corpus.parent.glob(f"{corpus.name}_text_document.*"))):
             sys.exit(process.stderr.read())
