@@ -2,7 +2,7 @@
 
 Most of a small collective's time is bookkeeping for waiting: posting receives, polling, matching.
 A sprint does without, for as long as every send leaves at once and the next frame on a link is the
-one that it needs. At the first thing that goes otherwise, an ordinary `Transfer` takes over the rest.
+one that it needs. At the first thing that goes otherwise, an ordinary `Transfer` takes over.
 """
 
 import dataclasses
