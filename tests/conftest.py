@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import gc
 import os
+import signal
 import threading
 import time
 
@@ -19,6 +20,10 @@ with contextlib.suppress(ImportError):  # there is none for Windows
 
     _LOOPS["uvloop"] = uvloop.new_event_loop
     uvloop.new_event_loop().close()  # libuv opens one pipe for the life of the process
+
+
+# A shell's background job ignores Ctrl-C, and so would every process that the tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_asyncio_loop_factories(config, item):

@@ -117,7 +117,7 @@ class Client:
                 self.server_gone(f"has not answered for {self._patience:g} s")
 
     def server_gone(self, how: str) -> None:
-        self.worth_retrying = self.worth_retrying or bool(self._requests)
+        self.worth_retrying = True
         self.lose(f"the rendezvous server at {self.address} {how}")
 
     def lose(self, reason: str) -> None:

@@ -23,6 +23,7 @@ from ringcomm import (
     system,
 )
 from ringcomm.net.interface import is_mine
+from ringcomm.rendezvous.client import SocketClient
 from tests.ranks import config
 
 
@@ -247,3 +248,17 @@ def test_a_script_that_never_closes_exits_cleanly(port):
     ]
     assert [rank.communicate() for rank in ranks] == [(b"", b""), (b"500000.0\n", b"")]
     assert [rank.returncode for rank in ranks] == [0, 0]
+
+
+async def test_joining_goes_on_if_the_server_ends_just_after_its_greeting(monkeypatch):
+    dial, greeted = SocketClient.dial, []
+
+    async def dial_and_lose_the_first(*arguments):
+        greeted.append(await dial(*arguments))
+        if len(greeted) == 1:
+            greeted[0].server_gone("is gone")
+        return greeted[-1]
+
+    monkeypatch.setattr(SocketClient, "dial", dial_and_lose_the_first)
+    async with RendezvousServer() as server, connect(server.address, world_size=1) as group:
+        assert (group.rank, len(greeted)) == (0, 2)

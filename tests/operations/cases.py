@@ -5,10 +5,14 @@ import threading
 import ml_dtypes
 import numpy as np
 import pytest
-import torch
 
 from ringcomm import system
 from ringcomm.session.membership import Membership
+
+try:
+    import torch
+except ImportError:  # the cases then leave tensors out
+    torch = None
 
 both_transports = pytest.mark.parametrize("backend", ["tcp", "cpu"])
 worlds = pytest.mark.parametrize(
@@ -146,7 +150,7 @@ def tensor(array):
 
 
 def any_kind(rng, dtype):
-    torch_has_it = dtype.isnative and dtype not in OTHER and dtype.char != "g"
+    torch_has_it = torch and dtype.isnative and dtype not in OTHER and dtype.char != "g"
     return tensor if torch_has_it and rng.integers(3) == 0 else np.asarray
 
 
@@ -168,7 +172,7 @@ def dress(rng, array, kind=np.asarray):
 
 
 def plain(x):
-    if not isinstance(x, torch.Tensor):
+    if not (torch and isinstance(x, torch.Tensor)):
         return x
     return x.view(torch.int16).numpy().view(BF16) if x.dtype == torch.bfloat16 else x.numpy()
 
