@@ -14,11 +14,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ringcomm.arrays import Array, Layout
-from ringcomm.engine.faults import Fault
 from ringcomm.gpu import tensors
 from ringcomm.gpu.request import Request
 from ringcomm.gpu.worker import Steps, finish
 from ringcomm.operations import uneven
+from ringcomm.operations.ragged import check_fit
 
 NAMES = ("all_gather_v", "gather_v", "all_to_all")
 _ALIGNMENT = 16
@@ -49,17 +49,8 @@ def _read(labels: list[Array]) -> list[Layout]:
 
 
 def _check_outs(request: Request, layouts: list[Layout]) -> None:
-    context = request.context
     for number, (out, layout) in enumerate(zip(request["out"], layouts, strict=True)):
-        if tensors.layout_of(out) != layout:
-            text = (
-                f"{context.name(context.rank)} gave an out of {tensors.layout_of(out)} for piece"
-                f" {number} of {request.call.describe()}, but that piece is {layout}"
-            )
-            fault = Fault("mismatch", (context.rank,), text)
-            with context.engine.lock:
-                context.fail(fault)
-            raise fault.error()
+        check_fit(request.call, number, tensors.layout_of(out), layout)
 
 
 def _padded(nbytes: int) -> int:

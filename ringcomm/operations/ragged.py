@@ -149,6 +149,20 @@ def _second_run(
     return found
 
 
+def check_fit(call: Call, chunk: int, out: Layout, piece: Layout) -> None:
+    """Fail the group if the `out` that this rank gave for a piece cannot take it."""
+    if out != piece:
+        context = call.context
+        text = (
+            f"{context.name(context.rank)} gave an out of {out} for piece"
+            f" {chunk} of {call.describe()}, but that piece is {piece}"
+        )
+        fault = Fault("mismatch", (context.rank,), text)
+        with context.engine.lock:
+            context.fail(fault)
+        raise fault.error()
+
+
 class _Arrival:
     """A piece on its way in. `rest` is where the second run puts its part."""
 
@@ -169,16 +183,8 @@ class _Arrival:
 
     def _make_room(self, description: memoryview) -> Array:
         layout, target = Layout.decode(description.tobytes()), self._target
-        if target is not None and Layout.of(target) != layout:
-            context = self._call.context
-            text = (
-                f"{context.name(context.rank)} gave an out of {Layout.of(target)} for piece"
-                f" {self._chunk} of {self._call.describe()}, but that piece is {layout}"
-            )
-            fault = Fault("mismatch", (context.rank,), text)
-            with context.engine.lock:
-                context.fail(fault)
-            raise fault.error()
+        if target is not None:
+            check_fit(self._call, self._chunk, Layout.of(target), layout)
         direct = target is not None and target.flags.c_contiguous
         self._array = target if target is not None and direct else layout.allocate()
         return arrays.raw(self._array)
