@@ -2,14 +2,13 @@
 
 import asyncio
 import atexit
-import copy
 import sys
 from collections.abc import Coroutine
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from ringcomm import system
-from ringcomm.config import Backend, BackendConfig, GpuConfig, TcpConfig
+from ringcomm.config import Backend, Configuration, TcpConfig, resolve
 from ringcomm.engine.waiting import BLOCKING, LoopWaiter, Waiter, complete
 from ringcomm.errors import ConfigurationError, NotInitializedError
 from ringcomm.net.service import ServiceLoop
@@ -19,29 +18,14 @@ from ringcomm.session.membership import Membership
 from ringcomm.world import WorldInfo
 
 T = TypeVar("T")
-Configuration = BackendConfig | TcpConfig | GpuConfig | Backend | str | None
 _connected: "dict[TcpBackend, None]" = {}
-
-
-def _resolve(config: Configuration) -> BackendConfig:
-    if isinstance(config, TcpConfig | GpuConfig):
-        config.validate()
-        config = config.to_backend_config()
-    elif config is None or isinstance(config, Backend | str):
-        config = BackendConfig(backend=config)
-    elif not isinstance(config, BackendConfig):
-        raise TypeError(f"expected a BackendConfig, not {type(config).__name__}")
-    config = copy.copy(config)
-    config.parameters = dict(config.parameters)
-    config.validate()
-    return config
 
 
 class TcpBackend:
     """One rank's connections. Given a `TcpConfig`, or nothing, it uses sockets only."""
 
     def __init__(self, config: Configuration = None) -> None:
-        self.config = _resolve(TcpConfig() if config is None else config)
+        self.config = resolve(TcpConfig() if config is None else config)
         self._service: ServiceLoop | None = None
         self._membership: Membership | None = None
         self._joined = False

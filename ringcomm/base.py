@@ -10,8 +10,8 @@ from typing import Any, Self, TypeVar, cast
 
 from ringcomm.algorithms.registry import ALGORITHMS, Order
 from ringcomm.algorithms.selection import choose
-from ringcomm.backend import Configuration, TcpBackend
-from ringcomm.config import Backend, BackendConfig, check_integer
+from ringcomm.backend import TcpBackend
+from ringcomm.config import Backend, BackendConfig, Configuration, check_integer
 from ringcomm.engine.call import Call, Spec, check_timeout
 from ringcomm.engine.context import Context
 from ringcomm.engine.faults import Fault, describe_exception

@@ -6,8 +6,8 @@ import sys
 from collections.abc import Callable, Coroutine, Generator, Iterable, Mapping
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
-from ringcomm.backend import Configuration
 from ringcomm.base import GroupBase, present_as_method, start
+from ringcomm.config import Configuration
 from ringcomm.engine.call import Call
 from ringcomm.engine.waiting import LoopWaiter
 from ringcomm.operations import messages, moving, reducing, subgroups, uneven

@@ -10,8 +10,8 @@ from collections.abc import Callable, Coroutine, Iterable, Mapping
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from ringcomm import store
-from ringcomm.backend import Configuration
 from ringcomm.base import GroupBase, present_as_method, start
+from ringcomm.config import Configuration
 from ringcomm.engine.call import Call
 from ringcomm.engine.waiting import ThreadWaiter, complete
 from ringcomm.operations import messages, moving, reducing, subgroups, uneven

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from ringcomm import limits
-from ringcomm.config import DEFAULT_PORT, check_integer, parse_flag, parse_setting
+from ringcomm.config import DEFAULT_PORT
+from ringcomm.config.checks import check_integer, parse_flag, parse_setting
 from ringcomm.errors import ConfigurationError
 
 _LOOPBACK = "127.0.0.1"

@@ -2,7 +2,16 @@ import dataclasses
 
 import pytest
 
-from ringcomm import Backend, BackendConfig, ConfigurationError, TcpBackend, TcpConfig
+import ringcomm
+from ringcomm import (
+    Backend,
+    BackendConfig,
+    ConfigurationError,
+    NcclConfig,
+    RcclConfig,
+    TcpBackend,
+    TcpConfig,
+)
 
 
 def test_backends():
@@ -96,3 +105,18 @@ def test_a_backend_keeps_its_own_copy_of_the_settings():
     backend = TcpBackend(config := BackendConfig.tcp())
     config.timeout, config.parameters["tcp_streams"] = 1, "2"
     assert backend.config == BackendConfig.tcp()
+
+
+@pytest.mark.parametrize("kind", [NcclConfig, RcclConfig])
+@pytest.mark.parametrize("level", [None, "WARN"])
+def test_a_library_s_settings_survive_as_parameters(kind, level):
+    settings = kind(enable_gdr=False, debug_level=level, max_ctas=8)
+    assert kind.from_backend_config(TcpBackend(settings).config) == settings
+
+
+def test_spawn_and_invite_take_the_short_forms_too():
+    assert ringcomm.spawn(lambda group: group.backend, 1, config="tcp") == [Backend.TCP]
+    with ringcomm.invite(1, config=TcpConfig(streams=2)) as invitation:
+        assert invitation.config.parameters["tcp_streams"] == "2"
+    with pytest.raises(TypeError, match="expected a BackendConfig, not dict"):
+        ringcomm.spawn(print, 1, config={"timeout": 1})

@@ -1,13 +1,12 @@
 """Forming a group among processes that a scheduler started, such as Ray actors or Dask workers."""
 
 import contextlib
-import copy
 import secrets
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ringcomm import limits
-from ringcomm.config import BackendConfig, check_integer
+from ringcomm.config import BackendConfig, Configuration, check_integer, resolve
 from ringcomm.errors import ConfigurationError
 from ringcomm.group import ProcessGroup, connect
 from ringcomm.net.address import is_wildcard
@@ -32,12 +31,11 @@ class Invitation:
 
 @contextlib.contextmanager
 def invite(
-    world_size: int, host: str = "127.0.0.1", port: int = 0, *, config: BackendConfig | None = None
+    world_size: int, host: str = "127.0.0.1", port: int = 0, *, config: Configuration = None
 ) -> Iterator[Invitation]:
     """Host a rendezvous at an address that the workers can dial, and invite them to it."""
     check_integer("world_size", world_size, 1, limits.WORLD_SIZE)
-    config = copy.copy(config) if config else BackendConfig()
-    config.validate()
+    config = resolve(config)
     if config.tls:
         raise ConfigurationError("TLS contexts cannot be sent to workers: use RendezvousServer")
     if is_literal(host) and is_wildcard(host):

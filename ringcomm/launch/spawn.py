@@ -1,7 +1,6 @@
 """Running one function as every rank of a new group."""
 
 import contextlib
-import copy
 import math
 import pickle
 import secrets
@@ -9,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ringcomm import limits, system
-from ringcomm.config import BackendConfig, check_integer
+from ringcomm.config import BackendConfig, Configuration, check_integer, resolve
 from ringcomm.errors import (
     CollectiveTimeoutError,
     ConfigurationError,
@@ -33,7 +32,7 @@ def spawn(
     fn: Callable[..., Any],
     world_size: int,
     *args: Any,
-    config: BackendConfig | None = None,
+    config: Configuration = None,
     timeout: float | None = None,
 ) -> list[Any]:
     """Run `fn(group, *args)` in `world_size` new processes, and return the results by rank.
@@ -45,7 +44,7 @@ def spawn(
     its cause. A rank that dies without one raises `PeerLostError`, and ranks that are still
     running after `timeout` seconds raise `CollectiveTimeoutError`.
     """
-    config = copy.copy(config) if config else BackendConfig()
+    config = resolve(config)
     _check(fn, world_size, config, timeout)
     config.token = config.token or secrets.token_hex(32)
     task = worker.encode_task(fn, args, config)
@@ -70,7 +69,6 @@ def _check(fn: object, world_size: int, config: BackendConfig, timeout: float | 
     check_integer("world_size", world_size, 1, limits.LOCAL_RANKS)
     if timeout is not None and not timeout > 0:
         raise ConfigurationError(f"timeout must be a positive number, not {timeout!r}")
-    config.validate()
     if config.tls:
         raise ConfigurationError("spawn cannot hand TLS contexts to its ranks, which stay local")
 

@@ -4,8 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator
 
-from ringcomm.backend import Configuration, TcpBackend
-from ringcomm.config import BackendConfig, check_integer
+from ringcomm.config import Configuration, check_integer, resolve
 from ringcomm.group import ProcessGroup, connect
 from ringcomm.limits import WORLD_SIZE
 from ringcomm.rendezvous.server import RendezvousServer
@@ -17,7 +16,7 @@ async def local_groups(
 ) -> AsyncIterator[list[ProcessGroup]]:
     """`n` connected groups, by rank, on the running loop. Run their calls with `asyncio.gather`."""
     check_integer("n", n, 1, WORLD_SIZE)
-    settings = TcpBackend(BackendConfig() if config is None else config).config
+    settings = resolve(config)
     async with RendezvousServer(token=settings.token, tls=settings.tls) as server:
         groups = [connect(server.address, rank=r, world_size=n, config=settings) for r in range(n)]
         failure: BaseException | None = None

@@ -7,8 +7,7 @@ import random
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
 
-from ringcomm.backend import Configuration, TcpBackend
-from ringcomm.config import BackendConfig, check_integer
+from ringcomm.config import Configuration, check_integer, resolve
 from ringcomm.errors import ConfigurationError
 from ringcomm.limits import WORLD_SIZE
 from ringcomm.testing.clock import VirtualLoop
@@ -57,7 +56,7 @@ class Simulation:
         self._jitter = _check("jitter", jitter, zero=True)
         self._bandwidth = _check("bandwidth", bandwidth)
         self._limit = _check("time_limit", time_limit)
-        self._config = TcpBackend(BackendConfig() if config is None else config).config
+        self._config = resolve(config)
         self._per_host, self._numbered = ranks_per_host, ranks
         self._cues: list[Cue] = []
 

@@ -12,6 +12,7 @@ import torch
 
 import ringcomm
 from ringcomm import Backend, BackendConfig, ConfigurationError, NcclConfig, RcclConfig
+from ringcomm.config import resolve
 from ringcomm.gpu.hardware import Hardware
 from tests.gpu.stand_in import CARD, gpu, on_own_card
 from tests.ranks import config, each, on_ranks
@@ -119,7 +120,7 @@ def test_presets_and_settings():
     assert RcclConfig.from_backend_config(BackendConfig.rccl()) == RcclConfig(debug_level="INFO")
     assert RcclConfig.from_backend_config(BackendConfig()).variables() == {}
     settings = NcclConfig(enable_gdr=False, debug_level="WARN", interface="^lo", max_ctas=4)
-    assert NcclConfig.from_backend_config(settings.to_backend_config()) == settings
+    assert NcclConfig.from_backend_config(resolve(settings)) == settings
     for name, value, text in [
         ("nccl_enable_gbr", "1", "did you mean 'nccl_enable_gdr'"),
         ("nccl_enable_gdr", "maybe", "true or false"),
@@ -152,9 +153,7 @@ def test_settings_reach_the_library_and_leave_the_environment_as_it_was(monkeypa
     monkeypatch.setenv("TORCH_NCCL_BLOCKING_WAIT", "0")
     before = dict(os.environ)
     settings = NcclConfig(False, debug_level="INFO", high_priority_stream=True, max_ctas=4)
-    made = Hardware().connect(
-        SimpleNamespace(prefix="p"), [0], 0, None, settings.to_backend_config()
-    )
+    made = Hardware().connect(SimpleNamespace(prefix="p"), [0], 0, None, resolve(settings))
     assert made.seen == [[b"LOC", b"WARN", b"1"], [b"LOC", b"WARN", b"0"]]
     assert [*map(getenv, names)] == [None, b"WARN", b"0"]
     assert made.options.is_high_priority_stream

@@ -1,0 +1,20 @@
+"""Settings: which backend, how patient, and how its sockets or its GPU library are tuned."""
+
+from ringcomm.config.backend import Backend
+from ringcomm.config.checks import check_integer
+from ringcomm.config.gpu import NcclConfig, RcclConfig
+from ringcomm.config.group import BackendConfig, Configuration, Tls, resolve
+from ringcomm.config.tcp import DEFAULT_PORT, TcpConfig
+
+__all__ = [
+    "DEFAULT_PORT",
+    "Backend",
+    "BackendConfig",
+    "Configuration",
+    "NcclConfig",
+    "RcclConfig",
+    "TcpConfig",
+    "Tls",
+    "check_integer",
+    "resolve",
+]
