@@ -32,7 +32,7 @@ def _follows(words: str) -> bool:
     return bool(_FOLLOWS.search(last)) or (before.rstrip().endswith(_CHAINED) and _follows(before))
 
 
-def explain(process: Process) -> Cause:
+def _explain(process: Process, badge: str) -> Cause:
     """A failed process's fate, with its last traceback or else its last few lines."""
     assert process.code
     words = process.last_words.decode(errors="replace")
@@ -40,7 +40,8 @@ def explain(process: Process) -> Cause:
     lines = (heading + after).splitlines()[-_SHOWN_LINES if heading else -5 :]
     follows = process.code > 0 and _follows(words if heading else "".join(lines))
     text = "\n    ".join([process.fate(), *(line[-500:] for line in lines)])
-    return Cause(printable(text), process.code if process.code > 0 else 128 - process.code, follows)
+    code = process.code if process.code > 0 else 128 - process.code
+    return Cause(printable(text), code, follows, badge)
 
 
 class Job:
@@ -160,8 +161,7 @@ class Job:
         if not process.code:
             self._succeeded += 1
             return False
-        if not self._cause or self._cause.follows:
-            self._cause = explain(process)
+        self._cause = _explain(process, self._worlds[process.rank].badge or "")
         return True
 
     def _recover(self, process: Process) -> None:
@@ -193,6 +193,7 @@ class Job:
 
     def _search(self) -> None:
         """Wait for a failure that does not merely follow another, and then a moment more."""
+        self._report()
         for process in self._exits(SEARCH):
             if process:
                 self._note(process)

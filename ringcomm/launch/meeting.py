@@ -76,10 +76,9 @@ class Meeting:
     async def _open(self) -> None:
         config, ports = self._config, TcpConfig.from_backend_config(self._config).ports
         signpost = Signpost(f"the job with --master-port {self._port}", self._host, ports)
-        timeout = min(config.timeout, 1e9)
-        deadline = asyncio.get_running_loop().time() + timeout
+        deadline = asyncio.get_running_loop().time() + config.timeout
         if self._layout.node:
-            self._address = await signpost.read(timeout)
+            self._address = await signpost.read(config.timeout)
         else:
             self._address = await self._host_server(signpost, ports)
         self._client = await joining.reach(
@@ -93,8 +92,8 @@ class Meeting:
             "127.0.0.1" if alone else self._host, ports, self._credentials
         )
         wildcard = server.address.host if is_wildcard(server.address.host) else None
-        server.hub = register = Register(wildcard, self._layout.nodes, self._layout.per_node)
-        register.traces = self._traces
+        register = Register(wildcard, self._layout.nodes, self._layout.per_node, self._traces)
+        server.hub = register
         self._resources.push_async_callback(server.close)
         self._resources.push_async_callback(_outstay_launchers, register)
         if not alone:
@@ -119,7 +118,7 @@ class Meeting:
             if not self._client.lost:
                 raise ConfigurationError(str(error)) from None
             cause = Cause(f"node 0's launcher was lost: {error}", 1)
-            return View(0, False, report.cause or cause, True, False, [], [])
+            return View(0, False, cause, True, False, [], [])
 
 
 async def _outstay_launchers(register: Register) -> None:

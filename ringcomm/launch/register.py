@@ -18,6 +18,8 @@ class Cause(NamedTuple):
     code: int
     follows: bool = False
     """It only reports the failure of another rank."""
+    badge: str = ""
+    """Of the process that failed, if one did."""
 
 
 class Report(NamedTuple):
@@ -25,6 +27,7 @@ class Report(NamedTuple):
     """Ranks that are running or have succeeded."""
     busy: bool
     cause: Cause | None
+    """The node's latest failure."""
 
 
 class View(NamedTuple):
@@ -51,27 +54,31 @@ def badge(node: int, serial: int) -> str:
 
 
 class Register(Hub):
-    def __init__(self, wildcard: str | None, nodes: int, per_node: int) -> None:
+    def __init__(
+        self, wildcard: str | None, nodes: int, per_node: int, traces: Inbox | None
+    ) -> None:
         super().__init__(wildcard)
+        self.traces = traces
         self._shape = [nodes, per_node]
         self._reports = [Report(per_node, True, None)] * nodes
         self._launchers: dict[int, Member] = {}
         self._holders: dict[str, Member] = {}
         self._seated: set[str] = set()
         self._cause: Cause | None = None
-        self.traces: Inbox | None = None
 
     def launchers_present(self) -> int:
         return sum(not member.fate for member in self._launchers.values())
 
     def receive(self, member: Member, message: Message) -> None:
-        if message.get("do") == "launcher":
-            self._hear_launcher(member, message)
-            return
-        if message.get("do") == "trace" and type(message.get("id")) is int:
-            Inbox.hear(self.traces, Request(member, message["id"]), message)
-            return
-        super().receive(member, message)
+        match message:
+            case {"do": "launcher"}:
+                self._hear_launcher(member, message)
+            case {"do": "trace", "id": int(id)} if self.traces:
+                self.traces.hear(Request(member, id), message)
+            case {"do": "trace", "id": int(id)}:
+                Request(member, id).refuse("node 0 was started without --trace")
+            case _:
+                super().receive(member, message)
         if message.get("do") == "join" and isinstance(held := member.card.get("badge"), str):
             if held in self._holders and _is_seated(self._holders[held]):
                 self._seated.add(held)
@@ -83,7 +90,7 @@ class Register(Hub):
                 "id": int(id),
                 "node": int(node),
                 "shape": [int(), int()] as shape,
-                "report": [int(alive), bool(busy), None | [str(), int(), bool()] as cause],
+                "report": [int(alive), bool(busy), None | [str(), int(), bool(), str()] as cause],
             }:
                 request = Request(member, id)
             case _:
@@ -100,10 +107,25 @@ class Register(Hub):
             request.answer(self._view(node))
 
     def _file(self, node: int, report: Report) -> None:
-        is_news = report.cause and report.cause != self._reports[node].cause
-        if report.cause and is_news and (not self._cause or self._cause.follows):
-            self._cause = report.cause
+        cause = report.cause
+        if cause and cause != self._reports[node].cause and self._explains_more(cause):
+            self._cause = cause
         self._reports[node] = report
+
+    def _explains_more(self, new: Cause) -> bool:
+        """The first true cause stands, until the ranks have gone on without its process."""
+        old = self._cause
+        if old and self._is_outlived(old):
+            return not (new.follows and self._is_outlived(new))
+        return not old or (old.follows and not new.follows)
+
+    def _is_outlived(self, cause: Cause) -> bool:
+        if not cause.badge:
+            return False
+        member = self._holders.get(cause.badge)
+        if member and member.job and _is_seated(member):
+            return member not in member.job.members
+        return bool(self._seated)
 
     def _view(self, asker: int) -> View:
         for node, launcher in self._launchers.items():

@@ -67,18 +67,14 @@ class Inbox:
         folder.mkdir(exist_ok=True)
         return folder
 
-    @staticmethod
-    def hear(inbox: "Inbox | None", request: Request, message: Message) -> None:
-        if not inbox:
-            request.refuse("node 0 was started without --trace")
-            return
-        inbox.heard = time.monotonic()
+    def hear(self, request: Request, message: Message) -> None:
+        self.heard = time.monotonic()
         match message:
             case {"log": [int(node), int(process), int(number)], "data": bytes(data)}:
-                with (inbox.folder(node, process) / str(number)).open("ab") as file:
+                with (self.folder(node, process) / str(number)).open("ab") as file:
                     file.write(data)
             case {"node": int(node), "share": [[*ranks], [*first], [*last]]}:
-                inbox.shares[node] = Share(ranks, Reading(*first), Reading(*last))
+                self.shares[node] = Share(ranks, Reading(*first), Reading(*last))
         request.answer(clock())
 
 

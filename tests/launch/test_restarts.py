@@ -78,3 +78,29 @@ def test_a_failure_before_the_ranks_have_met(tmp_path, restarts, code):
     """
     script = write_script(tmp_path, source)
     assert run("-n", 2, "--min-ranks", 1, "--max-restarts", restarts, script).returncode == code
+
+
+@pytest.mark.parametrize(
+    ("options", "size"), [(["--max-restarts", 1], 3), (["--min-ranks", 2], 2)], ids=str
+)
+def test_a_failure_that_the_job_outlived_is_not_its_cause(tmp_path, options, size):
+    source = f"""
+        import os, sys, ringcomm, ringcomm.sync
+        with ringcomm.sync.connect() as group:
+            if group.generation == 0:
+                if group.rank == 0:
+                    os._exit(4)
+                try:
+                    group.barrier()
+                except ringcomm.PeerLostError:
+                    group = group.regroup(min_size={size})
+            group.commit()
+            if os.environ["RANK"] == "2":
+                raise KeyError("the second")
+            group.barrier()
+    """
+    done = run("-n", 3, *options, write_script(tmp_path, source))
+    summary = done.stderr[done.stderr.rindex("ringcomm: ") :]
+    assert done.returncode == 1
+    assert summary.startswith("ringcomm: rank 2 exited with code 1")
+    assert "the second" in summary
