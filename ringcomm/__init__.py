@@ -24,12 +24,14 @@ from ringcomm.errors import (
 from ringcomm.world import WorldInfo
 
 if TYPE_CHECKING:
+    from ringcomm import data, parallel, sync, testing  # noqa: F401
     from ringcomm.backend import TcpBackend
     from ringcomm.group import ProcessGroup, connect
     from ringcomm.launch.invitation import invite
     from ringcomm.launch.spawn import spawn
     from ringcomm.reductions import ReduceOp
     from ringcomm.rendezvous.server import RendezvousServer
+    from ringcomm.window import Window
 
 __all__ = [
     "AbortedError",
@@ -53,6 +55,7 @@ __all__ = [
     "TcpBackend",
     "TcpConfig",
     "Tls",
+    "Window",
     "WorldInfo",
     "connect",
     "invite",
@@ -65,6 +68,7 @@ _HOMES = {
     "ReduceOp": "reductions",
     "RendezvousServer": "rendezvous.server",
     "TcpBackend": "backend",
+    "Window": "window",
     "connect": "group",
     "invite": "launch.invitation",
     "spawn": "launch.spawn",

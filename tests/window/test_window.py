@@ -1,11 +1,8 @@
 import asyncio
-import os
+import contextlib
 import random
-import subprocess
-import sys
 import time
 
-import cloudpickle
 import ml_dtypes
 import numpy as np
 import pytest
@@ -13,6 +10,7 @@ import pytest
 import ringcomm
 from ringcomm import AbortedError, Backend, MismatchError, PeerLostError
 from ringcomm.window import EpochError
+from tests.failures.processes import Job, assert_blames, die, done, every_mode, failure
 from tests.ranks import config, on_ranks
 
 modes = pytest.mark.parametrize("mode", ["deferred", "eager"])
@@ -251,35 +249,29 @@ async def test_an_exception_in_an_epoch_reaches_the_others():
     assert "rank 1 left an epoch on KeyError" in str(other)
 
 
-@backends
+@pytest.mark.parametrize("accumulate", ["deferred", "eager"])
+@every_mode
 @pytest.mark.parametrize("ending", ["dies", "closes"])
-def test_a_lost_owner_is_named(backend, ending):
-    def body(group):
-        window = group.window({"w": np.ones(100_000)}, "eager")
-        try:
-            with window.epoch():
+def test_a_lost_owner_is_named(mode, ending, accumulate):
+    async def body(group, line):
+        window = await done(group.window({"w": np.ones(100_000)}, accumulate))
+
+        async def work():
+            async with contextlib.AsyncExitStack() as stack:
+                enter = stack.enter_context if mode.blocking else stack.enter_async_context
+                await done(enter(window.epoch()))
                 if group.rank == 1:
-                    group.recv(0)
+                    await done(group.recv(0))
                     if ending == "closes":
-                        group.close()
-                    os._exit(0)
-                group.send(np.ones(1), 1)
+                        await done(group.close())
+                    die()
+                await done(group.send(np.ones(1), 1))
                 while True:
-                    window.scatter_accumulate("w", window.gather("w"))
-        except PeerLostError as error:
-            return error.ranks
+                    await done(window.scatter_accumulate("w", await done(window.gather("w"))))
 
-    assert survivor(body, config(backend=backend)) == [1]
+        return await failure(work)
 
-
-def survivor(body, settings):
-    """Rank 0's result, with rank 1 in a process that no launcher watches."""
-    with ringcomm.RendezvousServer() as server:
-        options = {"address": server.address, "world_size": 2, "config": settings}
-        task = cloudpickle.dumps(lambda: body(ringcomm.sync.connect(rank=1, **options)))
-        code = "import pickle, sys; pickle.load(sys.stdin.buffer)()"
-        with subprocess.Popen([sys.executable, "-c", code], stdin=subprocess.PIPE) as other:
-            other.stdin.write(task)
-            other.stdin.close()
-            with ringcomm.sync.connect(rank=0, **options) as group:
-                return body(group)
+    with Job(mode) as job:
+        survivor, owner = job.ranks(2, body)
+        assert_blames([survivor.hear()], PeerLostError, [1])
+        owner.assert_killed()
