@@ -56,7 +56,7 @@ class Store:
 
         async def ask() -> Any:
             try:
-                async with asyncio.timeout(min(seconds, 1e9)):
+                async with asyncio.timeout(seconds):
                     return await client.request("store", verb=verb, key=key, **fields)
             except TimeoutError:
                 text = f"Timed out after {seconds:g} s in store.{verb}({key!r})"

@@ -21,6 +21,8 @@ from ringcomm.net.address import Address
 
 T = TypeVar("T")
 Message = dict[str, Any]
+Prepare = Callable[[socket.socket], None]
+"""Sets a new socket's options."""
 _LENGTH = struct.Struct("<I")
 
 
@@ -57,7 +59,7 @@ class Channel:
         return channel
 
     @classmethod
-    async def dial(cls, address: Address, prepare: Callable[[socket.socket], None]) -> "Channel":
+    async def dial(cls, address: Address, prepare: Prepare = lambda _: None) -> "Channel":
         """Connect over TCP to the first of the address's hosts that answers."""
         errors = []
         for family, target in await address.resolve():

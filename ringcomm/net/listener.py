@@ -9,7 +9,7 @@ from typing import Any
 
 from ringcomm import limits, system
 from ringcomm.errors import ConfigurationError, DistributedError
-from ringcomm.net.channel import Channel, Message, ready
+from ringcomm.net.channel import Channel, Message, Prepare, ready
 from ringcomm.net.handshake import Credentials
 from ringcomm.net.service import Tasks
 
@@ -17,9 +17,7 @@ log = logging.getLogger("ringcomm")
 _FIRST_MESSAGE = 64 * limits.KIB
 
 
-def bind_tcp(
-    family: socket.AddressFamily, address: Any, prepare: Callable[[socket.socket], None]
-) -> socket.socket:
+def bind_tcp(family: socket.AddressFamily, address: Any, prepare: Prepare) -> socket.socket:
     """A listening socket. Connections inherit the options that `prepare` sets on it."""
     sock = socket.socket(family)
     try:
@@ -36,7 +34,7 @@ def bind_tcp(
 
 
 def bind_first_free(
-    ip: str, ports: Sequence[int], prepare: Callable[[socket.socket], None] = lambda _: None
+    ip: str, ports: Sequence[int], prepare: Prepare = lambda _: None
 ) -> socket.socket:
     """A socket that listens on the first of `ports` that is not in use."""
     family = socket.AF_INET6 if ":" in ip else socket.AF_INET

@@ -61,7 +61,7 @@ class Signpost:
         ip, port = sock.getsockname()[:2]
         for taken in range(self.ports.start, port):
             address = Address("127.0.0.1" if is_wildcard(ip) else ip, taken)
-            if await self._ask(partial(Channel.dial, address, lambda _: None), 0.5):
+            if await self._ask(partial(Channel.dial, address), 0.5):
                 sock.close()
                 raise self._twin()
 
@@ -91,7 +91,7 @@ class Signpost:
             dials, where = [self._dial_locally], "this host"
         else:
             addresses = [Address(self._host, port) for port in self.ports]
-            dials = [partial(Channel.dial, address, lambda _: None) for address in addresses]
+            dials = [partial(Channel.dial, address) for address in addresses]
             where = f"{addresses[0]}-{self.ports[-1]}"
         calls = [asyncio.create_task(self._call(dial)) for dial in dials]
         try:

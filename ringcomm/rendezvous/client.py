@@ -70,7 +70,7 @@ class Client:
 
     async def seat(self, verb: str, timeout: float, **fields: Any) -> Message:
         """Wait for a place in a generation. The server judges a timeout, so that both agree."""
-        timer = asyncio.get_running_loop().call_later(min(timeout, 1e9), self.send, "give up")
+        timer = asyncio.get_running_loop().call_later(timeout, self.send, "give up")
         try:
             roster: Message = await self.request(verb, **fields)
             return roster

@@ -52,7 +52,7 @@ class Membership:
 
     async def join(self, ticket: Ticket) -> None:
         loop = asyncio.get_running_loop()
-        deadline = loop.time() + min(self.config.timeout, 1e9)
+        deadline = loop.time() + self.config.timeout
         self._name, self._badge = ticket.name, ticket.badge
         self.address = await self._locate(ticket)
         earlier: RendezvousError | None = None
@@ -66,7 +66,8 @@ class Membership:
             try:
                 request = {"name": ticket.name, "rank": ticket.rank, "size": ticket.world_size}
                 await self._seat("join", deadline - loop.time(), late=ticket.late, **request)
-                return ticket.count_join()
+                ticket.count_join()
+                return
             except RendezvousError as error:
                 if not self._client.worth_retrying or loop.time() >= deadline:
                     raise
@@ -85,7 +86,7 @@ class Membership:
             return self._server.address if self._server else ticket.address
         self._signpost = ticket.signpost(self.tcp.ports)
         if ticket.hosting is Hosting.NO:
-            return await self._signpost.read(min(self.config.timeout, 1e9))
+            return await self._signpost.read(self.config.timeout)
         self._server = joining.host_anywhere(ticket.address.host, self.tcp.ports, self._credentials)
         await self._signpost.point_to(self._server.address)
         return self._server.address
@@ -142,7 +143,7 @@ class Membership:
             await asyncio.sleep(0)  # lets it take its first step
             self._joining.cancel()
             await asyncio.gather(self._joining, return_exceptions=True)
-        timeout = _HASTY_EXIT if error else min(self.config.timeout, 1e9)
+        timeout = _HASTY_EXIT if error else self.config.timeout
         async with contextlib.AsyncExitStack() as stack:
             if self._server:
                 stack.push_async_callback(self._server.close)

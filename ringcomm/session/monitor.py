@@ -31,7 +31,7 @@ class Monitor:
     def __init__(self, engine: Engine, client: Client, generation: int, patience: float) -> None:
         self._engine, self._client = engine, client
         self._generation, self._patience = generation, patience
-        self.someone_regroups = False
+        self._someone_regroups = False
         self._asked: dict[Call, float] = {}
         self._warned: set[Call] = set()
         self._silences: dict[int, tuple[int, float]] = {}
@@ -64,17 +64,17 @@ class Monitor:
         return due
 
     def _grace(self, call: Call) -> float:
-        return 0.0 if self.someone_regroups and call.partner is None else _STALLED
+        return 0.0 if self._someone_regroups and call.partner is None else _STALLED
 
     def regroup_began(self) -> None:
-        self.someone_regroups = True
+        self._someone_regroups = True
         self._asked.clear()
 
     async def _look_into(self, call: Call) -> None:
         context, age = call.context, self._engine.clock() - call.started
         if call.partner is None:
             reports = await self._survey(context, call.id)
-        elif self.someone_regroups or context.id or self._should_warn(call, age):
+        elif self._someone_regroups or context.id or self._should_warn(call, age):
             reports = await self._survey(context, call.id)
             reports = {rank: each for rank, each in reports.items() if rank == call.partner}
         else:

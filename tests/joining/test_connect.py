@@ -262,3 +262,12 @@ async def test_joining_goes_on_if_the_server_ends_just_after_its_greeting(monkey
     monkeypatch.setattr(SocketClient, "dial", dial_and_lose_the_first)
     async with RendezvousServer() as server, connect(server.address, world_size=1) as group:
         assert (group.rank, len(greeted)) == (0, 2)
+
+
+@pytest.mark.parametrize("forever", [float("inf"), 1e300])
+@pytest.mark.parametrize("loop", [system.new_event_loop, asyncio.SelectorEventLoop])
+async def test_a_timeout_may_be_endless(forever, loop, monkeypatch):
+    monkeypatch.setattr(system, "new_event_loop", loop)
+    async with connect(config=config(timeout=forever, heartbeat_timeout=forever)) as group:
+        assert await group.store.add("n", 2) == 2
+        assert (await group.regroup()).generation == 1
