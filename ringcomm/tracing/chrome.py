@@ -1,4 +1,8 @@
-"""Drawing a timeline in the Trace Event Format, which Perfetto and chrome://tracing open."""
+"""Drawing a timeline in the Trace Event Format, which Perfetto and chrome://tracing open.
+
+Times are whole microseconds. A viewer rounds fractions, after which slices that touch can overlap,
+and it drops a slice that overlaps another without nesting in it.
+"""
 
 import json
 from collections.abc import Iterator
@@ -16,12 +20,12 @@ _LATE_ROW = 0
 def write(timeline: Timeline, file: TextIO, notes: dict[str, object]) -> None:
     origin = min((time for track in timeline.tracks for time, _ in track.marks), default=0.0)
     tracks = sorted(timeline.tracks, key=lambda track: (track.rank, track.replacement))
-    file.write(f'{{"displayTimeUnit": "ms", "otherData": {json.dumps(notes)}, "traceEvents": [')
+    file.write(f'{{"otherData": {json.dumps(notes)}, "traceEvents": [')
     separator = "\n"
     threads: dict[tuple[int, int], int] = {}  # numbered through all processes, as viewers expect
     for pid, track in enumerate(tracks, 1):
         for event in _events(track, pid):
-            event["ts"] = (round(event.get("ts", origin)) - round(origin)) / 1000
+            event["ts"] = _microseconds(event.get("ts", origin)) - _microseconds(origin)
             thread = threads.setdefault((pid, event["tid"]), len(tracks) + len(threads) + 1)
             event |= {"pid": pid, "tid": thread}
             file.write(separator + json.dumps(event))
@@ -71,8 +75,12 @@ def _operation(span: Span) -> str:
 
 
 def _slice(name: str, category: str, start: float, end: float, row: int) -> Event:
-    length = (round(end) - round(start)) / 1000
+    length = _microseconds(end) - _microseconds(start)
     return {"ph": "X", "name": name, "cat": category, "ts": start, "dur": length, "tid": row}
+
+
+def _microseconds(nanoseconds: float) -> int:
+    return round(nanoseconds / 1000)
 
 
 def _about(what: str, row: int, /, **args: object) -> Event:

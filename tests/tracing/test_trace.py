@@ -32,6 +32,8 @@ import time
 true = time.perf_counter_ns
 time.perf_counter_ns = lambda: int(true() * 1.05) + 3600 * 10**9
 """
+FIELDS = {"X": "name cat dur", "i": "name s", "M": "name args"}
+METADATA = {"process_name": "name", "thread_name": "name", "process_sort_index": "sort_index"}
 
 
 def launch(folder, *options, **variables):
@@ -47,17 +49,23 @@ def finish(process):
 
 
 def read(path):
-    """Each rank's events. Slices in one row must nest, or viewers drop them."""
+    """Each rank's events, checked against the Trace Event Format. A row's slices must nest."""
     events = json.loads(path.read_text())["traceEvents"]
     names = {e["pid"]: e["args"]["name"] for e in events if e["name"] == "process_name"}
     ranks, rows = defaultdict(list), defaultdict(list)
     for event in events:
+        assert set(FIELDS[event["ph"]].split()) <= event.keys()
+        assert all(
+            type(event[field]) is int and event[field] >= 0 for field in ("pid", "tid", "ts")
+        )
+        if event["ph"] == "M":
+            assert list(event["args"]) == [METADATA[event["name"]]]
         ranks[int(names[event["pid"]].split()[1])].append(event)
         if event["ph"] == "X":
             ends, start = rows[event["pid"], event["tid"]], event["ts"]
-            ends[:] = [end for end in ends if end > start + 1e-4]
+            ends[:] = [end for end in ends if end > start]
             assert event["dur"] >= 0
-            assert all(start + event["dur"] <= end + 1e-4 for end in ends)
+            assert all(start + event["dur"] <= end for end in ends)
             ends.append(start + event["dur"])
     return ranks
 
@@ -118,7 +126,7 @@ def test_hosts_whose_clocks_differ_and_drift_share_one_trace(tmp_path):
     calls = list(zip(*(named(ranks[rank], "all_reduce") for rank in (0, 1)), strict=True))
     assert len(calls) == 3
     for pair in calls:  # no rank can end an all-reduce before the other has begun it
-        assert max(e["ts"] for e in pair) < min(e["ts"] + e["dur"] for e in pair) + slack
+        assert max(e["ts"] for e in pair) < min(e["ts"] + e["dur"] for e in pair) + slack + 1
     assert len(named(ranks[0], "waiting for rank 1", 200_000)) == 3
 
 
