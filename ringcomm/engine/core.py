@@ -14,7 +14,7 @@ from ringcomm.algorithms.selection import Place
 from ringcomm.engine import kinds
 from ringcomm.engine.call import Call
 from ringcomm.engine.context import Context
-from ringcomm.engine.faults import Fault, describe_exception
+from ringcomm.engine.faults import Fault, closed, describe_exception
 from ringcomm.engine.goal import Goal
 from ringcomm.engine.peer import Peer
 from ringcomm.engine.progress import Progress
@@ -77,6 +77,7 @@ class Engine:
         self.tap: Tap | None = None
         self.peers: dict[int, Peer] = {}
         self.contexts: dict[int, Context] = {}
+        self._freed: set[int] = set()
         self.losses: dict[int, Fault] = {}
         self.leaving: Goal | None = None
         self.closed = False
@@ -95,9 +96,18 @@ class Engine:
         return self.peers[rank]
 
     def context(self, id: int) -> Context:
+        if id in self._freed:  # a late frame meets a closed stand-in, and gives its credit back
+            stand_in = Context(self, id)
+            stand_in.end(closed("the group has been closed"))
+            return stand_in
         if id not in self.contexts:
             self.contexts[id] = Context(self, id)
         return self.contexts[id]
+
+    def free(self, id: int) -> None:
+        """Forget all of a closed context but its number."""
+        self.contexts.pop(id, None)
+        self._freed.add(id)
 
     def turn(self) -> bool:
         """Do a bounded amount of whatever can be done now. False if there was nothing."""

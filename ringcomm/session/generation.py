@@ -9,6 +9,7 @@ import contextlib
 import logging
 import os
 import socket
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, Protocol
@@ -33,6 +34,8 @@ from ringcomm.transport.switchboard import Contact
 
 log = logging.getLogger("ringcomm")
 _AWAIT_VERDICT = 0.5
+_CLOSED_KEPT = 16
+"""Closed subgroups that can still tell a stalled rank what they did. Older ones are freed."""
 ROOT = 0
 """The context of the whole job."""
 
@@ -42,6 +45,7 @@ class Bridge(Protocol):
 
     route: str | None
 
+    def flush(self) -> None: ...
     async def join(self) -> None: ...
 
 
@@ -113,6 +117,7 @@ class Generation:
         self.context = self.engine.context(ROOT)
         self.context.open(range(len(self.cards)))
         self._monitor = Monitor(self.engine, client, self.number, config.heartbeat_timeout)
+        self._closed: deque[int] = deque()
         self._tasks = Tasks()
         self._tasks.start(self._monitor.watch)
 
@@ -234,7 +239,7 @@ class Generation:
                 engine.lose(Fault("aborted", (self.rank,), f"left the group on {reason}"))
             contexts = list(engine.contexts.values())
         with engine.progress.pinned(), contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(min(timeout, 1e9)):
+            async with asyncio.timeout(timeout):
                 await self.retire(contexts)
                 await self._reached(engine.leave)
 
@@ -243,11 +248,18 @@ class Generation:
         engine = self.engine
         try:
             while any(context.sending for context in contexts):
+                with engine.lock:
+                    for context in contexts:
+                        if bridge := self.bridges.get(context.id):
+                            bridge.flush()
                 await asyncio.sleep(0.002)
         finally:
             with engine.lock:
                 for context in contexts:
                     context.close()
+                self._closed += (context.id for context in contexts if context.id != ROOT)
+                while len(self._closed) > _CLOSED_KEPT:
+                    engine.free(self._closed.popleft())
 
     async def _reached(self, start: Callable[[], Goal]) -> None:
         loop, event = asyncio.get_running_loop(), asyncio.Event()
