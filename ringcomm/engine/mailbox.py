@@ -1,7 +1,7 @@
 """Matching point-to-point messages with receives, in order for each sender and tag."""
 
 from collections import deque
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from ringcomm.arrays import Array, Layout
 from ringcomm.engine.goal import Goal
@@ -16,10 +16,20 @@ if TYPE_CHECKING:
 ANY = -1
 
 
+class Pickup(Protocol):
+    """Brings a held message to this rank's GPU."""
+
+    async def unload(self, call: "Call") -> Array | None:
+        """The bytes, moved to host memory; `None` if they follow as a stream after all."""
+
+
 class Letter:
     """A message. A small one has its bytes with it; a large one's follow as a stream."""
 
-    __slots__ = ("arrival", "body", "data", "frame", "is_object", "layout", "sender", "stream")
+    __slots__ = (
+        *("arrival", "is_object", "layout", "sender"),
+        *("body", "data", "frame", "held", "pickup", "stream"),
+    )
 
     arrival: int
 
@@ -32,6 +42,9 @@ class Letter:
         """The stream, once a receive has started it. It fills `data`."""
         self.frame: Frame | None = None
         """Whose credit is still to be given back."""
+        self.held = False
+        """The bytes stay on the sender's GPU until it is told where they are wanted."""
+        self.pickup: Pickup | None = None
 
 
 class Claim(Goal):

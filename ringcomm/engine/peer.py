@@ -162,7 +162,10 @@ class Peer:
                 frame.left()
 
     def _open_letter(self, frame: Frame) -> None:
-        """The payload is a layout, `fingerprint` bytes long, then the data of a small message."""
+        """The payload is a layout, `fingerprint` bytes long, then the data of a small message.
+
+        A message with a stream has nothing there, unless a byte that marks it as held.
+        """
         context = self.engine.context(frame.context)
         if context.halted:
             self.consumed(frame)
@@ -173,7 +176,7 @@ class Peer:
         if data is not None and len(data) != layout.nbytes:
             raise ProtocolError(f"a message of {layout} has {len(data)} bytes")
         letter = Letter(self, layout, bool(frame.step & 1), data, frame.call)
-        letter.frame = frame
+        letter.frame, letter.held = frame, data is None and len(frame.payload) > frame.fingerprint
         context.mailbox.post(frame.step >> 1, letter)
 
     def disconnected(self, link: Link, error: Exception | None) -> None:

@@ -174,6 +174,11 @@ class Progress:
             with self._engine.lock:
                 self._pins -= 1
 
+    def pin(self, change: int) -> None:
+        """Enter `pinned` with 1 or leave it with -1, for those who hold the lock."""
+        self._pins += change
+        self._kick.set()
+
     def _stand_by(self) -> None:
         engine, never = self._engine, Goal()
         while not engine.closed:

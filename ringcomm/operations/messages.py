@@ -1,5 +1,6 @@
 """Point-to-point messages."""
 
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from ringcomm.engine.call import Call, Spec
 from ringcomm.engine.mailbox import ANY, Letter
 from ringcomm.engine.transfer import Transfer
 from ringcomm.errors import MismatchError
+from ringcomm.operations import held
 from ringcomm.operations.common import check_integer, check_rank
 from ringcomm.transport.frames import Frame
 
@@ -87,13 +89,16 @@ def _post(
     return body
 
 
-def announce(call: Call, layout: Layout, dst: int, tag: int, is_object: bool) -> int:
+def announce(
+    call: Call, layout: Layout, dst: int, tag: int, is_object: bool, *, is_held: bool = False
+) -> int:
     """Send a letter with no data, and return the number of the stream that must follow it."""
-    context, payload = call.context, memoryview(layout.encode())
-    peer, stream = context.peers[dst], context.unique_id()
+    context, description = call.context, layout.encode()
+    peer, stream = context.peers[dst], held.reserve(context) if is_held else context.unique_id()
     if peer.gone:
         raise (context.fault or call.desertion(peer)).error()
-    peer.send(Frame(kinds.LETTER, context.id, stream, tag << 1 | is_object, len(payload), payload))
+    step, payload = tag << 1 | is_object, memoryview(description + held.MARK * is_held)
+    peer.send(Frame(kinds.LETTER, context.id, stream, step, len(description), payload))
     return stream
 
 
@@ -103,7 +108,7 @@ async def recv(
     """The next array from `src` with `tag`. Cancelling this, or a timeout, loses no message."""
     src = check_rank(call.context, "src", src)
     target = None if out is None else arrays.view(out, writable=True)
-    _, array = await _receive(call, "recv", src, tag, target, timeout)
+    _, array = await receive(call, "recv", src, tag, target, timeout, read)
     return arrays.to_numpy(array) if out is None else out
 
 
@@ -112,19 +117,26 @@ async def recv_any(
 ) -> tuple[int, Any]:
     """`(src, array)` for the oldest array with `tag` from any rank. Safe to cancel, as `recv`."""
     target = None if out is None else arrays.view(out, writable=True)
-    src, array = await _receive(call, "recv_any", ANY, tag, target, timeout)
+    src, array = await receive(call, "recv_any", ANY, tag, target, timeout, read)
     return src, arrays.to_numpy(array) if out is None else out
 
 
 async def recv_object(call: Call, src: int, tag: int = 0, *, timeout: float | None = None) -> Any:
     """As `recv`, for what `send_object` sent."""
     src = check_rank(call.context, "src", src)
-    return objects.decode((await _receive(call, "recv_object", src, tag, None, timeout))[1])
+    return objects.decode((await receive(call, "recv_object", src, tag, None, timeout, read))[1])
 
 
-async def _receive(
-    call: Call, operation: str, src: int, tag: int, target: Array | None, timeout: float | None
+async def receive(
+    call: Call,
+    operation: str,
+    src: int,
+    tag: int,
+    target: Array | None,
+    timeout: float | None,
+    reader: Callable[[Call, Letter, Array | None], Awaitable[Array]],
 ) -> tuple[int, Array]:
+    """Claim a letter for `reader`, and put it back unless that gets to the end."""
     context, tag = call.context, _check_tag(tag)
     spec = Spec(f"{operation}({'' if src == ANY else f'src={src}, '}tag={tag})")
     with call.point_to_point(spec, src, timeout):
@@ -134,10 +146,10 @@ async def _receive(
             await call.wait(claim)
             assert claim.letter
             _check_fit(call, claim.letter, operation == "recv_object", target)
-            sender, array = claim.letter.sender, await _read(call, claim.letter, target)
+            sender, array = claim.letter.sender, await reader(call, claim.letter, target)
             with call.engine.lock:
                 call.waited_for(sender)
-                if not claim.letter.body and sender.rank != call.engine.rank:
+                if not claim.letter.stream and sender.rank != call.engine.rank:
                     call.tally.received[sender.rank] += array.nbytes
             return context.rank_of(sender), array
         except BaseException:
@@ -161,8 +173,15 @@ def _check_fit(call: Call, letter: Letter, is_object: bool, target: Array | None
     )
 
 
-async def _read(call: Call, letter: Letter, target: Array | None) -> Array:
+async def read(call: Call, letter: Letter, target: Array | None) -> Array:
+    """The message in host memory: in `target`, if there is one."""
     layout, context = letter.layout, call.context
+    if letter.held:
+        with call.engine.lock:
+            held.ask(call, letter, held.nothing())
+    elif letter.pickup:  # of a receive that gave up
+        letter.data = await letter.pickup.unload(call)
+        letter.pickup = None
     direct = letter.data is None and target is not None and target.flags.c_contiguous
     if letter.data is None:
         letter.data = arrays.raw(target if direct and target is not None else layout.allocate())
