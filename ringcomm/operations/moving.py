@@ -52,6 +52,14 @@ async def agree(
         await call.wait(call.launch(schedule, (EMPTY,)))
 
 
+async def poll(call: Call, yes: bool) -> bool:
+    """Whether all ranks say `yes`. This is a further phase of a collective that is running."""
+    mine, votes = np.array([yes], np.uint8), np.empty(call.context.size, np.uint8)
+    _, schedule = _recipe(call.context, "all_gather", mine, None, None)
+    await call.wait(call.launch(schedule, (mine, votes)))
+    return bool(votes.all())
+
+
 async def broadcast(
     call: Call,
     x: Any,

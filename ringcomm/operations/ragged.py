@@ -21,6 +21,7 @@ from ringcomm.engine.context import Context
 from ringcomm.engine.faults import Fault
 from ringcomm.engine.schedule import Schedule
 from ringcomm.errors import ProtocolError
+from ringcomm.operations.moving import poll
 
 _HEAD = struct.Struct("<QQ")
 """The length of the layout, and of what follows in the second run."""
@@ -93,10 +94,12 @@ async def exchange(
     wanted: Mapping[int, Array | None],
     key: str | None,
     timeout: float | None,
+    on_gpu: bool = False,
 ) -> list[Array]:
     """Give `pieces` and return the `wanted` ones, each put in the array given for it, if any.
 
-    Both are keyed by chunk, as `plan` describes.
+    Both are keyed by chunk, as `plan` describes. The root of a scatter may first send blank labels,
+    to ask whether all ranks can take their pieces `on_gpu`. For one that can, this returns none.
     """
     swaps = route.algorithm.collective == "all_to_all"
     mine = np.zeros(route.label * route.chunks, np.uint8)
@@ -106,6 +109,12 @@ async def exchange(
         outgoing[chunk] = _write_label(mine.data[chunk * route.label :][: route.label], piece)
     with call.collective(route.spec, key, timeout):
         await call.wait(call.launch(route.labels, (mine, theirs)))
+        scatters = route.algorithm.collective == "scatter"
+        if scatters and not _HEAD.unpack_from(theirs.data, route.starts[call.context.rank])[0]:
+            if on_gpu:
+                return []
+            await poll(call, False)
+            await call.wait(call.launch(route.labels, (mine, theirs)))
         labels = [theirs[start : start + route.label].data for start in route.starts]
         arrivals = {n: _Arrival(call, labels[n], target, n) for n, target in wanted.items()}
         sizes = tuple(_HEAD.unpack_from(label)[1] for label in labels)
