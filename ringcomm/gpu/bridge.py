@@ -6,15 +6,16 @@ Rank 0 answers with one verdict: a ticket, which is the collective's place in th
 order, or the reason why it must be staged. No kernel ever waits for a rank that has not come.
 """
 
+import asyncio
 import secrets
 from typing import Any, cast
 
 import numpy as np
 
 from ringcomm.config import Backend
-from ringcomm.engine.call import digest
 from ringcomm.engine.context import Context
-from ringcomm.gpu import bootstrap, hardware
+from ringcomm.gpu import hardware
+from ringcomm.gpu.courier import Courier
 from ringcomm.gpu.request import Request
 from ringcomm.gpu.worker import Worker
 from ringcomm.operations import moving
@@ -35,6 +36,7 @@ class Bridge:
     def __init__(self, context: Context) -> None:
         self._context, self._generation = context, cast(Generation, context.engine.observer)
         self.worker = Worker(context)
+        self.courier = Courier(context, self.worker)
         self.route: str | None = None
         """The latest verdict, in words."""
         self.closed = False
@@ -58,18 +60,19 @@ class Bridge:
                 raise context.fault.error()
             if context.id not in bridges:
                 bridges[context.id] = bridge = cls(context)
-                context.at_end.append(bridge.worker.stop)
+                context.at_end += bridge.worker.stop, bridge.courier.stop
             return cast(Bridge, bridges[context.id])
 
+    def flush(self) -> None:
+        self.courier.flush()
+
     async def join(self) -> None:
-        await self.worker.join()
+        await asyncio.gather(*(worker.join() for worker in (self.worker, *self.courier.workers)))
 
     async def ticket(self, request: Request) -> int | None:
         """The same on every rank; `None` if the collective must be staged."""
         library = hardware.current.library
-        gpu = hardware.current.identity(request.model.device) if request.fit_for_library() else None
-        report = np.array([digest(text) if text else 0 for text in (library, gpu)], np.uint64)
-        reports = await moving.gather(request.call, report)
+        reports = await moving.gather(request.call, request.whereabouts())
         verdict = np.zeros(5, np.int64)
         if reports is not None:
             with self._context.engine.lock:
@@ -100,15 +103,4 @@ class Bridge:
 
     def communicator(self, request: Request) -> Any:
         """For the worker, which makes it in the job that holds the first ticket."""
-        context, worker = self._context, self.worker
-        if context.fault:
-            raise context.fault.error()
-        if worker.communicator is None:
-            self._store = bootstrap.Store(context, f"ringcomm-{self._name:x}")
-            members, config = [peer.rank for peer in context.peers], self._generation.config
-            device = request.model.device
-            worker.communicator = hardware.current.connect(
-                self._store, members, context.rank, device, config
-            )
-            return self.communicator(request)  # unless the group has ended meanwhile
-        return worker.communicator
+        return self.worker.connect(self._name, range(self._context.size), request.model.device)

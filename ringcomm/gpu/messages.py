@@ -1,48 +1,79 @@
-"""Point-to-point messages. NCCL has no tags, no any-source and no cancelling, so these are staged.
+"""Point-to-point messages. NCCL has no tags, no any-source and no cancelling, so our own letters
+do the matching, and the library only carries the bytes of a message that has met its receive.
 
 A message takes its place in the order at once, before the GPU has handed over its data.
 """
 
 import math
+from functools import partial
 from typing import Any, cast
+
+from torch import Tensor
 
 from ringcomm import arrays, objects
 from ringcomm.arrays import Array, Layout
 from ringcomm.engine.call import Call, Spec
 from ringcomm.engine.goal import Goal
-from ringcomm.engine.mailbox import Letter
+from ringcomm.engine.mailbox import ANY, Letter
 from ringcomm.engine.transfer import Transfer
 from ringcomm.gpu import hardware, staging, tensors
+from ringcomm.gpu.bridge import Bridge
+from ringcomm.gpu.parcels import Parcel, Pickup
 from ringcomm.gpu.request import Request
-from ringcomm.gpu.worker import Job, Steps, Worker
-from ringcomm.operations.messages import announce
+from ringcomm.gpu.worker import Job, Steps, Worker, drain
+from ringcomm.operations import messages
+from ringcomm.operations.held import Line
 
 
-async def send(request: Request, spec: Spec, worker: Worker) -> None:
-    call, context = request.call, request.context
-    dst, tag, is_object = int(request["dst"]), int(request["tag"]), request.name == "send_object"
-    layout, job = Layout.of(_payload(request.replaced(tensors.blank))), Job(request)
-    with call.point_to_point(spec, dst, request["timeout"]):
+async def send(request: Request, spec: Spec, bridge: Bridge) -> None:
+    dst, tag = int(request["dst"]), int(request["tag"])
+    suits = request.name == "send" and request["x"].numel() and dst != request.context.rank
+    with request.call.point_to_point(spec, dst, request["timeout"]):
+        if suits and hardware.current.library and not bridge.closed:
+            await _send_held(request, dst, tag, bridge)
+        else:
+            await _send_staged(request, dst, tag, bridge.worker)
+
+
+async def _send_held(request: Request, dst: int, tag: int, bridge: Bridge) -> None:
+    call, x, here = request.call, request["x"], request.whereabouts()
+    job = Job(call, request.marks)
+    with call.engine.lock:
+        stream = messages.announce(call, tensors.layout_of(x), dst, tag, False, is_held=True)
+        parcel = Parcel(bridge.courier, request, Line(call, dst, stream), here)
+    try:
+        bridge.worker.submit(job, parcel.pack(x, job))
+        await bridge.worker.outcome(job)
+        await call.wait(parcel.cleared)
+        for transfer in () if parcel.counted else parcel.streams:
+            await call.wait(transfer)
+    except BaseException:
         with call.engine.lock:
-            if dst == context.rank:
-                letter = Letter(
-                    context.peers[dst], layout, is_object, arrays.raw(layout.allocate())
-                )
-                letter.body = cast(Transfer, Goal())
-                call.goals.append(letter.body)
-                context.mailbox.post(tag, letter)
-                steps = _fill_letter(request, letter)
-            else:
-                steps = _stream(request, job, announce(call, layout, dst, tag, is_object))
-                context.sending.add(job.released)
-        worker.submit(job, steps)
-        try:
-            if body := await worker.outcome(job):
-                await call.wait(body)
-        except BaseException:
-            with call.engine.lock:  # the message is still delivered, but `close` does not wait
-                context.sending.difference_update((job.released, job.result))
-            raise
+            parcel.abandon()
+        raise
+
+
+async def _send_staged(request: Request, dst: int, tag: int, worker: Worker) -> None:
+    call, context, is_object = request.call, request.context, request.name == "send_object"
+    layout, job = Layout.of(_payload(request.replaced(tensors.blank))), Job(call, request.marks)
+    with call.engine.lock:
+        if dst == context.rank:
+            letter = Letter(context.peers[dst], layout, is_object, arrays.raw(layout.allocate()))
+            letter.body = cast(Transfer, Goal())
+            call.goals.append(letter.body)
+            context.mailbox.post(tag, letter)
+            steps = _fill_letter(request, letter)
+        else:
+            steps = _stream(request, job, messages.announce(call, layout, dst, tag, is_object))
+            context.sending.add(job.released)
+    worker.submit(job, steps)
+    try:
+        if body := await worker.outcome(job):
+            await call.wait(body)
+    except BaseException:
+        with call.engine.lock:  # the message is still delivered, but `close` does not wait
+            context.sending.difference_update((job.released, job.result))
+        raise
 
 
 def _payload(arguments: dict[str, Any]) -> Array:
@@ -51,9 +82,7 @@ def _payload(arguments: dict[str, Any]) -> Array:
 
 def _fetch(request: Request) -> Steps:
     copies = yield from staging.download(request)
-    current = hardware.current.streams.current_stream
-    for mark in [hardware.mark(current(device)) for device in request.streams]:
-        yield mark.query
+    yield from drain(request.streams)
     return arrays.raw(_payload(copies))
 
 
@@ -76,24 +105,34 @@ def _stream(request: Request, job: Job, stream: int) -> Steps:
     return body
 
 
-async def receive(request: Request, spec: Spec, worker: Worker) -> Any:
-    call, context, out = request.call, request.context, request["out"]
-    host = tensors.blank(out)
-    result = await request.operation(
-        Call(context, call.waiter, call.site), **request.arguments | {"out": host}
-    )
-    src = result[0] if request.name == "recv_any" else int(request["src"])
-    try:
-        with call.point_to_point(spec, context.rank, math.inf):
-            await worker.run(request, _deliver(out, host))
-    except BaseException:
-        letter = Letter(context.peers[src], Layout.of(host), False, arrays.raw(host))
-        letter.arrival = 0  # it was the oldest
+async def receive(request: Request, bridge: Bridge) -> Any:
+    out, src = request["out"], ANY if request.name == "recv_any" else int(request["src"])
+    arguments = src, request["tag"], tensors.blank(out), request["timeout"]
+    reader = partial(_read, request, bridge)
+    sender, _ = await messages.receive(request.call, request.name, *arguments, reader)
+    return (sender, out) if src == ANY else out
+
+
+async def _read(
+    request: Request, bridge: Bridge, call: Call, letter: Letter, blank: Array | None
+) -> Array:
+    assert blank is not None
+    if letter.held:
+        here = request.whereabouts()
         with call.engine.lock:
-            context.mailbox.put_back(int(request["tag"]), letter)
-        raise
-    return (src, out) if request.name == "recv_any" else out
+            letter.pickup = Pickup(bridge.courier, request, letter, here)
+    if pickup := cast(Pickup | None, letter.pickup):
+        await call.wait(pickup)
+    if pickup and pickup.row is not None:
+        steps = _copy(request["out"], pickup.row)
+    else:
+        steps = staging.deliver(request["out"], await messages.read(call, letter, blank))
+    call.timeout = math.inf  # the message is here, and only this rank's GPU is waited for
+    await bridge.worker.run(request, steps)
+    letter.pickup = None  # the letter may linger until garbage is collected
+    return blank
 
 
-def _deliver(out: Any, host: Array) -> Steps:
-    yield from staging.upload(out, staging.pin(arrays.to_tensor(host)))
+def _copy(out: Tensor, row: Tensor) -> Steps:
+    tensors.fill(out, row)
+    yield from drain([out.device])  # with `row` still alive

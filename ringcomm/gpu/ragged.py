@@ -20,7 +20,7 @@ from ringcomm.gpu.worker import Steps, finish
 from ringcomm.operations import uneven
 from ringcomm.operations.ragged import check_fit
 
-NAMES = ("all_gather_v", "gather_v", "all_to_all")
+NAMES = ("all_gather_v", "gather_v", "all_to_all", "scatter")
 _ALIGNMENT = 16
 
 
@@ -33,6 +33,13 @@ async def plan(request: Request) -> Callable[[Request, Any], Steps]:
         labels = await uneven.gather_v(call, _label(request["x"]), request["root"])
         pieces = [request["x"] if rank == request["root"] else None for rank in ranks]
         return partial(_exchange, pieces, _read(labels or []))
+    if request.name == "scatter":
+        given = list(request["pieces"]) if request.context.rank == request["root"] else []
+        label = await uneven.scatter(call, [_label(piece) for piece in given], request["root"])
+        (layout,) = _read([label])
+        if (out := request["out"]) is not None:
+            check_fit(call, request.context.rank, tensors.layout_of(out), layout)
+        return partial(_scatter, given or [None for _ in ranks], layout)
     pieces = list(request["pieces"])
     layouts = _read(await uneven.all_to_all(call, [_label(piece) for piece in pieces]))
     if request["out"] is not None:
@@ -66,10 +73,14 @@ def _pack(request: Request, pieces: Sequence[Tensor | None], sizes: list[int]) -
     return packed
 
 
+def _room(request: Request, layout: Layout) -> Tensor:
+    return request.new(layout.shape, tensors.torch_dtype(layout.dtype))
+
+
 def _unpack(request: Request, packed: Tensor, sizes: list[int], layouts: list[Layout]) -> Any:
     targets = request["out"]
     if targets is None:
-        targets = [request.new(each.shape, tensors.torch_dtype(each.dtype)) for each in layouts]
+        targets = [_room(request, layout) for layout in layouts]
     for target, part in zip(targets, packed.split_with_sizes(sizes), strict=True):
         tensors.fill(target, part[: target.nbytes])
     return targets
@@ -87,9 +98,27 @@ def _exchange(
     pieces: list[Tensor | None], layouts: list[Layout], request: Request, library: Any
 ) -> Steps:
     """Give `pieces[r]` to rank `r`, and take from each rank; from none, if given no `layouts`."""
-    sent = [0 if piece is None else _padded(piece.nbytes) for piece in pieces]
     taken = [_padded(layout.nbytes) for layout in layouts] or [0] * len(pieces)
+    theirs = yield from _swap(request, library, pieces, taken)
+    return _unpack(request, theirs, taken, layouts) if layouts else None
+
+
+def _scatter(
+    pieces: Sequence[Tensor | None], layout: Layout, request: Request, library: Any
+) -> Steps:
+    taken = [_padded(layout.nbytes) * (rank == request["root"]) for rank in range(len(pieces))]
+    theirs = yield from _swap(request, library, pieces, taken)
+    target = _room(request, layout) if request["out"] is None else request["out"]
+    tensors.fill(target, theirs[: target.nbytes])
+    return target
+
+
+def _swap(
+    request: Request, library: Any, pieces: Sequence[Tensor | None], taken: list[int]
+) -> Steps:
+    """Returns one row, with `taken[r]` bytes from each rank `r`."""
+    sent = [0 if piece is None else _padded(piece.nbytes) for piece in pieces]
     mine = _pack(request, pieces, sent)
     theirs = mine.new_empty(sum(taken))
     yield from finish(library.alltoall_base(theirs, mine, taken, sent, dist.AllToAllOptions()))
-    return _unpack(request, theirs, taken, layouts) if layouts else None
+    return theirs

@@ -5,10 +5,12 @@ from collections.abc import Callable, Coroutine
 from types import TracebackType
 from typing import Any, NoReturn, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from ringcomm.engine.call import Call, Spec
+from ringcomm.arrays import Array
+from ringcomm.engine.call import Call, Spec, digest
 from ringcomm.gpu import hardware, tensors
 
 Operation = Callable[..., Coroutine[Any, Any, Any]]
@@ -59,6 +61,8 @@ class Request:
     ) -> None:
         self.operation, self.name, self.arguments = operation, operation.__name__, arguments
         self.call, self.context = Compound(call.context, call.waiter, call.site), call.context
+        if hasattr(call, "timeout"):  # torch's backend sets it before the call starts
+            arguments["timeout"] = call.timeout
         self.model = found[0]
         """New results go to this tensor's GPU."""
         current = hardware.current.streams.current_stream
@@ -102,3 +106,9 @@ class Request:
         """Whether all the arrays are tensors on one GPU."""
         given = tensors.leaves([self[name] for name in DATA])
         return len(self.streams) == 1 and all(x is None or tensors.on_gpu(x) for x in given)
+
+    def whereabouts(self) -> Array:
+        """This rank's library and the call's GPU, as two numbers. 0 stands for none."""
+        gpu = hardware.current.identity(self.model.device) if self.fit_for_library() else None
+        texts = hardware.current.library, gpu
+        return np.array([digest(text) if text else 0 for text in texts], np.uint64)

@@ -6,7 +6,7 @@ from functools import cache
 from typing import Any
 
 from ringcomm.engine.call import Call, Spec, digest
-from ringcomm.gpu import collectives, messages, staging, tensors
+from ringcomm.gpu import collectives, messages, scatter, staging, tensors
 from ringcomm.gpu.bridge import Bridge
 from ringcomm.gpu.request import DATA, Operation, Request
 
@@ -36,9 +36,11 @@ async def _run(request: Request) -> Any:
     spec, bridge = request.rehearse(), Bridge.of(request.context)
     request.mark_streams()
     if request.name.startswith("send"):
-        return await messages.send(request, spec, bridge.worker)
+        return await messages.send(request, spec, bridge)
     if request.name.startswith("recv"):
-        return await messages.receive(request, spec, bridge.worker)
+        return await messages.receive(request, bridge)
+    if request.name == "scatter":
+        return await scatter.run(request, spec, bridge)
     suits = not bridge.closed and collectives.suits(request)
     if suits:  # its phases are not those of the same call on host arrays
         spec = Spec(f"{spec.text} on GPUs", digest(f"{spec.fingerprint} on GPUs"))

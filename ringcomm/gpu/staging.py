@@ -4,7 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
-from ringcomm.arrays import is_tensor
+from ringcomm import arrays
+from ringcomm.arrays import Array, is_tensor
 from ringcomm.gpu import hardware, tensors
 from ringcomm.gpu.request import Request
 from ringcomm.gpu.worker import Steps, Worker
@@ -51,6 +52,10 @@ def upload(targets: Any, copies: Any) -> Steps:
         if tensors.on_gpu(target):
             target.data.copy_(host, non_blocking=True)
     yield from ()
+
+
+def deliver(out: Tensor, host: Array) -> Steps:
+    yield from upload(out, pin(arrays.to_tensor(host)))
 
 
 def pin(host: Tensor) -> Tensor:

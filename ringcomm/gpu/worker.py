@@ -1,4 +1,4 @@
-"""The thread that does a group's GPU work, so that no caller ever blocks on a GPU.
+"""A thread that does GPU work, so that no caller ever blocks on a GPU.
 
 A job is a generator. It enqueues work on the GPU and yields what it must wait for, and meanwhile
 other jobs run. Jobs with a *ticket* use the communicator, which needs the same order on all ranks,
@@ -9,16 +9,18 @@ import asyncio
 import contextlib
 import logging
 import threading
-from collections.abc import Callable, Generator
-from typing import Any, Protocol
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from typing import Any, Protocol, cast
 
 import torch
 
+from ringcomm.engine.call import Call
 from ringcomm.engine.context import Context
 from ringcomm.engine.faults import Fault, describe_exception
 from ringcomm.engine.goal import Goal
-from ringcomm.gpu import hardware
+from ringcomm.gpu import bootstrap, hardware
 from ringcomm.gpu.request import Request
+from ringcomm.session.generation import Generation
 from ringcomm.system import monotonic
 
 log = logging.getLogger("ringcomm")
@@ -37,14 +39,23 @@ def finish(work: Any) -> Steps:
     work.wait()
 
 
+def drain(devices: Iterable[torch.device]) -> Steps:
+    """Wait until the GPUs have done what the running job has enqueued."""
+    current = hardware.current.streams.current_stream
+    for mark in [hardware.mark(current(device)) for device in devices]:
+        yield mark.query
+
+
 class Communicator(Protocol):
     def abort(self) -> None: ...
     def shutdown(self) -> None: ...
 
 
 class Job:
-    def __init__(self, request: Request) -> None:
-        self.call, self.devices, self.marks = request.call, [*request.marks], dict(request.marks)
+    def __init__(self, call: Call, marks: Mapping[torch.device, Any]) -> None:
+        """`marks` has each GPU that the job uses, with the event it must come after, or `None`."""
+        self.call, self.devices, self.marks = call, [*marks], dict(marks)
+        self.follows = any(mark is not None for mark in marks.values())
         self.finished = Goal()
         """Also ends when the group does."""
         self.released = Goal()
@@ -56,12 +67,13 @@ class Worker:
     def __init__(self, context: Context) -> None:
         self._context = context
         self.communicator: Communicator | None = None
-        self._streams: dict[torch.device, Any] = {}
+        self._streams: dict[tuple[torch.device, bool], Any] = {}
         self._changed = threading.Condition()
         self._ready: list[tuple[Job, Steps]] = []
         self._ticketed: dict[int, tuple[Job, Steps]] = {}
         self._next_ticket = 0
-        self._stopped = False
+        self._communicating: set[Job] = set()
+        self._stopped = self._clean = False
         self._running: dict[Job, tuple[Steps, Callable[[], bool]]] = {}
         self._aborter: threading.Thread | None = None
         self._thread = threading.Thread(target=self._work, name="ringcomm-gpu", daemon=True)
@@ -71,21 +83,26 @@ class Worker:
 
     def submit(self, job: Job, steps: Steps, ticket: int | None = None) -> None:
         with self._context.engine.lock:
-            if self._context.fault:
-                raise self._context.fault.error()
+            self.enqueue(job, steps, ticket)
             job.call.goals.append(job.finished)
-            with self._changed:
-                if ticket is None:
-                    self._ready.append((job, steps))
-                else:
-                    self._ticketed[ticket] = job, steps
-                while self._next_ticket in self._ticketed:
-                    self._ready.append(self._ticketed.pop(self._next_ticket))
-                    self._next_ticket += 1
-                self._changed.notify()
+
+    def enqueue(self, job: Job, steps: Steps, ticket: int | None = None) -> None:
+        """As `submit`, for a job that its call does not wait for. Needs the engine's lock."""
+        if self._context.fault:
+            raise self._context.fault.error()
+        with self._changed:
+            if ticket is None:
+                self._ready.append((job, steps))
+            else:
+                self._ticketed[ticket] = job, steps
+                self._communicating.add(job)
+            while self._next_ticket in self._ticketed:
+                self._ready.append(self._ticketed.pop(self._next_ticket))
+                self._next_ticket += 1
+            self._changed.notify()
 
     async def run(self, request: Request, steps: Steps, ticket: int | None = None) -> Any:
-        job = Job(request)
+        job = Job(request.call, request.marks)
         self.submit(job, steps, ticket)
         return await self.outcome(job)
 
@@ -107,7 +124,8 @@ class Worker:
     def stop(self) -> None:
         """The group has ended. Needs the engine's lock."""
         assert self._context.fault
-        if self.communicator and self._context.fault.kind != "closed":
+        self._clean = self._context.fault.kind == "closed" and not self._communicating
+        if self.communicator and not self._clean:
             # The worker may be stuck inside the library, so another thread must abort.
             aborter = threading.Thread(
                 target=_quietly, args=[self.communicator.abort], name="ringcomm-abort", daemon=True
@@ -133,6 +151,20 @@ class Worker:
 
     # On the thread
 
+    def connect(self, name: int, ranks: Sequence[int], device: torch.device) -> Any:
+        """The communicator of the group's `ranks`. The job with the first ticket makes it."""
+        context = self._context
+        if self.communicator is None and not context.fault:
+            self._store = bootstrap.Store(context, f"ringcomm-{name:x}")
+            members = [context.peers[rank].rank for rank in ranks]
+            config = cast(Generation, context.engine.observer).config
+            self.communicator = hardware.current.connect(
+                self._store, members, ranks.index(context.rank), device, config
+            )
+        if context.fault:
+            raise context.fault.error()
+        return self.communicator
+
     def _work(self) -> None:
         nap = _SHORTEST_NAP
         with torch.inference_mode():  # in which any tensor may be written to
@@ -141,9 +173,7 @@ class Worker:
         if self._aborter:
             self._aborter.join()
         elif self.communicator:
-            assert self._context.fault
-            closed = self._context.fault.kind == "closed"
-            _quietly(self.communicator.shutdown if closed else self.communicator.abort)
+            _quietly(self.communicator.shutdown if self._clean else self.communicator.abort)
         self.communicator = None
 
     def _await_work(self, nap: float) -> bool:
@@ -177,20 +207,22 @@ class Worker:
         return True
 
     def _enter_streams(self, job: Job) -> None:
-        """Work on streams of our own, so that the caller's can run ahead meanwhile."""
+        """Work on streams of our own, so that the caller's can run ahead meanwhile.
+
+        A job that follows nothing of the caller's is not queued behind those that do.
+        """
         streams = hardware.current.streams
         for device in job.devices:
-            if device not in self._streams:
-                self._streams[device] = streams.Stream(device)
-            streams.set_stream(self._streams[device])
-            if device in job.marks:
-                job.marks.pop(device).wait(self._streams[device])
+            if (device, job.follows) not in self._streams:
+                self._streams[device, job.follows] = streams.Stream(device)
+            streams.set_stream(stream := self._streams[device, job.follows])
+            if (mark := job.marks.pop(device, None)) is not None:
+                mark.wait(stream)
 
     def _drained(self, job: Job, steps: Steps) -> Steps:
         """`steps`, and then the wait until the GPU has done what they enqueued."""
         result = yield from steps
-        for mark in [hardware.mark(self._streams[device]) for device in job.devices]:
-            yield mark.query
+        yield from drain(job.devices)
         return result
 
     def _blame(self, job: Job, reason: str) -> Steps:
@@ -206,6 +238,7 @@ class Worker:
     def _end(self, job: Job) -> None:
         del self._running[job]
         with self._context.engine.lock:
+            self._communicating.discard(job)
             if not job.finished.done:
                 job.finished.finish()
             job.released.finish()

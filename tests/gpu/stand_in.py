@@ -3,6 +3,7 @@
 import contextvars
 import os
 import threading
+import weakref
 
 import torch
 import torch.distributed as dist
@@ -78,12 +79,14 @@ class Streams(threading.local):
 class Library:
     """Gloo on loopback, as strict as NCCL about its tensors, with a record of its calls."""
 
-    def __init__(self, store, rank, size, timeout, before):
+    def __init__(self, store, members, rank, timeout, before):
         options = dist.ProcessGroupGloo._Options()
         options._devices = [dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
         options._timeout = timeout
-        self.gloo = dist.ProcessGroupGloo(store, rank, size, options)
+        self.gloo = dist.ProcessGroupGloo(store, rank, len(members), options)
         self.rank, self.calls, self.ended, self._before = rank, [], None, before
+        self.members, self.tensors = members, []
+        """The job's ranks in it; and the size of each tensor given, with a weak reference."""
 
     def __getattr__(self, name):
         def call(*args):
@@ -92,6 +95,7 @@ class Library:
                     assert host(tensor).is_contiguous()
                     assert tensor.dtype is not torch.int16
                     assert not tensor.is_complex()
+                    self.tensors.append((tensor.nbytes, weakref.ref(tensor)))
             self.calls.append(name)
             self._before(self)
             work = getattr(self.gloo, name)(*args)
@@ -141,9 +145,15 @@ class StandIn(hardware.Hardware):
 
     def connect(self, store, members, rank, device, config):
         timeout = hardware.patience(config)
-        library = Library(store, rank, len(members), timeout, lambda it: self.before_call(it))
+        library = Library(store, members, rank, timeout, lambda it: self.before_call(it))
         self.libraries.append(library)
         return library
+
+
+def carried(cards, sender, receiver):
+    """The sizes of the messages that the library took from one rank of the job to another."""
+    ends = (each for each in cards.libraries if each.members == [sender, receiver] and each.rank)
+    return [nbytes for end in ends for nbytes, _ in end.tensors]
 
 
 def install(setattr=setattr):

@@ -25,7 +25,8 @@ def strided(tensor):
 async def test_every_operation(cards, size, put):
     body = on_own_card(lambda group: tour.everything(group, put, host))
     assert await on_ranks(size, body) == ["gloo"] * size
-    assert [library.ended for library in cards.libraries] == ["shut down"] * size
+    channel_ends = 2 * size * (size > 1)
+    assert [library.ended for library in cards.libraries] == ["shut down"] * (size + channel_ends)
     assert not torch.distributed.is_initialized()
 
 
@@ -54,7 +55,7 @@ async def test_what_the_library_has_runs_on_it_and_the_rest_does_not(cards):
     assert cards.libraries[0].calls == [
         *["allreduce"] * 2 + ["_reduce_scatter_base"] * 2 + ["reduce"],
         *(gather, exchange, gather, "broadcast", gather),
-        *[exchange] * 4,
+        *[exchange] * 6,
     ]
 
 

@@ -91,6 +91,34 @@ async def movements(group, put, get, dtype=torch.float32):
     stacked = put(torch.stack([parts[rank]] * size))
     assert len(await group.all_to_all(stacked, out=stacked)) == size
     check(stacked, torch.stack(parts))
+    out = put(torch.zeros_like(piece(last, rank)))
+    assert await group.scatter(pieces if rank == last else None, last, out=out) is out
+    check(out, piece(last, rank))
+    stacked = put(torch.stack(parts))
+    got = await (group.scatter(None, out=x) if rank else group.scatter(stacked))
+    check(got, parts[rank])
+
+
+async def messages(group, put, get):
+    """Round a ring in which every rank sends first, to GPUs and to host memory."""
+    rank, size = group.rank, group.world_size
+    after, before = (rank + 1) % size, (rank - 1) % size
+    sent, expected = ([data(r, seed=n) for n in range(5)] for r in (rank, before))
+    x, out = put(sent[0]), put(torch.zeros(5, 3))
+    await group.send(x, after, tag=3)
+    await group.send(sent[1], after, tag=3)
+    await group.send(x.copy_(put(sent[2])), after, tag=3)
+    await group.send(put(sent[3]), after, tag=3)
+    await group.send(put(sent[4]), after, tag=4)
+    await group.send(put(torch.zeros(0)), after)
+
+    assert await group.recv(before, tag=4, out=out) is out
+    same(get(out), expected[4])
+    for n in range(3):
+        assert await group.recv_any(tag=3, out=out) == (before, out)
+        same(get(out), expected[n])
+    same(torch.from_numpy(await group.recv(before, tag=3)), expected[3])
+    assert get(await group.recv(before, out=put(torch.zeros(0)))).shape == (0,)
 
 
 async def staged(group, put, get):
@@ -106,17 +134,15 @@ async def staged(group, put, get):
     assert get(await group.all_reduce(put(torch.zeros(0, 2)))).shape == (0, 2)
 
     out = put(torch.zeros_like(parts[0]))
-    assert await group.scatter([put(p) for p in parts] if rank == 0 else None, out=out) is out
+    assert await group.scatter(parts if rank == 0 else None, out=out) is out
     same(get(out), parts[rank])
+    if size > 1:  # rank 1 gives no tensor
+        pieces = [put(-part) for part in parts] if rank == 0 else None
+        got = await group.scatter(pieces, out=None if rank == 1 else out)
+        same(torch.from_numpy(got) if rank == 1 else get(got), -parts[rank])
 
     after, before = (rank + 1) % size, (rank - 1) % size
-    await group.send(x, after, tag=3)
-    await group.send(put(-parts[rank]), after, tag=3)
     await group.send_object({"x": x}, after)
-    assert await group.recv(before, tag=3, out=out) is out
-    same(get(out), parts[before])
-    assert await group.recv_any(tag=3, out=out) == (before, out)
-    same(get(out), -parts[before])
     same((await group.recv_object(before))["x"], parts[before])
 
     same(await group.all_gather_object({"x": [x]}), [{"x": [part]} for part in parts])
@@ -129,5 +155,6 @@ async def everything(group, put, get):
     await reductions(group, put, get)
     await reductions(group, put, get, "max", dtype=torch.bfloat16)
     await movements(group, put, get)
+    await messages(group, put, get)
     await staged(group, put, get)
     return group.gpu_route

@@ -1,23 +1,86 @@
 """GPU tensors given to the backend, with Gloo in NCCL's place."""
 
+from datetime import timedelta
+
 import pytest
 import torch
 import torch.distributed as dist
 
-from tests.gpu.stand_in import GpuTensor, install
+from tests.gpu.stand_in import GpuTensor, carried, gpu, install
 from tests.torch.nursery import join, on_ranks
 from tests.torch.test_calls import exercise
+
+PRELOAD = ["torch.distributed.pipelining"]
+
+
+def join_with_gpus(rank, size, backend="ringcomm"):
+    cards = install()
+    dist.distributed_c10d.has_torch_function = lambda _: False  # as for real CUDA tensors
+    join(rank, size, backend)
+    return cards
 
 
 @pytest.mark.parametrize("later", [False, True])
 @on_ranks(2, backend=None)
 def test_a_mixed_backend_string_keeps_the_gpu_library(rank, size, later):
-    install()
-    dist.distributed_c10d.has_torch_function = lambda _: False  # as for real CUDA tensors
-    join(rank, size, "cpu:ringcomm,cuda:nccl")
+    cards = join_with_gpus(rank, size, "cpu:ringcomm,cuda:nccl")
     for case in range(12):
         exercise(rank, size, later, case, lambda tensor: tensor.as_subclass(GpuTensor))
     dist.all_reduce(on_cpu := torch.ones(1))
     assert on_cpu == size
     assert dist.group.WORLD.gpu_route == "gloo"
+    assert carried(cards, 1 - rank, rank)
     dist.destroy_process_group()
+
+
+@on_ranks(3, backend=None)
+def test_messages_and_scatters_take_the_gpu_library(rank, size):
+    cards = join_with_gpus(rank, size)
+    dist.scatter(x := gpu([0]), [gpu([r + 5]) for r in range(size)] if rank == 1 else None, 1)
+    assert (x.item(), cards.libraries[0].calls) == (rank + 5, ["alltoall_base"])
+
+    outs = {peer: gpu([0]) for peer in range(size) if peer != rank}
+    batch = [dist.P2POp(dist.isend, gpu([10 * rank + peer]), peer) for peer in outs]
+    batch += [dist.P2POp(dist.irecv, out, peer) for peer, out in outs.items()]
+    for work in dist.batch_isend_irecv(batch):
+        work.wait()
+    assert all(out.item() == 10 * peer + rank for peer, out in outs.items())
+
+    dist.send(gpu([rank]), (rank + 1) % size)
+    assert dist.recv(x) == x.item() == (rank - 1) % size
+    assert [carried(cards, (rank - n) % size, rank) for n in (1, 2)] == [[8, 8], [8]]
+    dist.barrier()
+
+
+@on_ranks(2, backend=None)
+def test_pipelining_takes_the_gpu_library(rank, size):
+    from torch.distributed import pipelining
+
+    cards = join_with_gpus(rank, size)
+    dist.P2POp = lambda op, tensor, *args, **kwargs: dist.distributed_c10d.P2POp(
+        op, tensor.detach().as_subclass(GpuTensor), *args, **kwargs
+    )  # torch makes its buffers and gradients as plain tensors
+    torch.manual_seed(0)
+    layers, inputs = [torch.nn.Linear(5, 5) for _ in range(size)], torch.randn(8, 5)
+    loss = torch.nn.functional.mse_loss
+    whole = loss(layers[1](layers[0](inputs)), inputs)
+    (expected,) = torch.autograd.grad(whole, layers[rank].weight)
+
+    stage = pipelining.PipelineStage(layers[rank], rank, size, torch.device("cpu"))
+    schedule = pipelining.Schedule1F1B(stage, 4, loss_fn=loss)
+    schedule.step(target=inputs) if rank else schedule.step(inputs)
+    torch.testing.assert_close(layers[rank].weight.grad, expected)
+    sizes = carried(cards, 1 - rank, rank)
+    assert sizes.count(inputs.nbytes // 4) == 4, sizes
+    dist.barrier()
+
+
+@on_ranks(2, backend=None)
+def test_a_call_on_gpus_keeps_its_own_timeout(rank, size):
+    join_with_gpus(rank, size)
+    group, options = dist.new_group(), dist.AllreduceOptions()
+    options.timeout = timedelta(seconds=0.1)
+    if rank:
+        with pytest.raises(dist.DistBackendError, match=r"Timed out after 0\.1 s"):
+            group.allreduce([gpu([1])], options).wait()
+    dist.barrier()
