@@ -304,7 +304,7 @@ class ProcessGroupRingcomm(dist.ProcessGroup):
         return self._store
 
     def _get_backend(self, device: torch.device) -> Any:
-        return self
+        return private.as_backend(self)
 
     @property
     def _device_types(self) -> list[torch.device]:

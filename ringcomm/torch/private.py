@@ -59,6 +59,21 @@ def waits_at_once() -> bool:
     return False
 
 
+class _PosingAsGloo:
+    def __init__(self, group: Any) -> None:
+        self._set_default_timeout = group.set_timeout
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        return _C._distributed_c10d.ProcessGroupGloo
+
+
+def as_backend(group: Any) -> Any:
+    """`group` itself, except for `_set_pg_timeout`, which skips all but Gloo and NCCL."""
+    asker = sys._getframe(1).f_back
+    return _PosingAsGloo(group) if asker and asker.f_code.co_name == "_set_pg_timeout" else group
+
+
 def outlives_its_handle(site: Site | None) -> bool:
     """Whether the work made at `site` must be kept alive for its caller.
 

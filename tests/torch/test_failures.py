@@ -188,3 +188,13 @@ def test_rank_0_need_not_wait_for_the_others_to_leave(rank, size):
         time.sleep(0.01)
     dist.destroy_process_group()
     (scratch() / "left").touch()
+
+
+@on_ranks(2)
+def test_torch_can_change_a_groups_timeout(rank, size):
+    group = dist.new_group()
+    dist.distributed_c10d._set_pg_timeout(timedelta(seconds=0.1), group)
+    if rank:
+        with pytest.raises(dist.DistBackendError, match=r"Timed out after 0\.1 s"):
+            dist.all_reduce(torch.ones(1), group=group)
+    dist.barrier()
