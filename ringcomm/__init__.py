@@ -24,7 +24,7 @@ from ringcomm.errors import (
 from ringcomm.world import WorldInfo
 
 if TYPE_CHECKING:
-    from ringcomm import data, parallel, sync, testing  # noqa: F401
+    from ringcomm import data, parallel, sync, testing, window  # noqa: F401
     from ringcomm.backend import TcpBackend
     from ringcomm.group import ProcessGroup, connect
     from ringcomm.launch.invitation import invite
@@ -73,11 +73,11 @@ _HOMES = {
     "invite": "launch.invitation",
     "spawn": "launch.spawn",
 }
-_SUBPACKAGES = ("data", "parallel", "sync", "testing")
+_SUBMODULES = ("data", "parallel", "sync", "testing", "window")
 
 
 def __getattr__(name: str) -> Any:
-    if name in _SUBPACKAGES:
+    if name in _SUBMODULES:
         return importlib.import_module(f"{__name__}.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
@@ -86,4 +86,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return [*__all__, *_SUBPACKAGES]
+    return [*__all__, *_SUBMODULES]

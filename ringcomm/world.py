@@ -12,6 +12,16 @@ from ringcomm.errors import ConfigurationError
 
 _LOOPBACK = "127.0.0.1"
 _Fields = dict[str, Any]
+_OPEN_MPI = [f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")]
+_COMPANIONS = {
+    "RANK": [
+        *("WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
+        *("MASTER_ADDR", "RINGCOMM_ADDRESS", "TORCHELASTIC_RUN_ID"),
+    ],
+    _OPEN_MPI[0]: _OPEN_MPI[1:],
+    "SLURM_STEP_ID": ["SLURM_STEP_NUM_TASKS", "SLURM_STEP_NODELIST"],
+}
+"""What a launcher never sets without the variable that `from_env` knows it by."""
 
 
 @dataclass
@@ -103,7 +113,7 @@ def _indexed_job() -> _Fields | None:
 
 
 def _open_mpi() -> _Fields | None:
-    rank, *others = (f"OMPI_COMM_WORLD_{n}" for n in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE"))
+    rank, *others = _OPEN_MPI
     if not _text(rank):
         return None
     found = _place(rank, *others)
@@ -176,11 +186,9 @@ def _host_of_rank_0(found: _Fields, because: str, default: str | None = None) ->
 
 def _refuse_leftovers() -> None:
     """Some of a launcher's variables without the rest must not pass for a world of one."""
-    for present in ("WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR", "RINGCOMM_ADDRESS"):
-        if _text(present):
-            _require("RANK", present)
-    if _text("OMPI_COMM_WORLD_SIZE"):
-        _require("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE")
+    for rank, companions in _COMPANIONS.items():
+        for present in filter(_text, companions):
+            _require(rank, present)
     if _text("PMI_SIZE") not in (None, "1"):  # MPICH and its kin
         _require("RANK", "PMI_SIZE")
     for present, alone in (("SLURM_PROCID", "0"), ("SLURM_NTASKS", "1")):

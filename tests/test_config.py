@@ -120,3 +120,11 @@ def test_spawn_and_invite_take_the_short_forms_too():
         assert invitation.config.parameters["tcp_streams"] == "2"
     with pytest.raises(TypeError, match="expected a BackendConfig, not dict"):
         ringcomm.spawn(print, 1, config={"timeout": 1})
+
+
+def test_spawn_and_the_server_refuse_nonsense_too():
+    with pytest.raises(ConfigurationError, match="timeout must be a positive number, not '3'"):
+        ringcomm.spawn(print, 1, timeout="3")
+    for token in (5, ""):
+        with pytest.raises(ConfigurationError, match="token must be a string"):
+            ringcomm.RendezvousServer(token=token)

@@ -41,6 +41,7 @@ def test_the_error_tree():
 
 SCRIPT = """
 import logging, sys, numpy, ringcomm
+assert ringcomm.window.EpochError
 with ringcomm.sync.connect() as group:
     group.all_reduce(numpy.ones(3, "f2"))
     group.all_gather_object(1)

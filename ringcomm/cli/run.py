@@ -1,6 +1,7 @@
 """`ringcomm run`: start a script as every rank of a job."""
 
 import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -129,5 +130,6 @@ def _interpreter(script: str, module: bool, no_python: bool) -> list[str]:
     if no_python:
         return []
     if not module and not os.path.exists(script):
-        raise click.UsageError(f"there is no script {script!r}")
+        hint = ": to run that program, add --no-python" if shutil.which(script) else ""
+        raise click.UsageError(f"there is no script {script!r}{hint}")
     return [sys.executable, "-m" if module else "--"]

@@ -40,6 +40,16 @@ def check_flag(name: str, value: object) -> None:
         raise ConfigurationError(f"{name} must be True or False, not {value!r}")
 
 
+def check_seconds(name: str, value: object) -> None:
+    if value is True or not (isinstance(value, int | float) and value > 0):
+        raise ConfigurationError(f"{name} must be a positive number, not {value!r}")
+
+
+def check_token(token: object) -> None:
+    if token is not None and not (isinstance(token, str) and token):
+        raise ConfigurationError("token must be a string that is not empty")
+
+
 def check_integer(name: str, value: object, low: int, high: int) -> None:
     if isinstance(value, bool) or not isinstance(value, int) or not low <= value <= high:
         raise ConfigurationError(f"{name} must be an integer from {low} to {high}, not {value!r}")

@@ -12,6 +12,8 @@ from ringcomm.config.checks import (
     Parsers,
     check_flag,
     check_integer,
+    check_seconds,
+    check_token,
     parse_flag,
     parse_setting,
     refuse_unknown,
@@ -124,13 +126,10 @@ class BackendConfig:
         """Raise `ConfigurationError` if a setting is nonsense."""
         self.backend = Backend(self.backend)
         for name in ("timeout", "heartbeat_timeout"):
-            seconds = getattr(self, name)
-            if seconds is True or not (isinstance(seconds, int | float) and seconds > 0):
-                raise ConfigurationError(f"{name} must be a positive number, not {seconds!r}")
+            check_seconds(name, getattr(self, name))
         for name in ("deterministic", "insecure"):
             check_flag(name, getattr(self, name))
-        if self.token is not None and not (isinstance(self.token, str) and self.token):
-            raise ConfigurationError("token must be a string that is not empty")
+        check_token(self.token)
         if self.tls is not None and not isinstance(self.tls, Tls):
             raise ConfigurationError(f"tls must be a ringcomm.Tls, not {type(self.tls).__name__}")
         check_integer("tcp_port", self.tcp_port, 0, 65535)

@@ -8,7 +8,8 @@ from collections.abc import Callable
 from typing import Any
 
 from ringcomm import limits, system
-from ringcomm.config import BackendConfig, Configuration, check_integer, resolve
+from ringcomm.config import BackendConfig, Configuration, resolve
+from ringcomm.config.checks import check_integer, check_seconds
 from ringcomm.errors import (
     CollectiveTimeoutError,
     ConfigurationError,
@@ -67,8 +68,8 @@ def _check(fn: object, world_size: int, config: BackendConfig, timeout: float | 
     if not callable(fn):
         raise TypeError(f"fn must be a function, not {type(fn).__name__}")
     check_integer("world_size", world_size, 1, limits.LOCAL_RANKS)
-    if timeout is not None and not timeout > 0:
-        raise ConfigurationError(f"timeout must be a positive number, not {timeout!r}")
+    if timeout is not None:
+        check_seconds("timeout", timeout)
     if config.tls:
         raise ConfigurationError("spawn cannot hand TLS contexts to its ranks, which stay local")
 

@@ -5,7 +5,8 @@ import errno
 import socket
 from typing import Self
 
-from ringcomm.config import Tls, check_integer
+from ringcomm.config import Tls
+from ringcomm.config.checks import check_integer, check_token
 from ringcomm.errors import NotInitializedError, RendezvousError
 from ringcomm.net.address import Address, is_wildcard
 from ringcomm.net.channel import Channel, Message
@@ -95,6 +96,7 @@ class RendezvousServer:
         insecure: bool = False,
     ) -> None:
         check_integer("port", port, 0, 65535)
+        check_token(token)
         self._wanted = Address(host.removeprefix("[").removesuffix("]") or "0.0.0.0", port)
         self._credentials = Credentials(token, tls, insecure)
         self._running: tuple[ServiceLoop, Service] | None = None

@@ -80,7 +80,9 @@ def test_what_is_written_is_read_back(read):
         *[(SRUN, name) for name in ("SLURM_PROCID", "SLURM_STEP_NODELIST", "SLURM_JOB_ID")],
         (MPI | {"OMPI_COMM_WORLD_LOCAL_SIZE": "2"}, "MASTER_ADDR"),
         (BATCH, "SLURM_STEP_ID"),
-        ({"MASTER_ADDR": "a"}, "RANK"),
+        *[({name: "2"}, "RANK") for name in TORCHRUN if name not in ("RANK", "MASTER_PORT")],
+        *[({name: "2"}, "OMPI_COMM_WORLD_RANK") for name in MPI if "LOCAL" in name],
+        ({"SLURM_STEP_NUM_TASKS": "2"}, "SLURM_STEP_ID"),
         ({"PMI_SIZE": "2"}, "RANK"),
     ],
 )

@@ -204,6 +204,7 @@ def test_a_reader_that_leaves_ends_the_job(tmp_path):
         (["-n", "0", __file__], "from 1 to 1024"),
         (["-n", "100000", __file__], "from 1 to 1024"),
         (["missing.py"], "no script 'missing.py'"),
+        (["sh", __file__], "add --no-python"),
         (["--no-python", "./missing"], "cannot start"),
         (["--env", "A", __file__], "KEY=VALUE"),
         (["--env", "RINGCOMM_TOKEN=x", __file__], "export RINGCOMM_TOKEN"),
