@@ -84,3 +84,15 @@ def test_a_call_on_gpus_keeps_its_own_timeout(rank, size):
         with pytest.raises(dist.DistBackendError, match=r"Timed out after 0\.1 s"):
             group.allreduce([gpu([1])], options).wait()
     dist.barrier()
+
+
+@on_ranks(2, backend=None)
+def test_a_message_on_the_gpu_outlives_a_sender_that_just_exits(rank, size):
+    join_with_gpus(rank, size)
+    if rank:
+        dist.send(gpu([7]), 0)
+        return
+    with pytest.raises(dist.DistNetworkError, match="rank 1 has left"):
+        dist.recv(torch.zeros(1), 1, tag=1)
+    dist.recv(x := gpu([0]), 1)
+    assert x.item() == 7
