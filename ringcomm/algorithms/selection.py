@@ -46,15 +46,19 @@ class Fabric(NamedTuple):
         return cls(tuple(numbers[place.host] for place in places), medium, crowded)
 
     @property
+    def one_host(self) -> bool:
+        return self.medium in (Medium.MEMORY, Medium.LOOPBACK)
+
+    @property
     def segment_size(self) -> int:
-        if self.medium in (Medium.NETWORK, Medium.CLUSTER):
+        if not self.one_host:
             return 128 * KIB
         return 2 * MIB if self.medium is Medium.LOOPBACK and self.crowded else MIB
 
     @property
     def window(self) -> int:
         """Segments of one transfer that are under way at once."""
-        return 2 if self.medium in (Medium.MEMORY, Medium.LOOPBACK) else 16
+        return 2 if self.one_host else 16
 
 
 Ladder = Sequence[tuple[float, str]]
@@ -67,7 +71,7 @@ _FEW = 16
 def _crossovers(collective: str, fabric: Fabric) -> Ladder:
     """As `python -m bench.algorithms` measures them."""
     size = len(fabric.hosts)
-    if fabric.medium in (Medium.NETWORK, Medium.CLUSTER):
+    if not fabric.one_host:
         return _between_hosts(collective, size, fabric.medium is Medium.CLUSTER)
     if fabric.crowded and (ladder := _on_a_crowded_host(collective, size)):
         return ladder

@@ -6,14 +6,16 @@ from collections.abc import Sequence
 from types import CodeType, TracebackType
 from typing import TYPE_CHECKING, NamedTuple, Self
 
+import numpy as np
+
 from ringcomm.arrays import Array
 from ringcomm.engine import kinds
 from ringcomm.engine.faults import Fault, describe_exception
 from ringcomm.engine.goal import Goal
 from ringcomm.engine.ledger import Tally
 from ringcomm.engine.schedule import Move, Schedule
-from ringcomm.engine.sprint import sprint
-from ringcomm.engine.transfer import Lane, Transfer
+from ringcomm.engine.sprint import Rest, sprint
+from ringcomm.engine.transfer import PHASE_SHIFT, Lane, Transfer
 from ringcomm.errors import CollectiveTimeoutError
 from ringcomm.transport.frames import Frame
 
@@ -24,6 +26,8 @@ if TYPE_CHECKING:
 
 Site = tuple[CodeType, int]
 """Where a call was made: code, and an offset in it. The line is only worked out if needed."""
+_FINISHED = Goal()
+_FINISHED.finish()
 
 
 def digest(text: str) -> int:
@@ -152,22 +156,30 @@ class Call:
         with engine.lock:
             try:
                 alone = schedule.brief and len(context.calls) == 1 and not self.goals
-                if alone and engine.progress.may_sprint(self.started) and not context.halted:
-                    return sprint(self, phase, schedule, arrays)
-                return self.start(Transfer(self, phase, schedule, arrays))
+                if not (alone and engine.progress.begin_sprint(self.started)) or context.halted:
+                    return self.start(Transfer(self, phase, schedule, arrays))
+                scratch = schedule.scratch
+                views = (*arrays, np.empty(scratch, schedule.dtype)) if scratch else arrays
+                if rest := sprint(self, schedule, views, phase << PHASE_SHIFT, 0):
+                    transfer = Transfer(self, phase, schedule, arrays)
+                    transfer.spare += views[len(arrays) :]
+                    return self.start(transfer, rest)
+                return _FINISHED
             except BaseException as error:
                 engine.crash(error)
                 raise
 
-    def start(self, transfer: Transfer, queued: tuple[Move, Frame] | None = None) -> Transfer:
+    def start(self, transfer: Transfer, rest: Rest | None = None) -> Transfer:
         """Needs the lock."""
         self.goals.append(transfer)
-        if queued and self.context.halted:
-            queued[1].unpin()
+        if rest and rest.queued and self.context.halted:
+            rest.queued[1].unpin()
         if self.context.fault:
             transfer.stop(self.context.fault)
+        elif rest and not self.context.halted:
+            transfer.take_over(rest)
         elif not self.context.halted:
-            transfer.fill(queued)
+            transfer.fill()
         return transfer
 
     def transfer_ended(self, transfer: Transfer) -> None:
@@ -212,7 +224,7 @@ class Call:
             self.early = self.early or {}
             self.early[key] = frame
         elif frame.kind == kinds.OFFER:
-            peer.invite(frame)
+            peer.invite(frame.context, frame.call, frame.step)
         else:
             lane, move, size = self.posted.pop(key)
             if not placed:

@@ -157,7 +157,7 @@ class Context:
             receive = Combine(rank, span, span) if reduction else Recv(rank, span)
             plan = [[Send(rank, span) if send else receive]]
             places = {Buffer.OUTPUT: schedule.row(0, [len(array)])}
-            self.remember(key, schedule.build(self, plan, places, reduction=reduction))
+            self.remember(key, schedule.build(self, plan, places, reduction=reduction, eager=True))
         spec = Spec(f"a message {'to' if send else 'from'} it")
         call = Call(self, None, None).begin_outside_order(spec, rank, math.inf, id)
         call.tally = self.ledger[part_of]

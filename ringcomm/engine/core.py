@@ -115,6 +115,10 @@ class Engine:
             if self.closed:
                 return False
             try:
+                if self._deferred.transfers:  # first, or what they are about to need comes early
+                    self._deferred.readable()
+                    self.poller.dispatch()
+                    return True
                 return self.poller.dispatch()
             except BaseException as error:
                 self.crash(error)
@@ -245,7 +249,7 @@ class _Deferred:
         transfers, stop = self.transfers, self._clock() + _DEFERRED_SECONDS
         batch, self.transfers = iter(transfers), {}
         for transfer in batch:
-            transfer.fill()
+            transfer.resume()
             if self._clock() > stop:
                 self.transfers = dict.fromkeys(batch) | self.transfers
                 break

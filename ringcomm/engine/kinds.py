@@ -7,11 +7,11 @@ DATA: Final = 1
 OFFER: Final = 2
 """Stands for a message that there was no credit for."""
 INVITE: Final = 3
-"""Answers an offer, once its receive is posted."""
+"""Asks for a message that was offered or is paced, once its receive is posted."""
 INVITED: Final = 4
-"""The message that was offered."""
+"""The message that was asked for."""
 CREDIT: Final = 5
-"""Gives back `step` bytes of credit."""
+"""Only gives credit back, as any frame can."""
 LETTER: Final = 6
 """Starts a point-to-point message with tag `step`."""
 REQUEST: Final = 7

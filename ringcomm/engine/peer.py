@@ -35,6 +35,7 @@ class Peer:
         self.frames_heard = 0
         self._backlog: list[Frame] = []
         self._offered: dict[tuple[int, int, int], tuple[Frame, int]] = {}
+        self._invitations: set[tuple[int, int, int]] = set()
         self._credit = engine.settings.early_limit
         self._owed = 0
         self._repay_at = max(1, engine.settings.early_limit // 8)
@@ -83,38 +84,48 @@ class Peer:
         return True
 
     def send_data(self, frame: Frame, stripe: int) -> bool:
-        if self.spend(len(frame.payload)):
-            return self.send(frame, stripe)
-        self._offered[frame.context, frame.call, frame.step] = frame, stripe
-        self.send(Frame(kinds.OFFER, frame.context, frame.call, frame.step, frame.fingerprint))
-        return False
+        """Send on credit, which also repays this peer; or else offer."""
+        cost = len(frame.payload) + _OVERHEAD
+        if cost > self._credit:
+            self._offered[frame.context, frame.call, frame.step] = frame, stripe
+            self.send(Frame(kinds.OFFER, frame.context, frame.call, frame.step, frame.fingerprint))
+            return False
+        self._credit -= cost
+        frame.credit, self._owed = self._owed, 0
+        if links := self.links:
+            return links[stripe % len(links)].send(frame)
+        return self.send(frame)
+
+    def send_paced(self, frame: Frame, stripe: int) -> bool:
+        """Send once invited. The receiver knows of this message without an offer."""
+        key = frame.context, frame.call, frame.step
+        if key not in self._invitations:
+            self._offered[key] = frame, stripe
+            return False
+        self._invitations.remove(key)
+        frame.kind = kinds.INVITED
+        return self.send(frame, stripe)
 
     def withdraw_offers(self, context: int) -> None:
-        if self._offered:
-            self._offered = {key: each for key, each in self._offered.items() if key[0] != context}
+        self._offered = {key: each for key, each in self._offered.items() if key[0] != context}
+        self._invitations = {key for key in self._invitations if key[0] != context}
 
-    def invite(self, offer: Frame) -> None:
-        self._repay()
-        self.send(Frame(kinds.INVITE, offer.context, offer.call, offer.step))
+    def invite(self, context: int, call: int, step: int) -> None:
+        owed, self._owed = self._owed, 0
+        self.send(Frame(kinds.INVITE, context, call, step, credit=owed))
 
     def consumed(self, frame: Frame) -> None:
         """A frame from this peer is no longer held."""
         if frame.kind == kinds.DATA or (frame.kind == kinds.LETTER and not frame.call):
-            self._owed += len(frame.payload) + _OVERHEAD
-            if self._owed >= self._repay_at:
-                self._repay()
+            self.account(len(frame.payload), 0)
 
-    def took(self, length: int) -> None:
-        """As `deliver` and `consumed`, for a message that a sprint took from the link."""
-        self.frames_heard += 1
+    def account(self, length: int, credit: int) -> None:
+        """A message of `length` bytes has met its receive, and brought back `credit`."""
+        self._credit += credit
         self._owed += length + _OVERHEAD
-        if self._owed >= self._repay_at:
-            self._repay()
-
-    def _repay(self) -> None:
-        if self._owed:
+        if self._owed >= self._repay_at:  # no data has gone the other way for long
             owed, self._owed = self._owed, 0
-            self.send(Frame(kinds.CREDIT, step=owed))
+            self.send(Frame(kinds.CREDIT, credit=owed))
 
     # Receiving: the links' sink
 
@@ -124,6 +135,7 @@ class Peer:
 
     def deliver(self, link: Link, frame: Frame, placed: bool) -> None:
         self.frames_heard += 1
+        self._credit += frame.credit
         engine = self.engine
         match frame.kind:
             case kinds.DATA | kinds.INVITED | kinds.OFFER:
@@ -132,7 +144,7 @@ class Peer:
             case kinds.LETTER:
                 self._open_letter(frame)
             case kinds.CREDIT:
-                self._credit += frame.step
+                pass
             case kinds.INVITE:
                 self._invited(frame)
             case kinds.REQUEST:
@@ -160,6 +172,8 @@ class Peer:
             frame.kind = kinds.INVITED
             if self.send(frame, stripe):
                 frame.left()
+        elif not self.engine.context(invitation.context).halted:
+            self._invitations.add(key)
 
     def _open_letter(self, frame: Frame) -> None:
         """The payload is a layout, `fingerprint` bytes long, then the data of a small message.

@@ -30,9 +30,9 @@ _STAND_BY = 0.02
 class Progress:
     def __init__(self, engine: "Engine") -> None:
         self._engine = engine
-        self._spin = _SPIN if engine.settings.spin and engine.poller.real_time else 0.0
-        if Fabric.of(engine.settings.places).crowded:
-            self._spin /= 10  # it is taken from a rank that has work to do
+        self._sprints = engine.settings.spin and engine.poller.real_time
+        crowded = Fabric.of(engine.settings.places).crowded  # then others need the core
+        self._spin = _SPIN if self._sprints and not crowded else 0.0
         self._visits = 0
         self._turn_due = 0.0
         self._blocked: set[Goal] = set()
@@ -66,12 +66,16 @@ class Progress:
             if now >= until:
                 return False
 
-    def may_sprint(self, now: float) -> bool:
-        """Needs the lock. A sprint reads only its own links, so the others get a turn at times."""
-        if not self._spin or self.loop_waiters or self._pins:
+    def may_sprint(self, waiters: int = 0) -> bool:
+        """Whether nobody needs the engine but those `waiters` on the loop. Needs the lock."""
+        return self._sprints and self.loop_waiters <= waiters and not self._pins
+
+    def begin_sprint(self, now: float) -> bool:
+        """As `may_sprint`. A sprint reads only its own links, so the others get a turn at times."""
+        if not self._sprints or self.loop_waiters or self._pins:
             return False
         if now > self._turn_due:
-            self._turn_due = now + SLICE
+            self._turn_due = now + _STAND_BY / 2
             self._visits += 1
             self._engine.poller.dispatch()
         return True

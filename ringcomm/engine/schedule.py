@@ -3,13 +3,16 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
 from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
 
 from ringcomm import limits
 from ringcomm.algorithms.plan import Buffer, Combine, Copy, Recv, Round, Send, Span, Step
 from ringcomm.algorithms.selection import Medium
-from ringcomm.arrays import EMPTY, Dtype
+from ringcomm.arrays import EMPTY, Array, Dtype
 from ringcomm.reductions import Kernel, Reduction
 
 if TYPE_CHECKING:
@@ -97,6 +100,35 @@ class Schedule:
     reduction: Reduction | None
     brief: bool
     """It is one lane, whose messages can be read where they arrive: fit for a sprint."""
+    lockstep: bool
+    """Its many lanes are fit for sprints too: two ranks swap them through shared memory."""
+    paced: bool
+    """After the first lane, a message waits to be invited, since one that came early is copied."""
+
+    def after(self, stage: Stage) -> list[Stage]:
+        return self.stages[self.stages.index(stage) + 1 :]
+
+    def copy(self, copies: list[tuple[Piece, Piece]], views: Sequence[Array], offset: int) -> None:
+        """Make a stage's copies, in the lane whose `views` start at `offset`."""
+        for (source, start, size), (into, to, _) in copies:
+            if (size := min(size - offset, self.segment)) > 0:
+                views[into][to : to + size] = views[source][start : start + size]
+
+    def absorb(self, move: Move, views: Sequence[Array], size: int, payload: memoryview) -> None:
+        """Store or reduce a message that has arrived."""
+        mine = into = views[move.slot][move.start : move.start + size]
+        if move.mine is None:
+            into.data.cast("B")[:] = payload
+            return
+        assert self.kernel
+        slot, start, _ = move.mine
+        if slot != move.slot or start != move.start:
+            mine = views[slot][start : start + size]
+        theirs = np.frombuffer(payload, self.dtype)
+        if move.mine_first:
+            self.kernel(mine, theirs, into)
+        else:
+            self.kernel(theirs, mine, into)
 
 
 def build(
@@ -108,6 +140,7 @@ def build(
     redundant: bool = False,
     averaged: Pieces = (),
     ragged: bool = False,
+    eager: bool = False,
     ordinals: Counter[tuple[int, bool]] | None = None,
 ) -> Schedule:
     """Lay `plan` over the chunks in `places`. Sizes count bytes, unless there is a `reduction`.
@@ -115,6 +148,7 @@ def build(
     Neighbouring chunks that fit one segment travel as one message. Empty ones are still sent, since
     they carry the call's fingerprint. In a `ragged` transfer, which follows another of its call and
     whose chunks lie apart, neither holds. A plan that is built in parts shares its `ordinals`.
+    An `eager` transfer is never paced: it goes as far as its credit, with or without a receiver.
     """
     dtype = reduction.dtype if reduction else EMPTY.dtype
     segment = max(1, context.segment_size // dtype.itemsize)
@@ -126,6 +160,8 @@ def build(
     readable = limits.FRAME if context.fabric.medium is Medium.MEMORY else _STAGED
     lone = any((m.size - 1) % segment == 0 for stage in stages for m in stage.receives)
     affordable = _SCRATCH_BYTES // max(1, builder.scratch * dtype.itemsize)
+    kernel = reduction.kernel(portable=redundant, lone=lone) if reduction else None
+    swaps = context.size == 2 and all(stage.sends and stage.receives for stage in stages)
     return Schedule(
         stages,
         dtype,
@@ -134,10 +170,12 @@ def build(
         window=max(2, min(context.window, affordable)),
         # Even an empty reduction needs the slot, for its dtype.
         scratch=builder.scratch or int(bool(reduction and builder.places[Buffer.SCRATCH])),
-        kernel=reduction.kernel(portable=redundant, lone=lone) if reduction else None,
+        kernel=partial(context.engine.quietly, kernel) if kernel else None,
         averaged=averaged,
         reduction=reduction,
         brief=longest <= min(segment, readable // dtype.itemsize) and not averaged,
+        lockstep=swaps and longest > segment and context.fabric.medium is Medium.MEMORY,
+        paced=context.size > 2 and context.fabric.one_host and not eager,
     )
 
 

@@ -13,7 +13,9 @@ from ringcomm.arrays import Array
 from ringcomm.engine import kinds
 from ringcomm.engine.faults import Fault
 from ringcomm.engine.goal import Goal
+from ringcomm.engine.progress import SLICE
 from ringcomm.engine.schedule import Move, Schedule
+from ringcomm.engine.sprint import Rest, sprint
 from ringcomm.errors import ProtocolError
 from ringcomm.transport.frames import Frame
 
@@ -23,30 +25,6 @@ if TYPE_CHECKING:
 
 # A frame's `step` is phase, lane and ordinal, from the high bits down.
 PHASE_SHIFT, _LANE_SHIFT = 44, 18
-
-
-def absorb(
-    call: "Call",
-    schedule: Schedule,
-    views: Sequence[Array],
-    move: Move,
-    size: int,
-    payload: memoryview,
-) -> None:
-    """Store or reduce a message that has arrived."""
-    mine = into = views[move.slot][move.start : move.start + size]
-    if move.mine is None:
-        into.data.cast("B")[:] = payload
-        return
-    assert schedule.kernel
-    slot, start, _ = move.mine
-    if slot != move.slot or start != move.start:
-        mine = views[slot][start : start + size]
-    theirs = np.frombuffer(payload, schedule.dtype)
-    if move.mine_first:
-        call.engine.quietly(schedule.kernel, mine, theirs, into)
-    else:
-        call.engine.quietly(schedule.kernel, theirs, mine, into)
 
 
 class Transfer(Goal):
@@ -59,25 +37,47 @@ class Transfer(Goal):
         self.lanes: set[Lane] = set()
         self.spare: list[Array] = []
 
-    def fill(self, queued: tuple[Move, Frame] | None = None) -> None:
-        """Start lanes until the window is full, and finish if none is left.
-
-        `queued` is a send of the first stage that was made already, and has yet to leave.
-        """
-        schedule, lanes = self.schedule, self.lanes
+    def fill(self) -> None:
+        """Start lanes until the window is full, and finish if none is left."""
+        schedule, lanes, engine = self.schedule, self.lanes, self.call.engine
         while self.started < schedule.lanes and len(lanes) < schedule.window and not self.done:
-            lane = Lane(self, self.started)
-            self.started += 1
-            lanes.add(lane)
-            if queued:
-                lane.await_send(*queued)
-            if lane.advance() and self.started < schedule.lanes:
+            if schedule.lockstep and self._may_sprint():
+                if not lanes:
+                    engine.defer(self)  # a sprint reads from links, and one may be calling this
+                return
+            if Lane(self).advance() and self.started < schedule.lanes:
                 # Nothing made that lane wait, so nothing would stop this loop from taking seconds.
-                self.call.engine.defer(self)
+                engine.defer(self)
                 return
         if not lanes and not self.done:
             self.call.transfer_ended(self)
             self.finish()
+
+    def resume(self) -> None:
+        """Go on after being deferred: if it can, with a slice of sprints, one lane at a time."""
+        call, schedule = self.call, self.schedule
+        if schedule.lockstep and not self.lanes and self._may_sprint():
+            until, hurried = call.engine.clock() + SLICE, True
+            while hurried and self.started < schedule.lanes and not self.done:
+                lane = Lane(self)
+                # The last lane posts its receives, so that the engine has a place for what it reads.
+                if hurried := call.engine.clock() < until:
+                    lane.take_over(sprint(call, schedule, lane.views, lane.step, lane.offset))
+                if not lane.advance():
+                    return
+        self.fill()
+
+    def take_over(self, rest: Rest) -> None:
+        """Start with what a sprint left of the only lane."""
+        lane = Lane(self)
+        lane.take_over(rest)
+        if lane.advance():
+            self.fill()
+
+    def _may_sprint(self) -> bool:
+        call = self.call
+        alone = len(call.context.calls) == len(call.goals) == 1
+        return alone and call.engine.progress.may_sprint(waiters=bool(self.wake))
 
     def stop(self, fault: Fault) -> None:
         if not self.done:
@@ -109,28 +109,40 @@ class Transfer(Goal):
 
 
 class Lane:
-    __slots__ = ("index", "offset", "queued", "stage", "transfer", "views", "waiting")
+    """The next lane of a transfer."""
 
-    def __init__(self, transfer: Transfer, index: int) -> None:
-        schedule = transfer.schedule
+    __slots__ = (
+        *("index", "offset", "paced", "step", "transfer", "views"),
+        *("queued", "stages", "waiting"),
+    )
+
+    def __init__(self, transfer: Transfer) -> None:
+        schedule, index = transfer.schedule, transfer.started
+        transfer.started += 1
+        transfer.lanes.add(self)
         self.transfer, self.index = transfer, index
+        self.step = transfer.phase << PHASE_SHIFT | index << _LANE_SHIFT
         self.offset = offset = index * schedule.segment
         self.views = [a[offset:] for a in transfer.arrays] if index else [*transfer.arrays]
         if schedule.scratch:
             spare = transfer.spare
             self.views.append(spare.pop() if spare else np.empty(schedule.scratch, schedule.dtype))
-        self.stage = self.waiting = 0
+        self.stages = iter(schedule.stages)
+        self.paced = schedule.paced and index > 0
+        self.waiting = 0
         self.queued: list[tuple[Peer, Frame]] = []
+
+    def take_over(self, rest: Rest | None) -> None:
+        self.stages = iter(rest.stages if rest else ())
+        if rest and rest.queued:
+            self._await_send(*rest.queued)
 
     def advance(self) -> bool:
         """Start stages until one has to wait. True if none did, and the lane has ended."""
-        transfer, views, offset = self.transfer, self.views, self.offset
+        transfer, views, offset, step = self.transfer, self.views, self.offset, self.step
         call, schedule = transfer.call, transfer.schedule
-        stages, segment = schedule.stages, schedule.segment
-        step = transfer.phase << PHASE_SHIFT | self.index << _LANE_SHIFT
-        while self.stage < len(stages):
-            sends, copies, receives = stages[self.stage]
-            self.stage += 1
+        segment = schedule.segment
+        for sends, copies, receives in self.stages:
             for move in sends:
                 if (size := move.size - offset) > 0 or not offset:
                     end = move.start + (size if size < segment else segment)
@@ -144,11 +156,11 @@ class Lane:
                         payload,
                     )
                     call.tally.sent[move.peer.rank] += len(payload)
-                    if not move.peer.send_data(frame, self.index):
-                        self.await_send(move, frame)
-            for (source, start, size), (into, to, _) in copies:
-                if (size := min(size - offset, segment)) > 0 and not transfer.done:
-                    views[into][to : to + size] = views[source][start : start + size]
+                    send = move.peer.send_paced if self.paced else move.peer.send_data
+                    if not send(frame, self.index):
+                        self._await_send(move, frame)
+            if copies and not transfer.done:
+                schedule.copy(copies, views, offset)
             for move in receives:
                 if (size := move.size - offset) > 0 or not offset:
                     self._post(move, step | move.ordinal, size if size < segment else segment)
@@ -157,7 +169,7 @@ class Lane:
         self._end()
         return True
 
-    def await_send(self, move: Move, frame: Frame) -> None:
+    def _await_send(self, move: Move, frame: Frame) -> None:
         frame.sender = self
         self.queued.append((move.peer, frame))
         self.waiting += 1
@@ -176,7 +188,9 @@ class Lane:
                 call.tally.received[peer.rank] += len(frame.payload)
                 peer.consumed(frame)
                 return
-            peer.invite(frame)
+            peer.invite(call.context.id, call.id, step)
+        elif self.paced:
+            peer.invite(call.context.id, call.id, step)
         call.posted[peer.rank, step] = self, move, size
         self.waiting += 1
         if peer.gone:
@@ -192,7 +206,7 @@ class Lane:
         if len(payload) != size * schedule.dtype.itemsize:
             text = f"{call.spec.text} got a frame of the wrong length"
             raise ProtocolError(text, ranks=[move.peer.rank])
-        absorb(call, schedule, self.views, move, size, payload)
+        schedule.absorb(move, self.views, size, payload)
 
     def step_done(self) -> None:
         self.waiting -= 1
@@ -213,4 +227,4 @@ class Lane:
             call.engine.quietly(schedule.reduction.divide, values, call.context.size)
         if schedule.scratch:
             transfer.spare.append(self.views[-1])
-        transfer.lanes.remove(self)
+        transfer.lanes.discard(self)

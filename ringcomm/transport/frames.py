@@ -3,8 +3,8 @@
 import struct
 from typing import Final, Protocol
 
-HEADER: Final = struct.Struct("<HHI5Q16x")
-"""kind, flags, length, context, call, step, fingerprint, slots.
+HEADER: Final = struct.Struct("<HHI6Q8x")
+"""kind, flags, length, context, call, step, fingerprint, credit, slots.
 
 `flags` and `slots` belong to shared memory and are zero over TCP. At 64 bytes, the header
 leaves the payload behind it aligned for any dtype.
@@ -23,7 +23,10 @@ class Sender(Protocol):
 class Frame:
     """A payload, and the numbers by which the receiver knows what it is for."""
 
-    __slots__ = ("call", "context", "fingerprint", "header", "kind", "payload", "sender", "step")
+    __slots__ = (
+        *("call", "context", "credit", "fingerprint", "kind", "step"),
+        *("header", "payload", "sender"),
+    )
 
     header: bytes
     """While the frame is queued on a socket, the part of its header that is still to write."""
@@ -36,6 +39,7 @@ class Frame:
         step: int = 0,
         fingerprint: int = 0,
         payload: memoryview = NOTHING,
+        credit: int = 0,
     ) -> None:
         self.kind = kind
         self.context = context
@@ -43,6 +47,7 @@ class Frame:
         self.step = step
         self.fingerprint = fingerprint
         self.payload = payload
+        self.credit = credit
         self.sender: Sender | None = None
 
     def unpin(self) -> None:

@@ -13,11 +13,11 @@ import numpy as np
 from ringcomm import limits, system
 from ringcomm.errors import ProtocolError
 from ringcomm.system import monotonic
-from ringcomm.transport.frames import HEADER, RELEASE, Frame
+from ringcomm.transport.frames import HEADER, NOTHING, RELEASE, Frame
 from ringcomm.transport.poller import Poller
 from ringcomm.transport.streams import Stream
 
-_HEADER_SIZE = HEADER.size
+_HEADER_SIZE, _unpack = HEADER.size, HEADER.unpack_from
 _WRITE_BUDGET = limits.MIB
 _PATIENCE = 0.0002
 
@@ -73,7 +73,9 @@ class Link:
     def send(self, frame: Frame) -> bool:
         """True if the frame has left already. If not, its `sender` is told when it does."""
         f = frame
-        header = HEADER.pack(f.kind, 0, len(f.payload), f.context, f.call, f.step, f.fingerprint, 0)
+        header = HEADER.pack(
+            f.kind, 0, len(f.payload), f.context, f.call, f.step, f.fingerprint, f.credit, 0
+        )
         return self._write(header, frame)
 
     def _write(self, header: bytes, frame: Frame) -> bool:
@@ -121,8 +123,8 @@ class Link:
         except (OSError, ProtocolError) as error:
             self._end(error)
 
-    def take(self, expected: tuple[int, int, int, int, int, int]) -> memoryview | None:
-        """Poll briefly for one frame, and return its payload; call `settle` when done with that.
+    def take(self, expected: tuple[int, int, int, int, int, int]) -> tuple[memoryview, int] | None:
+        """Poll briefly for one frame, and return its payload and credit. Call `settle` after use.
 
         `expected` is its kind, length, context, call, step and fingerprint. If it is late or
         something else comes first, that goes to the sink as usual, and this returns `None`.
@@ -146,16 +148,14 @@ class Link:
                     break  # the poller will report the end
                 have += count
                 if have >= _HEADER_SIZE:
-                    kind, flags, size, context, call, step, mark, slots = HEADER.unpack_from(
-                        staging
-                    )
+                    kind, flags, size, context, call, step, mark, credit, slots = _unpack(staging)
                     if (kind, size, context, call, step, mark) != expected:
                         break
                     if have == (_HEADER_SIZE if slots else _HEADER_SIZE + length):
                         self._staged = 0
                         if slots:
-                            return self._in_slots(flags, slots, length)
-                        return staging[_HEADER_SIZE:have]
+                            return self._in_slots(flags, slots, length), credit
+                        return staging[_HEADER_SIZE:have], credit
             self._parse(have)
         except (OSError, ProtocolError) as error:
             self._end(error)
@@ -185,11 +185,11 @@ class Link:
     def _parse(self, end: int) -> None:
         staging, position = self._staging, 0
         while end - position >= _HEADER_SIZE and not self.closed:
-            kind, flags, length, context, call, step, fingerprint, slots = HEADER.unpack_from(
+            kind, flags, length, context, call, step, mark, credit, slots = _unpack(
                 staging, position
             )
             position += _HEADER_SIZE
-            frame = Frame(kind, context, call, step, fingerprint)
+            frame = Frame(kind, context, call, step, mark, NOTHING, credit)
             if slots:
                 frame.payload = self._in_slots(flags, slots, length)
                 if kind != RELEASE:

@@ -41,20 +41,17 @@ _RETURNED = 2
 """The slots are the receiver's."""
 
 
-def _start(slots: int) -> int:
-    return ((slots & -slots).bit_length() - 1) * _SLOT + _SKEW
-
-
 def _put(payload: memoryview, memory: memoryview, available: int) -> int:
     """Copy `payload` to the lowest run of `available` slots that it fits. Returns them, or 0."""
-    count, firsts = -(-len(payload) // _SLOT), available
-    for shift in range(1, count):
-        firsts &= available >> shift
-    if not firsts:
-        return 0
-    start = _start(firsts)
-    memory[start : start + len(payload)] = payload
-    return (firsts & -firsts) * ((1 << count) - 1)
+    length = len(payload)
+    needed = (1 << -(-length // _SLOT)) - 1
+    while first := available & -available:
+        if available & (slots := first * needed) == slots:
+            start = (first.bit_length() - 1) * _SLOT + _SKEW
+            memory[start : start + length] = payload
+            return slots
+        available &= available + first  # drops the lowest run
+    return 0
 
 
 class Outbox:
@@ -93,34 +90,39 @@ class SharedLink(Link):
 
     def _try_send(self, frame: Frame) -> bool | None:
         """As `send`, or `None` if the frame must wait for slots."""
-        payload, outbox = frame.payload, self._outbox
-        if len(payload) <= _SMALL or self.closed:
-            return Link.send(self, frame)
-        if self._borrowed and (slots := _put(payload, self._theirs, self._borrowed)):
-            self._borrowed ^= slots
-            flags = _RETURNED
-        else:
-            lent = self._lent.bit_count()
-            full = self._urgent and lent >= _SLOTS_PER_LINK
-            if full or not (slots := _put(payload, outbox.memory, outbox.free)):
-                return None if self._urgent else Link.send(self, frame)
-            outbox.free ^= slots
-            self._lent |= slots
-            flags = 0
-            if lent >= _SLOTS_PER_LINK // 2 or outbox.free.bit_count() < _SLOTS // 2:
-                self._urgent |= slots
-                flags = _URGENT
-        f = frame
-        self._write(
-            HEADER.pack(
-                f.kind, flags, len(payload), f.context, f.call, f.step, f.fingerprint, slots
-            ),
-            Frame(f.kind),
+        f, length, slots, flags = frame, len(frame.payload), 0, _RETURNED
+        if self._recalled and not length:  # it can do the work of a release
+            slots, self._borrowed, self._recalled = self._borrowed, 0, False
+        elif length > _SMALL and not self.closed:
+            if self._borrowed and (slots := _put(f.payload, self._theirs, self._borrowed)):
+                self._borrowed ^= slots
+            elif slots := self._lend(f.payload):
+                flags = _URGENT if slots & self._urgent else 0
+            elif self._urgent:
+                return None
+        flags = flags if slots else 0
+        header = HEADER.pack(
+            f.kind, flags, length, f.context, f.call, f.step, f.fingerprint, f.credit, slots
         )
+        if not slots:
+            return self._write(header, frame)
+        self._write(header, Frame(f.kind))
         return True
 
+    def _lend(self, payload: memoryview) -> int:
+        """Copy `payload` to slots of the outbox and return them, if this link may have them."""
+        outbox, lent = self._outbox, self._lent.bit_count()
+        if self._urgent and (lent >= _SLOTS_PER_LINK or outbox.free.bit_count() < _SLOTS // 2):
+            return 0
+        slots = _put(payload, outbox.memory, outbox.free)
+        outbox.free ^= slots
+        self._lent |= slots
+        if lent >= _SLOTS_PER_LINK // 2 or outbox.free.bit_count() < _SLOTS * 3 // 4:
+            self._urgent |= slots
+        return slots
+
     def _in_slots(self, flags: int, slots: int, length: int) -> memoryview:
-        start = _start(slots)
+        start = ((slots & -slots).bit_length() - 1) * _SLOT + _SKEW
         if length > limits.FRAME or start + length > OUTBOX_SIZE:
             raise ProtocolError("a frame lies outside the shared memory")
         if flags & _RETURNED:
@@ -136,7 +138,8 @@ class SharedLink(Link):
         if self._recalled:
             slots, self._borrowed, self._recalled = self._borrowed, 0, False
             if slots:
-                self._write(HEADER.pack(RELEASE, _RETURNED, 0, 0, 0, 0, 0, slots), Frame(RELEASE))
+                header = HEADER.pack(RELEASE, _RETURNED, 0, 0, 0, 0, 0, 0, slots)
+                self._write(header, Frame(RELEASE))
 
     def _take_back(self, slots: int) -> None:
         if slots & ~self._lent:

@@ -187,7 +187,7 @@ def plausible_frame(rng):
     )
     slots = rng.choice([0] * 6 + [1, 1 << 63, rng.getrandbits(64)])
     fields = rng.randrange(4), len(payload), rng.choice([0, 0, 7]), rng.randrange(3)
-    data = HEADER.pack(kind, *fields, rng.randrange(3), len(layout), slots) + payload
+    data = HEADER.pack(kind, *fields, rng.randrange(3), len(layout), 0, slots) + payload
     return mutate(rng, data) if rng.random() < 0.3 else data
 
 
