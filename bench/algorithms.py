@@ -1,12 +1,13 @@
 """Every forced algorithm beside the automatic choice. This is how the crossovers are measured."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator, Sequence
 
 import click
 
 from bench import crew, report, tasks
-from bench.race import Entry, Pace, race
+from bench.race import Entry, Pace, race_loaded
 from bench.report import Row, Target
 from ringcomm.algorithms.registry import ALGORITHMS
 from ringcomm.benchmark.units import format_size, format_time
@@ -25,8 +26,8 @@ TARGET = Target(1.15, ceiling=True)
     type=click.IntRange(2, 250),
     help="Spread the ranks over this many hosts, with links of 1 Gbit/s. Needs root.",
 )
-@report.rounds(5)
-@report.seconds(0.012)
+@report.rounds(3)
+@report.seconds(0.008)
 @report.keep
 def main(
     collectives: list[str],
@@ -65,34 +66,43 @@ def _placed(ranks: int, hosts: int) -> Iterator[int | Sequence[Host]]:
 
 
 def measure(team: crew.Crew, pace: Pace, collective: str, nbytes: int, *, spread: bool) -> Row:
-    """`spread` says that there are several hosts, some of them with several ranks."""
-    names = [name for name in ALGORITHMS[collective] if spread or name != "hierarchical"]
-    entries = {"auto": Entry(team)} | {name: Entry(team, {"algorithm": name}) for name in names}
-    times = race(entries, pace, collective, nbytes)
+    """`spread` says that there are several hosts, some of them with several ranks.
+
+    The fastest of many noisy times is usually a lucky one. So a heat only finds the rivals that
+    beat the automatic choice, and the figure comes from a longer final against those.
+    """
+    team.ask(tasks.load, collective=collective, nbytes=nbytes, dtype="float32", bits=0)
     chosen = team.ask(tasks.chosen_algorithm)[0]
-    return {"collective": collective, "bytes": nbytes, "chosen": chosen, "seconds": times}
+    names = [name for name in ALGORITHMS[collective] if spread or name != "hierarchical"]
+    entries = {name: Entry(team, {"algorithm": name}) for name in names} | {chosen: Entry(team)}
+    heat = race_loaded(entries, pace)
+    rivals = [name for name in sorted(heat, key=heat.__getitem__)[:2] if heat[name] < heat[chosen]]
+    times = heat
+    if rivals:
+        longer = dataclasses.replace(pace, rounds=5 * pace.rounds, fewest=5 * pace.fewest)
+        times = race_loaded({name: entries[name] for name in (chosen, *rivals)}, longer)
+    ratio = times[chosen] / min(times.values())
+    point = {"collective": collective, "bytes": nbytes, "chosen": chosen}
+    return point | {"best": min(times, key=times.__getitem__), "ratio": ratio, "seconds": heat}
 
 
 def show(title: str, rows: list[Row]) -> None:
     report.table(
         title,
-        ["collective", "size", "auto is", "best", "its time", "auto/best", "others/best"],
+        ["collective", "size", "auto is", "best", "auto/best", "the heat"],
         map(_cells, rows),
     )
 
 
 def _cells(row: Row) -> list[str]:
-    times = dict(row["seconds"])
-    auto = times.pop("auto")
-    best, *others = sorted(times, key=times.__getitem__)
+    heat = sorted(row["seconds"].items(), key=lambda entry: entry[1])
     return [
         row["collective"],
         format_size(row["bytes"]),
         row["chosen"],
-        best,
-        format_time(times[best]),
-        TARGET.beside(auto / times[best]),
-        ", ".join(f"{name} {times[name] / times[best]:.2f}" for name in others),
+        row["best"],
+        TARGET.beside(row["ratio"]),
+        ", ".join(f"{name} {format_time(seconds)}" for name, seconds in heat),
     ]
 
 

@@ -25,7 +25,7 @@ RATIOS = {
 @report.sizes(SIZES)
 @report.counts("--ranks", "2,4,8")
 @report.choices("--libraries", crew.LIBRARIES)
-@report.rounds(5)
+@report.rounds(9)
 @report.seconds(0.012)
 @click.option("--typical", is_flag=True, help="Take each turn's median call, not its mean.")
 @report.keep
@@ -42,7 +42,7 @@ def main(
     rows = []
     for count in ranks:
         points = report.points(collectives, sizes)
-        measured = measure(libraries, count, points, Pace(rounds, seconds, typical))
+        measured = measure(libraries, count, points, Pace(rounds, seconds, typical, fewest=5))
         show(count, libraries, measured)
         rows += measured
     if keep:

@@ -8,8 +8,6 @@ from typing import Any
 from bench import tasks
 from bench.crew import Crew
 
-_FEWEST_ROUNDS = 3
-
 
 @dataclass(frozen=True)
 class Entry:
@@ -25,11 +23,12 @@ class Pace:
     """The length of one contender's turn, which has at least one call."""
     typical: bool = False
     """A turn's figure is its median call, instead of the mean."""
+    fewest: int = 3
 
     def is_done(self, rounds: int, elapsed: float, contenders: int) -> bool:
-        """Slow calls overrun their turns. Those races stop early, but not before three rounds."""
+        """Slow calls overrun their turns. Those races stop early, after the `fewest` rounds."""
         overran = elapsed > 4 * self.rounds * self.seconds * contenders
-        return rounds >= self.rounds or (overran and rounds >= _FEWEST_ROUNDS)
+        return rounds >= self.rounds or (overran and rounds >= self.fewest)
 
 
 def race(
