@@ -87,6 +87,12 @@ def foreign_name(dtype: Dtype) -> str | None:
     return dtype.name if dtype.isbuiltin == 2 else None
 
 
+def portable(dtype: Dtype) -> Dtype:
+    """The same type, in a form that a rank with numpy alone can make."""
+    name = foreign_name(dtype)
+    return _stand_in(name, dtype.itemsize) if name else dtype
+
+
 def dtype_name(dtype: Dtype) -> str:
     return foreign_name(dtype) or str(dtype)
 
@@ -112,13 +118,8 @@ def to_numpy(array: Array) -> Array:
     return array
 
 
-def flat(array: Array) -> Array:
-    """The elements in C order, as one contiguous row: a view if they already lie so."""
-    return array.ravel()
-
-
 def raw(array: Array) -> Array:
-    """The bytes of `flat(array)`."""
+    """The bytes in C order, as one contiguous row: a view if they already lie so."""
     return array.ravel().view(np.uint8) if array.nbytes else EMPTY
 
 
@@ -130,8 +131,7 @@ class Layout(NamedTuple):
 
     @classmethod
     def of(cls, array: Array) -> "Layout":
-        name = foreign_name(array.dtype)
-        return cls(_stand_in(name, array.itemsize) if name else array.dtype, array.shape)
+        return cls(portable(array.dtype), array.shape)
 
     def __str__(self) -> str:
         return f"{dtype_name(self.dtype)}{list(self.shape)}"

@@ -22,6 +22,7 @@ from ringcomm.algorithms import (
     pairwise,
     recursive_doubling,
     ring,
+    star,
     tree,
 )
 from ringcomm.algorithms.plan import Plan, Team
@@ -115,6 +116,7 @@ _add(ring.all_gather, _per_rank, "n-1", "S(n-1)/n")
 _add(recursive_doubling.all_gather, _per_rank, "log n", "S(n-1)/n")
 _add(pairwise.all_gather, _per_rank, "n-1", "S(n-1)/n")
 _add(linear.all_gather, _per_rank, "1", "S(n-1)/n")
+_add(star.all_gather, _per_rank, "2", "S(n-1)")
 _add(hierarchical.all_gather, _per_rank, "h+m-2", "S(h-1)/h per host")
 
 _add(ring.reduce_scatter, _per_rank, "n-1", "S(n-1)/n")

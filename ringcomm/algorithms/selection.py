@@ -73,7 +73,8 @@ def _crossovers(collective: str, fabric: Fabric) -> Ladder:
     size = len(fabric.hosts)
     if not fabric.one_host:
         return _between_hosts(collective, size, fabric.medium is Medium.CLUSTER)
-    if fabric.crowded and (ladder := _on_a_crowded_host(collective, size)):
+    shared = fabric.medium is Medium.MEMORY
+    if fabric.crowded and (ladder := _on_a_crowded_host(collective, size, shared)):
         return ladder
     return _on_one_host(collective, size)
 
@@ -101,14 +102,21 @@ def _on_one_host(collective: str, size: int) -> Ladder:
             return ((_REST, "dissemination"),)
 
 
-def _on_a_crowded_host(collective: str, size: int) -> Ladder | None:
+def _on_a_crowded_host(collective: str, size: int, shared: bool) -> Ladder | None:
     """Ranks take turns on the cores, so the fewest messages in all win."""
     flat = "linear" if size <= _FEW else "tree"
     match collective:
+        case "all_reduce" if shared:
+            return (64 * KIB, flat), (_REST, "tree")
         case "all_reduce":
-            return (256 * KIB, flat), (_REST, "tree")
+            return (64 * KIB, flat), (4 * MIB, "halving_doubling"), (_REST, "tree")
         case "reduce":
-            return (32 * KIB, flat), (4 * MIB, "tree"), (_REST, "ring")
+            return (256 * KIB, flat), (4 * MIB, "tree"), (_REST, "ring" if size > 4 else "tree")
+        case "broadcast":
+            return (4 * KIB, flat), (_REST, "tree")
+        case "all_gather" if size <= _FEW:
+            small = "star" if size > 4 else "recursive_doubling"
+            return (32 * KIB, small), (256 * KIB, "recursive_doubling"), (_REST, "linear")
         case "scan" | "exscan":
             return ((_REST, "ring"),)
         case "barrier":

@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from types import CodeType, TracebackType
 from typing import TYPE_CHECKING, NamedTuple, Self
 
@@ -168,6 +168,12 @@ class Call:
             except BaseException as error:
                 engine.crash(error)
                 raise
+
+    def run(self, schedule: Schedule, arrays: Sequence[Array]) -> Awaitable[None]:
+        """`launch`, and wait for it."""
+        goal = self.launch(schedule, arrays)
+        assert self.waiter
+        return self.waiter.pause() if goal is _FINISHED else self.wait(goal)
 
     def start(self, transfer: Transfer, rest: Rest | None = None) -> Transfer:
         """Needs the lock."""

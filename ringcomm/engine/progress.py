@@ -115,20 +115,23 @@ class Progress:
 
     # Event loops
 
-    @contextlib.contextmanager
-    def on_loop(self, loop: asyncio.AbstractEventLoop) -> Iterator[None]:
-        """Have `loop` drive meanwhile; or the thread, if the loop cannot or another one does."""
+    def enlist(self, loop: asyncio.AbstractEventLoop) -> bool:
+        """Have `loop` drive until `discharge`. False if it cannot, and so the thread does."""
         if self._loop is loop or self._watch(loop):
             self.loop_waiters += 1
-            try:
-                yield
-            finally:
-                self.loop_waiters -= 1
-                if self._engine.closed:
-                    self.unwatch()
-        else:
-            with self.pinned():
-                yield
+            return True
+        with self._engine.lock:
+            self.pin(1)
+        return False
+
+    def discharge(self, by_loop: bool) -> None:
+        if not by_loop:
+            with self._engine.lock:
+                self.pin(-1)
+            return
+        self.loop_waiters -= 1
+        if self._engine.closed:
+            self.unwatch()
 
     def _watch(self, loop: asyncio.AbstractEventLoop) -> bool:
         with self._engine.lock:
@@ -170,18 +173,18 @@ class Progress:
     def pinned(self) -> Iterator[None]:
         """Have the thread drive meanwhile, without waiting to see whether a caller does."""
         with self._engine.lock:
-            self._pins += 1
-        self._kick.set()
+            self.pin(1)
         try:
             yield
         finally:
             with self._engine.lock:
-                self._pins -= 1
+                self.pin(-1)
 
     def pin(self, change: int) -> None:
         """Enter `pinned` with 1 or leave it with -1, for those who hold the lock."""
         self._pins += change
-        self._kick.set()
+        if change > 0:
+            self._kick.set()
 
     def _stand_by(self) -> None:
         engine, never = self._engine, Goal()

@@ -1,7 +1,7 @@
 """Turning a plan's chunks into places in memory. The result is cached, and run many times."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
@@ -160,6 +160,7 @@ def build(
     readable = limits.FRAME if context.fabric.medium is Medium.MEMORY else _STAGED
     lone = any((m.size - 1) % segment == 0 for stage in stages for m in stage.receives)
     affordable = _SCRATCH_BYTES // max(1, builder.scratch * dtype.itemsize)
+    quietly: Callable[..., object] = context.engine.quietly
     kernel = reduction.kernel(portable=redundant, lone=lone) if reduction else None
     swaps = context.size == 2 and all(stage.sends and stage.receives for stage in stages)
     return Schedule(
@@ -170,7 +171,7 @@ def build(
         window=max(2, min(context.window, affordable)),
         # Even an empty reduction needs the slot, for its dtype.
         scratch=builder.scratch or int(bool(reduction and builder.places[Buffer.SCRATCH])),
-        kernel=partial(context.engine.quietly, kernel) if kernel else None,
+        kernel=partial(quietly, kernel) if kernel else None,
         averaged=averaged,
         reduction=reduction,
         brief=longest <= min(segment, readable // dtype.itemsize) and not averaged,

@@ -60,7 +60,7 @@ class Transfer(Goal):
             until, hurried = call.engine.clock() + SLICE, True
             while hurried and self.started < schedule.lanes and not self.done:
                 lane = Lane(self)
-                # The last lane posts its receives, so that the engine has a place for what it reads.
+                # The last lane posts its receives, so that what the engine reads has a place.
                 if hurried := call.engine.clock() < until:
                     lane.take_over(sprint(call, schedule, lane.views, lane.step, lane.offset))
                 if not lane.advance():

@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from ringcomm.engine.goal import Goal
-from ringcomm.engine.progress import SLICE
+from ringcomm.engine.progress import SLICE, Progress
 from ringcomm.system import monotonic
 
 if TYPE_CHECKING:
@@ -28,6 +28,24 @@ class Waiter(Protocol):
         """Between two pieces of local work: let others run, if they have waited for long."""
 
 
+class _Sleep:
+    """A task's wait, which any thread may end by calling it."""
+
+    __slots__ = ("_progress", "_thread", "woken")
+
+    def __init__(self, loop: asyncio.AbstractEventLoop, progress: Progress) -> None:
+        self.woken = loop.create_future()
+        self._progress, self._thread = progress, threading.get_ident()
+
+    def __call__(self) -> None:
+        if threading.get_ident() != self._thread:
+            if not (loop := self.woken.get_loop()).is_closed():
+                loop.call_soon_threadsafe(self)
+        elif not self.woken.done():
+            self.woken.set_result(None)
+            self._progress.woken.done = True
+
+
 class LoopWaiter:
     """Waits on the running event loop."""
 
@@ -41,28 +59,17 @@ class LoopWaiter:
                 await self.pause()
             return True
         loop = asyncio.get_running_loop()
-        woken, thread = loop.create_future(), threading.get_ident()
-
-        def resume() -> None:
-            if not woken.done():
-                woken.set_result(None)
-                progress.woken.done = True
-
-        def wake() -> None:
-            if threading.get_ident() == thread:
-                resume()
-            elif not loop.is_closed():
-                loop.call_soon_threadsafe(resume)
-
+        sleep = _Sleep(loop, progress)
         with engine.lock:
             if goal.done:
                 return True
-            goal.wake = wake
-        timer = None if deadline == math.inf else loop.call_later(deadline - monotonic(), resume)
+            goal.wake = sleep
+        timer = None if deadline == math.inf else loop.call_later(deadline - monotonic(), sleep)
+        by_loop = progress.enlist(loop)
         try:
-            with progress.on_loop(loop):
-                await woken
+            await sleep.woken
         finally:
+            progress.discharge(by_loop)
             goal.wake = None
             if timer:
                 timer.cancel()

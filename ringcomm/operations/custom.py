@@ -80,9 +80,7 @@ async def _exchange(
             rows.append(arrays.raw(next(incoming)))
     places = {Buffer.OUTPUT: schedule.apart(0, [len(row) for row in rows])}
     call.phases = 0  # ranks do not number their rounds alike, so all are one phase
-    await call.wait(
-        call.launch(schedule.build(call.context, [plan], places, ordinals=ordinals), rows)
-    )
+    await call.run(schedule.build(call.context, [plan], places, ordinals=ordinals), rows)
 
 
 def _apply(function: Function, operands: tuple[Array, Array], model: Any) -> Array:

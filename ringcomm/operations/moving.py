@@ -49,14 +49,14 @@ async def agree(
     """A barrier that fails unless all ranks give the same `spec`."""
     plain, schedule = _recipe(call.context, "barrier", EMPTY, None, algorithm)
     with call.collective(spec or plain, key, timeout):
-        await call.wait(call.launch(schedule, (EMPTY,)))
+        await call.run(schedule, (EMPTY,))
 
 
 async def poll(call: Call, yes: bool) -> bool:
     """Whether all ranks say `yes`. This is a further phase of a collective that is running."""
     mine, votes = np.array([yes], np.uint8), np.empty(call.context.size, np.uint8)
     _, schedule = _recipe(call.context, "all_gather", mine, None, None)
-    await call.wait(call.launch(schedule, (mine, votes)))
+    await call.run(schedule, (mine, votes))
     return bool(votes.all())
 
 
@@ -76,7 +76,7 @@ async def broadcast(
     spec, schedule = _recipe(call.context, "broadcast", target, root, algorithm)
     work = room(target) if receives else target
     with call.collective(spec, key, timeout):
-        await call.wait(call.launch(schedule, (arrays.raw(work), EMPTY)))
+        await call.run(schedule, (arrays.raw(work), EMPTY))
     if work is not target:
         target[...] = work
     return x
@@ -133,7 +133,7 @@ async def _gather(
         if np.may_share_memory(work, source):  # commonly `x` is `out[rank]`
             source = source.copy()
     with call.collective(spec, key, timeout):
-        await call.wait(call.launch(schedule, (arrays.raw(source), arrays.raw(work))))
+        await call.run(schedule, (arrays.raw(source), arrays.raw(work)))
     if work is not target:
         target[...] = work
     return None if target is EMPTY else arrays.like(x, target) if out is None else out

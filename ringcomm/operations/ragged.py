@@ -6,6 +6,7 @@ piece's layout and, if there is room, its data. Then it moves the pieces that di
 
 import struct
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -68,7 +69,7 @@ def route(
     first = choose(collective, context.fabric, label * chunks, name=name)
     table, starts = label * chunks, range(0, label * chunks, label)
     if collective == "all_to_all" and context.fabric.crowded and 4 <= chunks <= _GATHERED:
-        # All ranks get all labels, which takes n log n messages instead of n squared.
+        # All ranks get all labels, which takes far fewer messages than n squared.
         first, rows = choose("all_gather", context.fabric, 0), [table] * chunks
         places = dict.fromkeys(Buffer, schedule.row(1, rows))
         places[Buffer.INPUT] = schedule.single(0, rows)
@@ -103,44 +104,64 @@ async def exchange(
     """
     swaps = route.algorithm.collective == "all_to_all"
     mine = np.zeros(route.label * route.chunks, np.uint8)
+    room, label = mine.data, route.label
     theirs = np.zeros(route.table, np.uint8) if swaps else mine
     outgoing = [EMPTY] * route.chunks
     for chunk, piece in pieces.items():
-        outgoing[chunk] = _write_label(mine.data[chunk * route.label :][: route.label], piece)
+        outgoing[chunk] = _write_label(room[chunk * label : (chunk + 1) * label], piece)
     with call.collective(route.spec, key, timeout):
-        await call.wait(call.launch(route.labels, (mine, theirs)))
+        await call.run(route.labels, (mine, theirs))
         scatters = route.algorithm.collective == "scatter"
         if scatters and not _HEAD.unpack_from(theirs.data, route.starts[call.context.rank])[0]:
             if on_gpu:
                 return []
             await poll(call, False)
-            await call.wait(call.launch(route.labels, (mine, theirs)))
-        labels = [theirs[start : start + route.label].data for start in route.starts]
+            await call.run(route.labels, (mine, theirs))
+        table = theirs.data
+        labels = [table[start : start + label] for start in route.starts]
         arrivals = {n: _Arrival(call, labels[n], target, n) for n, target in wanted.items()}
-        sizes = tuple(_HEAD.unpack_from(label)[1] for label in labels)
+        sizes = tuple([_HEAD.unpack_from(each)[1] for each in labels])
         given = tuple(map(len, outgoing)) if swaps else sizes
         if any(sizes) or any(given):
             incoming = [
                 arrivals[n].rest if n in arrivals else outgoing[n] for n in range(len(sizes))
             ]
             second = _second_run(call.context, route, given, sizes)
-            await call.wait(call.launch(second, outgoing + incoming))
+            await call.run(second, outgoing + incoming)
         return [arrival.finish() for arrival in arrivals.values()]
+
+
+class _Heading(NamedTuple):
+    """How the label of a piece begins."""
+
+    text: bytes
+    spilled: bytes
+    """The layout, if even that does not fit."""
+    inline: bool
+    """Whether the data fits behind it."""
+
+
+@lru_cache(1024)
+def _heading(dtype: arrays.Dtype, shape: arrays.Shape, room: int) -> _Heading:
+    layout = Layout(arrays.portable(dtype), shape)
+    description, nbytes = layout.encode(), layout.nbytes
+    length, free = len(description), room - _HEAD.size - len(description)
+    if free < 0:
+        return _Heading(_HEAD.pack(length, length + nbytes), description, False)
+    return _Heading(_HEAD.pack(length, nbytes * (nbytes > free)) + description, b"", nbytes <= free)
 
 
 def _write_label(label: memoryview, piece: Array) -> Array:
     """Returns what did not fit."""
-    layout, data = Layout.of(piece).encode(), arrays.raw(piece)
-    start = _HEAD.size + len(layout)
-    if start > len(label):
-        rest = np.concatenate((np.frombuffer(layout, np.uint8), data))
-    else:
-        label[_HEAD.size : start] = layout
-        rest = data if start + len(data) > len(label) else EMPTY
-        if rest is EMPTY:
-            label[start : start + len(data)] = data.data
-    _HEAD.pack_into(label, 0, len(layout), len(rest))
-    return rest
+    (text, spilled, inline), data = (
+        _heading(piece.dtype, piece.shape, len(label)),
+        arrays.raw(piece),
+    )
+    label[: len(text)] = text
+    if inline:
+        label[len(text) : len(text) + len(data)] = data.data
+        return EMPTY
+    return np.concatenate((np.frombuffer(spilled, np.uint8), data)) if spilled else data
 
 
 def _second_run(
@@ -177,9 +198,14 @@ class _Arrival:
 
     def __init__(self, call: Call, label: memoryview, target: Array | None, chunk: int) -> None:
         self._call, self._target, self._chunk = call, target, chunk
+        self._array: Array | None = None
+        if target is not None and target.flags.c_contiguous:
+            text, spilled, inline = _heading(target.dtype, target.shape, len(label))
+            if not (spilled or inline) and label[: len(text)].tobytes() == text:  # as expected
+                self._array, self.rest = target, arrays.raw(target)
+                return
         self._length, remaining = _HEAD.unpack_from(label)
         start = _HEAD.size + self._length
-        self._array: Array | None = None
         if start > len(label):
             self.rest = np.empty(remaining, np.uint8)
             return

@@ -108,7 +108,7 @@ async def _run(
             row = numbers(target, schedule.dtype)
         else:
             row = np.empty(target.size, schedule.dtype)
-        await call.wait(call.launch(schedule, (mine, row)))
+        await call.run(schedule, (mine, row))
         if op is ReduceOp.AVG and request.collective.endswith("scan") and target is not None:
             count = call.context.rank + (request.collective == "scan")
             with np.errstate(all="ignore"):
@@ -147,7 +147,7 @@ async def all_reduce(
         recipe = call.context.cache.get((*fields, None, None))
         if recipe and recipe.schedule.dtype is source.dtype:
             with call.collective(recipe.spec, key, timeout):
-                await call.wait(call.launch(recipe.schedule, (source.ravel(),)))
+                await call.run(recipe.schedule, (source.ravel(),))
             return x
     if not in_place:
         target = check_out(out, source.dtype, source.shape)

@@ -1,6 +1,7 @@
 """The collectives whose pieces may differ in shape: arrays first, then objects."""
 
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -28,9 +29,21 @@ def _everyone(context: Context, root: int | None = None) -> dict[int, None]:
     return dict.fromkeys(range(context.size) if root in (None, context.rank) else ())
 
 
-def _apart_from(targets: Sequence[Array | None], source: Array) -> Array:
-    overlaps = any(each is not None and np.may_share_memory(each, source) for each in targets)
-    return source.copy() if overlaps else source
+def _apart_from(targets: Sequence[Array], pieces: list[Any]) -> dict[int, Array]:
+    """The pieces by rank, as copies where they overlap a target."""
+    sources = dict(enumerate(map(arrays.view, pieces)))
+    # Pieces are often rows of one array, and then one look at that settles it.
+    ours, theirs = _wholes(sources.values()), _wholes(targets)
+    if any(itertools.starmap(np.may_share_memory, itertools.product(ours, theirs))):
+        for rank, source in sources.items():
+            if any(np.may_share_memory(target, source) for target in targets):
+                sources[rank] = source.copy()
+    return sources
+
+
+def _wholes(parts: Iterable[Array]) -> Iterable[Array]:
+    wholes = [each.base if type(each.base) is np.ndarray else each for each in parts]
+    return {id(whole): whole for whole in wholes}.values()
 
 
 async def all_gather_v(
@@ -81,7 +94,7 @@ async def scatter(
     root = check_rank(context, "root", root)
     given = _one_each(context, "pieces", pieces) if context.rank == root else []
     target = None if out is None else arrays.view(out, writable=True)
-    sources = {rank: _apart_from([target], arrays.view(x)) for rank, x in enumerate(given)}
+    sources = _apart_from([] if target is None else [target], given)
     way = route(context, "scatter", "scatter", root, algorithm)
     (result,) = await exchange(call, way, sources, {context.rank: target}, key, timeout)
     return arrays.like(given[root] if given else None, result) if out is None else out
@@ -101,7 +114,7 @@ async def all_to_all(
     given = _one_each(context, "pieces", pieces)
     outs = [] if out is None else _one_each(context, "out", out)
     targets = [arrays.view(each, writable=True) for each in outs]
-    sources = {rank: _apart_from(targets, arrays.view(x)) for rank, x in enumerate(given)}
+    sources = _apart_from(targets, given)
     dtypes = {source.dtype for source in sources.values()}
     dtype = dtypes.pop() if len(dtypes) == 1 else None
     way = route(context, "all_to_all", "all_to_all", None, algorithm, dtype)

@@ -90,17 +90,17 @@ class SharedLink(Link):
 
     def _try_send(self, frame: Frame) -> bool | None:
         """As `send`, or `None` if the frame must wait for slots."""
-        f, length, slots, flags = frame, len(frame.payload), 0, _RETURNED
-        if self._recalled and not length:  # it can do the work of a release
-            slots, self._borrowed, self._recalled = self._borrowed, 0, False
-        elif length > _SMALL and not self.closed:
+        f, length = frame, len(frame.payload)
+        slots = flags = 0
+        if length > _SMALL and not self.closed:
             if self._borrowed and (slots := _put(f.payload, self._theirs, self._borrowed)):
-                self._borrowed ^= slots
+                self._borrowed, flags = self._borrowed ^ slots, _RETURNED
             elif slots := self._lend(f.payload):
                 flags = _URGENT if slots & self._urgent else 0
             elif self._urgent:
                 return None
-        flags = flags if slots else 0
+        elif self._recalled and self._borrowed and not length:  # it saves a frame of its own
+            slots, self._borrowed, flags = self._borrowed, 0, _RETURNED
         header = HEADER.pack(
             f.kind, flags, length, f.context, f.call, f.step, f.fingerprint, f.credit, slots
         )
@@ -136,10 +136,9 @@ class SharedLink(Link):
         if self._waiting:
             self._send_waiting()
         if self._recalled:
-            slots, self._borrowed, self._recalled = self._borrowed, 0, False
-            if slots:
-                header = HEADER.pack(RELEASE, _RETURNED, 0, 0, 0, 0, 0, 0, slots)
-                self._write(header, Frame(RELEASE))
+            if self._borrowed:
+                self._try_send(Frame(RELEASE))
+            self._recalled = False
 
     def _take_back(self, slots: int) -> None:
         if slots & ~self._lent:

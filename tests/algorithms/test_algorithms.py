@@ -125,7 +125,7 @@ def test_two_ranks_all_reduce_in_one_exchange():
 
 @pytest.mark.parametrize("collective", ["all_gather", "reduce_scatter", "all_to_all"])
 def test_two_ranks_need_one_round(collective):
-    for algorithm in ALGORITHMS[collective].values():
+    for algorithm in (each for name, each in ALGORITHMS[collective].items() if name != "star"):
         assert [len(list(algorithm.plan(Team((0, 0)), rank))) for rank in (0, 1)] == [1, 1]
 
 
