@@ -16,6 +16,7 @@ from ringcomm.data import sources, tokenizer
 from ringcomm.data.encoder import Recipe
 from ringcomm.data.preprocess import Job, Output, Total, bare_prefix, preprocess
 from ringcomm.errors import printable
+from ringcomm.world import is_launched
 
 _PROGRESS_SECONDS = 2.0
 _POSITIVE = click.IntRange(min=1)
@@ -128,7 +129,7 @@ def _run(job: Job, workers: int) -> list[Total]:
     """The totals, in the one process that is to print them."""
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so as to clean up
     try:
-        if workers == 0 or "RANK" in os.environ or ringcomm.WorldInfo.from_env().world_size > 1:
+        if workers == 0 or is_launched():
             with sync.connect() as group:
                 return _work(group, job)
         try:

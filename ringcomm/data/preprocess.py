@@ -1,9 +1,8 @@
 """Tokenizing a corpus with a group of ranks.
 
-The corpus is one row of blocks, dealt round the ranks. In each round every rank has one block's
-tokens; an all-gather of their lengths tells it where they go, and it writes them straight into the
-shared file. Blocks land in corpus order, so the result does not depend on the number of ranks.
-A rank encodes a few blocks ahead on a thread, and so does not idle while a slower one catches up.
+The corpus is one row of blocks, and whichever rank is free takes the next. After each round of
+blocks, an all-gather of their lengths tells a rank where its tokens go, and it writes them straight
+into the shared file. Blocks land in corpus order, so the result does not depend on the ranks.
 """
 
 from __future__ import annotations
@@ -12,12 +11,10 @@ import contextlib
 import itertools
 import os
 import secrets
-from collections import deque
-from collections.abc import Callable, Generator, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
@@ -31,7 +28,8 @@ from ringcomm.data.writer import Draft
 if TYPE_CHECKING:
     from ringcomm.sync import ProcessGroup
 
-_BLOCKS_AHEAD = 6
+_BLOCKS_A_ROUND = 12
+"""For each rank. At the end of a round, a rank waits for up to one block of another's."""
 
 
 class Output(NamedTuple):
@@ -73,10 +71,17 @@ class Total:
 
 
 class _Encoded(NamedTuple):
+    number: int
+    """Its place among all the blocks of the job."""
     first: int
     """The number of the dataset that the first piece belongs to."""
     pieces: list[Piece]
     weight: int
+
+    def report(self) -> tuple[int, int, list[tuple[list[int], list[int]]], int]:
+        """All but the tokens."""
+        tables = [(piece.lengths, piece.sequences_per_document) for piece in self.pieces]
+        return self.number, self.first, tables, self.weight
 
 
 def tokenize_corpus(
@@ -123,16 +128,22 @@ def preprocess(
 ) -> list[Total]:
     """Collective. `progress` is given each round's share of `job.weight`, and the totals so far."""
     mark = group.broadcast_object(job.mark)
+    claims = _Claims(group, f"preprocess/{mark}")
     try:
         encoder = _together(group, Encoder, job.recipe)
         drafts = [Draft(prefix, encoder.dtype, mark) for prefix in job.prefixes()]
         totals = [Total(prefix) for prefix in job.prefixes()]
         own = drafts if group.rank == 0 else []
         _together(group, _each, own, Draft.create)
-        with contextlib.closing(_ahead(_encode(job, encoder, group))) as blocks:
-            while (weight := _round(group, blocks, drafts, totals)) is not None:
+        with contextlib.closing(_rounds(job, encoder, claims, group.world_size)) as rounds:
+            while True:
+                mine = _together(group, next, rounds, [], where=lambda: claims.latest)
+                if (weight := _place(group, mine, drafts, totals)) is None:
+                    break
                 progress(weight, totals)
         _together(group, _each, own, Draft.finish, Draft.publish)
+        if group.rank == 0:
+            group.store.delete(claims.key)
     except BaseException:
         job.discard(mark)
         raise
@@ -144,58 +155,72 @@ def _each(drafts: list[Draft], *steps: Callable[[Draft], None]) -> None:
         step(draft)
 
 
-def _together(group: ProcessGroup, step: Callable[..., Any], *args: Any) -> Any:
-    """Run `step`. If it fails anywhere, every rank raises the lowest such rank's error."""
+def _together(
+    group: ProcessGroup, step: Callable[..., Any], *args: Any, where: Callable[[], int] = int
+) -> Any:
+    """Run `step`. If it fails anywhere, every rank raises the error whose `where` is lowest."""
     result = fault = None
     try:
         result = step(*args)
     except (DataError, OSError) as error:
-        fault = str(error).encode(errors="backslashreplace").decode()
-    if fault := next(filter(None, group.all_gather_object(fault)), None):
-        raise DataError(fault)
+        fault = where(), group.rank, str(error).encode(errors="backslashreplace").decode()
+    if faults := list(filter(None, group.all_gather_object(fault))):
+        raise DataError(min(faults)[-1])
     return result
 
 
-def _encode(job: Job, encoder: Encoder, group: ProcessGroup) -> Generator[_Encoded, None, None]:
-    turns = (number % group.world_size == group.rank for number in itertools.count())
+class _Claims:
+    """Says for each block in turn whether it is this rank's, by a counter that the ranks share."""
+
+    def __init__(self, group: ProcessGroup, key: str) -> None:
+        self._store, self.key, self._numbers = group.store, key, itertools.count()
+        self.latest = -1
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> bool:
+        number = next(self._numbers)
+        if self.latest < number:
+            self.latest = self._store.add(self.key, 1) - 1
+        return number == self.latest
+
+
+def _rounds(
+    job: Job, encoder: Encoder, claims: _Claims, ranks: int
+) -> Generator[list[_Encoded], None, None]:
+    """This rank's blocks in each round. It learns that a round is over by taking a later block."""
+    end = size = _BLOCKS_A_ROUND * ranks
+    mine: list[_Encoded] = []
     for number, output in enumerate(job.outputs):
         for source in output.sources:
-            for block in filter(None, source.blocks(turns)):
+            for block in filter(None, source.blocks(claims)):
+                while claims.latest >= end:
+                    yield mine
+                    mine, end = [], end + size
                 pieces = encoder.encode(source, block)
-                yield _Encoded(number * len(pieces), pieces, block.weight)
+                mine.append(_Encoded(claims.latest, number * len(pieces), pieces, block.weight))
+    yield mine
 
 
-def _ahead(blocks: Iterator[_Encoded]) -> Generator[_Encoded | None, None, None]:
-    """`blocks`, computed early on a thread, and then `None` for ever."""
-    pool = ThreadPoolExecutor(1, "ringcomm-encode")
-    try:
-        queue = deque(pool.submit(next, blocks, None) for _ in range(_BLOCKS_AHEAD))
-        while True:
-            queue.append(pool.submit(next, blocks, None))
-            yield queue.popleft().result()
-    finally:
-        pool.shutdown(cancel_futures=True)
-
-
-def _round(
-    group: ProcessGroup, blocks: Iterator[_Encoded | None], drafts: list[Draft], totals: list[Total]
+def _place(
+    group: ProcessGroup, mine: list[_Encoded], drafts: list[Draft], totals: list[Total]
 ) -> int | None:
-    """Place one block from each rank. Returns their weight, or `None` if there were none left."""
-    mine = _together(group, next, blocks) or _Encoded(0, [], 0)
-    tables = [(piece.lengths, piece.sequences_per_document) for piece in mine.pieces]
-    reports = group.all_gather_object((mine.first, tables, mine.weight))
-    places = []
-    for rank, (first, theirs, _) in enumerate(reports):
-        for number, (lengths, sequences_per_document) in enumerate(theirs, first):
-            draft, total = drafts[number], totals[number]
-            if rank == group.rank:
-                places.append((draft.bin, total.tokens, mine.pieces[number - first]))
+    """Write one round's blocks. Returns their weight, or `None` if no rank had any."""
+    everyone = group.all_gather_object([block.report() for block in mine])
+    reports = sorted(itertools.chain.from_iterable(everyone))
+    own, places = {block.number: block.pieces for block in mine}, []
+    for block, first, tables, _ in reports:
+        for key, (lengths, sequences_per_document) in enumerate(tables):
+            draft, total = drafts[first + key], totals[first + key]
+            if block in own:
+                places.append((draft.bin, total.tokens, own[block][key]))
             if group.rank == 0:
                 draft.index(lengths, sequences_per_document)
             total.tokens += sum(lengths)
             total.documents += len(sequences_per_document)
     _together(group, _write, places)
-    return sum(weight for *_, weight in reports) if any(t for _, t, _ in reports) else None
+    return sum(weight for *_, weight in reports) if reports else None
 
 
 def _write(places: list[tuple[Path, int, Piece]]) -> None:

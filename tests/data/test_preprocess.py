@@ -4,12 +4,14 @@ import os
 import random
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
 import pytest
 from click.testing import CliRunner
 
+import ringcomm
 from ringcomm.cli import main
 from ringcomm.data import IndexedDataset, sources
 
@@ -199,6 +201,29 @@ def test_output_is_the_same_for_any_workers_and_under_a_launcher():
         assert result.returncode == 0, result.stderr
         assert result.stdout.count("1,400 documents") == 1
         assert contents(name) == contents("0")
+
+
+def test_a_slow_rank_takes_fewer_blocks_and_the_output_is_the_same():
+    def body(group):
+        from ringcomm.data import encoder, sources
+
+        sources.BLOCK_BYTES, encode, blocks = 20, encoder.Encoder.encode, []
+
+        def counted(self, source, block):
+            blocks.append(block.number)
+            if group.rank == 1:
+                time.sleep(0.05)
+            return encode(self, source, block)
+
+        encoder.Encoder.encode = counted
+        ringcomm.data.tokenize_corpus(group, ["a.jsonl"], "out", "tok")
+        return blocks
+
+    save("a.jsonl", lines(*(f"w{2 + n % 90}" for n in range(400)), meta="x" * 20))
+    quick, slow, also_quick = ringcomm.spawn(body, 3)
+    assert sorted(quick + slow + also_quick) == list(range(400))
+    assert len(slow) < 400 / 3
+    assert read("out_text") == [[[2 + n % 90]] for n in range(400)]
 
 
 def test_a_bad_line_in_any_worker_fails_the_run_with_the_first_one():
