@@ -9,7 +9,7 @@ import importlib
 import math
 import sys
 from functools import cache, lru_cache
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import msgpack
 import numpy as np
@@ -60,19 +60,54 @@ def _adapt(x: Any, writable: bool) -> Array:
 
 
 def _view_tensor(tensor: Any, writable: bool) -> Array:
-    with contextlib.suppress(TypeError, RuntimeError):
-        return cast(Array, tensor.numpy())
     torch = sys.modules["torch"]
-    if tensor.device.type != "cpu" or tensor.layout != torch.strided:
+    if not tensor.is_cpu or tensor.layout is not torch.strided:
         raise TypeError(f"expected a dense CPU tensor, not {tensor.layout} on {tensor.device}")
-    if writable and (tensor.is_conj() or tensor.is_neg()):
-        raise ValueError("cannot write to a lazily conjugated tensor: call resolve_conj() first")
-    tensor = tensor.detach().resolve_conj().resolve_neg()
-    with contextlib.suppress(TypeError):
-        return cast(Array, tensor.numpy())
+    if tensor.is_conj() or tensor.is_neg():
+        if writable:
+            raise ValueError(
+                "cannot write to a lazily conjugated tensor: call resolve_conj() first"
+            )
+        tensor = tensor.detach().resolve_conj().resolve_neg()
     size = tensor.element_size()
-    array: Array = tensor.view(getattr(torch, f"int{8 * size}")).numpy()
-    return array.view(_stand_in(str(tensor.dtype).removeprefix("torch."), size))
+    return tensor_memory(tensor, tuple(tensor.shape), tuple([size * n for n in tensor.stride()]))
+
+
+def tensor_memory(tensor: Any, shape: Shape, strides: Shape | None = None) -> Array:
+    """An array over a CPU tensor's memory. `Tensor.numpy` would forbid resizing that for ever."""
+    dtype, code = numpy_type(tensor.dtype)
+    if address := tensor.data_ptr():
+        array = np.asarray(_Memory(tensor, address, code, shape, strides))
+        return array.view(dtype) if dtype.names else array
+    if tensor.numel():
+        raise ValueError(f"this {type(tensor).__name__} has no memory of its own, or it was freed")
+    return np.empty(shape, dtype)
+
+
+class _Memory:
+    __slots__ = ("__array_interface__", "owner")
+
+    def __init__(
+        self, owner: object, address: int, code: str, shape: Shape, strides: Shape | None
+    ) -> None:
+        self.owner = owner
+        self.__array_interface__ = {
+            "data": (address, False),
+            "shape": shape,
+            "strides": strides,
+            "typestr": code,
+            "version": 3,
+        }
+
+
+@cache
+def numpy_type(dtype: Any) -> tuple[Dtype, str]:
+    """numpy's type for one of torch's, or a stand-in; and its code."""
+    try:
+        found: Dtype = sys.modules["torch"].empty(0, dtype=dtype, device="cpu").numpy().dtype
+    except TypeError:
+        found = _stand_in(str(dtype).removeprefix("torch."), dtype.itemsize)
+    return found, found.str
 
 
 @cache

@@ -259,3 +259,17 @@ async def test_data_crosses_between_hosts_once(monkeypatch):
         return sum(each["bytes_sent"] for r, each in peers if hosts[r] != hosts[group.rank])
 
     assert sum((await on_ranks(6, body))[::2]) == x.nbytes
+
+
+async def test_a_tensor_can_still_be_resized_after_a_call():
+    """As FSDP frees a parameter. `Tensor.numpy` would forbid it."""
+
+    async def body(group):
+        x = torch.arange(6.0).reshape(2, 3)
+        await group.all_reduce(x.T)
+        assert x.tolist() == [[0, 2, 4], [6, 8, 10]]
+        x.untyped_storage().resize_(0)
+        with pytest.raises(ValueError, match="freed"):
+            await group.all_reduce(x)
+
+    await on_ranks(2, body)
