@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 HAS_EPOLL = hasattr(select, "epoll")
+READABLE, WRITABLE = 0x1, 0x4
 HAS_SENDMSG = hasattr(socket.socket, "sendmsg")
 HAS_MEMFD = sys.platform == "linux" and hasattr(os, "memfd_create")
 HAS_LOCAL_ADDRESSES = sys.platform == "linux"
@@ -40,6 +41,11 @@ def new_event_loop() -> asyncio.AbstractEventLoop:
     except ImportError:
         return asyncio.SelectorEventLoop()
     return uvloop.new_event_loop()
+
+
+def new_epoll() -> Any:
+    """Where `HAS_EPOLL`. Its events have the numbers `READABLE` and `WRITABLE`."""
+    return select.epoll()
 
 
 def wait_for_io(readers: Iterable[int], writers: Iterable[int], timeout: float | None) -> None:

@@ -1,7 +1,6 @@
 """Finding the links that are ready, and sleeping until one is."""
 
 import contextlib
-import select
 import selectors
 import socket
 from collections.abc import Callable
@@ -9,7 +8,7 @@ from functools import partial
 from typing import Protocol
 
 from ringcomm import system
-from ringcomm.system import monotonic
+from ringcomm.system import READABLE, WRITABLE, monotonic
 
 
 class Source(Protocol):
@@ -95,7 +94,7 @@ class _Epoll(_Real):
     """Linux. `selectors` would add a fifth to the time of a small collective."""
 
     def __init__(self) -> None:
-        self._epoll = select.epoll()
+        self._epoll = system.new_epoll()
         self._sources: dict[int, Source] = {}
         system.private(self)
 
@@ -106,21 +105,21 @@ class _Epoll(_Real):
 
     def add(self, source: Source) -> None:
         self._sources[source.fileno()] = source
-        self._epoll.register(source, select.EPOLLIN)
+        self._epoll.register(source, READABLE)
 
     def remove(self, source: Source) -> None:
         del self._sources[source.fileno()]
         self._epoll.unregister(source)
 
     def want_write(self, source: Source, wanted: bool) -> None:
-        self._epoll.modify(source, select.EPOLLIN | (select.EPOLLOUT if wanted else 0))
+        self._epoll.modify(source, READABLE | (WRITABLE if wanted else 0))
 
     def dispatch(self) -> bool:
         events, sources = self._epoll.poll(0, 32), self._sources
         for fd, mask in events:
-            if mask != select.EPOLLOUT and fd in sources:
+            if mask != WRITABLE and fd in sources:
                 sources[fd].readable()
-            if mask & select.EPOLLOUT and fd in sources:
+            if mask & WRITABLE and fd in sources:
                 sources[fd].writable()
         return bool(events)
 

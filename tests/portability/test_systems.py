@@ -115,7 +115,7 @@ def test_only_the_system_module_names_what_some_system_lacks():
         if UNPORTABLE.match(name)
     }
     assert ("system.py", "os.memfd_create") in users
-    assert {user for user in users if user[0] != "system.py"} == {("poller.py", "select.epoll")}
+    assert {file for file, _ in users} == {"system.py"}
 
 
 def test_deadlines_are_all_on_the_system_module_s_clock():
