@@ -4,7 +4,7 @@ import asyncio
 import inspect
 import sys
 from collections.abc import Callable, Coroutine, Generator, Iterable, Mapping
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+from typing import Any, Concatenate, NoReturn, ParamSpec, Self, TypeVar
 
 from ringcomm.base import GroupBase, present_as_method, start
 from ringcomm.config import Configuration
@@ -146,6 +146,12 @@ class ProcessGroup(GroupBase):
 
     def __await__(self) -> Generator[Any, None, Self]:
         return self._connect().__await__()
+
+    def __enter__(self) -> NoReturn:
+        raise TypeError("use `async with ringcomm.connect()`, or `with ringcomm.sync.connect()`")
+
+    def __exit__(self, *_: object) -> None:
+        """Python looks for this before it calls `__enter__`."""
 
     async def __aenter__(self) -> Self:
         return await self._connect()

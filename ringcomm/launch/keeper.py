@@ -54,7 +54,8 @@ Event = Started | Output | Ended
 
 def python_calling(module: str) -> list[str]:
     """The command that calls a module's `main`, and finds modules where this process does."""
-    code = f"import sys; sys.path[:] = sys.argv[1:]; from {module} import main; main()"
+    paths = "sys.path[:], sys.argv[1:] = sys.argv[1:], []"
+    code = f"import sys; {paths}; from {module} import main; main()"
     return [sys.executable, "-c", code, *map(str, sys.path)]
 
 

@@ -70,3 +70,8 @@ def test_several_threads_share_a_group(backend):
 
     with RendezvousServer() as server:
         on_threads(3, run)
+
+
+def test_a_plain_with_on_the_async_group_points_at_both_forms():
+    with pytest.raises(TypeError, match=r"async with.*sync\.connect"), ringcomm.connect():
+        pass
