@@ -57,8 +57,8 @@ class Fabric(NamedTuple):
 
     @property
     def window(self) -> int:
-        """Segments of one transfer that are under way at once."""
-        return 2 if self.one_host else 16
+        """Segments under way at once on each stream. More would overrun a switch's queues."""
+        return 2 if self.one_host else 8
 
 
 Ladder = Sequence[tuple[float, str]]
@@ -132,12 +132,14 @@ def _between_hosts(collective: str, size: int, clustered: bool) -> Ladder:
             return (4 * KIB, "tree"), (_REST, large)
         case "all_reduce":
             middle = "halving_doubling" if size.bit_count() == 1 else "double_tree"
-            return (8 * KIB, "recursive_doubling"), (size * 128 * KIB, middle), (_REST, large)
+            return (32 * KIB, "recursive_doubling"), (size * 128 * KIB, middle), (_REST, large)
         case "broadcast" | "reduce":
             return (4 * KIB, "tree"), (_REST, large)
         case "all_gather" | "reduce_scatter":
             few_rounds = "recursive_doubling" if collective == "all_gather" else "halving_doubling"
-            return (size * (1 if clustered else 16) * KIB, few_rounds), (_REST, large)
+            direct = size * 64 * KIB if size <= _FEW and not clustered else -1
+            few = size * (1 if clustered else 16) * KIB
+            return (few, few_rounds), (direct, "pairwise"), (_REST, large)
         case "all_to_all":
             return (size * 64 * KIB, "linear"), (_REST, "pairwise")
         case "scan" | "exscan":

@@ -72,8 +72,7 @@ class Context:
         self.rank, self.size = self._ranks[engine.rank], len(members)
         self.fabric = Fabric.of([engine.settings.places[member] for member in members])
         self.segment_size = engine.settings.segment_size or self.fabric.segment_size
-        # Half a window for each stream: with more, capped flows overrun their queues.
-        self.window = self.fabric.window * max(2, engine.settings.streams) // 2
+        self.window = self.fabric.window * engine.settings.streams
         for loss in engine.losses.values():
             self.lose(loss)
 
