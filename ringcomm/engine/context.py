@@ -243,7 +243,7 @@ class Context:
         self.mailbox.clear()
         self.sending.clear()
         self.cache.clear()
-        for peer in self.peers:
+        for peer in self.peers or self.engine.peers.values():  # invitations may precede `open`
             peer.withdraw_offers(self.id)
         while self.at_end:
             self.at_end.pop()()

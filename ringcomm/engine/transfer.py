@@ -159,6 +159,8 @@ class Lane:
                     send = move.peer.send_paced if self.paced else move.peer.send_data
                     if not send(frame, self.index):
                         self._await_send(move, frame)
+                        if transfer.done:  # that peer has left
+                            return False
             if copies and not transfer.done:
                 schedule.copy(copies, views, offset)
             for move in receives:
