@@ -108,15 +108,17 @@ def _on_a_crowded_host(collective: str, size: int, shared: bool) -> Ladder | Non
     match collective:
         case "all_reduce" if shared:
             return (64 * KIB, flat), (_REST, "tree")
+        case "all_reduce" if size <= 4:
+            return (64 * KIB, flat), (4 * MIB, "halving_doubling"), (_REST, "ring")
         case "all_reduce":
-            return (64 * KIB, flat), (4 * MIB, "halving_doubling"), (_REST, "tree")
+            return (256 * KIB, flat), (4 * MIB, "tree"), (_REST, "ring")
         case "reduce":
             return (256 * KIB, flat), (4 * MIB, "tree"), (_REST, "ring" if size > 4 else "tree")
         case "broadcast":
             return (4 * KIB, flat), (_REST, "tree")
         case "all_gather" if size <= _FEW:
             small = "star" if size > 4 else "recursive_doubling"
-            return (32 * KIB, small), (256 * KIB, "recursive_doubling"), (_REST, "linear")
+            return (128 * KIB, small), (256 * KIB, "recursive_doubling"), (_REST, "linear")
         case "scan" | "exscan":
             return ((_REST, "ring"),)
         case "barrier":
@@ -129,7 +131,7 @@ def _between_hosts(collective: str, size: int, clustered: bool) -> Ladder:
     large = "hierarchical" if clustered else "ring"
     match collective:
         case "all_reduce" if clustered:
-            return (4 * KIB, "tree"), (_REST, large)
+            return (32 * KIB, "tree"), (_REST, large)
         case "all_reduce":
             middle = "halving_doubling" if size.bit_count() == 1 else "double_tree"
             return (32 * KIB, "recursive_doubling"), (size * 128 * KIB, middle), (_REST, large)
@@ -138,12 +140,12 @@ def _between_hosts(collective: str, size: int, clustered: bool) -> Ladder:
         case "all_gather" | "reduce_scatter":
             few_rounds = "recursive_doubling" if collective == "all_gather" else "halving_doubling"
             direct = size * 64 * KIB if size <= _FEW and not clustered else -1
-            few = size * (1 if clustered else 16) * KIB
+            few = size * (4 if clustered else 16) * KIB
             return (few, few_rounds), (direct, "pairwise"), (_REST, large)
         case "all_to_all":
             return (size * 64 * KIB, "linear"), (_REST, "pairwise")
         case "scan" | "exscan":
-            return (4 * KIB, "recursive_doubling"), (_REST, "ring")
+            return (4 * KIB if size > 4 else -1, "recursive_doubling"), (_REST, "ring")
     return _on_one_host(collective, size)
 
 
