@@ -1,6 +1,5 @@
 """All that is particular to real GPUs and to NCCL. The rest works over any torch process group."""
 
-import os
 from datetime import timedelta
 from typing import Any
 
@@ -8,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from ringcomm.config import Backend, BackendConfig, NcclConfig, RcclConfig
-from ringcomm.gpu.variables import lent
+from ringcomm.gpu import variables
 
 _LONGEST = 1e8  # seconds; torch counts them in nanoseconds
 
@@ -74,11 +73,10 @@ class Hardware:
         for name in ("min_ctas", "max_ctas"):
             if (bound := getattr(settings, name)) is not None:
                 setattr(options.config, name, bound)
-        with lent({name: v for name, v in settings.variables().items() if name not in os.environ}):
-            # In this mode torch starts no watchdog, which would kill a process whose peer is lost.
-            with lent({"TORCH_NCCL_BLOCKING_WAIT": "1"}):
-                communicator = kind(store, rank, len(members), options)
-            communicator.eager_connect_single_device(device)
+        variables.offer(settings.variables())
+        with variables.no_watchdog():
+            communicator = kind(store, rank, len(members), options)
+        communicator.eager_connect_single_device(device)
         return communicator
 
 

@@ -1,37 +1,41 @@
-"""Lending settings to a C library that takes them only from the environment."""
+"""Settings for C libraries that take them only from the environment. `os.environ` never changes.
+
+Adding or removing a variable moves the array that `getenv` walks, and NCCL calls that on threads
+of its own at any time. Replacing a value stores one pointer, which is safe. So each variable is
+added once, before the first communicator that needs it, and none is ever removed.
+"""
 
 import contextlib
 import os
 import threading
-from collections import Counter
 from collections.abc import Iterator, Mapping
 
+_BLOCKING, _BLOCKING_OLD = "TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT"
 _lock = threading.Lock()
-_borrowers: Counter[str] = Counter()
+_inside = 0
+
+
+def offer(variables: Mapping[str, str]) -> None:
+    """Set those that the user has not. NCCL keeps what it first reads for good in any case."""
+    for name, text in variables.items():
+        if name not in os.environ:
+            os.putenv(name, text)
 
 
 @contextlib.contextmanager
-def lent(variables: Mapping[str, str]) -> Iterator[None]:
-    """Have C's `getenv` see `variables` meanwhile. `os.environ` never changes, and is restored.
+def no_watchdog() -> Iterator[None]:
+    """For constructing torch's NCCL group, whose watchdog would kill a process that loses a peer.
 
     Several threads may be inside at once: making one wait could deadlock two communicators.
     """
+    global _inside
     with _lock:
-        for name, text in variables.items():
-            os.putenv(name, text)
-            _borrowers[name] += 1
+        _inside += 1
+        os.putenv(_BLOCKING, "1")
     try:
         yield
     finally:
         with _lock:
-            for name in variables:
-                _borrowers[name] -= 1
-                if not _borrowers[name]:
-                    _restore(name)
-
-
-def _restore(name: str) -> None:
-    if name in os.environ:
-        os.putenv(name, os.environ[name])
-    else:
-        os.unsetenv(name)
+            _inside -= 1
+            if not _inside:
+                os.putenv(_BLOCKING, os.getenv(_BLOCKING, os.getenv(_BLOCKING_OLD, "0")))

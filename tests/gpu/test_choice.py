@@ -4,6 +4,7 @@ import ctypes
 import os
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -132,7 +133,11 @@ def test_presets_and_settings():
             BackendConfig(parameters={name: value}).validate()
 
 
-def test_settings_reach_the_library_and_leave_the_environment_as_it_was(monkeypatch):
+@pytest.mark.parametrize(
+    ("own", "after"),
+    [({}, b"0"), ({"TORCH_NCCL_BLOCKING_WAIT": "no"}, b"no"), ({"NCCL_BLOCKING_WAIT": "1"}, b"1")],
+)
+def test_settings_reach_the_library_and_no_variable_is_removed(monkeypatch, request, own, after):
     getenv = ctypes.CDLL(None).getenv
     getenv.restype = ctypes.c_char_p
     names = b"NCCL_NET_GDR_LEVEL", b"NCCL_DEBUG", b"TORCH_NCCL_BLOCKING_WAIT"
@@ -148,14 +153,16 @@ def test_settings_reach_the_library_and_leave_the_environment_as_it_was(monkeypa
             assert os.environ == before
 
     monkeypatch.setattr(torch.distributed, "ProcessGroupNCCL", Recorder, raising=False)
-    monkeypatch.delenv("NCCL_NET_GDR_LEVEL", raising=False)
-    monkeypatch.setenv("NCCL_DEBUG", "WARN")
-    monkeypatch.setenv("TORCH_NCCL_BLOCKING_WAIT", "0")
+    for name in ("NCCL_NET_GDR_LEVEL", "TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT"):
+        request.addfinalizer(partial(os.unsetenv, name))
+        monkeypatch.delenv(name, raising=False)
+    for name, text in {"NCCL_DEBUG": "WARN", **own}.items():
+        monkeypatch.setenv(name, text)
     before = dict(os.environ)
     settings = NcclConfig(False, debug_level="INFO", high_priority_stream=True, max_ctas=4)
     made = Hardware().connect(SimpleNamespace(prefix="p"), [0], 0, None, resolve(settings))
-    assert made.seen == [[b"LOC", b"WARN", b"1"], [b"LOC", b"WARN", b"0"]]
-    assert [*map(getenv, names)] == [None, b"WARN", b"0"]
+    assert made.seen == [[b"LOC", b"WARN", b"1"], [b"LOC", b"WARN", after]]
+    assert [*map(getenv, names)] == made.seen[1]
     assert made.options.is_high_priority_stream
     assert vars(made.options.config) == {"max_ctas": 4}
 
