@@ -60,8 +60,14 @@ def layout_of(tensor: Tensor) -> Layout:
 
 
 def blank(tensor: Tensor) -> Array:
-    """A host array like `tensor`. It costs no memory until it is written to."""
-    return layout_of(tensor).allocate()
+    """A host array like `tensor`. It costs no memory until it is written to.
+
+    torch refuses to write to an expanded tensor, so the array for one is read-only.
+    """
+    array = layout_of(tensor).allocate()
+    axes = zip(tensor.shape, tensor.stride(), strict=True)
+    array.flags.writeable = not (array.size and any(n > 1 and not step for n, step in axes))
+    return array
 
 
 def row(tensor: Tensor) -> Tensor:

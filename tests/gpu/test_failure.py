@@ -34,6 +34,8 @@ async def test_bad_arguments_raise_before_anything_is_sent(cards):
             (ValueError, "root=5", lambda: group.broadcast(x, 5)),
             (ValueError, "dst=5", lambda: group.send(x, 5)),
             (ValueError, "1 entries", lambda: group.all_to_all([x])),
+            (ValueError, "read-only", lambda: group.recv(0, out=gpu([0]).expand(2))),
+            (ValueError, "read-only", lambda: group.all_reduce(gpu([0]).expand(2))),
             (TypeError, "timeout", lambda: group.all_reduce(x, timeout="soon")),
             (TypeError, "nonsense", lambda: group.all_reduce(x, nonsense=1)),
         ][: 99 * group.rank]:
