@@ -69,7 +69,11 @@ class _PosingAsGloo:
 
 
 def as_backend(group: Any) -> Any:
-    """`group` itself, except for `_set_pg_timeout`, which skips all but Gloo and NCCL."""
+    """`group` itself, except for `_set_pg_timeout`, which skips all but Gloo and NCCL.
+
+    `dist.breakpoint` needs that to keep the other ranks waiting. It makes one `isinstance` test and
+    one Python call, so the pose never reaches C++.
+    """
     asker = sys._getframe(1).f_back
     return _PosingAsGloo(group) if asker and asker.f_code.co_name == "_set_pg_timeout" else group
 

@@ -191,9 +191,17 @@ def test_rank_0_need_not_wait_for_the_others_to_leave(rank, size):
 
 
 @on_ranks(2)
-def test_torch_can_change_a_groups_timeout(rank, size):
+def test_torchs_breakpoint_lengthens_the_timeout(rank, size):
+    dist.barrier()
+    dist.group.WORLD.set_timeout(timedelta(seconds=0.05))
+    time.sleep(0.3 * rank)
+    dist.breakpoint(rank=size)  # nobody stops, but all meet at its barrier
+
+
+@on_ranks(2)
+def test_a_groups_timeout_can_be_changed(rank, size):
     group = dist.new_group()
-    dist.distributed_c10d._set_pg_timeout(timedelta(seconds=0.1), group)
+    group.set_timeout(timedelta(seconds=0.1))
     if rank:
         with pytest.raises(dist.DistBackendError, match=r"Timed out after 0\.1 s"):
             dist.all_reduce(torch.ones(1), group=group)
