@@ -3,7 +3,8 @@
 `routing` takes a call whose arguments hold GPU tensors. The ranks agree on it over their own links
 (`bridge`), and each then hands a *job* to a thread (`worker`), which alone touches the GPU. A job
 runs one of the library's `collectives`, or the copies that `staging` needs. Point-to-point
-`messages` concern two ranks only: their bytes go as `parcels`, which a `courier` keeps track of.
+`messages` concern two ranks only: their bytes go as `parcels`, which a `courier` keeps track of,
+and which take `turns`.
 
 Importing this module does not import torch; importing any other here does.
 """

@@ -54,20 +54,31 @@ class Bridge:
 
     @classmethod
     def of(cls, context: Context) -> "Bridge":
-        bridges = cast(Generation, context.engine.observer).bridges
+        bridges = cast(dict[int, Bridge], cast(Generation, context.engine.observer).bridges)
         with context.engine.lock:
             if context.fault:
                 raise context.fault.error()
             if context.id not in bridges:
+                for spent in [id for id, other in bridges.items() if other._spent()]:
+                    del bridges[spent]
                 bridges[context.id] = bridge = cls(context)
                 context.at_end += bridge.worker.stop, bridge.courier.stop
-            return cast(Bridge, bridges[context.id])
+            return bridges[context.id]
+
+    @property
+    def _workers(self) -> list[Worker]:
+        return [self.worker, *self.courier.workers]
+
+    def _spent(self) -> bool:
+        """Whether its group has been closed, and no thread is left to join."""
+        fault = self._context.fault
+        return bool(fault and fault.kind == "closed") and not any(w.alive for w in self._workers)
 
     def flush(self) -> None:
         self.courier.flush()
 
     async def join(self) -> None:
-        await asyncio.gather(*(worker.join() for worker in (self.worker, *self.courier.workers)))
+        await asyncio.gather(*(worker.join() for worker in self._workers))
 
     async def ticket(self, request: Request) -> int | None:
         """The same on every rank; `None` if the collective must be staged."""

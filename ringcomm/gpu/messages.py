@@ -45,7 +45,7 @@ async def _send_held(request: Request, dst: int, tag: int, bridge: Bridge) -> No
         bridge.worker.submit(job, parcel.pack(x, job))
         await bridge.worker.outcome(job)
         await call.wait(parcel.cleared)
-        for transfer in () if parcel.counted else parcel.streams:
+        for transfer in parcel.streams:
             await call.wait(transfer)
     except BaseException:
         with call.engine.lock:

@@ -21,7 +21,7 @@ from ringcomm.gpu.courier import Channel, Courier, Errand
 from ringcomm.gpu.request import Request
 from ringcomm.gpu.worker import Job, Steps, drain
 from ringcomm.operations import held
-from ringcomm.operations.held import ANSWER, BODY, RECEIPT, WISH, Line
+from ringcomm.operations.held import ANSWER, BODY, RECEIPT, RECEIVER_SET, SENDER_SET, WISH, Line
 
 _BLOCK = 512  # the least that torch allocates on a GPU
 
@@ -30,19 +30,16 @@ class Parcel(Errand):
     """The sender's end."""
 
     def __init__(self, courier: Courier, request: Request, line: Line, here: Array) -> None:
-        super().__init__(courier, request.call)
-        self._line, self._cost = line, max(_BLOCK, request["x"].nbytes)
+        super().__init__(courier, request.call, line)
         self._row: Tensor | None = None
         self._packed, self._abandoned, self._hurried = Goal(), False, False
-        self.counted = False
-        """Whether it is among the bytes that may wait here for their receiver."""
-        self.cleared = Goal()
-        """Reached once it is counted, or has left the GPU."""
+        self._allowance = courier.allowances[line.partner]
         self.streams: list[Goal] = []
-        """What takes it through host memory, if it goes that way."""
+        """What takes it through host memory, if it goes that way and its `send` must wait."""
         wish = held.nothing()
         self._wished = line.hear(WISH, wish)
-        self._count()
+        self.cleared = self._allowance.ask(max(_BLOCK, request["x"].nbytes))
+        """Reached once it may wait here for its receiver, or has left the GPU."""
         self.start(self._hand_over(here, wish))
 
     def pack(self, x: Tensor, job: Job) -> Steps:
@@ -65,8 +62,8 @@ class Parcel(Errand):
 
     def _hand_over(self, here: Array, wish: Array) -> Iterator[Goal]:
         yield self._wished
-        yield self._packed  # before answering, so that no kernel waits for the caller's stream
-        dst, row = self._line.partner, self._row
+        yield self._packed  # before answering, so that no turn waits for the caller's stream
+        dst, row = self.line.partner, self._row
         assert row is not None
         if (peer := self.call.context.peers[dst]).gone:
             self.stop(self.call.desertion(peer))
@@ -77,62 +74,53 @@ class Parcel(Errand):
 
     def _by_library(self, row: Tensor, channel: Channel) -> Iterator[Goal]:
         answer, self.binding = held.nothing(), True
-        answer[0], answer[1] = channel.name, channel.tickets
-        job = self.run(channel.worker, row, channel.carry(row), channel.tickets)
-        channel.tickets += 1
-        self._line.say(ANSWER, answer)
-        yield (receipt := self._line.hear(RECEIPT, EMPTY))
-        if receipt.fault:
-            self.call.context.fail(receipt.fault)
-        yield job.released
+        answer[0] = channel.name
+        self.line.say(ANSWER, answer)
+        yield from self.meet(SENDER_SET, RECEIVER_SET)
+        sent = self.transfer(channel, row)
+        yield from self.expect(RECEIPT)
+        yield sent
 
     def _by_host(self, row: Tensor) -> Iterator[Goal]:
-        answer = self._line.say(ANSWER, held.nothing())
+        answer = self.line.say(ANSWER, held.nothing())
         yield (job := self.run(self.courier.worker, row, _download(row))).released
-        self.streams = [answer, self._line.say(BODY, job.result)]
+        streams: list[Goal] = [answer, self.line.say(BODY, job.result)]
         if not self._abandoned:
-            self.call.context.sending.update(each for each in self.streams if not each.done)
-
-    def _count(self) -> None:
-        holding, dst = self.courier.held, self._line.partner
-        if not self.counted and holding[dst] + self._cost <= self.call.engine.settings.early_limit:
-            holding[dst] += self._cost
-            self.counted = True
-            self.cleared.finish()
+            self.call.context.sending.update(each for each in streams if not each.done)
+        if not self.cleared.done:
+            self.streams = streams
 
     def ended(self) -> None:
         self._row = None
-        if self.fault:
+        if self.fault:  # so will all that wait for room
             self.cleared.stop(self.fault)
-        elif not self.cleared.done:
+            return
+        if not self.cleared.done:
             self.cleared.finish()
-        if self.counted:
-            self.courier.held[self._line.partner] -= self._cost
-            if not self.call.context.fault:
-                for other in self.courier.errands:
-                    if isinstance(other, Parcel):
-                        other._count()
+        self._allowance.give_back(self.cleared)
 
 
 class Pickup(Errand):
     """The receiver's end."""
 
     def __init__(self, courier: Courier, request: Request, letter: Letter, here: Array) -> None:
-        super().__init__(courier, request.call)
+        line, answered, answer = held.ask(request.call, letter, here)
+        super().__init__(courier, request.call, line)
         self.row: Tensor | None = None
         """The bytes, if the library has brought them."""
         self.binding, self._nbytes = True, letter.layout.nbytes
-        self.start(self._fetch(request["out"], *held.ask(self.call, letter, here)))
+        self.start(self._fetch(request["out"], answered, answer))
 
-    def _fetch(self, model: Tensor, line: Line, answered: Goal, answer: Array) -> Iterator[Goal]:
+    def _fetch(self, model: Tensor, answered: Goal, answer: Array) -> Iterator[Goal]:
         yield answered  # if it fails, the sender has left, and reading the stream will say so
-        name, ticket = answer.tolist()
-        if name:
-            channel = self.courier.channel_from(line.partner, name)
-            job = self.run(channel.worker, model, _take(channel, model, self._nbytes), ticket)
-            yield job.released
-            self.row = job.result
-            yield line.say(RECEIPT, EMPTY)
+        if name := int(answer[0]):
+            channel = self.courier.channel_from(self.line.partner, name)
+            # Allocating may wait for every kernel on the GPU, so it comes before ours can start.
+            yield (room := self.run(channel.worker, model, _room(model, self._nbytes))).released
+            yield from self.meet(RECEIVER_SET, SENDER_SET)
+            yield self.transfer(channel, room.result)
+            self.row = room.result
+            yield self.line.say(RECEIPT, EMPTY)
 
     async def unload(self, call: Call) -> Array | None:
         await call.wait(self)
@@ -144,10 +132,9 @@ class Pickup(Errand):
         return data
 
 
-def _take(channel: Channel, model: Tensor, nbytes: int) -> Steps:
-    row = model.new_empty(nbytes, dtype=torch.uint8)
-    yield from channel.carry(row)
-    return row
+def _room(model: Tensor, nbytes: int) -> Steps:
+    yield from ()
+    return model.new_empty(nbytes, dtype=torch.uint8)
 
 
 def _download(row: Tensor) -> Steps:

@@ -141,12 +141,16 @@ class Worker:
             self._stopped = True
             self._changed.notify()
 
+    @property
+    def alive(self) -> bool:
+        return self._thread.is_alive()
+
     async def join(self) -> None:
         """This polls, since it also runs at exit, when executors take no more work."""
         deadline = monotonic() + _LET_GO
-        while self._thread.is_alive() and monotonic() < deadline:
+        while self.alive and monotonic() < deadline:
             await asyncio.sleep(_LONGEST_NAP)
-        if self._thread.is_alive():
+        if self.alive:
             log.warning("a GPU library has not returned %g s after its group ended", _LET_GO)
 
     # On the thread

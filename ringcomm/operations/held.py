@@ -4,9 +4,10 @@ The letter goes at once, and is matched like any other. Then the two ends talk, 
 whose numbers follow that of the letter's own:
 
 1. The receiver's *wish* names its library and GPU, or nothing.
-2. The sender's *answer* names a communicator and a ticket, or nothing. With nothing, the bytes
-   follow as the letter's stream. A sender that is closing answers so without waiting for a wish.
-3. If the library carried the bytes, the receiver's *receipt* says that they have arrived.
+2. The sender's *answer* names a communicator, or nothing. With nothing, the bytes follow as the
+   letter's stream. A sender that is closing answers so without waiting for a wish.
+3. For the library, each end says when it is *set*: its GPU is free for this transfer.
+4. The receiver's *receipt* then says that the bytes have arrived.
 
 This much is known to every rank, since a receiver need not have torch. It all needs the lock.
 """
@@ -22,7 +23,7 @@ from ringcomm.engine.transfer import Transfer
 
 MARK = b"\1"
 """Ends the letter of a held message."""
-BODY, WISH, ANSWER, RECEIPT = range(4)
+_PARTS = BODY, WISH, ANSWER, SENDER_SET, RECEIVER_SET, RECEIPT = range(6)
 
 
 def nothing() -> Array:
@@ -32,7 +33,7 @@ def nothing() -> Array:
 
 def reserve(context: Context) -> int:
     """The first of the stream numbers for one message."""
-    return min(context.unique_id() for _ in (BODY, WISH, ANSWER, RECEIPT))
+    return min(context.unique_id() for _ in _PARTS)
 
 
 class Line:

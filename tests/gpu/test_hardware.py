@@ -1,4 +1,6 @@
-"""The same checks on real GPUs: `pytest -m gpu`. One card is enough for all but the last."""
+"""The same checks on real GPUs: `pytest -m gpu`. One card is enough for all but the last two."""
+
+import asyncio
 
 import pytest
 import torch
@@ -13,6 +15,7 @@ pytestmark = [
     pytest.mark.gpu,
     pytest.mark.skipif(not torch.cuda.is_available(), reason="torch sees no GPU"),
 ]
+two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="torch sees under two GPUs")
 
 
 async def everything(group, device=None):
@@ -36,6 +39,15 @@ async def after_a_slow_kernel(group):
     return group.gpu_route
 
 
+async def cross(group):
+    """Both ways at once, and too large to end up in NCCL's buffers."""
+    other, x = 1 - group.rank, torch.full((1 << 24,), group.rank, device=group.device)
+    out = torch.empty_like(x)
+    for _ in range(4):
+        await asyncio.gather(group.send(x, other), group.recv(other, out=out))
+    return out.unique().tolist()
+
+
 # In processes, since CUDA keeps descriptors open for good.
 
 
@@ -51,7 +63,13 @@ def test_two_ranks_on_one_gpu():
     assert routes == ["staged: ranks 0 and 1 share a GPU"] * 2
 
 
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="torch sees fewer than two GPUs")
+@two_gpus
 @pytest.mark.parametrize("body", [everything, after_a_slow_kernel])
 def test_two_gpus(body):
     assert ringcomm.spawn(body, 2, config=config()) == [LIBRARY] * 2
+
+
+@two_gpus
+def test_messages_cross_on_gpus_with_one_work_queue(monkeypatch):
+    monkeypatch.setenv("CUDA_DEVICE_MAX_CONNECTIONS", "1")
+    assert ringcomm.spawn(cross, 2, config=config()) == [[1], [0]]

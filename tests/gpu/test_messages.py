@@ -2,11 +2,13 @@
 
 import asyncio
 import gc
+import itertools
 import os
 import random
 import signal
 import sys
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -14,6 +16,7 @@ import torch
 
 import ringcomm
 from ringcomm import AbortedError, CollectiveTimeoutError, MismatchError, PeerLostError
+from ringcomm.gpu.turns import goes_first
 from ringcomm.testing import local_groups
 from tests.gpu import stand_in, tour
 from tests.gpu.stand_in import CARD, carried, gpu, host, on_own_card
@@ -61,11 +64,73 @@ async def test_the_library_carries_the_bytes_and_a_third_rank_takes_no_part(card
     assert [(each.members, each.ended) for each in cards.libraries] == [([0, 2], "shut down")] * 2
 
 
-async def test_a_ring_makes_all_its_communicators_at_once(cards, monkeypatch):
-    connect, everyone = cards.connect, threading.Barrier(6, timeout=20)
-    monkeypatch.setattr(cards, "connect", lambda *args: (everyone.wait(), connect(*args))[1])
+async def test_a_ring_in_which_every_rank_sends_first(cards):
     await on_ranks(3, on_own_card(lambda group: tour.messages(group, gpu, host)))
     assert [carried(cards, rank, (rank + 1) % 3) for rank in range(3)] == [[60] * 3] * 3
+
+
+async def test_no_gpu_is_asked_to_run_two_transfers_at_once(cards):
+    """CUDA may run only one of them, whose kernel would spin until its partner's runs."""
+    busy = [threading.Lock() for _ in range(3)]
+    partners = {pair: threading.Barrier(2) for pair in itertools.permutations(range(3), 2)}
+
+    def kernel(library):
+        mine = busy[library.members[library.rank]]
+        assert mine.acquire(blocking=False), "two kernels on one GPU"
+        partners[tuple(library.members)].wait(10)
+        time.sleep(0.005)
+        mine.release()
+
+    async def exchange(group):
+        others = [rank for rank in range(3) if rank != group.rank]
+        for rank, n in itertools.product(others, range(2)):
+            await group.send(gpu([group.rank, n]), rank)
+        expected = [[rank, n] for rank in others for n in range(2)]
+        got = await asyncio.gather(*(group.recv(rank, out=gpu([9, 9])) for rank, _ in expected))
+        assert [each.tolist() for each in got] == expected
+
+    async def body(group):
+        await asyncio.gather(exchange(await group.split(0, -group.rank)), exchange(group))
+
+    cards.before_call = kernel
+    await on_ranks(3, on_own_card(body))
+    assert sum(len(library.calls) for library in cards.libraries) == 2 * 24
+
+
+@pytest.mark.parametrize("stride", [1, 2, 3, 4, 6])
+def test_every_second_rank_of_a_ring_goes_first(stride):
+    ring = range(5, 5 + 8 * stride, stride)
+    firsts = [goes_first(*pair) for pair in itertools.pairwise(ring)]
+    assert all(one != other for one, other in itertools.pairwise(firsts))
+
+
+@pytest.mark.parametrize("src", [0, 1])
+async def test_a_group_that_fails_gives_its_turn_to_the_others(cards, src):
+    gate = Gate(cards)
+    async with local_groups(2, config=config()) as groups:
+        doomed = await each(groups, lambda group: group.split(0))
+        for _ in range(2):
+            await send(doomed[src], gpu([1]), 1 - src)
+        stuck = [asyncio.create_task(recv(doomed[1 - src], gpu([0]), src)) for _ in range(2)]
+        await until(gate.reached.is_set)
+        cards.before_call = lambda library: None
+        await send(groups[0], gpu([2]))
+        behind = asyncio.create_task(recv(groups[1], gpu([0])))
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(doomed[1].close(), 0.05)
+        assert (await behind).item() == 2
+        errors = await asyncio.gather(*stuck, return_exceptions=True)
+        assert all(isinstance(error, ringcomm.DistributedError) for error in errors)
+
+
+async def test_closed_subgroups_are_forgotten(cards):
+    async with local_groups(1, config=config()) as (group,):
+        for _ in range(3):
+            half = await group.split(0)
+            await half.all_reduce(gpu([1]))
+            await half.close()
+            await until(lambda: all(each.name != "ringcomm-gpu" for each in threading.enumerate()))
+        assert len(group._generation.bridges) == 1
 
 
 @pytest.mark.parametrize("why", ["one GPU", "two libraries", "no library"])
@@ -251,10 +316,11 @@ async def test_a_close_that_cannot_wait_aborts_both_ends(cards):
     assert [library.ended for library in cards.libraries] == ["aborted"] * 2
 
 
-async def test_a_receiver_that_leaves_frees_its_sender(cards):
+@pytest.mark.parametrize("count", [1, 500], ids=["fits the limit", "past it"])
+async def test_a_receiver_that_leaves_frees_its_sender(cards, count):
     async with local_groups(2, config=config(early_limit=1000)) as (sender, receiver):
         await send(sender, gpu([1]))
-        waiting = asyncio.create_task(send(sender, gpu([1] * 500)))
+        waiting = asyncio.create_task(send(sender, gpu([1] * count)))
         await asyncio.sleep(0.02)
         await receiver.close()
         with pytest.raises(PeerLostError, match="rank 1 has left"):
