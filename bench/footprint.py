@@ -1,9 +1,11 @@
 """What ringcomm costs its caller at 2 ranks: loop time, memory and CPU, and how they scale."""
 
+import time
 from typing import Any
 
 import click
 
+import ringcomm
 from bench import crew, report, tasks
 from bench.race import Entry, Pace, race, race_loaded
 from bench.report import Row, Target, number
@@ -69,11 +71,21 @@ def _scaling(title: str, loads: dict[str, tuple[int, Row]], pace: Pace) -> Row:
     return results
 
 
+def _idle_while_blocked(group: ringcomm.sync.ProcessGroup, seconds: float) -> float:
+    group.barrier()
+    start = time.process_time()
+    if group.rank == 0:
+        time.sleep(seconds)
+    group.barrier()
+    return (time.process_time() - start) / seconds
+
+
 def idle(pace: Pace) -> Row:
     shares = {}
     for library in OURS:
         with crew.start(library, 2) as team:
             shares[library] = max(team.ask(tasks.idle, seconds=3))
+    shares["ringcomm, blocking"] = max(ringcomm.spawn(_idle_while_blocked, 2, 3))
     target = Target(1, ceiling=True)
     rows = ([name, target.beside(100 * share, "%")] for name, share in shares.items())
     report.table("A rank that waits 3 s for another", ["library", "share of a core (target)"], rows)

@@ -37,6 +37,7 @@ class Progress:
         self._turn_due = 0.0
         self._blocked: set[Goal] = set()
         self._pins = 0
+        self._dozing = False
         self._bells: list[Bell] = []
         self._ringing: set[Bell] = set()
         self._idle = threading.Condition(engine.lock)
@@ -93,6 +94,8 @@ class Progress:
             return True
         finally:
             self._blocked.discard(goal)
+            if self._dozing:
+                self._kick.set()
 
     def _sleep(self, goal: Goal, deadline: float) -> None:
         engine = self._engine
@@ -191,10 +194,19 @@ class Progress:
         while not engine.closed:
             visits = self._visits
             self._kick.wait(_STAND_BY)
+            if self._visits == visits and not self._pins:
+                self._doze()
             self._kick.clear()
             while not engine.closed and (self._pins or self._unattended_since(visits)):
                 if not engine.turn():
                     self._sleep(never, math.inf)
+
+    def _doze(self) -> None:
+        """While a blocking caller sleeps on the links, there is no need to keep looking."""
+        self._dozing = True
+        if self._blocked:
+            self._kick.wait()
+        self._dozing = False
 
     def _unattended_since(self, visits: int) -> bool:
         return self._visits == visits and not self._blocked

@@ -2,6 +2,8 @@
 
 import asyncio
 import inspect
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -75,3 +77,28 @@ def test_several_threads_share_a_group(backend):
 def test_a_plain_with_on_the_async_group_points_at_both_forms():
     with pytest.raises(TypeError, match=r"async with.*sync\.connect"), ringcomm.connect():
         pass
+
+
+def test_the_engine_thread_dozes_while_a_caller_blocks_and_takes_over_afterwards():
+    def until(condition):
+        deadline = time.monotonic() + 20
+        while not condition():
+            assert time.monotonic() < deadline
+            time.sleep(0.005)
+
+    def rank(number):
+        with sync.connect(server.address, rank=number, world_size=2, config=config()) as group:
+            groups[number] = group
+            if number == 0:
+                until(lambda: 1 in groups and groups[1]._context.engine.progress._dozing)
+            group.barrier()
+            if number == 0:
+                group.send(np.ones(4 << 20), 1)  # far more than fits between the two
+                sent.set()
+            else:
+                assert sent.wait(20)
+                assert group.recv(0).sum() == 4 << 20
+
+    groups, sent = {}, threading.Event()
+    with RendezvousServer() as server:
+        on_threads(2, rank)
