@@ -43,11 +43,6 @@ def replace(
 
 
 @cache
-def _numpy_dtype(dtype: torch.dtype) -> arrays.Dtype:
-    return arrays.view(torch.empty(0, dtype=dtype, device="cpu")).dtype
-
-
-@cache
 def torch_dtype(dtype: arrays.Dtype) -> torch.dtype:
     found: torch.dtype = arrays.to_tensor(np.empty(0, dtype)).dtype
     return found
@@ -56,7 +51,7 @@ def torch_dtype(dtype: arrays.Dtype) -> torch.dtype:
 def layout_of(tensor: Tensor) -> Layout:
     if tensor.layout != torch.strided:
         raise TypeError(f"expected a dense tensor, not {tensor.layout} on {tensor.device}")
-    return Layout(_numpy_dtype(tensor.dtype), tuple(tensor.shape))
+    return Layout(arrays.numpy_type(tensor.dtype)[0], tuple(tensor.shape))
 
 
 def blank(tensor: Tensor) -> Array:

@@ -4,11 +4,9 @@ torch's contract is that tensors have the same number of elements, whatever thei
 strides. A tensor that does not lie in order is copied to a row, and back if the call writes to it.
 """
 
-import functools
 from collections.abc import Coroutine
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,27 +17,6 @@ Row = Any
 """A numpy array over a CPU tensor's memory, or else a tensor."""
 Running = Coroutine[Any, Any, Any]
 _PLAIN = (Tensor, torch.nn.Parameter)
-
-
-class _Memory:
-    """Shows numpy a tensor's memory. `Tensor.numpy` would forbid resizing it for ever after."""
-
-    __slots__ = ("__array_interface__", "tensor")
-
-    def __init__(self, tensor: Tensor, code: str) -> None:
-        self.tensor = tensor
-        self.__array_interface__ = {
-            "data": (tensor.data_ptr(), False),
-            "shape": (tensor.numel(),),
-            "typestr": code,
-            "version": 3,
-        }
-
-
-@functools.cache
-def _numpy_type(dtype: torch.dtype) -> tuple[arrays.Dtype, str]:
-    found = arrays.view(torch.empty(0, dtype=dtype, device="cpu")).dtype
-    return found, found.str
 
 
 def is_direct(tensor: Tensor) -> bool:
@@ -55,13 +32,7 @@ def row(tensor: Tensor) -> Row:
         tensor = private.unwrapped(tensor)
     if type(tensor) not in _PLAIN or not tensor.is_cpu:
         return tensor.detach().view(-1)
-    dtype, code = _numpy_type(tensor.dtype)
-    if not tensor.data_ptr():
-        if tensor.numel():
-            raise ValueError("the tensor's storage has been freed")
-        return np.empty(0, dtype)
-    array = np.asarray(_Memory(tensor, code))
-    return array.view(dtype) if dtype.names else array
+    return arrays.tensor_memory(tensor, (tensor.numel(),))
 
 
 def read(tensor: Tensor) -> Row:
