@@ -128,3 +128,8 @@ def test_spawn_and_the_server_refuse_nonsense_too():
     for token in (5, ""):
         with pytest.raises(ConfigurationError, match="token must be a string"):
             ringcomm.RendezvousServer(token=token)
+
+
+def test_a_setting_of_tcp_given_as_a_field_is_shown_its_place():
+    with pytest.raises(ConfigurationError, match=r"TcpConfig\(streams=.*'tcp_streams'"):
+        BackendConfig(streams=4)

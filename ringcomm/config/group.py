@@ -111,6 +111,11 @@ class BackendConfig:
 
     def update(self, **given: Any) -> Self:
         """Set fields, except those given as `None`. `parameters` are added to the present ones."""
+        if name := next((name for name in given if name in SETTINGS), None):
+            raise ConfigurationError(
+                f"{name} is a setting of TCP: use TcpConfig({name}=...),"
+                f" or parameters={{'tcp_{name}': ...}}"
+            )
         refuse_unknown("setting", given, (each.name for each in fields(self)))
         changes = {name: value for name, value in given.items() if value is not None}
         if "backend" in changes:

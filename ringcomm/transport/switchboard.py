@@ -141,6 +141,8 @@ class Switchboard:
         try:
             if self.shares_memory(rank) and await self._dial_locally(rank, contact):
                 return
+            if self.contact.local and contact.host != self.contact.host:
+                log.info("using TCP, as rank %d is on another host or in another container", rank)
             address = Address(contact.ip or self._server_ip, contact.port or 0)
             where = str(address)
             for stream in range(self._config.streams):

@@ -31,9 +31,11 @@ def outboxes(pid="self"):
     return [path for path in paths if "memfd:ringcomm" in os.path.realpath(path)]
 
 
-async def test_auto_uses_it_within_a_host_and_tcp_between(monkeypatch):
+async def test_auto_uses_it_within_a_host_and_tcp_between(monkeypatch, caplog):
     fake_hosts(monkeypatch, "aab")
-    assert await on_ranks(3, transports) == [["shm", "tcp"], ["shm", "tcp"], ["tcp", "tcp"]]
+    with caplog.at_level(logging.INFO):
+        assert await on_ranks(3, transports) == [["shm", "tcp"], ["shm", "tcp"], ["tcp", "tcp"]]
+    assert "on another host or in another container" in caplog.text
     with pytest.raises(ConfigurationError, match="different hosts"):
         await on_ranks(3, transports, backend="cpu")
 
