@@ -43,7 +43,7 @@ def new_event_loop() -> asyncio.AbstractEventLoop:
     return uvloop.new_event_loop()
 
 
-def new_epoll() -> Any:
+def new_epoll() -> "select.epoll":
     """Where `HAS_EPOLL`. Its events have the numbers `READABLE` and `WRITABLE`."""
     return select.epoll()
 
