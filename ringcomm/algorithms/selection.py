@@ -83,7 +83,7 @@ def _on_one_host(collective: str, size: int) -> Ladder:
     """Bytes are cheap and messages dear, so the algorithms with few rounds last long."""
     match collective:
         case "all_reduce" if size <= 2:
-            return (2 * MIB, "recursive_doubling"), (_REST, "ring")
+            return (MIB, "recursive_doubling"), (_REST, "ring")
         case "all_reduce":
             return (256 * KIB, "recursive_doubling"), (4 * MIB, "halving_doubling"), (_REST, "ring")
         case "broadcast" | "reduce":
