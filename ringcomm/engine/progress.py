@@ -73,7 +73,7 @@ class Progress:
 
     def begin_sprint(self, now: float) -> bool:
         """As `may_sprint`. A sprint reads only its own links, so the others get a turn at times."""
-        if not self._sprints or self.loop_waiters or self._pins:
+        if not self.may_sprint():
             return False
         if now > self._turn_due:
             self._turn_due = now + _STAND_BY / 2

@@ -12,8 +12,9 @@ No flag lives in shared memory. Every hand-over passes through the socket, which
 every processor, lets a waiting rank sleep, and ends when the peer dies.
 
 A peer may sit on slots for ever, so once the outbox runs short the sender marks its frames urgent,
-and those make the peer give back all it has. It waits only for an urgent frame of the same link.
-With no such frame and no room, the payload goes through the socket: no peer holds up another.
+and those make the peer give back all it has. It waits only for an urgent frame of the same link,
+and then leaves half the outbox to the other links. With no such frame and no room, the payload goes
+through the socket: no peer holds up another.
 """
 
 import mmap
