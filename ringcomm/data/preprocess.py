@@ -48,7 +48,10 @@ class Job:
 
     @property
     def weight(self) -> int:
-        return sum(source.weight for output in self.outputs for source in output.sources)
+        return sum(self.weights())
+
+    def weights(self) -> list[int]:
+        return [source.weight for output in self.outputs for source in output.sources]
 
     def prefixes(self) -> list[str]:
         """Of every dataset: for each output, one for each key."""
@@ -127,7 +130,9 @@ def preprocess(
     group: ProcessGroup, job: Job, progress: Callable[[int, Sequence[Total]], None]
 ) -> list[Total]:
     """Collective. `progress` is given each round's share of `job.weight`, and the totals so far."""
-    mark = group.broadcast_object(job.mark)
+    weights = _together(group, job.weights)
+    mark, expected = group.broadcast_object((job.mark, weights))
+    _together(group, _check_same_input, group.rank, weights, expected)
     claims = _Claims(group, f"preprocess/{mark}")
     try:
         encoder = _together(group, Encoder, job.recipe)
@@ -148,6 +153,16 @@ def preprocess(
         job.discard(mark)
         raise
     return totals
+
+
+def _check_same_input(rank: int, weights: list[int], expected: list[int]) -> None:
+    """Ranks that cut different corpora into blocks would lose some and repeat others."""
+    if weights != expected:
+        mine, first = (f"{len(each)} of total size {sum(each):,}" for each in (weights, expected))
+        raise DataError(
+            f"rank {rank} sees other inputs than rank 0 ({mine}, against {first}):"
+            " all ranks must read the same files, in the same order"
+        )
 
 
 def _each(drafts: list[Draft], *steps: Callable[[Draft], None]) -> None:

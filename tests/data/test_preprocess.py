@@ -2,6 +2,7 @@ import gzip
 import json
 import os
 import random
+import signal
 import subprocess
 import sys
 import time
@@ -13,7 +14,7 @@ from click.testing import CliRunner
 
 import ringcomm
 from ringcomm.cli import main
-from ringcomm.data import IndexedDataset, sources
+from ringcomm.data import DataError, IndexedDataset, sources, tokenize_corpus
 
 EOD = 1
 
@@ -224,6 +225,58 @@ def test_a_slow_rank_takes_fewer_blocks_and_the_output_is_the_same():
     assert sorted(quick + slow + also_quick) == list(range(400))
     assert len(slow) < 400 / 3
     assert read("out_text") == [[[2 + n % 90]] for n in range(400)]
+
+
+def test_subgroups_run_side_by_side_and_again_after_a_failure():
+    def body(world):
+        from ringcomm.data import sources
+
+        sources.BLOCK_BYTES, half = 20, world.rank % 2
+        group, keys = world.split(half), ["text", "title"]
+        with pytest.raises(DataError, match=r"bad\.jsonl:24: "):
+            tokenize_corpus(group, ["bad.jsonl"], f"out/{half}", "tok")
+        for count in (1, 2):
+            inputs = [f"{half}.jsonl", "last.jsonl.gz"][:count]
+            tokenize_corpus(group, inputs, f"out/{half}-{count}", "tok", json_keys=keys)
+
+    numbers = [range(2, 50), range(50, 99)]  # two whole rounds, and one block more
+    for half in (0, 1):
+        save(f"{half}.jsonl", lines(*(f"w{n}" for n in numbers[half]), title="w3 w4"))
+    save("last.jsonl.gz", lines(*["w99"] * 30, title="w3 w4"))
+    save("bad.jsonl", lines(*["w2"] * 23, meta="x" * 20) + (b"x" * 30 + b"\n") * 9)
+    ringcomm.spawn(body, 4)
+    assert len(contents("out")) == 16
+    for half in (0, 1):
+        for count, tokens in [(1, numbers[half]), (2, [*numbers[half], *[99] * 30])]:
+            assert read(f"out/{half}-{count}_text") == [[[n]] for n in tokens]
+            assert read(f"out/{half}-{count}_title") == [[[3, 4]]] * len(tokens)
+
+
+def test_ranks_that_see_different_inputs_are_refused():
+    def body(group):
+        with pytest.raises(DataError, match=r"rank 1 sees other inputs .*\(1 .* 15, .* 2 .* 30"):
+            tokenize_corpus(group, [f"host{group.rank}"], "out/a", "tok")
+
+    for name in ("host0/a.jsonl", "host0/b.jsonl", "host1/b.jsonl"):
+        save(name, lines("w2"))
+    ringcomm.spawn(body, 2)
+    assert contents("out") == {}
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_a_killed_worker_is_named_and_leaves_no_files(victim):
+    def body(group):
+        from ringcomm.data import encoder, sources
+
+        sources.BLOCK_BYTES = 20
+        if group.rank == victim:
+            encoder.Encoder.encode = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+        tokenize_corpus(group, ["a.jsonl"], "out/a", "tok")
+
+    save("a.jsonl", lines(*["w2"] * 2000, meta="x" * 20))
+    with pytest.raises(ringcomm.DistributedError, match=f"[Rr]ank {victim}"):
+        ringcomm.spawn(body, 2)
+    assert os.listdir("out") == []
 
 
 def test_a_bad_line_in_any_worker_fails_the_run_with_the_first_one():
