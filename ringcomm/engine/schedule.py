@@ -157,7 +157,8 @@ def build(
         builder.ordinals = ordinals
     stages = [stage for stage in map(builder.stage, builder.rounds) if any(stage)]
     longest = max(builder.longest, max((piece.size for piece in averaged), default=0))
-    readable = limits.FRAME if context.fabric.medium is Medium.MEMORY else _STAGED
+    shared = context.fabric.medium is Medium.MEMORY
+    readable = limits.FRAME if shared else _STAGED
     lone = any((m.size - 1) % segment == 0 for stage in stages for m in stage.receives)
     affordable = _SCRATCH_BYTES // max(1, builder.scratch * dtype.itemsize)
     quietly: Callable[..., object] = context.engine.quietly
@@ -175,8 +176,8 @@ def build(
         averaged=averaged,
         reduction=reduction,
         brief=longest <= min(segment, readable // dtype.itemsize) and not averaged,
-        lockstep=swaps and longest > segment and context.fabric.medium is Medium.MEMORY,
-        paced=context.size > 2 and context.fabric.one_host and not eager,
+        lockstep=swaps and longest > segment and shared,
+        paced=shared and context.size > 2 and not eager,
     )
 
 

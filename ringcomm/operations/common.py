@@ -77,5 +77,6 @@ def lay_out(
         reduction=reduction,
         redundant=algorithm.redundant,
         averaged=averaged,
+        eager=collective == "all_reduce",  # waiting for the results paces it already
     )
     return schedule.add_witness(context, built, collective, root)

@@ -20,7 +20,6 @@ from tests.failures.processes import (
     assert_blames,
     die,
     done,
-    every_mode,
     failure,
     hear,
     opposite_modes,
@@ -35,15 +34,19 @@ def lane_of(frame):
     return frame.step >> 18 & (1 << 26) - 1
 
 
-async def collectives(group, xs):
-    """Ragged sizes, a custom op and fused buckets each build their schedules in their own way."""
-    rank, size, total = group.rank, group.world_size, xs.sum(0)
-    x = xs[rank]
+async def all_reduces(group, xs):
+    x, total = xs[group.rank], xs.sum(0)
     for algorithm in "ring", "tree", "recursive_doubling":
         assert np.array_equal(await done(group.all_reduce(x.copy(), algorithm=algorithm)), total)
-    assert np.array_equal(await done(group.all_reduce(x.copy(), lambda a, b: b)), xs[-1])
     fused = await done(group.all_reduce([x.copy(), x[:9].copy(), x.astype(np.int64)]))
     assert all(map(np.array_equal, fused, [total, total[:9], total]))
+
+
+async def collectives(group, xs):
+    """Ragged sizes and a custom op each build their schedules in their own way."""
+    rank, size, total = group.rank, group.world_size, xs.sum(0)
+    x = xs[rank]
+    assert np.array_equal(await done(group.all_reduce(x.copy(), lambda a, b: b)), xs[-1])
     assert np.array_equal(await done(group.broadcast(x.copy(), 1)), xs[1])
     assert np.array_equal(await done(group.all_gather(x, algorithm="star")), xs)
     assert np.array_equal(await done(group.reduce_scatter(x)), np.array_split(total, size)[rank])
@@ -56,7 +59,7 @@ async def collectives(group, xs):
     assert all(map(np.array_equal, swapped, expected))
 
 
-@every_mode
+@pytest.mark.parametrize("mode", [mode for mode in MODES if mode.backend == "cpu"], ids=str)
 @pytest.mark.parametrize("size", [3, 4])
 def test_nothing_comes_early_after_the_first_lane(mode, size):
     async def body(group, line):
@@ -73,10 +76,14 @@ def test_nothing_comes_early_after_the_first_lane(mode, size):
         for seed in range(2):
             time.sleep(0.05 * (group.rank == seed))
             await collectives(group, inputs(seed, size, 25 * FLOATS + seed))
-        assert frames[kinds.INVITED, True] > 100
+        assert frames[kinds.INVITED, True] > 50
         assert not frames[kinds.DATA, True] + frames[kinds.OFFER, True]
+        paced = set(early), frames[kinds.INVITED, True]
+        await done(group.barrier())
+        await all_reduces(group, inputs(2, size, 25 * FLOATS))
+        assert frames[kinds.INVITED, True] == paced[1]
         show_books(group, line)
-        return early
+        return paced[0]
 
     with Job(mode) as job:
         ranks = []
@@ -94,7 +101,7 @@ def test_a_peer_that_is_killed_while_others_wait_to_be_invited_is_named(mode):
         await done(group.barrier())
         if group.rank == 1:
             midway(die)
-        return await failure(group.all_reduce, np.ones(200 * FLOATS, np.float32))
+        return await failure(group.reduce_scatter, np.ones(200 * FLOATS, np.float32))
 
     with Job(mode, segment_size=SEGMENT) as job:
         first, victim, last = job.ranks(3, body)
@@ -108,7 +115,7 @@ def test_a_failed_group_leaves_no_invitation_and_loses_no_credit(mode, cause):
     async def body(group, line):
         doomed, odd = await group.new_group([0, 1, 2]), group.rank == 1
         x = np.ones(2000 * FLOATS + (odd and cause == "mismatch"), np.float32)
-        task = asyncio.create_task(failure(doomed.all_reduce, x, algorithm="ring"))
+        task = asyncio.create_task(failure(doomed.reduce_scatter, x, algorithm="ring"))
 
         def cancel():
             if not task.done():
