@@ -109,7 +109,7 @@ class Client:
 
     async def _beat(self) -> None:
         while not self.lost:
-            passed = await wire.tick(min(0.5, self._patience / 5))
+            passed = await wire.tick(min(1.5, self._patience / 5))
             self._silence += passed  # read only now: a message may have reset it meanwhile
             self.send("beat")
             if self._silence > self._patience:
