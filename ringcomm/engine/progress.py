@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 SLICE = 0.002
 """The longest that the engine keeps an event loop from its other tasks, give or take a turn."""
+_HOPS = 2
+"""Turns that the loop gets after a whole slice: a timer or a socket takes two to run its task."""
 _SPIN = 0.0003
 _STAND_BY = 0.02
 
@@ -44,6 +46,7 @@ class Progress:
         self._kick = threading.Event()
         self._thread: threading.Thread | None = None
         self._loop: asyncio.AbstractEventLoop | None = None
+        self._turns_owed = 0
         self.loop_waiters = 0
         self.woken = Goal()
         """Reached when a task on the loop has been woken, which should then run without delay."""
@@ -152,11 +155,15 @@ class Progress:
             return True
 
     def _on_ready(self) -> None:
-        if self.loop_waiters and not self._engine.closed:
-            self.woken.done = False
-            self.hurry(self.woken, monotonic() + SLICE)
-        else:
+        if not self.loop_waiters or self._engine.closed:
             self.unwatch()
+        elif self._turns_owed:
+            self._turns_owed -= 1
+        else:
+            self.woken.done, until = False, monotonic() + SLICE
+            self.hurry(self.woken, until)
+            if monotonic() >= until:
+                self._turns_owed = _HOPS
 
     def unwatch(self) -> None:
         """Let the running loop go, if it is the one that drives."""
