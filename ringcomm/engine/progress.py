@@ -68,6 +68,7 @@ class Progress:
             else:
                 system.yield_cpu()
             if now >= until:
+                self._turns_owed = _HOPS
                 return False
 
     def may_sprint(self, waiters: int = 0) -> bool:
@@ -160,10 +161,8 @@ class Progress:
         elif self._turns_owed:
             self._turns_owed -= 1
         else:
-            self.woken.done, until = False, monotonic() + SLICE
-            self.hurry(self.woken, until)
-            if monotonic() >= until:
-                self._turns_owed = _HOPS
+            self.woken.done = False
+            self.hurry(self.woken, monotonic() + SLICE)
 
     def unwatch(self) -> None:
         """Let the running loop go, if it is the one that drives."""
