@@ -32,6 +32,11 @@ def is_tensor(x: object) -> bool:
     return torch is not None and isinstance(x, torch.Tensor)
 
 
+def is_expanded(tensor: Any) -> bool:
+    """Whether several of a tensor's elements lie in one place, so that it cannot be written to."""
+    return any(n > 1 and not step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+
+
 def view(x: Any, *, writable: bool = False) -> Array:
     """`x` as a numpy array over the same memory."""
     array: Array = x if type(x) is np.ndarray else _adapt(x, writable)

@@ -178,13 +178,14 @@ class Call:
     def start(self, transfer: Transfer, rest: Rest | None = None) -> Transfer:
         """Needs the lock."""
         self.goals.append(transfer)
-        if rest and rest.queued and self.context.halted:
-            rest.queued[1].unpin()
-        if self.context.fault:
-            transfer.stop(self.context.fault)
-        elif rest and not self.context.halted:
+        if self.context.halted:
+            if rest and rest.queued:
+                rest.queued[1].unpin()
+            if self.context.fault:
+                transfer.stop(self.context.fault)
+        elif rest:
             transfer.take_over(rest)
-        elif not self.context.halted:
+        else:
             transfer.fill()
         return transfer
 

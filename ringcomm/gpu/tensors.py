@@ -60,8 +60,7 @@ def blank(tensor: Tensor) -> Array:
     torch refuses to write to an expanded tensor, so the array for one is read-only.
     """
     array = layout_of(tensor).allocate()
-    axes = zip(tensor.shape, tensor.stride(), strict=True)
-    array.flags.writeable = not (array.size and any(n > 1 and not step for n, step in axes))
+    array.flags.writeable = not (array.size and arrays.is_expanded(tensor))
     return array
 
 

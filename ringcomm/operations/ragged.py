@@ -153,10 +153,8 @@ def _heading(dtype: arrays.Dtype, shape: arrays.Shape, room: int) -> _Heading:
 
 def _write_label(label: memoryview, piece: Array) -> Array:
     """Returns what did not fit."""
-    (text, spilled, inline), data = (
-        _heading(piece.dtype, piece.shape, len(label)),
-        arrays.raw(piece),
-    )
+    text, spilled, inline = _heading(piece.dtype, piece.shape, len(label))
+    data = arrays.raw(piece)
     label[: len(text)] = text
     if inline:
         label[len(text) : len(text) + len(data)] = data.data

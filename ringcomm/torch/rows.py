@@ -52,7 +52,7 @@ class Outputs:
         if is_direct(tensor) and dtype in (None, tensor.dtype):
             return row(tensor)
         tensor = private.unwrapped(tensor).data  # a write through this is not autograd's concern
-        if any(n > 1 and not step for n, step in zip(tensor.shape, tensor.stride(), strict=True)):
+        if arrays.is_expanded(tensor):
             raise ValueError("this call writes to the tensor, but it is expanded: clone it first")
         copy = tensor.new_empty(tensor.shape, dtype=dtype).copy_(tensor)
         self._copies.append((tensor, copy))
