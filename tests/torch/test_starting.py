@@ -61,11 +61,11 @@ os.write(1, f"attempt {attempt}: {x.item()}\\n".encode())
 def test_spawned_ranks_exit_cleanly_with_work_in_flight(tmp_path):
     script = tmp_path / "script.py"
     script.write_text("""
-import sys, time, torch, torch.distributed as dist
+import os, sys, time, torch, torch.distributed as dist
 
 def slowly(future):
     time.sleep(0.2)
-    print(future.value()[0].sum().item(), end=" ", flush=True)
+    os.write(1, b"%d " % future.value()[0].sum().item())  # one write, as the ranks share a pipe
 
 def main(rank, store):
     dist.init_process_group("ringcomm", store, rank=rank, world_size=2)
@@ -75,7 +75,7 @@ if __name__ == "__main__":
     torch.multiprocessing.spawn(main, (sys.argv[1],), 2)
 """)
     done = python(script, f"file://{tmp_path}/store")
-    assert (done.stdout, done.stderr) == ("2097152.0 " * 2, "")
+    assert (done.stdout, done.stderr) == ("2097152 " * 2, "")
 
 
 @pytest.mark.parametrize("method", ["env", "tcp"])
