@@ -173,6 +173,9 @@ class Link:
             if count:
                 self._parse(self._staged + count)
         else:
+            # Its receive may have been posted since it began to arrive.
+            if not self._placed and (place := self._sink.place(frame, len(frame.payload))):
+                self._aim(frame, place, len(place), frame.payload[: self._arrived])
             count = self.stream.recv_into(frame.payload[self._arrived :])
             self._arrived += count
             if self._arrived == len(frame.payload):

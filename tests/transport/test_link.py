@@ -99,11 +99,22 @@ def test_a_frame_under_way_can_be_taken_out_of_the_sinks_memory():
     data, sink = encode(FRAMES[-2:]), Sink(places=True)
     drain(link := opened(Pipe(10**6, data[:2000]), sink))
     link.unplace()
+    sink.places = False
     sink.rooms[0][:] = bytes(5000)
     link.stream.data += data[2000:]
     drain(link)
     assert sink.frames == FRAMES[-2:]
     assert not any(sink.rooms[0])
+
+
+def test_a_frame_under_way_moves_to_the_sinks_memory_once_there_is_some():
+    data, sink = encode(FRAMES[-2:]), Sink()
+    drain(link := opened(Pipe(500, data[:2000]), sink))
+    sink.places = True
+    link.stream.data += data[2000:]
+    drain(link)
+    assert sink.frames == FRAMES[-2:]
+    assert sink.rooms == [FRAMES[-2][-1]]
 
 
 @pytest.mark.parametrize("cut", [10, 2000])
