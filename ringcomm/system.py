@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import ctypes
+import errno
 import os
 import select
 import signal
@@ -11,8 +13,8 @@ import subprocess
 import sys
 import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
@@ -142,9 +144,64 @@ def receive_descriptors(sock: socket.socket) -> list[int]:
 
 def same_user(sock: socket.socket) -> bool:
     """Whether the process at the other end of a local socket runs as this one's user."""
-    credentials = struct.Struct("iII")
-    raw = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, credentials.size)
-    return bool(credentials.unpack(raw)[1] == os.geteuid())
+    return _credentials(sock)[1] == os.geteuid()
+
+
+def process_at(sock: socket.socket) -> int:
+    """The process at the other end of a local socket; 0 if it is in another pid namespace."""
+    return _credentials(sock)[0]
+
+
+def _credentials(sock: socket.socket) -> tuple[int, ...]:
+    layout = struct.Struct("iII")
+    return layout.unpack(sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, layout.size))
+
+
+# Reading another process's memory
+
+_IOVEC = struct.Struct("PN")
+
+
+def read_process(pid: int, parts: Sequence[tuple[int, int, int]]) -> bool:
+    """On Linux, copy each `(address here, address there, length)` in order. False if one is gone.
+
+    Raises `PermissionError` if this process may not read that one.
+    """
+    here = b"".join([_IOVEC.pack(address, length) for address, _, length in parts])
+    there = b"".join([_IOVEC.pack(address, length) for _, address, length in parts])
+    copied = _process_vm_readv()(pid, here, len(parts), there, len(parts), 0)
+    if copied < 0 and (number := ctypes.get_errno()) in (errno.EPERM, errno.EACCES):
+        raise PermissionError(number, os.strerror(number))
+    return copied == sum([length for _, _, length in parts])
+
+
+@cache
+def _process_vm_readv() -> Callable[..., int]:
+    function = ctypes.CDLL(None, use_errno=True).process_vm_readv
+    vectors = ctypes.c_char_p, ctypes.c_ulong
+    function.argtypes = ctypes.c_int, *vectors, *vectors, ctypes.c_ulong
+    function.restype = ctypes.c_ssize_t
+    return function
+
+
+_YAMA = Path("/proc/sys/kernel/yama/ptrace_scope")
+
+
+def readers() -> str | None:
+    """Equal for the processes of one host that can expect to read each other's memory.
+
+    `None` if this one cannot: Yama lets it read only its descendants, or a filter bars the call.
+    """
+    word = ctypes.c_uint64()
+    try:
+        if _YAMA.exists() and _YAMA.read_text().strip() != "0":
+            return None
+        if not read_process(os.getpid(), [(ctypes.addressof(word), ctypes.addressof(word), 8)]):
+            return None
+        spaces = (os.stat(f"/proc/self/ns/{kind}").st_ino for kind in ("pid", "user"))
+        return "/".join(map(str, (*spaces, os.getgid())))
+    except OSError:
+        return None
 
 
 # Processes
@@ -203,8 +260,6 @@ def signal_group(leader: int, number: int) -> None:
 def adopt_orphans() -> None:
     """On Linux, become the parent of every descendant that loses its own."""
     if sys.platform == "linux":
-        import ctypes
-
         set_child_subreaper = 36
         ctypes.CDLL(None).prctl(set_child_subreaper, *map(ctypes.c_ulong, (1, 0, 0, 0)))
 

@@ -53,11 +53,12 @@ def test_update_skips_none_and_suggests_the_nearest_name():
 
 def test_variables_supply_defaults_only(monkeypatch):
     variables = {"BACKEND": "cpu", "TIMEOUT": "9", "DETERMINISTIC": "yes", "TCP_STREAMS": "2"}
-    for name, text in (variables | {"EARLY_LIMIT": "0", "SEGMENT_SIZE": "4096"}).items():
+    variables |= {"EARLY_LIMIT": "0", "SEGMENT_SIZE": "4096", "SINGLE_COPY": "0"}
+    for name, text in variables.items():
         monkeypatch.setenv(f"RINGCOMM_{name}", text)
     config = BackendConfig()
     assert (config.backend, config.timeout, config.deterministic) == (Backend.CPU, 9, True)
-    assert (config.early_limit, config.segment_size) == (0, 4096)
+    assert (config.early_limit, config.segment_size, config.single_copy) == (0, 4096, False)
     assert TcpConfig.from_backend_config(config).streams == 2
     config = BackendConfig.tcp(timeout=1, deterministic=False)
     assert (config.backend, config.timeout, config.deterministic) == (Backend.TCP, 1, False)
@@ -74,6 +75,7 @@ def test_variables_supply_defaults_only(monkeypatch):
         ("tcp_port", 65536),
         ("token", ""),
         ("deterministic", "no"),
+        ("single_copy", "no"),
         ("early_limit", -1),
         ("segment_size", 0),
         ("segment_size", 1 << 30),

@@ -16,6 +16,8 @@ class Place(NamedTuple):
     host: str
     cores: int
     shared_memory: bool
+    readers: str | None = None
+    """Equal for the ranks of a host that can read each other's arrays."""
 
 
 class Medium(Enum):
@@ -32,6 +34,8 @@ class Fabric(NamedTuple):
     medium: Medium
     crowded: bool
     """Some host has more ranks than cores, so the total work counts, not the longest path."""
+    single_copy: bool = False
+    """Every rank can read the others' arrays."""
 
     @classmethod
     def of(cls, places: Sequence[Place]) -> "Fabric":
@@ -43,7 +47,9 @@ class Fabric(NamedTuple):
             medium = Medium.MEMORY if all(p.shared_memory for p in places) else Medium.LOOPBACK
         # A rank that is bound to cores of its own sees only those.
         crowded = any(1 < place.cores < ranks[place.host] for place in places)
-        return cls(tuple(numbers[place.host] for place in places), medium, crowded)
+        readers = {place.readers for place in places}
+        single_copy = medium is Medium.MEMORY and len(readers) == 1 and None not in readers
+        return cls(tuple(numbers[place.host] for place in places), medium, crowded, single_copy)
 
     @property
     def one_host(self) -> bool:
@@ -54,6 +60,16 @@ class Fabric(NamedTuple):
         if not self.one_host:
             return 128 * KIB
         return 2 * MIB if self.medium is Medium.LOOPBACK and self.crowded else MIB
+
+    @property
+    def ticket_from(self) -> int:
+        """The least bytes for which one copy wins. Two ranks make their two side by side."""
+        return MIB if len(self.hosts) > 2 else 3 * MIB // 2
+
+    @property
+    def ticketed_segment_size(self) -> int:
+        """No slot or cache bounds it, but one from each peer must not hold up a loop for long."""
+        return max(1, min(4, 16 // len(self.hosts))) * MIB
 
     @property
     def window(self) -> int:

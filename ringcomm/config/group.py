@@ -32,6 +32,7 @@ _VARIABLES: Parsers = {
     "deterministic": parse_flag,
     "early_limit": int,
     "segment_size": int,
+    "single_copy": parse_flag,
 }
 _TCP_PARAMETERS = {f"tcp_{name}": parse for name, parse in SETTINGS.items()}
 
@@ -75,6 +76,8 @@ class BackendConfig:
     """Bytes that this rank may send to each peer ahead of the peer's receives."""
     segment_size: int | None = None
     """Bytes in each pipelined piece of an array; by default, what suits the transport."""
+    single_copy: bool = True
+    """Lets ranks on one host read large arrays out of each other's memory, if the system does."""
     parameters: dict[str, str] = field(default_factory=dict)
     """Settings of one backend: `tcp_*`, `nccl_*` and `rccl_*`."""
 
@@ -132,7 +135,7 @@ class BackendConfig:
         self.backend = Backend(self.backend)
         for name in ("timeout", "heartbeat_timeout"):
             check_seconds(name, getattr(self, name))
-        for name in ("deterministic", "insecure"):
+        for name in ("deterministic", "insecure", "single_copy"):
             check_flag(name, getattr(self, name))
         check_token(self.token)
         if self.tls is not None and not isinstance(self.tls, Tls):

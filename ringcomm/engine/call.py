@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, NamedTuple, Self
 import numpy as np
 
 from ringcomm.arrays import Array
-from ringcomm.engine import kinds
 from ringcomm.engine.faults import Fault, describe_exception
 from ringcomm.engine.goal import Goal
 from ringcomm.engine.ledger import Tally
@@ -230,15 +229,11 @@ class Call:
             frame.unpin()
             self.early = self.early or {}
             self.early[key] = frame
-        elif frame.kind == kinds.OFFER:
-            peer.invite(frame.context, frame.call, frame.step)
-        else:
-            lane, move, size = self.posted.pop(key)
-            if not placed:
-                lane.absorb(move, size, frame.payload)
-            self.tally.received[peer.rank] += len(frame.payload)
+            return
+        lane, move, size = self.posted[key]
+        if lane.take(move, size, frame, placed):
+            del self.posted[key]
             self.waited_for(peer)
-            peer.consumed(frame)
             lane.step_done()
 
     def waited_for(self, peer: "Peer") -> None:

@@ -35,7 +35,6 @@ class Context:
     rank: int
     size: int
     fabric: Fabric
-    segment_size: int
     window: int
 
     def __init__(self, engine: "Engine", id: int) -> None:
@@ -71,7 +70,6 @@ class Context:
         self.peers = [engine.peer(member) for member in members]
         self.rank, self.size = self._ranks[engine.rank], len(members)
         self.fabric = Fabric.of([engine.settings.places[member] for member in members])
-        self.segment_size = engine.settings.segment_size or self.fabric.segment_size
         self.window = self.fabric.window * engine.settings.streams
         for loss in engine.losses.values():
             self.lose(loss)

@@ -23,6 +23,7 @@ from ringcomm.errors import ProtocolError
 from ringcomm.transport.frames import Frame
 from ringcomm.transport.link import Link
 from ringcomm.transport.poller import Poller
+from ringcomm.transport.tickets import Issuer
 
 log = logging.getLogger("ringcomm")
 _DEFERRED_SECONDS = 0.0005
@@ -82,6 +83,7 @@ class Engine:
         self.leaving: Goal | None = None
         self.closed = False
         self.progress = Progress(self)
+        self.tickets = Issuer()
         self._news: list[tuple[Context | None, Fault]] = []
         self._deferred = _Deferred(poller)
         poller.add(self._deferred)

@@ -5,7 +5,7 @@ from typing import Final
 DATA: Final = 1
 """One message of a transfer, sent on credit."""
 OFFER: Final = 2
-"""Stands for a message that there was no credit for."""
+"""Stands for a message that there was no credit for, or that can be read where it lies."""
 INVITE: Final = 3
 """Asks for a message that was offered or is paced, once its receive is posted."""
 INVITED: Final = 4
@@ -24,3 +24,5 @@ PING: Final = 10
 """Asks for any frame in return."""
 GOODBYE: Final = 11
 """The last frame from a rank that leaves cleanly."""
+TAKEN: Final = 12
+"""An offered message has been read where it lay, so it need not be sent."""

@@ -3,6 +3,8 @@
 A sender spends *credit* on each message, and gets it back once the message has met its receive.
 So no more than the limit is ever held early. With no credit left it only *offers* a message, and
 sends it when invited: that one message waits for its receive, while all others still flow.
+
+An offer may come with a ticket, by which a neighbour reads the message where it lies.
 """
 
 from typing import TYPE_CHECKING
@@ -15,7 +17,7 @@ from ringcomm.engine import kinds
 from ringcomm.engine.faults import Fault
 from ringcomm.engine.mailbox import Letter
 from ringcomm.errors import ProtocolError
-from ringcomm.transport.frames import Frame
+from ringcomm.transport.frames import NOTHING, Frame
 from ringcomm.transport.link import Link
 
 if TYPE_CHECKING:
@@ -87,14 +89,22 @@ class Peer:
         """Send on credit, which also repays this peer; or else offer."""
         cost = len(frame.payload) + _OVERHEAD
         if cost > self._credit:
-            self._offered[frame.context, frame.call, frame.step] = frame, stripe
-            self.send(Frame(kinds.OFFER, frame.context, frame.call, frame.step, frame.fingerprint))
-            return False
+            return self._offer(frame, stripe, NOTHING)
         self._credit -= cost
         frame.credit, self._owed = self._owed, 0
         if links := self.links:
             return links[stripe % len(links)].send(frame)
         return self.send(frame)
+
+    def send_ticket(self, frame: Frame, stripe: int) -> bool:
+        """Offer to have the payload read where it lies."""
+        return self._offer(frame, stripe, self.engine.tickets.issue(frame.payload))
+
+    def _offer(self, frame: Frame, stripe: int, ticket: memoryview) -> bool:
+        key = frame.context, frame.call, frame.step
+        self._offered[key] = frame, stripe
+        self.send(Frame(kinds.OFFER, *key, frame.fingerprint, ticket))
+        return False
 
     def send_paced(self, frame: Frame, stripe: int) -> bool:
         """Send once invited. The receiver knows of this message without an offer."""
@@ -113,6 +123,15 @@ class Peer:
     def invite(self, context: int, call: int, step: int) -> None:
         owed, self._owed = self._owed, 0
         self.send(Frame(kinds.INVITE, context, call, step, credit=owed))
+
+    def accept(self, offer: Frame, target: memoryview | None) -> bool:
+        """Read an offered message into `target`, if it has a ticket that holds; else invite it."""
+        key, ticket = (offer.context, offer.call, offer.step), offer.payload
+        if ticket and target and self.links and self.links[0].redeem(ticket, target):
+            self.send(Frame(kinds.TAKEN, *key))
+            return True
+        self.invite(*key)
+        return False
 
     def consumed(self, frame: Frame) -> None:
         """A frame from this peer is no longer held."""
@@ -147,6 +166,9 @@ class Peer:
                 pass
             case kinds.INVITE:
                 self._invited(frame)
+            case kinds.TAKEN:
+                if taken := self._offered.pop((frame.context, frame.call, frame.step), None):
+                    taken[0].left()
             case kinds.REQUEST:
                 context = engine.context(frame.context)
                 if not context.halted and (handler := context.handlers.get(frame.step)):

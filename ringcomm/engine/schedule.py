@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 SCRATCH = -1
 """The slot of a lane's own scratch array, after those that the caller gives."""
+NEVER = limits.FRAME + 1
+"""A size that no message reaches."""
 _STAGED = 64 * limits.KIB
 _SCRATCH_BYTES = 16 * limits.MIB
 _ROOTED = {"broadcast": False, "scatter": False, "reduce": True, "gather": True}
@@ -104,6 +106,8 @@ class Schedule:
     """Its many lanes are fit for sprints too: two ranks swap them through shared memory."""
     paced: bool
     """After the first lane, a message waits to be invited, since one that came early is copied."""
+    ticket_from: int
+    """Messages of this many bytes or more are not sent, but read where they lie."""
 
     def after(self, stage: Stage) -> list[Stage]:
         return self.stages[self.stages.index(stage) + 1 :]
@@ -148,17 +152,19 @@ def build(
     Neighbouring chunks that fit one segment travel as one message. Empty ones are still sent, since
     they carry the call's fingerprint. In a `ragged` transfer, which follows another of its call and
     whose chunks lie apart, neither holds. A plan that is built in parts shares its `ordinals`.
-    An `eager` transfer is never paced: it goes as far as its credit, with or without a receiver.
+    An `eager` transfer goes as far as its credit, with or without a receiver: no pace, no tickets.
     """
     dtype = reduction.dtype if reduction else EMPTY.dtype
-    segment = max(1, context.segment_size // dtype.itemsize)
+    # Reducing straight out of the outbox is one copy already.
+    size, ticket_from = _sizes(context, tickets=not (reduction or eager))
+    segment, ticketed = max(1, size // dtype.itemsize), ticket_from != NEVER
     builder = _Builder(context, [list(steps) for steps in plan], places, segment, ragged)
     if ordinals is not None:
         builder.ordinals = ordinals
     stages = [stage for stage in map(builder.stage, builder.rounds) if any(stage)]
     longest = max(builder.longest, max((piece.size for piece in averaged), default=0))
     shared = context.fabric.medium is Medium.MEMORY
-    readable = limits.FRAME if shared else _STAGED
+    readable = ticket_from - 1 if shared else _STAGED
     lone = any((m.size - 1) % segment == 0 for stage in stages for m in stage.receives)
     affordable = _SCRATCH_BYTES // max(1, builder.scratch * dtype.itemsize)
     quietly: Callable[..., object] = context.engine.quietly
@@ -176,9 +182,19 @@ def build(
         averaged=averaged,
         reduction=reduction,
         brief=longest <= min(segment, readable // dtype.itemsize) and not averaged,
-        lockstep=swaps and longest > segment and shared,
-        paced=shared and context.size > 2 and not eager,
+        lockstep=swaps and longest > segment and shared and not ticketed,
+        paced=shared and context.size > 2 and not (eager or ticketed),
+        ticket_from=ticket_from,
     )
+
+
+def _sizes(context: "Context", tickets: bool) -> tuple[int, int]:
+    """The bytes of a segment, and those from which a message gets a ticket."""
+    fabric, chosen = context.fabric, context.engine.settings.segment_size
+    size = chosen or fabric.ticketed_segment_size
+    if tickets and fabric.single_copy and size >= fabric.ticket_from:
+        return size, fabric.ticket_from
+    return chosen or fabric.segment_size, NEVER
 
 
 def add_witness(context: "Context", schedule: Schedule, collective: str, root: int) -> Schedule:

@@ -14,7 +14,7 @@ from ringcomm.engine import kinds
 from ringcomm.engine.faults import Fault
 from ringcomm.engine.goal import Goal
 from ringcomm.engine.progress import SLICE
-from ringcomm.engine.schedule import Move, Schedule
+from ringcomm.engine.schedule import NEVER, Move, Schedule
 from ringcomm.engine.sprint import Rest, sprint
 from ringcomm.errors import ProtocolError
 from ringcomm.transport.frames import Frame
@@ -94,6 +94,8 @@ class Transfer(Goal):
             lane.views[: len(arrays)] = (array[lane.offset :] for array in arrays)
 
     def _let_go(self) -> None:
+        if self.schedule.ticket_from != NEVER:
+            self.call.engine.tickets.void()
         for lane in self.lanes:
             for _, frame in lane.queued:
                 if frame.sender:
@@ -156,7 +158,10 @@ class Lane:
                         payload,
                     )
                     call.tally.sent[move.peer.rank] += len(payload)
-                    send = move.peer.send_paced if self.paced else move.peer.send_data
+                    if len(payload) >= schedule.ticket_from and not move.snapshot:
+                        send = move.peer.send_ticket
+                    else:
+                        send = move.peer.send_paced if self.paced else move.peer.send_data
                     if not send(frame, self.index):
                         self._await_send(move, frame)
                         if transfer.done:  # that peer has left
@@ -185,12 +190,8 @@ class Lane:
         if self.transfer.done:
             return
         if call.early and (frame := call.early.pop((peer.rank, step), None)):
-            if frame.kind == kinds.DATA:
-                self.absorb(move, size, frame.payload)
-                call.tally.received[peer.rank] += len(frame.payload)
-                peer.consumed(frame)
+            if self.take(move, size, frame, False):
                 return
-            peer.invite(call.context.id, call.id, step)
         elif self.paced:
             peer.invite(call.context.id, call.id, step)
         call.posted[peer.rank, step] = self, move, size
@@ -203,12 +204,21 @@ class Lane:
     def target(self, move: Move, size: int) -> memoryview:
         return self.views[move.slot][move.start : move.start + size].data.cast("B")
 
-    def absorb(self, move: Move, size: int, payload: memoryview) -> None:
-        call, schedule = self.transfer.call, self.transfer.schedule
-        if len(payload) != size * schedule.dtype.itemsize:
+    def take(self, move: Move, size: int, frame: Frame, placed: bool) -> bool:
+        """Take a message, or the offer of one. False if the message is still to come."""
+        call, schedule, peer = self.transfer.call, self.transfer.schedule, move.peer
+        length = size * schedule.dtype.itemsize
+        if frame.kind == kinds.OFFER:
+            if not peer.accept(frame, None if move.mine else self.target(move, size)):
+                return False
+        elif len(frame.payload) != length:
             text = f"{call.spec.text} got a frame of the wrong length"
-            raise ProtocolError(text, ranks=[move.peer.rank])
-        schedule.absorb(move, self.views, size, payload)
+            raise ProtocolError(text, ranks=[peer.rank])
+        elif not placed:
+            schedule.absorb(move, self.views, size, frame.payload)
+        call.tally.received[peer.rank] += length
+        peer.consumed(frame)
+        return True
 
     def step_done(self) -> None:
         self.waiting -= 1

@@ -62,6 +62,7 @@ def card(contact: Contact, config: BackendConfig, hosts_server: bool) -> Message
         "hostname": socket.gethostname(),
         "pid": os.getpid(),
         "cores": system.cpu_count(),
+        "readers": system.readers() if contact.local and config.single_copy else None,
         "hosts_server": hosts_server,
         "backend": str(config.backend),
         "early_limit": config.early_limit,
@@ -76,7 +77,7 @@ def _settings(roster: Message, config: BackendConfig, streams: int) -> Settings:
     processes = [(contact.host, each["pid"]) for contact, each in zip(contacts, cards, strict=True)]
     return Settings(
         places=[
-            Place(contact.host, each["cores"], contact.local is not None)
+            Place(contact.host, each["cores"], contact.local is not None, each["readers"])
             for contact, each in zip(contacts, cards, strict=True)
         ],
         timeout=config.timeout,

@@ -229,6 +229,10 @@ class Link:
         if (frame := self._arriving) and self._placed:
             self._aim(frame, None, len(frame.payload), frame.payload[: self._arrived])
 
+    def redeem(self, ticket: memoryview, target: memoryview) -> bool:
+        """Fill `target` from the peer's own memory, as its `ticket` says, if that can be done."""
+        return False
+
     def settle(self) -> None:
         """The last payload has been used."""
 

@@ -17,16 +17,19 @@ and then leaves half the outbox to the other links. With no such frame and no ro
 through the socket: no peer holds up another.
 """
 
+import logging
 import mmap
 import os
 from collections import deque
 
 from ringcomm import limits, system
 from ringcomm.errors import ProtocolError
+from ringcomm.transport import tickets
 from ringcomm.transport.frames import HEADER, NOTHING, RELEASE, Frame
 from ringcomm.transport.link import Link
 from ringcomm.transport.streams import Stream
 
+log = logging.getLogger("ringcomm")
 _SLOT = 128 * limits.KIB
 _SLOTS = 64  # a set of slots is a 64-bit mask
 _SLOTS_PER_LINK = 24
@@ -73,8 +76,11 @@ class SharedLink(Link):
     transport = "shm"
     _largest_inline = _SMALL
 
-    def __init__(self, stream: Stream, buffer_size: int, mine: Outbox, theirs: mmap.mmap) -> None:
+    def __init__(
+        self, stream: Stream, buffer_size: int, mine: Outbox, theirs: mmap.mmap, pid: int
+    ) -> None:
         super().__init__(stream, buffer_size)
+        self._pid = pid  # 0 if the peer's memory cannot be read
         self._outbox = mine
         self._theirs = memoryview(theirs)
         self._waiting: deque[Frame] = deque()
@@ -132,6 +138,15 @@ class SharedLink(Link):
         self._borrowed |= slots
         self._recalled = bool(flags & _URGENT)
         return self._theirs[start : start + length]
+
+    def redeem(self, ticket: memoryview, target: memoryview) -> bool:
+        try:
+            return bool(self._pid) and tickets.redeem(self._pid, ticket, target)
+        except PermissionError as error:
+            text = "cannot read the memory of process %d (%s): single_copy=False would be faster"
+            log.warning(text, self._pid, error.strerror)
+            self._pid = 0
+            return False
 
     def settle(self) -> None:
         if self._waiting:

@@ -230,7 +230,8 @@ class Switchboard:
             theirs = mmap.mmap(fds[0], OUTBOX_SIZE)
         finally:
             os.close(fds[0])
-        return SharedLink(channel.sock, self._config.buffer_size, self._outbox, theirs)
+        pid = system.process_at(channel.sock)
+        return SharedLink(channel.sock, self._config.buffer_size, self._outbox, theirs, pid)
 
     async def stop(self) -> None:
         """Make and take no more calls."""

@@ -1,13 +1,16 @@
 """Every collective and algorithm against numpy, on random dtypes, ops, shapes and layouts."""
 
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 
 from ringcomm import spawn
 from ringcomm.algorithms.registry import ALGORITHMS
+from ringcomm.algorithms.selection import Fabric
 from ringcomm.testing import local_groups
+from ringcomm.transport import tickets
 from tests.operations.cases import (
     NUMERIC,
     OTHER,
@@ -24,6 +27,7 @@ from tests.operations.cases import (
     worlds,
 )
 from tests.ranks import config, each
+from tests.transport.probes import needs_single_copy
 
 
 async def all_reduce(group, c, x, blank, **options):
@@ -174,6 +178,17 @@ async def test_every_algorithm_agrees_with_numpy(size, hosts, settings, monkeypa
     seed = sum(request.node.name.encode()) * 10_000
     async with local_groups(size, config=config(**settings)) as groups:
         await check_all(groups, settings, seed, repeats=max(1, 10 // size))
+
+
+@needs_single_copy
+@pytest.mark.parametrize("size", [2, 3, 5])
+async def test_so_they_do_with_a_ticket_for_all_but_the_least_messages(size, monkeypatch):
+    monkeypatch.setattr(Fabric, "ticket_from", 16)
+    monkeypatch.setattr(tickets, "redeem", redeem := Mock(wraps=tickets.redeem))
+    settings = {"backend": "cpu", "segment_size": 256}
+    async with local_groups(size, config=config(**settings)) as groups:
+        await check_all(groups, settings, seed=size * 1000, repeats=3)
+    assert redeem.call_count > 100
 
 
 @pytest.mark.parametrize(("size", "backend"), [(2, "cpu"), (3, "tcp")])

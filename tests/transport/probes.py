@@ -4,13 +4,19 @@ import time
 from collections import Counter
 
 import numpy as np
+import pytest
 
+from ringcomm import system
 from ringcomm.engine import transfer
 from ringcomm.transport.shared import SharedLink
 from tests.failures.processes import PATIENCE, hear
 
 SEGMENT = 16 * 1024
 """Large enough to travel in slots, while a short tail goes over the socket."""
+
+needs_single_copy = pytest.mark.skipif(
+    not (system.HAS_MEMFD and system.readers()), reason="processes may not read each other here"
+)
 
 
 def watch(owner, name, before):
