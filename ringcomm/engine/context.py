@@ -234,6 +234,8 @@ class Context:
         if self.fault:
             return
         self.fault, self.halted = fault, True
+        for peer in self.peers or self.engine.peers.values():  # invitations may precede `open`
+            peer.withdraw_offers(self.id)
         for call in list(self.calls.values()):
             call.stop(fault)
         while self._early:
@@ -241,7 +243,5 @@ class Context:
         self.mailbox.clear()
         self.sending.clear()
         self.cache.clear()
-        for peer in self.peers or self.engine.peers.values():  # invitations may precede `open`
-            peer.withdraw_offers(self.id)
         while self.at_end:
             self.at_end.pop()()

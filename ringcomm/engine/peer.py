@@ -117,7 +117,9 @@ class Peer:
         return self.send(frame, stripe)
 
     def withdraw_offers(self, context: int) -> None:
-        self._offered = {key: each for key, each in self._offered.items() if key[0] != context}
+        for key in [key for key in self._offered if key[0] == context]:
+            frame, _ = self._offered.pop(key)
+            frame.payload = NOTHING  # or stopping its transfer would copy it
         self._invitations = {key for key in self._invitations if key[0] != context}
 
     def invite(self, context: int, call: int, step: int) -> None:

@@ -28,16 +28,20 @@ class Issuer:
     def __init__(self) -> None:
         self._stamp = np.array([secrets.randbits(63)], np.uint64).data
         self._where = _address(self._stamp)
+        self._issued = False
 
     def issue(self, payload: memoryview) -> memoryview:
         """`payload` must stay as it is until the ticket has been redeemed, or is void."""
+        self._issued = True
         ticket = _TICKET.pack(_address(payload), len(payload), self._where, self._stamp[0])
         return memoryview(ticket)
 
     def void(self) -> None:
         """No ticket that has been issued so far will be honoured."""
-        self._stamp[0] += 1
-        system.yield_cpu()  # a memory barrier: the new stamp shows before any later write does
+        if self._issued:
+            self._issued = False
+            self._stamp[0] += 1
+            system.yield_cpu()  # a memory barrier: the new stamp shows before any later write does
 
 
 def redeem(pid: int, ticket: memoryview, target: memoryview) -> bool:
@@ -51,5 +55,6 @@ def redeem(pid: int, ticket: memoryview, target: memoryview) -> bool:
     if length != len(target):
         raise ProtocolError("an offer's ticket is for a payload of the wrong length")
     stamp = np.empty(1, np.uint64).data
+    # The kernel unpins one part's pages before it reads the next, which keeps them in order on Arm.
     parts = (_address(target), address, length), (_address(stamp), where, stamp.nbytes)
     return system.read_process(pid, parts) and stamp[0] == expected

@@ -185,7 +185,7 @@ def test_credit_and_slots_are_all_back_after_traffic_both_ways(mode, size, segme
         show_books(group, line)
         return seen
 
-    with Job(mode, segment_size=segment, early_limit=8 << 20) as job:
+    with Job(mode, segment_size=segment, early_limit=8 << 20, single_copy=False) as job:
         assert_books_balance(job, ranks := job.ranks(size, body))
         seen = set().union(*hear(ranks))
         assert "credit in passing" in seen

@@ -13,8 +13,11 @@ import pytest
 from ringcomm import AbortedError, PeerLostError, ProtocolError, system
 from ringcomm.engine import kinds
 from ringcomm.engine.peer import Peer
+from ringcomm.testing import local_groups
+from ringcomm.transport.frames import Frame
 from ringcomm.transport.tickets import Issuer, redeem
 from tests.failures.processes import MODES, Job, assert_blames, die, done, failure, hear
+from tests.ranks import config, each
 from tests.transport.probes import (
     assert_books_balance,
     inputs,
@@ -165,6 +168,22 @@ def test_a_rank_that_is_killed_with_a_ticket_outstanding_is_named(mode, victim):
             sender.kill()
             reader.say()
         assert_blames([ranks[1 - victim].hear()], PeerLostError, [victim])
+
+
+async def test_failing_many_calls_copies_no_payload_and_voids_once(monkeypatch):
+    async with local_groups(2, config=config()) as groups:
+        await each(groups, lambda group: group.barrier())
+        x, copied = np.ones(ONE_SEGMENT, np.float32), []
+        calls = [asyncio.create_task(failure(groups[0].broadcast, x)) for _ in range(50)]
+        while len(groups[0]._context.peers[1]._offered) < len(calls):
+            await asyncio.sleep(0.001)
+        engine, unpin = groups[0]._context.engine, Frame.unpin
+        stamp = engine.tickets._stamp[0]
+        monkeypatch.setattr(Frame, "unpin", lambda f: (copied.append(len(f.payload)), unpin(f)))
+        calls[0].cancel()
+        assert_blames(await asyncio.gather(*calls[1:]), AbortedError, [0])
+        assert sum(copied) < x.nbytes
+        assert engine.tickets._stamp[0] == stamp + 1
 
 
 def test_a_ticket_holds_until_it_is_void():
