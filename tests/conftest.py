@@ -12,6 +12,8 @@ import psutil
 import pytest
 import pytest_asyncio
 
+from tests.ranks import PATIENT
+
 _LAUNCHERS = ("RINGCOMM_", "OMPI_", "PMI", "SLURM_", "TORCHELASTIC_", "MASTER_", "LOCAL_")
 _LOOPS = {"asyncio": asyncio.new_event_loop}
 
@@ -54,6 +56,13 @@ def _no_leaks(monkeypatch):
         gc.collect()  # an unclosed socket that this finds warns, and warnings are errors
         time.sleep(0.02)
     assert not leaked
+
+
+@pytest.fixture
+def patient(monkeypatch):
+    """For tests of exact blame in which no process is frozen. Forked ranks inherit it."""
+    for name, seconds in PATIENT.items():
+        monkeypatch.setattr(name, seconds)
 
 
 @pytest_asyncio.fixture

@@ -11,6 +11,16 @@ def config(**settings):
     return BackendConfig(**{"timeout": 30, **settings})
 
 
+PATIENT = {
+    "ringcomm.rendezvous.job._SURVEY_SECONDS": 10,
+    "ringcomm.session.monitor._SURVEY_SECONDS": 15,
+    "ringcomm.session.monitor._LATECOMERS": 3,
+    "ringcomm.session.generation._AWAIT_VERDICT": 10,
+    "ringcomm.launch.supervisor.MOMENT": 30,
+}
+"""Waits that end when everyone has answered, long enough for a machine that stalls."""
+
+
 async def each(groups, body, *, errors=False):
     """The results by rank; with `errors`, what each rank raised stands in for its result."""
     results = await asyncio.gather(*map(body, groups), return_exceptions=True)

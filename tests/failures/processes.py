@@ -24,7 +24,7 @@ from tests.ranks import config
 
 PATIENCE = 40
 """How long a test waits for anything. Longer than the groups' own timeout, so that they speak."""
-HEARTBEAT = 2
+HEARTBEAT = 4
 
 
 @dataclass(frozen=True)

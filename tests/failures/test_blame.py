@@ -124,6 +124,7 @@ def test_a_rank_is_frozen(mode, hosted, victim):
 
 
 @opposite_modes
+@pytest.mark.usefixtures("patient")
 def test_a_busy_rank_is_no_error_and_one_warning_names_it(mode):
     async def body(group, line):
         warnings = []
@@ -151,13 +152,14 @@ def test_a_busy_rank_is_no_error_and_one_warning_names_it(mode):
 
 
 @every_mode
+@pytest.mark.usefixtures("patient")
 def test_a_rank_never_makes_the_call(mode):
     async def body(group, line):
         await done(group.broadcast(np.ones(3)))
         await done(group.commit())
         if group.rank == 2:
             line.hear()
-        return await failure(group.all_reduce, np.ones(9), algorithm="ring", timeout=0.7)
+        return await failure(group.all_reduce, np.ones(9), algorithm="ring", timeout=2)
 
     with Job(mode) as job:
         ranks = job.ranks(5, body)
@@ -167,12 +169,13 @@ def test_a_rank_never_makes_the_call(mode):
     assert_blames(errors, CollectiveTimeoutError, [2], "rank 2 in all_reduce(", "last was commit()")
 
 
+@pytest.mark.usefixtures("patient")
 def test_a_rank_that_is_only_held_up_by_the_culprit_is_not_blamed():
     async def body(group, line):
         pair = await group.new_group([1, 2])
         await group.commit()
         if group.rank == 0:
-            return await failure(group.barrier, timeout=0.7)
+            return await failure(group.barrier, timeout=2)
         return await pair.barrier() if group.rank == 1 else line.hear()
 
     with Job() as job:
@@ -181,6 +184,7 @@ def test_a_rank_that_is_only_held_up_by_the_culprit_is_not_blamed():
 
 
 @every_mode
+@pytest.mark.usefixtures("patient")
 def test_ranks_that_wait_for_different_roots_get_a_table_of_calls(mode):
     async def body(group, line):
         try:
@@ -199,6 +203,7 @@ def test_ranks_that_wait_for_different_roots_get_a_table_of_calls(mode):
 
 
 @every_mode
+@pytest.mark.usefixtures("patient")
 def test_the_odd_call_is_blamed_and_a_rank_that_has_finished_learns_at_its_next(mode):
     async def body(group, line):
         if group.rank == 2:
@@ -262,6 +267,7 @@ def test_a_rank_leaves_by_an_exception(mode, hosted, victim):
 
 
 @every_mode
+@pytest.mark.usefixtures("patient")
 def test_a_rank_that_leaves_while_it_is_needed_is_named(mode):
     async def body(group, line):
         if group.rank != 2:

@@ -41,6 +41,7 @@ def test_only_the_side_with_the_server_goes_on(blocking, hosted):
         move_to(hosts[min(rank, 2)])
         place = {"rank": rank, "world_size": 4, "serve": hosted and rank == 0}
         group, steps = await done(connect(hosts[0].address, config=settings, **place)), []
+        await done(group.all_reduce(np.zeros(1000), algorithm="ring"))  # dials before the cut
         await done(group.commit())
         line.say()
         error = await failure(train, group, steps)

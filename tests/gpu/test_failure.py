@@ -50,6 +50,7 @@ async def test_bad_arguments_raise_before_anything_is_sent(cards):
     ("odd", "text"),
     [(lambda: gpu([1.0, 2.0]), "float32[2]"), (lambda: np.ones(1, np.float32), "on GPUs")],
 )
+@pytest.mark.usefixtures("patient")
 async def test_a_mismatch_names_its_rank_and_never_reaches_the_library(cards, odd, text):
     body = on_own_card(lambda group: group.all_reduce(odd() if group.rank == 2 else gpu([1.0])))
     async with local_groups(3, config=config()) as groups:
@@ -71,11 +72,12 @@ async def test_an_out_that_does_not_fit_its_piece(cards):
         assert (type(error), error.ranks) == (MismatchError, [1])
 
 
+@pytest.mark.usefixtures("patient")
 async def test_a_timeout_names_the_absent_rank_and_aborts(cards):
     async with local_groups(3, config=config()) as groups:
         await each(groups, on_own_card(lambda group: group.all_reduce(gpu([0]))))
-        body = on_own_card(lambda group: group.all_reduce(gpu([0]), timeout=0.2))
-        for error in await each(groups[:2], body, errors=True):
+        body = on_own_card(lambda g: g.all_reduce(gpu([0]), timeout=30 if g.rank else 0.2))
+        for error in await each(groups[1::-1], body, errors=True):  # rank 1 calls first
             assert (type(error), error.ranks) == (CollectiveTimeoutError, [2])
     assert endings(cards) == ["aborted"] * 3
 
@@ -150,13 +152,16 @@ async def test_a_message_keeps_its_place_while_its_gpu_is_busy(cards, dst):
         assert [each.item() for each in await receiving] == [1, 2]
 
 
-async def test_a_receive_cancelled_during_its_upload_loses_nothing(cards):
+async def test_a_receive_cancelled_during_its_upload_loses_nothing(cards, monkeypatch):
+    uploading, wait = threading.Event(), stand_in.Event.wait
+    monkeypatch.setattr(stand_in.Event, "wait", lambda *args: (uploading.set(), wait(*args)))
     async with local_groups(2, config=config()) as (sender, receiver):
         for n in (1, 2):
             await sender.send(np.array([n]), 1)
         kernel = cards.streams.current_stream().kernel()
         receiving = asyncio.create_task(receiver.recv(0, out=gpu([0])))
-        await asyncio.sleep(0.1)
+        while not uploading.is_set():
+            await asyncio.sleep(0.005)
         receiving.cancel()
         asyncio.get_running_loop().call_later(0.05, kernel.set)
         with pytest.raises(asyncio.CancelledError):
@@ -173,6 +178,7 @@ async def test_close_flushes_a_message_that_is_still_on_the_gpu(cards):
         assert results[2].tolist() == [7]
 
 
+@pytest.mark.usefixtures("patient")
 def test_a_rank_killed_inside_the_library_is_named_and_the_survivors_go_on(tmp_path):
     """In processes, and through the blocking group."""
 

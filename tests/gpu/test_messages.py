@@ -340,6 +340,7 @@ async def test_an_error_of_the_library_names_its_rank(cards):
     assert [library.ended for library in cards.libraries] == ["aborted"] * 2
 
 
+@pytest.mark.usefixtures("patient")
 def test_a_sender_killed_inside_the_library_is_named(tmp_path):
     def main(group):
         cards = stand_in.install()

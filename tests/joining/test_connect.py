@@ -126,7 +126,7 @@ async def test_a_port_in_use_is_named():
 async def test_a_join_that_times_out_lists_the_missing_ranks(embedded, port):
     async with RendezvousServer(port=0 if embedded else port):
         members = [
-            member(f"127.0.0.1:{port}", 5, r, 1, {"timeout": 0.5}, serve=embedded and not r)
+            member(f"127.0.0.1:{port}", 5, r, 1, {"timeout": 3}, serve=embedded and not r)
             for r in (0, 2, 3)
         ]
         for error in await asyncio.gather(*members, return_exceptions=True):

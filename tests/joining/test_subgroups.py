@@ -29,6 +29,7 @@ async def test_closed_subgroups_are_freed():
 
 
 @pytest.mark.parametrize("backend", ["tcp", "auto"])
+@pytest.mark.usefixtures("patient")
 async def test_what_comes_for_a_freed_subgroup_is_dropped_and_costs_no_credit(backend):
     async def body(group):
         first = await group.new_group([0, 1])

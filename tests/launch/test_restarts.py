@@ -13,7 +13,8 @@ SURVIVE = """
             group.barrier()
         except ringcomm.PeerLostError:
             group = group.regroup(min_size=size)
-    print(group.previous_ranks, group.all_gather_object(os.environ["RINGCOMM_LATE"]))
+    late = group.all_gather_object(os.environ["RINGCOMM_LATE"])
+    sys.stdout.write(f"{group.previous_ranks} {late}\\n")
     group.close()
     time.sleep(0.6 if os.environ["RINGCOMM_LATE"] == "1" else 0)
 """
@@ -21,7 +22,7 @@ SURVIVE = """
 
 def survive(tmp_path, options, *arguments):
     script = write_script(tmp_path, SURVIVE)
-    heartbeat = ["--env", "RINGCOMM_HEARTBEAT_TIMEOUT=2"] if "SIGSTOP" in arguments else []
+    heartbeat = ["--env", "RINGCOMM_HEARTBEAT_TIMEOUT=4"] if "SIGSTOP" in arguments else []
     return run("-n", 3, "--no-prefix", *heartbeat, *options.split(), script, *arguments)
 
 

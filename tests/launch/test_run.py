@@ -22,9 +22,11 @@ from tests.launch.processes import (
 SUM = """
     import sys, numpy as np, ringcomm.sync
     with ringcomm.sync.connect() as group:
-        print(group.all_reduce(np.array(group.rank * int(sys.argv[1]))))
+        sys.stdout.write(f"{group.all_reduce(np.array(group.rank * int(sys.argv[1])))}\\n")
 """
-SHOW = "import json, os, sys; print(json.dumps([dict(os.environ), sys.argv[1:]]))"
+SHOW = (
+    "import json, os, sys; sys.stdout.write(json.dumps([dict(os.environ), sys.argv[1:]]) + '\\n')"
+)
 NO_LIMITS = dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"])
 
 
@@ -71,12 +73,12 @@ def test_environment_and_arguments(tmp_path):
 def test_master_port_is_free_for_gloo(tmp_path):
     pytest.importorskip("torch")
     source = """
-        import torch, torch.distributed as dist, ringcomm.sync
+        import sys, torch, torch.distributed as dist, ringcomm.sync
         dist.init_process_group("gloo")
         x = torch.ones(())
         dist.all_reduce(x)
         with ringcomm.sync.connect() as group:
-            print(group.all_reduce(x).item())
+            sys.stdout.write(f"{group.all_reduce(x).item()}\\n")
         dist.destroy_process_group()
     """
     done = run("-n", 2, write_script(tmp_path, source), env={"GLOO_SOCKET_IFNAME": loopback()})

@@ -35,7 +35,7 @@ async def test_an_async_closure_from_a_running_loop():
 
 def test_a_plain_function_with_large_arguments_and_results(capsys):
     def work(group, x):
-        print("hello")
+        sys.stdout.write("hello\n")
         return group.all_reduce(x * (group.rank + 1))
 
     x, environment, config = np.arange(2_000_000), dict(os.environ), ringcomm.BackendConfig.tcp()
@@ -104,6 +104,7 @@ def test_a_result_that_cannot_be_pickled():
 @pytest.mark.parametrize(
     ("crash", "fate"), [("segfault", "was killed by SIGSEGV"), ("exit", "exited with code 0")]
 )
+@pytest.mark.usefixtures("patient")
 def test_a_crash_is_named_and_survivors_may_finish(tmp_path, crash, fate):
     def work(group):
         if group.recv_object(0) if group.rank else group.send_object(True, 1):
@@ -131,7 +132,7 @@ def test_a_caller_that_is_ended_leaves_no_rank(tmp_path, number):
     source = """
         import os, signal, time, ringcomm
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        ringcomm.spawn(lambda group: (print(os.getpid()), time.sleep(100)), 2)
+        ringcomm.spawn(lambda group: (os.write(1, b"%d\\n" % os.getpid()), time.sleep(100)), 2)
     """
     with started(sys.executable, write_script(tmp_path, source)) as process:
         pids = [int(process.stdout.readline()[4:]) for _ in range(2)]

@@ -173,6 +173,7 @@ MISMATCHES = {
 
 @both_transports
 @pytest.mark.parametrize("name", MISMATCHES)
+@pytest.mark.usefixtures("patient")
 async def test_calls_that_disagree_raise_on_both_ranks_and_show_both(backend, name):
     call, *shown = MISMATCHES[name]
     async with local_groups(2, config=config(backend=backend)) as groups:
@@ -195,6 +196,7 @@ def test_operations_are_coroutine_methods_with_the_common_options():
 
 @pytest.mark.parametrize("odd", range(4))
 @pytest.mark.parametrize("collective", ["all_reduce", "broadcast", "reduce", "gather", "scan"])
+@pytest.mark.usefixtures("patient")
 async def test_the_one_rank_that_differs_is_named_to_all(collective, odd):
     async def body(group):
         await getattr(group, collective)(np.ones(3, "f4" if group.rank == odd else "i4"))
@@ -205,9 +207,8 @@ async def test_the_one_rank_that_differs_is_named_to_all(collective, odd):
         assert odd in error.ranks
 
 
-async def test_a_mismatch_waits_for_the_rank_that_breaks_the_tie(monkeypatch):
-    monkeypatch.setattr("ringcomm.session.monitor._LATECOMERS", 5.0)
-
+@pytest.mark.usefixtures("patient")
+async def test_a_mismatch_waits_for_the_rank_that_breaks_the_tie():
     async def body(group):
         if group.rank == 2:
             await asyncio.sleep(0.2)

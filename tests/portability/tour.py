@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import sys
 import time
 
 import numpy as np
@@ -54,4 +55,5 @@ def blocking():
 
 
 if __name__ == "__main__":
-    print(asyncio.run(on_a_loop()), *blocking())
+    results = asyncio.run(on_a_loop()), *blocking()
+    sys.stdout.write(" ".join(map(str, results)) + "\n")  # one write, for an unbuffered stream

@@ -18,6 +18,9 @@ import time
 import warnings
 from datetime import timedelta
 from pathlib import Path
+from unittest import mock
+
+from tests.ranks import PATIENT
 
 REPOSITORY = Path(__file__).parents[2]
 ENVIRONMENT = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
@@ -67,6 +70,13 @@ def scratch():
     return Path(os.environ["TEMP_DIR"])
 
 
+def outwait(rank, size, last):
+    """Hold rank `last` until the others have got here, without a call that its end could fail."""
+    (scratch() / f"{rank} is here").touch()
+    while rank == last and len(list(scratch().glob("* is here"))) < size:
+        time.sleep(0.01)
+
+
 def die(rank):
     """Be killed, without that failing the test."""
     (scratch() / f"{rank} dies").touch()
@@ -88,6 +98,8 @@ def _rank(body, rank, size, backend, timeout, parameters, directory):
     warnings.simplefilter("ignore")
     faulthandler.enable()
     faulthandler.dump_traceback_later(PATIENCE, exit=True)
+    for name, seconds in PATIENT.items():
+        mock.patch(name, seconds).start()
     if backend:
         join(rank, size, backend, timeout)
     body(rank, size, **parameters)

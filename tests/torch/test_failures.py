@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import ringcomm
-from tests.torch.nursery import die, join, on_ranks, scratch
+from tests.torch.nursery import die, join, on_ranks, outwait, scratch
 
 PRELOAD = ["torch._dynamo"]
 BRIEF = timedelta(seconds=0.3)
@@ -36,7 +36,6 @@ def test_calls_that_disagree(rank, size, later):
     ]:
         call, *arguments = odd if rank == 1 else usual
         dist.barrier()
-        time.sleep(0.3 * (rank == 1))  # a rank is only outvoted by those that have made the call
         with pytest.raises(dist.DistBackendError, match=r"rank 1: .*test_failures.py") as caught:
             call(*arguments, group=dist.new_group(), async_op=later).wait()
         assert isinstance(caught.value, ringcomm.MismatchError)
@@ -81,6 +80,7 @@ def test_bad_arguments_leave_the_group_usable(rank, size, later):
 @on_ranks(4)
 def test_every_survivor_hears_of_a_killed_rank(rank, size):
     dist.barrier()
+    outwait(rank, size, 2)
     if rank == 2:
         time.sleep(0.2)
         die(rank)
@@ -98,6 +98,7 @@ def test_a_rank_killed_in_backward(rank, size, victim):
         model(torch.ones(200)).sum().backward()
     loss = model(torch.ones(200)).sum()
     dist.barrier()
+    outwait(rank, size, victim)
     if rank == victim:
         layers[1].weight.register_hook(lambda _: (time.sleep(0.2), die(rank)))
     with pytest.raises(RuntimeError, match=f"rank {victim}"):
@@ -107,9 +108,18 @@ def test_a_rank_killed_in_backward(rank, size, victim):
 @on_ranks(3)
 def test_timeouts_name_the_missing_rank(rank, size):
     text = r" Timed out after 0.3 s waiting for rank 1\b"
-    blocking, unattended, monitored = (dist.new_group(timeout=t) for t in (BRIEF, BRIEF, None))
+    limits = [None] * 3 if rank else [BRIEF, BRIEF, None]
+    blocking, unattended, monitored = (dist.new_group(timeout=limit) for limit in limits)
+    punctual = []
+    if rank == 2:  # before rank 0's time starts to run
+        for group in blocking, unattended:
+            punctual.append(dist.all_reduce(torch.ones(1), group=group, async_op=True))
+        punctual.append(dist.barrier(monitored, async_op=True))
     dist.barrier()
-    if rank != 1:
+    for work in punctual:
+        with pytest.raises(dist.DistBackendError, match=text):
+            work.wait()
+    if rank == 0:
         with pytest.raises(dist.DistBackendError, match=text):
             dist.all_reduce(torch.ones(1), group=blocking)
         work = dist.all_reduce(torch.ones(1), group=unattended, async_op=True)

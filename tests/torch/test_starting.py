@@ -116,13 +116,15 @@ def test_a_store_with_the_remains_of_failed_attempts(rank, size):
 def test_one_host_stays_on_loopback_and_leaves_nothing_behind(rank, size):
     me = psutil.Process()
     for attempt in range(2):  # the first also starts what lasts as long as the process
-        before = me.num_fds(), me.num_threads()
+        before = me.num_fds(), {thread.id for thread in me.threads()}
         join(rank, size, name=f"store {attempt}")
         dist.all_reduce(torch.ones(1 << 20), async_op=True).get_future().wait()
         assert {each.laddr.ip for each in me.net_connections()} == {"127.0.0.1"}
         dist.destroy_process_group()
-        time.sleep(0.1)
-    assert (me.num_fds(), me.num_threads()) == before
+    deadline = time.monotonic() + 10  # a thread that has been joined may be listed a little longer
+    while me.num_fds() > before[0] or {thread.id for thread in me.threads()} - before[1]:
+        assert time.monotonic() < deadline, (before, me.num_fds(), me.threads())
+        time.sleep(0.01)
 
 
 @on_ranks(2, backend=None)

@@ -19,10 +19,14 @@ async def main(late, fate):
         await asyncio.gather(*(group.all_gather(np.ones(9)) for _ in range(3)))
         for step in range(3):
             if group.rank == late:
+                while await group.store.add(f"step {step}", 0) < group.world_size - 1:
+                    await asyncio.sleep(0.01)
                 time.sleep(0.4)
                 if step == 2 and fate == "dies":
                     os._exit(9)
-            await group.all_reduce(np.ones(4))
+            call = asyncio.create_task(group.all_reduce(np.ones(4)))
+            await asyncio.sleep(0)
+            await asyncio.gather(call, group.store.add(f"step {step}"))
 
 asyncio.run(main(int(sys.argv[1]), sys.argv[2]))
 """
@@ -82,7 +86,7 @@ def test_a_straggler_is_named_on_every_rank(tmp_path):
         assert len(named(events, "late for all_reduce", 200_000)) == (3 if rank == 1 else 0)
         assert len(named(events, "waiting for rank 1", 200_000)) == (0 if rank == 1 else 3)
     assert sorted(ranks) == [0, 1, 2]
-    assert named(ranks[0], "all_reduce")[0]["args"]["at"].endswith("steps.py:12")
+    assert named(ranks[0], "all_reduce")[0]["args"]["at"].endswith("steps.py:14")
     assert sorted(path.name for path in tmp_path.iterdir()) == ["steps.py", "t.json"]
 
 

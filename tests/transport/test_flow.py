@@ -111,6 +111,7 @@ def test_a_peer_that_is_killed_while_others_wait_to_be_invited_is_named(mode):
 
 @pytest.mark.parametrize("mode", MODES[::2], ids=str)
 @pytest.mark.parametrize("cause", ["cancelled", "mismatch"])
+@pytest.mark.usefixtures("patient")
 def test_a_failed_group_leaves_no_invitation_and_loses_no_credit(mode, cause):
     async def body(group, line):
         doomed, odd = await group.new_group([0, 1, 2]), group.rank == 1

@@ -193,6 +193,7 @@ def test_a_call_that_starts_midway_ends_first(mode, same_group):
 
 
 @shared_modes
+@pytest.mark.usefixtures("patient")
 def test_a_difference_in_the_last_segment_is_a_mismatch(mode):
     async def body(group, line):
         await done(group.barrier())
