@@ -185,6 +185,7 @@ def test_ranks_that_never_join_are_named(rank, size):
 
 @on_ranks(2, exits={0: 1}, quiet=False)
 def test_a_rank_that_raises_tells_the_others_why(rank, size):
+    outwait(rank, size, 0)
     if rank == 0:
         raise KeyError("the reason")
     with pytest.raises(dist.DistBackendError, match=r"rank 0 .*KeyError: 'the reason'"):
