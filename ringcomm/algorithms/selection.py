@@ -90,9 +90,13 @@ def _crossovers(collective: str, fabric: Fabric) -> Ladder:
     if not fabric.one_host:
         return _between_hosts(collective, size, fabric.medium is Medium.CLUSTER)
     shared = fabric.medium is Medium.MEMORY
-    if fabric.crowded and (ladder := _on_a_crowded_host(collective, size, shared)):
-        return ladder
-    return _on_one_host(collective, size)
+    crowded = fabric.crowded and _on_a_crowded_host(collective, size, shared)
+    ladder = crowded or _on_one_host(collective, size)
+    if collective == "broadcast" and fabric.single_copy and size <= _FEW:
+        # The root copies nothing, so all the others may as well read from it at once.
+        sent = [(min(limit, fabric.ticket_from - 1), name) for limit, name in ladder]
+        return [*sent, (_REST, "linear")]
+    return ladder
 
 
 def _on_one_host(collective: str, size: int) -> Ladder:
@@ -127,14 +131,15 @@ def _on_a_crowded_host(collective: str, size: int, shared: bool) -> Ladder | Non
         case "all_reduce" if size <= 4:
             return (64 * KIB, flat), (4 * MIB, "halving_doubling"), (_REST, "ring")
         case "all_reduce":
-            return (256 * KIB, flat), (4 * MIB, "tree"), (_REST, "ring")
+            return (64 * KIB, flat), (4 * MIB, "tree"), (_REST, "ring")
         case "reduce":
             return (256 * KIB, flat), (4 * MIB, "tree"), (_REST, "ring" if size > 4 else "tree")
         case "broadcast":
             return (4 * KIB, flat), (_REST, "tree")
         case "all_gather" if size <= _FEW:
             small = "star" if size > 4 else "recursive_doubling"
-            return (128 * KIB, small), (256 * KIB, "recursive_doubling"), (_REST, "linear")
+            middle = MIB if size > 4 and not shared else 256 * KIB
+            return (128 * KIB, small), (middle, "recursive_doubling"), (_REST, "linear")
         case "scan" | "exscan":
             return ((_REST, "ring"),)
         case "barrier":
@@ -151,6 +156,8 @@ def _between_hosts(collective: str, size: int, clustered: bool) -> Ladder:
         case "all_reduce":
             middle = "halving_doubling" if size.bit_count() == 1 else "double_tree"
             return (32 * KIB, "recursive_doubling"), (size * 128 * KIB, middle), (_REST, large)
+        case "reduce" if size <= 4 and not clustered:
+            return (4 * KIB, "linear"), (_REST, large)
         case "broadcast" | "reduce":
             return (4 * KIB, "tree"), (_REST, large)
         case "all_gather" | "reduce_scatter":

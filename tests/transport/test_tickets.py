@@ -186,6 +186,13 @@ async def test_failing_many_calls_copies_no_payload_and_voids_once(monkeypatch):
         assert engine.tickets._stamp[0] == stamp + 1
 
 
+@pytest.mark.parametrize("single_copy", [True, False])
+async def test_all_read_a_large_broadcast_from_its_root_if_they_can(single_copy):
+    async with local_groups(3, config=config(single_copy=single_copy)) as (group, *_):
+        assert group.algorithm_for("broadcast", (1 << 20) - 1) == "tree"
+        assert (group.algorithm_for("broadcast", 1 << 20) == "linear") is single_copy
+
+
 def test_a_ticket_holds_until_it_is_void():
     issuer, source, target = Issuer(), memoryview(b"payload"), memoryview(bytearray(7))
     ticket = issuer.issue(source)
