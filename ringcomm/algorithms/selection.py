@@ -133,7 +133,8 @@ def _on_a_crowded_host(collective: str, size: int, shared: bool) -> Ladder | Non
         case "all_reduce":
             return (64 * KIB, flat), (4 * MIB, "tree"), (_REST, "ring")
         case "reduce":
-            return (256 * KIB, flat), (4 * MIB, "tree"), (_REST, "ring" if size > 4 else "tree")
+            large = "ring" if size > 4 else "tree"
+            return ((64 if shared else 256) * KIB, flat), (4 * MIB, "tree"), (_REST, large)
         case "broadcast":
             return (4 * KIB, flat), (_REST, "tree")
         case "all_gather" if size <= _FEW:
