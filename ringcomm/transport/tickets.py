@@ -4,8 +4,8 @@ The sender issues a *ticket* that says where the payload lies, and the receiver 
 it from there. No rank ever writes to another's memory.
 
 The sender may need its array back first, as when its call is cancelled. So a ticket also names a
-*stamp*, a random word in the sender's memory, which the receiver reads after the payload. Changing
-the stamp voids every ticket, even one that is being read at that moment.
+*stamp*, a random word in the sender's memory, which the receiver reads before the payload and after
+it. Once the stamp has changed no read begins, and one that was under way does not count.
 """
 
 import secrets
@@ -55,6 +55,7 @@ def redeem(pid: int, ticket: memoryview, target: memoryview) -> bool:
     if length != len(target):
         raise ProtocolError("an offer's ticket is for a payload of the wrong length")
     stamp = np.empty(1, np.uint64).data
+    payload, check = (_address(target), address, length), (_address(stamp), where, stamp.nbytes)
     # The kernel unpins one part's pages before it reads the next, which keeps them in order on Arm.
-    parts = (_address(target), address, length), (_address(stamp), where, stamp.nbytes)
-    return system.read_process(pid, parts) and stamp[0] == expected
+    reads = [check], [payload, check]
+    return all(system.read_process(pid, parts) and stamp[0] == expected for parts in reads)

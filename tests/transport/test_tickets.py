@@ -3,6 +3,7 @@
 import asyncio
 import ctypes
 import errno
+import itertools
 import logging
 import os
 from collections import Counter
@@ -38,10 +39,14 @@ def count_kinds():
     return heard
 
 
-def before_first_read(action):
-    """Call `action` when this rank has a ticket in hand, and is about to read."""
-    actions = [action]
-    watch(system, "read_process", lambda *_: actions and actions.pop()())
+STAMP, PAYLOAD = range(2)
+"""The reads that redeem a ticket."""
+
+
+def before_read(number, action):
+    """Call `action` when this rank has its first ticket in hand, and is about to make that read."""
+    reads = itertools.count()
+    watch(system, "read_process", lambda *_: next(reads) == number and action())
 
 
 async def moves(group):
@@ -119,16 +124,17 @@ def test_when_the_kernel_refuses_after_all_the_data_is_sent_and_that_is_logged_o
 
 
 @pytest.mark.parametrize("victim", ["this", "another"])
-def test_an_array_that_is_reused_after_a_cancellation_is_never_taken_for_the_payload(victim):
+@pytest.mark.parametrize("read", [STAMP, PAYLOAD])
+def test_an_array_that_is_reused_after_a_cancellation_is_never_taken_for_the_payload(victim, read):
     """The reader has its ticket before the cancellation, and cannot hear of that while it reads."""
 
     async def body(group, line):
         other, x = await group.new_group([0, 1]), np.full(ONE_SEGMENT, 1 - group.rank, np.float32)
         if group.rank:
-            before_first_read(lambda: (line.say(), line.hear()))
+            before_read(read, lambda: (line.say(), line.hear()))
             heard = count_kinds()
             (outcome,) = await asyncio.gather(group.broadcast(x), return_exceptions=True)
-            return outcome, heard[kinds.INVITED]
+            return outcome, heard[kinds.INVITED], x.any()
         calls = {"this": asyncio.create_task(group.broadcast(x))}
         if victim == "another":
             calls[victim] = asyncio.create_task(other.broadcast(x := x.copy()))
@@ -145,9 +151,10 @@ def test_an_array_that_is_reused_after_a_cancellation_is_never_taken_for_the_pay
         for rank, following in (reader, sender), (sender, reader):
             rank.hear()
             following.say()
-        outcome, sent_after_all = reader.hear()
+        outcome, sent_after_all, was_read = reader.hear()
         if victim == "this":
             assert_blames([outcome], AbortedError, [0])
+            assert was_read == (read == PAYLOAD)
         else:
             assert (outcome.min(), outcome.max(), sent_after_all) == (1, 1, 1)
 
@@ -158,7 +165,7 @@ def test_a_rank_that_is_killed_with_a_ticket_outstanding_is_named(mode, victim):
     async def body(group, line):
         await done(group.barrier())
         if group.rank:
-            before_first_read(die if victim else lambda: (line.say(), line.hear()))
+            before_read(PAYLOAD, die if victim else lambda: (line.say(), line.hear()))
         return await failure(group.broadcast, np.ones(ONE_SEGMENT, np.float32))
 
     with Job(mode) as job:
