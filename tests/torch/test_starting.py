@@ -121,8 +121,9 @@ def test_one_host_stays_on_loopback_and_leaves_nothing_behind(rank, size):
         dist.all_reduce(torch.ones(1 << 20), async_op=True).get_future().wait()
         assert {each.laddr.ip for each in me.net_connections()} == {"127.0.0.1"}
         dist.destroy_process_group()
+        time.sleep(0.1)
     deadline = time.monotonic() + 10  # a thread that has been joined may be listed a little longer
-    while me.num_fds() > before[0] or {thread.id for thread in me.threads()} - before[1]:
+    while me.num_fds() != before[0] or {thread.id for thread in me.threads()} - before[1]:
         assert time.monotonic() < deadline, (before, me.num_fds(), me.threads())
         time.sleep(0.01)
 
