@@ -16,7 +16,7 @@ class Place(NamedTuple):
     host: str
     cores: int
     shared_memory: bool
-    readers: str | None = None
+    readers: str | None
     """Equal for the ranks of a host that can read each other's arrays."""
 
 
@@ -34,7 +34,7 @@ class Fabric(NamedTuple):
     medium: Medium
     crowded: bool
     """Some host has more ranks than cores, so the total work counts, not the longest path."""
-    single_copy: bool = False
+    single_copy: bool
     """Every rank can read the others' arrays."""
 
     @classmethod

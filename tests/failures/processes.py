@@ -39,6 +39,7 @@ class Mode:
 MODES = [Mode(backend, blocking) for backend in ("tcp", "cpu") for blocking in (False, True)]
 every_mode = pytest.mark.parametrize("mode", MODES, ids=str)
 opposite_modes = pytest.mark.parametrize("mode", [MODES[0], MODES[3]], ids=str)
+shared_modes = pytest.mark.parametrize("mode", MODES[2:], ids=str)
 
 
 async def done(result):

@@ -23,6 +23,7 @@ from tests.failures.processes import (
     failure,
     hear,
     opposite_modes,
+    shared_modes,
 )
 from tests.ranks import config, each
 from tests.transport.probes import SEGMENT, assert_books_balance, inputs, midway, show_books, watch
@@ -59,7 +60,7 @@ async def collectives(group, xs):
     assert all(map(np.array_equal, swapped, expected))
 
 
-@pytest.mark.parametrize("mode", [mode for mode in MODES if mode.backend == "cpu"], ids=str)
+@shared_modes
 @pytest.mark.parametrize("size", [3, 4])
 def test_nothing_comes_early_after_the_first_lane(mode, size):
     async def body(group, line):

@@ -8,7 +8,15 @@ import numpy as np
 import pytest
 
 from ringcomm import AbortedError, MismatchError, PeerLostError
-from tests.failures.processes import MODES, Job, assert_blames, die, done, failure, hear
+from tests.failures.processes import (
+    Job,
+    assert_blames,
+    die,
+    done,
+    failure,
+    hear,
+    shared_modes,
+)
 from tests.transport.probes import (
     SEGMENT,
     assert_books_balance,
@@ -18,7 +26,6 @@ from tests.transport.probes import (
     show_books,
 )
 
-shared_modes = pytest.mark.parametrize("mode", MODES[2:], ids=str)
 FLOATS = SEGMENT // 4
 LONG = 600 * FLOATS + 3
 PAST_A_SLICE = 0.003

@@ -17,7 +17,16 @@ from ringcomm.engine.peer import Peer
 from ringcomm.testing import local_groups
 from ringcomm.transport.frames import Frame
 from ringcomm.transport.tickets import Issuer, redeem
-from tests.failures.processes import MODES, Job, assert_blames, die, done, failure, hear
+from tests.failures.processes import (
+    MODES,
+    Job,
+    assert_blames,
+    die,
+    done,
+    failure,
+    hear,
+    shared_modes,
+)
 from tests.ranks import config, each
 from tests.transport.probes import (
     assert_books_balance,
@@ -28,7 +37,6 @@ from tests.transport.probes import (
 )
 
 pytestmark = needs_single_copy
-shared_modes = pytest.mark.parametrize("mode", MODES[2:], ids=str)
 ONE_SEGMENT = 500_000
 """Floats that get one ticket."""
 
