@@ -63,14 +63,14 @@ class Listener:
         self.sock = system.private(sock)
         self._credentials, self._serve = credentials, serve
         self._pending: dict[asyncio.Timeout, None] = {}  # oldest first
-        self._tasks = Tasks()
-        self._tasks.start(self._accept)
+        self._accepting, self._screening = Tasks(), Tasks()
+        self._accepting.start(self._accept)
 
     async def _accept(self) -> None:
         while True:
             await ready(self.sock)
             try:
-                self._tasks.start(self._screen, Channel(self.sock.accept()[0]))
+                self._screening.start(self._screen, Channel(self.sock.accept()[0]))
             except (BlockingIOError, ConnectionError):
                 continue
             except OSError as error:  # out of descriptors: the connection waits in the backlog
@@ -103,5 +103,6 @@ class Listener:
                 self._pending.pop(deadline, None)
 
     async def close(self) -> None:
-        await self._tasks.close()
+        await self._accepting.close()  # first, or its last connection would find no task
+        await self._screening.close()
         self.sock.close()
