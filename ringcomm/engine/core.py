@@ -52,7 +52,7 @@ class Observer(Protocol):
         """Tell every rank that a context has failed or, with no context, that a rank is lost."""
 
     def suspect(self, loss: Fault) -> None:
-        """Soon `lose` a rank, unless it turns out to have left cleanly."""
+        """A rank has hung up: soon `lose` it, unless it turns out to have left cleanly."""
 
     def overdue(self, call: Call) -> None:
         """A collective is past its deadline: soon fail its context, unless it ends first."""
@@ -135,7 +135,7 @@ class Engine:
 
     def attach(self, rank: int, link: Link) -> None:
         peer = self.peer(rank)
-        if self.closed or peer.gone:
+        if self.closed or peer.severed:
             link.stream.close()
             return
         link.open(peer, self.poller)
@@ -171,8 +171,9 @@ class Engine:
         rank = loss.ranks[0]
         if rank in self.losses or self.closed:
             return
+        if self.rank not in self.losses:  # all hang up on a lost rank, through no fault of theirs
+            self.announce_fault(None, loss)
         self.losses[rank] = loss
-        self.announce_fault(None, loss)
         for context in list(self.contexts.values()):
             context.lose(loss)
         self.peer(rank).cut_off()

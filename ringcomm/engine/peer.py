@@ -33,7 +33,10 @@ class Peer:
         self.dialling = False
         self.leaving = False
         """It has said goodbye, though some of its links may still have frames to read."""
+        self.severed = False
+        """It has no link, and will get none."""
         self.gone = False
+        """It is severed, and known to have left or to be lost."""
         self.frames_heard = 0
         self._backlog: list[Frame] = []
         self._offered: dict[tuple[int, int, int], tuple[Frame, int]] = {}
@@ -45,7 +48,7 @@ class Peer:
     # Links
 
     def dial(self) -> None:
-        if not (self.links or self.dialling or self.gone or self.rank == self.engine.rank):
+        if not (self.links or self.dialling or self.severed or self.rank == self.engine.rank):
             self.dialling = True
             self.engine.observer.dial(self.rank)
 
@@ -61,9 +64,13 @@ class Peer:
             link.unplace()
 
     def cut_off(self) -> None:
-        self.gone, self.dialling = True, False
+        self.gone = True
         self._backlog.clear()
         self._offered.clear()
+        self._sever()
+
+    def _sever(self) -> None:
+        self.severed, self.dialling = True, False
         while self.links:
             self.links.pop().close()
 
@@ -226,11 +233,8 @@ class Peer:
         elif not (self.leaving or self.engine.leaving):
             how = f"broke ({error})" if error else "ended without a goodbye"
             text = f"was lost: it has probably died, since its connection {how}"
-            loss = Fault("lost", (self.rank,), text)
-            if self.frames_heard:
-                self.engine.lose(loss)
-            else:  # it may have answered the call just as it left, too late to say goodbye
-                self.engine.observer.suspect(loss)
+            self._sever()  # or frames on its other streams would overtake those that were dropped
+            self.engine.observer.suspect(Fault("lost", (self.rank,), text))
         elif not self.links:
             self.engine.peer_left(self.rank)
 

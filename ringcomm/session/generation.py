@@ -138,7 +138,10 @@ class Generation:
         self._tasks.start_threadsafe(self._lose_unless_gone, loss)
 
     async def _lose_unless_gone(self, loss: Fault) -> None:
-        await asyncio.sleep(_AWAIT_VERDICT)
+        """The server's word comes first. It tells of a death at once, and it knows whether the
+        peer has left, or has hung up on an earlier failure whose news was stuck behind data."""
+        if not self._client.lost:
+            await asyncio.sleep(_AWAIT_VERDICT)
         with self.engine.lock:
             if not self.engine.peer(loss.ranks[0]).gone:
                 self.engine.lose(loss)

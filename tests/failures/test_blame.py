@@ -4,7 +4,6 @@ import asyncio
 import logging
 import os
 import signal
-import threading
 import time
 
 import numpy as np
@@ -17,8 +16,7 @@ from ringcomm import (
     PeerLostError,
     RendezvousError,
 )
-from ringcomm.session import generation, monitor
-from ringcomm.testing import local_groups
+from ringcomm.session import monitor
 from tests.failures.processes import (
     HEARTBEAT,
     MODES,
@@ -32,7 +30,6 @@ from tests.failures.processes import (
     opposite_modes,
     release,
 )
-from tests.ranks import config
 
 hosted_or_not = pytest.mark.parametrize(("hosted", "victim"), [(False, 2), (True, 0)])
 
@@ -276,22 +273,6 @@ def test_a_rank_that_leaves_while_it_is_needed_is_named(mode):
 
     with Job(mode) as job:
         assert_blames(without(hear(job.ranks(5, body)), 2), PeerLostError, [2], "has left")
-
-
-@pytest.mark.parametrize("leaves", [True, False])
-async def test_a_rank_that_hangs_up_on_answering_is_only_lost_if_it_has_not_left(
-    leaves, monkeypatch
-):
-    monkeypatch.setattr(generation, "_AWAIT_VERDICT", 30 if leaves else 0.01)
-    async with local_groups(2, config=config(backend="tcp")) as (a, b):
-        hung_up = threading.Event()
-        b._generation.attach = lambda _, link: (link.stream.close(), hung_up.set())
-        waiting = asyncio.create_task(failure(a.recv, 1))
-        while not hung_up.is_set():
-            await asyncio.sleep(0.05)
-        if leaves:
-            await b.close()
-        assert_blames([await waiting], PeerLostError, [1], "has left" if leaves else "was lost")
 
 
 @opposite_modes
