@@ -52,7 +52,7 @@ class Observer(Protocol):
         """Tell every rank that a context has failed or, with no context, that a rank is lost."""
 
     def suspect(self, loss: Fault) -> None:
-        """A rank has hung up: soon `lose` it, unless it turns out to have left cleanly."""
+        """A rank has hung up: soon `lose` it, unless it had left before the link was used."""
 
     def overdue(self, call: Call) -> None:
         """A collective is past its deadline: soon fail its context, unless it ends first."""

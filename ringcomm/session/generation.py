@@ -135,15 +135,16 @@ class Generation:
         self._client.send("fail", generation=self.number, context=context, fault=fault.encode())
 
     def suspect(self, loss: Fault) -> None:
-        self._tasks.start_threadsafe(self._lose_unless_gone, loss)
+        self._tasks.start_threadsafe(self._lose_unless_excused, loss)
 
-    async def _lose_unless_gone(self, loss: Fault) -> None:
+    async def _lose_unless_excused(self, loss: Fault) -> None:
         """The server's word comes first. It tells of a death at once, and it knows whether the
         peer has left, or has hung up on an earlier failure whose news was stuck behind data."""
         if not self._client.lost:
             await asyncio.sleep(_AWAIT_VERDICT)
         with self.engine.lock:
-            if not self.engine.peer(loss.ranks[0]).gone:
+            peer = self.engine.peer(loss.ranks[0])
+            if peer.frames_heard or not peer.gone:  # or it answered as it left, and owed nothing
                 self.engine.lose(loss)
 
     def overdue(self, call: Call) -> None:

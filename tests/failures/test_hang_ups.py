@@ -89,3 +89,16 @@ async def test_a_rank_that_hangs_up_on_answering_is_only_lost_if_it_has_not_left
         if leaves:
             await b.close()
         assert_blames([await waiting], PeerLostError, [1], "has left" if leaves else "was lost")
+
+
+@backends
+async def test_a_rank_that_leaves_just_after_its_link_broke_is_lost_all_the_same(backend):
+    """Its last messages may have gone with the link, so the others cannot just carry on."""
+    async with local_groups(3, config=config(backend=backend)) as groups:
+        await link_up(groups)
+        waiting = asyncio.create_task(failure(groups[1].recv_any))
+        engine = groups[0]._generation.engine
+        with engine.lock:
+            engine.peer(1).cut_off()
+        await groups[0].close()
+        assert_blames([await waiting], PeerLostError, [0], "was lost")
