@@ -321,6 +321,8 @@ class GroupBase:
             await backend._leave(error, self._waiter)
             raise
         self._open.engine.progress.unwatch()
+        if not backend._joined:
+            raise NotInitializedError("the group was closed while it was regrouping")
         return self._relative(backend._generation.context)
 
     async def _close(self) -> None:

@@ -11,6 +11,15 @@ from ringcomm import system
 T = TypeVar("T")
 
 
+async def see_through(clean_up: Coroutine[Any, Any, None]) -> None:
+    """Run `clean_up` to its end. A cancellation takes effect after that."""
+    task = asyncio.create_task(clean_up)
+    try:
+        await asyncio.shield(task)
+    finally:
+        await asyncio.wait([task])
+
+
 class ServiceLoop:
     def __init__(self, name: str) -> None:
         self.loop = system.new_event_loop()

@@ -50,7 +50,11 @@ class Signpost:
             sock = self._bind_locally()
         else:
             sock = bind_first_free(server.host, self.ports)
-            await self._refuse_twin(sock)
+            try:
+                await self._refuse_twin(sock)
+            except BaseException:
+                sock.close()
+                raise
         sock.setblocking(False)
         tasks = Tasks()
         tasks.start(_answer, system.private(sock), _SIGN.pack(self._digest, server.port))
@@ -62,7 +66,6 @@ class Signpost:
         for taken in range(self.ports.start, port):
             address = Address("127.0.0.1" if is_wildcard(ip) else ip, taken)
             if await self._ask(partial(Channel.dial, address), 0.5):
-                sock.close()
                 raise self._twin()
 
     def _twin(self) -> RendezvousError:

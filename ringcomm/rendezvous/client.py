@@ -15,7 +15,7 @@ from ringcomm.errors import (
 from ringcomm.net.address import Address
 from ringcomm.net.channel import Channel, Message
 from ringcomm.net.handshake import Credentials
-from ringcomm.net.service import Tasks
+from ringcomm.net.service import Tasks, see_through
 from ringcomm.rendezvous import wire
 from ringcomm.rendezvous.member import Connection
 
@@ -179,8 +179,10 @@ class SocketClient(Client):
             self.server_gone(f"is gone: {error}")
 
     async def close(self) -> None:
-        await super().close()
-        self._channel.close()
+        try:
+            await see_through(super().close())
+        finally:
+            self._channel.close()
 
 
 async def _introduce(channel: Channel, address: Address, credentials: Credentials) -> None:

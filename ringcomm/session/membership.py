@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from collections.abc import Coroutine
 from typing import Any
 
 from ringcomm.config import BackendConfig, TcpConfig
@@ -10,6 +11,7 @@ from ringcomm.net import interface
 from ringcomm.net.address import Address, is_loopback, is_wildcard
 from ringcomm.net.channel import Message
 from ringcomm.net.handshake import Credentials
+from ringcomm.net.service import see_through
 from ringcomm.net.signpost import Signpost
 from ringcomm.rendezvous.client import Client, SocketClient
 from ringcomm.rendezvous.server import Service
@@ -34,7 +36,7 @@ class Membership:
         self._server: Service | None = None
         self._client: Client | None = None
         self._signpost: Signpost | None = None
-        self._joining: asyncio.Task[None] | None = None
+        self._seating: asyncio.Task[None] | None = None
         self._name = ""
         self._badge: str | None = None
 
@@ -44,8 +46,11 @@ class Membership:
         return self._client
 
     async def join_unless_left(self, ticket: Ticket) -> None:
-        """Only `leave` cancels the joining, once, so that it always gets to clean up."""
-        self._joining = task = asyncio.create_task(self.join(ticket))
+        await self._unless_left(self.join(ticket))
+
+    async def _unless_left(self, seating: Coroutine[Any, Any, None]) -> None:
+        """Only `leave` cancels a join or a regroup, once, so that it always gets to clean up."""
+        self._seating = task = asyncio.create_task(seating)
         await asyncio.wait([task])
         if not task.cancelled():
             task.result()
@@ -97,13 +102,17 @@ class Membership:
         return self.address
 
     async def regroup(self, min_size: int, timeout: float) -> None:
+        await self._unless_left(self._regroup(min_size, timeout))
+
+    async def _regroup(self, min_size: int, timeout: float) -> None:
         old = self.generation
         try:
             await self._seat("regroup", timeout, generation=old.number, min_size=min_size)
         finally:
             old.regrouping = None
             if self.generation is not old:
-                await old.close("the group has regrouped: use the one that `regroup` returned")
+                why = "the group has regrouped: use the one that `regroup` returned"
+                await see_through(old.close(why))
 
     async def _seat(self, verb: str, timeout: float, **request: Any) -> None:
         """Listen afresh, wait for a place in the next generation, and build it."""
@@ -123,8 +132,8 @@ class Membership:
             mine["badge"] = self._badge
             roster = await client.seat(verb, timeout, card=mine, **request)
         except BaseException:
-            await switchboard.stop()
-            switchboard.close()
+            with contextlib.closing(switchboard):
+                await see_through(switchboard.stop())
             raise
         self._begin(roster, client, switchboard)
 
@@ -138,11 +147,11 @@ class Membership:
         switchboard.start(roster["rank"], contacts, roster["seal"], client.server_ip, generation)
 
     async def leave(self, error: BaseException | None) -> None:
-        """Safe at any point of joining. With an `error`, the others are told of it, and quickly."""
-        if self._joining:
+        """Safe at any point. With an `error`, the others are told of it, and quickly."""
+        if self._seating:
             await asyncio.sleep(0)  # lets it take its first step
-            self._joining.cancel()
-            await asyncio.gather(self._joining, return_exceptions=True)
+            self._seating.cancel()
+            await asyncio.gather(self._seating, return_exceptions=True)
         timeout = _HASTY_EXIT if error else self.config.timeout
         async with contextlib.AsyncExitStack() as stack:
             if self._server:
