@@ -184,6 +184,7 @@ def test_a_rank_that_is_only_held_up_by_the_culprit_is_not_blamed():
 @pytest.mark.usefixtures("patient")
 def test_ranks_that_wait_for_different_roots_get_a_table_of_calls(mode):
     async def body(group, line):
+        await done(group.commit())
         try:
             await done(group.broadcast(np.ones(2), root=(group.rank + 1) % 3))
         except MismatchError as error:

@@ -79,6 +79,8 @@ async def test_a_timeout_names_the_absent_rank_and_aborts(cards):
         body = on_own_card(lambda g: g.all_reduce(gpu([0]), timeout=30 if g.rank else 0.2))
         for error in await each(groups[1::-1], body, errors=True):  # rank 1 calls first
             assert (type(error), error.ranks) == (CollectiveTimeoutError, [2])
+        with pytest.raises(CollectiveTimeoutError):  # so it has heard before it closes
+            await groups[2].recv_any()
     assert endings(cards) == ["aborted"] * 3
 
 

@@ -227,6 +227,7 @@ async def test_misuse_is_explained_and_harms_nothing(mode):
 @pytest.mark.parametrize(
     "odd", [({"v": np.ones(1)},), ({"w": np.ones(1, "f4")},), ({"w": np.ones(1)}, "eager")]
 )
+@pytest.mark.usefixtures("patient")
 async def test_ranks_that_disagree_on_a_window_are_named(odd):
     async def body(group):
         await group.window(*(odd if group.rank == 1 else ({"w": np.ones(1)},)))
