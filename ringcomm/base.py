@@ -320,7 +320,9 @@ class GroupBase:
         except BaseException as error:  # the others may count this rank in, so it cannot stay
             await backend._leave(error, self._waiter)
             raise
-        self._open.engine.progress.unwatch()
+        finally:
+            if self._open.engine.closed:
+                self._open.engine.progress.unwatch()
         if not backend._joined:
             raise NotInitializedError("the group was closed while it was regrouping")
         return self._relative(backend._generation.context)
