@@ -191,9 +191,9 @@ class Engine:
     # Leaving
 
     def peer_left(self, rank: int) -> None:
-        """A rank has left cleanly. If it still has links, their goodbyes will say so again."""
+        """A rank has left cleanly. A link that it has used must still end with its goodbye."""
         peer = self.peer(rank)
-        peer.leaving = True
+        peer.leaving |= not peer.frames_heard
         if not (peer.links or peer.gone):
             peer.cut_off()
             for context in list(self.contexts.values()):

@@ -92,11 +92,14 @@ async def test_a_rank_that_hangs_up_on_answering_is_only_lost_if_it_has_not_left
 
 
 @backends
-async def test_a_rank_that_leaves_just_after_its_link_broke_is_lost_all_the_same(backend):
+@pytest.mark.parametrize("server_first", [False, True])
+async def test_a_rank_that_leaves_as_its_link_breaks_is_lost_all_the_same(backend, server_first):
     """Its last messages may have gone with the link, so the others cannot just carry on."""
     async with local_groups(3, config=config(backend=backend)) as groups:
         await link_up(groups)
         waiting = asyncio.create_task(failure(groups[1].recv_any))
+        if server_first:
+            groups[1]._generation.notified({"notice": "left", "rank": 0})
         engine = groups[0]._generation.engine
         with engine.lock:
             engine.peer(1).cut_off()
