@@ -65,7 +65,7 @@ class Signpost:
         ip, port = sock.getsockname()[:2]
         for taken in range(self.ports.start, port):
             address = Address("127.0.0.1" if is_wildcard(ip) else ip, taken)
-            if await self._ask(partial(Channel.dial, address), 0.5):
+            if await self._ask(partial(Channel.dial, address), _READ_SECONDS):
                 raise self._twin()
 
     def _twin(self) -> RendezvousError:
