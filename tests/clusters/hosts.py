@@ -25,7 +25,7 @@ PROBE = """
         assert all((got[r] == np.arange(50_000) * r + group.rank).all() for r in ranks)
         total = int(group.all_reduce(np.array(scale * (group.rank + 1))))
         sockets = psutil.Process().net_connections("tcp")
-        listening = [list(s.laddr) for s in sockets if not s.raddr]
+        listening = [list(s.laddr) for s in sockets if s.status == psutil.CONN_LISTEN]
         peers = [s.raddr.ip.removeprefix("::ffff:") for s in sockets if s.raddr]
         group.barrier()
     world = ringcomm.WorldInfo.from_env()

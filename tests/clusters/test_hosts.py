@@ -35,8 +35,9 @@ def test_shared_memory_inside_hosts_and_tcp_between(tmp_path, ipv6):
         a, b = (host.address for host in hosts)
         jobs = [([*h.prefix, *launch(i, a), *probe(tmp_path)], TOKEN) for i, h in enumerate(hosts)]
         ranks = findings(together(*jobs), 4)
-    # One connection is to the server, and two are to the other host: none is to the neighbour.
-    assert [sorted(facts["peers"]) for facts in ranks] == [[a, b, b]] * 2 + [[a, a, a]] * 2
+    # The one connection within a host is to the server. Between hosts, crossed calls may linger.
+    assert [facts["peers"].count(a) for facts in ranks[:2]] == [1, 1]
+    assert [set(facts["peers"]) for facts in ranks] == [{a, b}] * 2 + [{a}] * 2
     assert [facts["local"] for facts in ranks] == [[0, 2], [1, 2]] * 2
 
 
@@ -80,7 +81,7 @@ def test_two_interfaces(hosts, tmp_path, settings, subnet):
         own = {name: text.format(rank + 1) for name, text in settings.items()}
         jobs.append(([*host.prefix, *probe(tmp_path)], plain(rank, hosts[0].address, **own)))
     _, second = findings(together(*jobs), 2)
-    assert sorted(second["peers"]) == [hosts[0].address, f"{subnet}.1"]
+    assert set(second["peers"]) == {hosts[0].address, f"{subnet}.1"}
 
 
 def test_an_interface_by_name_on_ipv6(tmp_path):
@@ -101,17 +102,17 @@ def allow_only(host, ports):
 @pytest.mark.skipif(not shutil.which("nft"), reason="needs nftables")
 def test_a_firewall_that_allows_one_port_range(hosts, tmp_path):
     for host in hosts:
-        allow_only(host, "40000-40009")
+        allow_only(host, "30000-30009")  # below the ports that the system hands out
     master = hosts[0].address
-    variables = TOKEN | {"RINGCOMM_TCP_PORT_RANGE": "40000-40009"}
+    variables = TOKEN | {"RINGCOMM_TCP_PORT_RANGE": "30000-30009"}
     jobs = [
         ([*h.prefix, *launch(i, master), *probe(tmp_path)], variables) for i, h in enumerate(hosts)
     ]
     for facts in findings(together(*jobs), 4):
-        assert [40000 <= port <= 40009 for _, port in facts["listening"]] == [True]
+        assert [30000 <= port <= 30009 for _, port in facts["listening"]] == [True]
 
     jobs = [
-        ([*host.prefix, *probe(tmp_path)], plain(i, master) | {"MASTER_PORT": "40000"})
+        ([*host.prefix, *probe(tmp_path)], plain(i, master) | {"MASTER_PORT": "30000"})
         for i, host in enumerate(hosts)
     ]
     for done in together(*jobs):
@@ -121,9 +122,9 @@ def test_a_firewall_that_allows_one_port_range(hosts, tmp_path):
 def test_a_peer_that_cannot_be_dialled(hosts, tmp_path):
     jobs = []
     for rank, host in enumerate(hosts):
-        wrong = {"tcp_advertise": f"10.99.0.{rank}", "tcp_port_range": "40005-40005"}
+        wrong = {"tcp_advertise": f"10.99.0.{rank}", "tcp_port_range": "30005-30005"}
         jobs.append(([*host.prefix, *probe(tmp_path)], plain(rank, hosts[0].address, **wrong)))
-    pattern = r"rank (\d) cannot be reached from rank (?!\1)\d, which dialled 10.99.0.\1:40005"
+    pattern = r"rank (\d) cannot be reached from rank (?!\1)\d, which dialled 10.99.0.\1:30005"
     for done in together(*jobs):
         assert re.search(pattern, done.stderr), done.stderr
 

@@ -153,7 +153,7 @@ def test_a_signpost_steps_past_another_jobs(nodes, tmp_path):
         from ringcomm.net.address import Address
         from ringcomm.net.signpost import Signpost
         async def main():
-            posts = [Signpost(f"job {i}", "n01", range(40000, 40004)) for i in range(4)]
+            posts = [Signpost(f"job {i}", "n01", range(30000, 30004)) for i in range(4)]
             for i in range(3):
                 await posts[i].point_to(Address("0.0.0.0", 100 + i))
             print([(await post.read(10)).port for post in posts[:3]])
@@ -162,4 +162,4 @@ def test_a_signpost_steps_past_another_jobs(nodes, tmp_path):
     """
     [done] = together(([*nodes[0], sys.executable, write_script(tmp_path, source)], {}))
     assert done.stdout == "[100, 101, 102]\n"
-    assert "looking for rank 0 on n01:40000-40003" in done.stderr
+    assert "looking for rank 0 on n01:30000-30003" in done.stderr

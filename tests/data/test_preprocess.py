@@ -264,6 +264,7 @@ def test_ranks_that_see_different_inputs_are_refused():
 
 
 @pytest.mark.parametrize("victim", [0, 1])
+@pytest.mark.usefixtures("patient")
 def test_a_killed_worker_is_named_and_leaves_no_files(victim):
     def body(group):
         from ringcomm.data import encoder, sources

@@ -20,12 +20,18 @@ def status(*arguments, **environment):
     return CliRunner().invoke(main, ["status", *arguments], env=environment)
 
 
-def jobs_once(address, condition):
+def once(address, condition, *arguments):
+    """What `status` prints, once that meets `condition`: a slow rank can miss one survey."""
     deadline = time.monotonic() + PATIENCE
-    while not condition(jobs := json.loads(status(address, "--json").output)["jobs"]):
-        assert time.monotonic() < deadline, jobs
+    while not condition(text := status(address, *arguments).output):
+        assert time.monotonic() < deadline, text
         time.sleep(0.1)
-    return jobs
+    return text
+
+
+def jobs_once(address, condition):
+    text = once(address, lambda text: condition(json.loads(text)["jobs"]), "--json")
+    return json.loads(text)["jobs"]
 
 
 def test_it_points_at_the_straggler_then_at_a_frozen_rank_then_at_who_does_not_regroup():
@@ -56,9 +62,8 @@ def test_it_points_at_the_straggler_then_at_a_frozen_rank_then_at_who_does_not_r
             else:
                 assert each["operation"].startswith("all_reduce(float64[5]")
                 assert each["seconds"] > 0
-        lines = status(job.address).output.splitlines()
-        assert lines[4].split()[:2] == [">", "2"]
-        assert lines[-1] == "The others are waiting for rank 2."
+        text = once(job.address, lambda text: text.endswith("others are waiting for rank 2.\n"))
+        assert text.splitlines()[4].split()[:2] == [">", "2"]
 
         ranks[2].freeze()
         jobs_once(job.address, lambda j: states(j) == ([2], ["alive", "alive", "silent", "alive"]))

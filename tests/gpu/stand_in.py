@@ -8,7 +8,7 @@ import weakref
 import torch
 import torch.distributed as dist
 
-from ringcomm.gpu import hardware
+from ringcomm.gpu import hardware, worker
 
 CARD = contextvars.ContextVar("card")
 """Which GPU the running task has. By default each process has its own."""
@@ -160,6 +160,12 @@ def install(setattr=setattr):
     setattr(hardware, "current", StandIn())
     setattr(torch.cuda, "_initialized", True)
     return hardware.current
+
+
+def install_patiently():
+    """For a spawned rank, whose library fails because a peer dies: news of that may be slow."""
+    worker._AWAIT_VERDICT = 20
+    return install()
 
 
 def on_own_card(body):

@@ -185,7 +185,7 @@ def test_a_rank_killed_inside_the_library_is_named_and_the_survivors_go_on(tmp_p
     """In processes, and through the blocking group."""
 
     def main(group):
-        cards = stand_in.install()
+        cards = stand_in.install_patiently()
         assert group.all_reduce(gpu([1.0])).item() == 3
         if group.rank == 1:
             cards.before_call = lambda _: os.kill(os.getpid(), signal.SIGKILL)

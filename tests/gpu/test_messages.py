@@ -38,15 +38,25 @@ async def until(condition):
             await asyncio.sleep(0.002)
 
 
+def await_other_end(cards, library):
+    """One end's set-up can return first, and aborting it then would leave the other unmade."""
+    while sum(each.members == library.members for each in cards.libraries) % 2:
+        if library.ended:
+            return
+        time.sleep(0.002)
+
+
 class Gate:
     """Keeps the sender's end out of the library until it is opened, or the library aborted."""
 
     def __init__(self, cards):
         self.reached, self.opened = threading.Event(), threading.Event()
         cards.before_call = self._wait
+        self._cards = cards
 
     def _wait(self, library):
         if library.rank == 0:
+            await_other_end(self._cards, library)
             self.reached.set()
             while not (self.opened.wait(0.002) or library.ended):
                 pass
@@ -317,6 +327,7 @@ async def test_a_close_that_cannot_wait_aborts_both_ends(cards):
 
 
 @pytest.mark.parametrize("count", [1, 500], ids=["fits the limit", "past it"])
+@pytest.mark.usefixtures("patient")
 async def test_a_receiver_that_leaves_frees_its_sender(cards, count):
     async with local_groups(2, config=config(early_limit=1000)) as (sender, receiver):
         await send(sender, gpu([1]))
@@ -330,6 +341,7 @@ async def test_a_receiver_that_leaves_frees_its_sender(cards, count):
 async def test_an_error_of_the_library_names_its_rank(cards):
     def fail(library):
         if library.rank == 0:
+            await_other_end(cards, library)
             raise RuntimeError("unhandled system error")
 
     cards.before_call = fail
@@ -343,7 +355,7 @@ async def test_an_error_of_the_library_names_its_rank(cards):
 @pytest.mark.usefixtures("patient")
 def test_a_sender_killed_inside_the_library_is_named(tmp_path):
     def main(group):
-        cards = stand_in.install()
+        cards = stand_in.install_patiently()
         if group.rank == 1:
             group.send(gpu([1]), 0)
             group.recv(0)

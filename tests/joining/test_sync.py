@@ -86,11 +86,17 @@ def test_the_engine_thread_dozes_while_a_caller_blocks_and_takes_over_afterwards
             assert time.monotonic() < deadline
             time.sleep(0.005)
 
+    def dozes(engine):
+        with engine.lock:  # it may have gone to sleep on the links before the caller came
+            engine.progress.interrupt()
+        time.sleep(0.1)
+        return engine.progress._dozing
+
     def rank(number):
         with sync.connect(server.address, rank=number, world_size=2, config=config()) as group:
             groups[number] = group
             if number == 0:
-                until(lambda: 1 in groups and groups[1]._context.engine.progress._dozing)
+                until(lambda: 1 in groups and dozes(groups[1]._context.engine))
             group.barrier()
             if number == 0:
                 group.send(np.ones(4 << 20), 1)  # far more than fits between the two

@@ -28,6 +28,8 @@ async def main(late, fate):
             await asyncio.sleep(0)
             await asyncio.gather(call, group.store.add(f"step {step}"))
 
+if sys.argv[2] == "dies":  # however slow the survivor is, it gets to record its failure
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
 asyncio.run(main(int(sys.argv[1]), sys.argv[2]))
 """
 # A host that was started an hour earlier, and whose clock gains 5%.
