@@ -192,7 +192,9 @@ async def test_random_traffic_keeps_its_order_through_timeouts(cards, seed):
                 n += 1
 
         lanes = [(rank, tag) for rank in range(3) for tag in range(2)]
-        await asyncio.gather(*(step(*lane) for lane in lanes for step in (write, read)))
+        async with asyncio.timeout(100), asyncio.TaskGroup() as tasks:  # readers retry for ever
+            for lane, step in itertools.product(lanes, (write, read)):
+                tasks.create_task(step(*lane))
 
     await on_ranks(3, on_own_card(body), early_limit=50_000)
     assert sum(len(library.calls) for library in cards.libraries) > 20
