@@ -23,6 +23,7 @@ READABLE, WRITABLE = 0x1, 0x4
 HAS_SENDMSG = hasattr(socket.socket, "sendmsg")
 HAS_MEMFD = sys.platform == "linux" and hasattr(os, "memfd_create")
 HAS_LOCAL_ADDRESSES = sys.platform == "linux"
+_COPY = 512 * 1024
 
 # Before Python 3.13, Windows' monotonic clock moves in steps of 16 ms: too coarse to spin by.
 monotonic = time.perf_counter if sys.platform.startswith("win") else time.monotonic
@@ -34,6 +35,18 @@ def cpu_count() -> int:
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1
+
+
+def copy_bytes(target: memoryview, source: memoryview) -> None:
+    """Copy between two flat byte views of one length, which must not overlap.
+
+    On AMD processors, glibc 2.36 takes a slower way for a copy as large as the L2 cache.
+    With 1 MiB of that, two halves take a quarter to a third less time than the whole.
+    """
+    while len(source) > _COPY:
+        target[:_COPY] = source[:_COPY]
+        target, source = target[_COPY:], source[_COPY:]
+    target[:] = source
 
 
 def new_event_loop() -> asyncio.AbstractEventLoop:

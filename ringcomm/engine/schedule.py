@@ -14,6 +14,7 @@ from ringcomm.algorithms.plan import Buffer, Combine, Copy, Recv, Round, Send, S
 from ringcomm.algorithms.selection import Medium
 from ringcomm.arrays import EMPTY, Array, Dtype
 from ringcomm.reductions import Kernel, Reduction
+from ringcomm.system import copy_bytes
 
 if TYPE_CHECKING:
     from ringcomm.engine.context import Context
@@ -116,13 +117,14 @@ class Schedule:
         """Make a stage's copies, in the lane whose `views` start at `offset`."""
         for (source, start, size), (into, to, _) in copies:
             if (size := min(size - offset, self.segment)) > 0:
-                views[into][to : to + size] = views[source][start : start + size]
+                target, data = views[into][to : to + size], views[source][start : start + size]
+                copy_bytes(target.data.cast("B"), data.data.cast("B"))
 
     def absorb(self, move: Move, views: Sequence[Array], size: int, payload: memoryview) -> None:
         """Store or reduce a message that has arrived."""
         mine = into = views[move.slot][move.start : move.start + size]
         if move.mine is None:
-            into.data.cast("B")[:] = payload
+            copy_bytes(into.data.cast("B"), payload)
             return
         assert self.kernel
         slot, start, _ = move.mine

@@ -52,7 +52,7 @@ def _put(payload: memoryview, memory: memoryview, available: int) -> int:
     while first := available & -available:
         if available & (slots := first * needed) == slots:
             start = (first.bit_length() - 1) * _SLOT + _SKEW
-            memory[start : start + length] = payload
+            system.copy_bytes(memory[start : start + length], payload)
             return slots
         available &= available + first  # drops the lowest run
     return 0

@@ -52,6 +52,16 @@ async def test_without_room_for_it_auto_says_so_and_cpu_raises(monkeypatch, capl
         await on_ranks(2, transports, backend="cpu")
 
 
+@pytest.mark.parametrize("size", [0, 1, 1 << 19, (1 << 19) + 1, 1 << 20, (3 << 20) - 1])
+def test_a_copy_in_pieces_fills_its_target_and_nothing_more(size):
+    source = np.random.default_rng(size).integers(1, 256, size, np.uint8)
+    room = np.zeros(size + 2, np.uint8)
+    system.copy_bytes(room[1:-1].data, source.data)
+    assert np.array_equal(room, np.pad(source, 1))
+    with pytest.raises(ValueError, match="different structures"):
+        system.copy_bytes(room.data, source.data)
+
+
 async def test_a_late_reader_is_not_overwritten_and_holds_up_nobody():
     async with local_groups(3, config=config(backend="cpu")) as (a, late, c):
         await each([a, late, c], transports)
