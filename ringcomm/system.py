@@ -93,6 +93,17 @@ def enable_keepalive(sock: socket.socket) -> None:
             sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), value)
 
 
+def disable_pacing(sock: socket.socket) -> None:
+    """Use Reno, for connections within a host. Only fully effective before listen or connect.
+
+    Where the default is BBR, its timers pace loopback too, and make large transfers up to twice
+    as slow. A system that refuses keeps its own choice.
+    """
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
+
+
 def interface_addresses(name: str) -> list[str]:
     """On Linux, the addresses of a network interface that other hosts could dial."""
     if sys.platform != "linux":

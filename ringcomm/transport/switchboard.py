@@ -16,7 +16,7 @@ from typing import NamedTuple, Protocol
 from ringcomm import limits, system
 from ringcomm.config import Backend, TcpConfig
 from ringcomm.errors import ConfigurationError, DistributedError, ProtocolError
-from ringcomm.net.address import Address, is_wildcard
+from ringcomm.net.address import Address, is_loopback, is_wildcard
 from ringcomm.net.channel import Channel, Message
 from ringcomm.net.handshake import Credentials
 from ringcomm.net.listener import Listener, bind_first_free
@@ -45,8 +45,10 @@ class Subscriber(Protocol):
     def unreachable(self, rank: int, reason: str) -> None: ...
 
 
-def tune(config: TcpConfig, sock: socket.socket) -> None:
+def tune(config: TcpConfig, sock: socket.socket, *, within_host: bool = False) -> None:
     """Set a data socket's options. The buffers only count if set before listen or connect."""
+    if within_host:
+        system.disable_pacing(sock)
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, config.nodelay)
     if config.keepalive:
         system.enable_keepalive(sock)
@@ -82,7 +84,8 @@ class Switchboard:
 
     def _listen_on_tcp(self, ip: str) -> int:
         self._credentials.check_may_listen(ip)
-        sock = bind_first_free(ip, self._config.ports or [0], partial(tune, self._config))
+        prepare = partial(tune, self._config, within_host=is_loopback(ip))
+        sock = bind_first_free(ip, self._config.ports or [0], prepare)
         self._listeners.append(Listener(sock, self._credentials, self._answer))
         return int(sock.getsockname()[1])
 
@@ -141,13 +144,14 @@ class Switchboard:
         try:
             if self.shares_memory(rank) and await self._dial_locally(rank, contact):
                 return
-            if self.contact.local and contact.host != self.contact.host:
+            within_host = contact.host == self.contact.host
+            if self.contact.local and not within_host:
                 log.info("using TCP, as rank %d is on another host or in another container", rank)
             address = Address(contact.ip or self._server_ip, contact.port or 0)
-            where = str(address)
+            where, prepare = str(address), partial(tune, self._config, within_host=within_host)
             for stream in range(self._config.streams):
                 async with asyncio.timeout(limits.HANDSHAKE_SECONDS):
-                    channel = await Channel.dial(address, partial(tune, self._config))
+                    channel = await Channel.dial(address, prepare)
                 if not await self._call(rank, stream, channel, self._credentials, address.host):
                     return
         except (OSError, DistributedError) as error:

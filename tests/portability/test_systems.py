@@ -88,7 +88,7 @@ def test_a_loop_without_add_reader_is_served_by_the_engine_s_thread():
 UNPORTABLE = re.compile(
     r"(uvloop|fcntl|resource|termios|msvcrt|pwd)\b|sys\.platform|select\.(e?poll|kqueue)"
     r"|os\.(fork|register_at|memfd|posix_|sched_|killpg|setsid|gete?uid|fchmod|p(read|write)|uname)"
-    r"|socket\.(AF_UNIX|SO_PEERCRED|SO_REUSEPORT|TCP_KEEP|send_fds|recv_fds)"
+    r"|socket\.(AF_UNIX|SO_PEERCRED|SO_REUSEPORT|TCP_KEEP|TCP_CONGESTION|send_fds|recv_fds)"
     r"|signal\.(SIG(KILL|STOP|HUP|QUIT|PIPE|CHLD)|alarm|pthread)|/proc/|/dev/"
 )
 

@@ -9,6 +9,7 @@ import pytest
 
 from ringcomm import TcpConfig, system
 from ringcomm.testing import local_groups
+from tests.operations.cases import fake_hosts
 from tests.ranks import config, each, on_ranks
 
 MIB = 1 << 20
@@ -31,6 +32,32 @@ async def test_options_are_set_on_both_ends(on):
             assert not link.stream.getblocking()
             for buffer in socket.SO_SNDBUF, socket.SO_RCVBUF:
                 assert (option(socket.SOL_SOCKET, buffer) in (50_000, 100_000)) is on
+
+
+def congestion_control(sock):
+    return sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, 16).rstrip(b"\0")
+
+
+async def congestion_controls(group):
+    await group.barrier()
+    return congestion_control(links(group)[1 - group.rank][0].stream)
+
+
+async def test_reno_is_for_connections_within_a_host(monkeypatch):
+    assert await on_ranks(2, congestion_controls, backend="tcp") == [b"reno"] * 2
+    fake_hosts(monkeypatch, "ab")
+    monkeypatch.setattr("ringcomm.transport.switchboard.is_loopback", lambda ip: False)
+    with socket.socket() as plain:
+        expected = [congestion_control(plain)] * 2
+    assert await on_ranks(2, congestion_controls, backend="tcp") == expected
+
+
+def test_a_refused_congestion_control_is_no_error():
+    one, other = socket.socketpair()  # which have no such option
+    with one, other:
+        with pytest.raises(OSError, match="not supported"):
+            congestion_control(one)
+        system.disable_pacing(one)
 
 
 @pytest.mark.parametrize("backend", ["tcp", "cpu"])
