@@ -46,7 +46,8 @@ class Hub:
                 member.unseat(f"Timed out waiting for {what}")
                 if member.job and (member in member.job.newcomers or member.job.generation < 0):
                     self._remove(member, None)
-            case {"do": "leave"}:
+            case {"do": "leave"} if isinstance(ranks := message.get("wrote_to", []), list):
+                member.wrote_to = {rank for rank in ranks if type(rank) is int}
                 request.answer()
                 self._remove(member, None)
             case {"do": "forsake"}:

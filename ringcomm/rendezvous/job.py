@@ -219,7 +219,10 @@ class Job:
 
     def tick(self, seconds: float) -> None:
         while self._leavers:
-            self.tell_all("left", rank=self._leavers.pop(0))
+            leaver = self.members[self._leavers.pop(0)]
+            for member in self.members:
+                wrote = member.rank in leaver.wrote_to
+                member.tell("left", generation=self.generation, rank=leaver.rank, wrote=wrote)
         for question, survey in list(self._surveys.items()):
             survey.age += seconds
             if survey.age >= _SURVEY_SECONDS:

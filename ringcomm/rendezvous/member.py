@@ -30,6 +30,8 @@ class Member:
         self.silence = 0.0
         self.fate: str | None = None
         """'left' or 'lost', once it is no longer here."""
+        self.wrote_to: set[int] = set()
+        """Once it has left, the ranks that must have had its goodbye."""
 
     def tell(self, notice: str, **fields: Any) -> None:
         if not self.fate:

@@ -144,7 +144,7 @@ class Generation:
             await asyncio.sleep(_AWAIT_VERDICT)
         with self.engine.lock:
             peer = self.engine.peer(loss.ranks[0])
-            if peer.frames_heard or not peer.gone:  # or it answered as it left, and owed nothing
+            if peer.owes_goodbye or not peer.gone:  # or it only answered as it left
                 self.engine.lose(loss)
 
     def overdue(self, call: Call) -> None:
@@ -189,6 +189,7 @@ class Generation:
                 case {"notice": "evicted", "text": str(text)}:
                     engine.lose(Fault("lost", (self.rank,), text))
                 case {"notice": "left", "rank": int(rank)}:
+                    engine.peer(rank).wrote = bool(notice.get("wrote"))
                     engine.peer_left(rank)
                 case {"notice": "waiting", "count": int(count)}:
                     self.waiting = count
@@ -247,6 +248,11 @@ class Generation:
             async with asyncio.timeout(timeout):
                 await self.retire(contexts)
                 await self._reached(engine.leave)
+
+    def wrote_to(self) -> list[int]:
+        """The ranks that may not know of a message from this one, had their link broken."""
+        with self.engine.lock:
+            return [rank for rank, peer in self.engine.peers.items() if peer.holds_credit]
 
     async def retire(self, contexts: list[Context]) -> None:
         """Close groups on this rank, once the sends that are under way in them have ended."""

@@ -166,7 +166,8 @@ class Membership:
                 await self.generation.leave(error, timeout)
                 with contextlib.suppress(RendezvousError, TimeoutError):
                     await asyncio.sleep(0)  # news of a failure goes first
-                    await asyncio.wait_for(self.client.request("leave"), _HASTY_EXIT)
+                    request = self.client.request("leave", wrote_to=self.generation.wrote_to())
+                    await asyncio.wait_for(request, _HASTY_EXIT)
 
     async def _outstay_guests(self, server: Service, timeout: float) -> None:
         """The host's rank may finish first, but the others still need the server."""

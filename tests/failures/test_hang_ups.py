@@ -105,3 +105,18 @@ async def test_a_rank_that_leaves_as_its_link_breaks_is_lost_all_the_same(backen
             engine.peer(1).cut_off()
         await groups[0].close()
         assert_blames([await waiting], PeerLostError, [0], "was lost")
+
+
+@backends
+async def test_so_is_one_whose_very_first_message_went_with_the_link(backend):
+    async with local_groups(3, config=config(backend=backend)) as (a, b, _):
+        unread, engine = [], b._generation.engine
+        b._generation.attach = lambda _, link: unread.append(link)
+        waiting = asyncio.create_task(failure(b.recv_any))
+        await a.send(np.ones(1), 1)
+        await until(lambda: unread)
+        with engine.lock:
+            engine.attach(0, unread[0])
+            unread[0]._end(ConnectionResetError())
+        await a.close()
+        assert_blames([await waiting], PeerLostError, [0], "was lost")

@@ -133,7 +133,7 @@ def plausible_request(rng, member):
         {"do": "store", "verb": verb, "key": name, "value": rng.choice([1, b"v"]), "expected": 1},
         {"do": "forget", "request": 1},
         {"do": "hello", "patience": 5},
-        {"do": rng.choice(["status"] * 5 + ["leave", "forsake", "give up"])},
+        {"do": rng.choice(["status"] * 5 + ["leave", "forsake", "give up"]), "wrote_to": [0]},
     ]
     return rng.choice(requests)
 
