@@ -94,9 +94,9 @@ def enable_keepalive(sock: socket.socket) -> None:
 
 
 def disable_pacing(sock: socket.socket) -> None:
-    """Use Reno, for connections within a host. Only fully effective before listen or connect.
+    """Use Reno, for connections over loopback. Only fully effective before listen or connect.
 
-    Where the default is BBR, its timers pace loopback too, and make large transfers up to twice
+    Where the default is BBR, its timers pace those too, and make large transfers up to twice
     as slow. A system that refuses keeps its own choice.
     """
     if sys.platform == "linux":

@@ -45,9 +45,9 @@ class Subscriber(Protocol):
     def unreachable(self, rank: int, reason: str) -> None: ...
 
 
-def tune(config: TcpConfig, sock: socket.socket, *, within_host: bool = False) -> None:
+def tune(config: TcpConfig, sock: socket.socket, *, loopback: bool = False) -> None:
     """Set a data socket's options. The buffers only count if set before listen or connect."""
-    if within_host:
+    if loopback:
         system.disable_pacing(sock)
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, config.nodelay)
     if config.keepalive:
@@ -71,6 +71,7 @@ class Switchboard:
         known_as: str | None = None,
     ) -> None:
         self._backend, self._config, self._credentials = backend, config, credentials
+        self._prepare = partial(tune, config, loopback=is_loopback(ip))
         self._tasks = Tasks()
         self._listeners: list[Listener] = []
         self._started = asyncio.Event()
@@ -84,8 +85,7 @@ class Switchboard:
 
     def _listen_on_tcp(self, ip: str) -> int:
         self._credentials.check_may_listen(ip)
-        prepare = partial(tune, self._config, within_host=is_loopback(ip))
-        sock = bind_first_free(ip, self._config.ports or [0], prepare)
+        sock = bind_first_free(ip, self._config.ports or [0], self._prepare)
         self._listeners.append(Listener(sock, self._credentials, self._answer))
         return int(sock.getsockname()[1])
 
@@ -144,14 +144,13 @@ class Switchboard:
         try:
             if self.shares_memory(rank) and await self._dial_locally(rank, contact):
                 return
-            within_host = contact.host == self.contact.host
-            if self.contact.local and not within_host:
+            if self.contact.local and contact.host != self.contact.host:
                 log.info("using TCP, as rank %d is on another host or in another container", rank)
             address = Address(contact.ip or self._server_ip, contact.port or 0)
-            where, prepare = str(address), partial(tune, self._config, within_host=within_host)
+            where = str(address)
             for stream in range(self._config.streams):
                 async with asyncio.timeout(limits.HANDSHAKE_SECONDS):
-                    channel = await Channel.dial(address, prepare)
+                    channel = await Channel.dial(address, self._prepare)
                 if not await self._call(rank, stream, channel, self._credentials, address.host):
                     return
         except (OSError, DistributedError) as error:

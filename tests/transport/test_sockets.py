@@ -9,7 +9,6 @@ import pytest
 
 from ringcomm import TcpConfig, system
 from ringcomm.testing import local_groups
-from tests.operations.cases import fake_hosts
 from tests.ranks import config, each, on_ranks
 
 MIB = 1 << 20
@@ -43,13 +42,18 @@ async def congestion_controls(group):
     return congestion_control(links(group)[1 - group.rank][0].stream)
 
 
-async def test_reno_is_for_connections_within_a_host(monkeypatch):
+async def test_reno_is_for_loopback_alone(monkeypatch):
     assert await on_ranks(2, congestion_controls, backend="tcp") == [b"reno"] * 2
-    fake_hosts(monkeypatch, "ab")
     monkeypatch.setattr("ringcomm.transport.switchboard.is_loopback", lambda ip: False)
     with socket.socket() as plain:
         expected = [congestion_control(plain)] * 2
     assert await on_ranks(2, congestion_controls, backend="tcp") == expected
+
+
+async def test_an_advertised_address_may_be_a_name():
+    named = config(backend="tcp", parameters={"tcp_advertise": "localhost"})
+    async with local_groups(2, config=named) as groups:
+        assert await each(groups, lambda group: group.all_reduce(np.array(1))) == [2, 2]
 
 
 def test_a_refused_congestion_control_is_no_error():
