@@ -63,10 +63,12 @@ class Signpost:
     async def _refuse_twin(self, sock: socket.socket) -> None:
         """Raise if a port that was passed over holds a signpost with this name."""
         ip, port = sock.getsockname()[:2]
-        for taken in range(self.ports.start, port):
-            address = Address("127.0.0.1" if is_wildcard(ip) else ip, taken)
-            if await self._ask(partial(Channel.dial, address), _READ_SECONDS):
-                raise self._twin()
+        host = "127.0.0.1" if is_wildcard(ip) else ip
+        dials = [partial(Channel.dial, Address(host, p)) for p in range(self.ports.start, port)]
+        async with asyncio.TaskGroup() as group:  # at once, since each may be silent
+            answers = [group.create_task(self._ask(dial)) for dial in dials]
+        if any(answer.result() for answer in answers):
+            raise self._twin()
 
     def _twin(self) -> RendezvousError:
         return RendezvousError(f"{self._name} is already running on this host")
@@ -118,14 +120,14 @@ class Signpost:
 
     async def _call(self, dial: Callable[[], Awaitable[Channel]]) -> int:
         pause = 0.01
-        while not (port := await self._ask(dial, _READ_SECONDS)):
+        while not (port := await self._ask(dial)):
             await asyncio.sleep(pause)
             pause = min(1.5 * pause, 0.25)
         return port
 
-    async def _ask(self, dial: Callable[[], Awaitable[Channel]], seconds: float) -> int | None:
+    async def _ask(self, dial: Callable[[], Awaitable[Channel]]) -> int | None:
         try:
-            async with asyncio.timeout(seconds):
+            async with asyncio.timeout(_READ_SECONDS):
                 with contextlib.closing(await dial()) as channel:
                     digest, port = _SIGN.unpack(await channel.read(_SIGN.size))
         except OSError as error:

@@ -163,3 +163,26 @@ def test_a_signpost_steps_past_another_jobs(nodes, tmp_path):
     [done] = together(([*nodes[0], sys.executable, write_script(tmp_path, source)], {}))
     assert done.stdout == "[100, 101, 102]\n"
     assert "looking for rank 0 on n01:30000-30003" in done.stderr
+
+
+def test_a_signpost_calls_at_all_the_taken_ports_at_once(nodes, tmp_path):
+    """The strangers there say nothing, and hang up only once each of them has been called."""
+    source = """
+        import asyncio
+        from ringcomm.net import signpost
+        from ringcomm.net.address import Address
+        signpost._READ_SECONDS = 600
+        async def main():
+            all_called = asyncio.Barrier(3)
+            async def stranger(_, writer):
+                await all_called.wait()
+                writer.close()
+            for port in range(30000, 30003):
+                await asyncio.start_server(stranger, "0.0.0.0", port)
+            post = signpost.Signpost("job", "n01", range(30000, 30004))
+            await asyncio.wait_for(post.point_to(Address("0.0.0.0", 100)), 20)
+            print((await post.read(20)).port)
+        asyncio.run(main())
+    """
+    [done] = together(([*nodes[0], sys.executable, write_script(tmp_path, source)], {}))
+    assert done.stdout == "100\n"
