@@ -189,14 +189,22 @@ class Generation:
                 case {"notice": "evicted", "text": str(text)}:
                     engine.lose(Fault("lost", (self.rank,), text))
                 case {"notice": "left", "rank": int(rank)}:
-                    engine.peer(rank).wrote = bool(notice.get("wrote"))
-                    engine.peer_left(rank)
+                    self._heard_of_leaving(rank, bool(notice.get("wrote")))
                 case {"notice": "waiting", "count": int(count)}:
                     self.waiting = count
                 case {"notice": "regrouping"}:
                     self._monitor.regroup_began()
                 case {"notice": "survey", "number": number, "context": about, "call": int(call)}:
                     self._client.send("report", number=number, report=self._report(about, call))
+
+    def _heard_of_leaving(self, rank: int, wrote: bool) -> None:
+        peer = self.engine.peer(rank)
+        peer.wrote = wrote
+        if wrote and not (peer.links or peer.gone):  # so its goodbye has not come, and cannot
+            text = f"was lost: it left, but its last messages may not have reached rank {self.rank}"
+            self.engine.lose(Fault("lost", (rank,), text))
+        else:
+            self.engine.peer_left(rank)
 
     def _report(self, context: int | None, call: int) -> Message:
         report = diagnosis.report(self.engine, context, call)

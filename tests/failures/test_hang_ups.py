@@ -108,7 +108,11 @@ async def test_a_rank_that_leaves_as_its_link_breaks_is_lost_all_the_same(backen
 
 
 @backends
-async def test_so_is_one_whose_very_first_message_went_with_the_link(backend):
+@pytest.mark.parametrize("attached", [True, False])
+async def test_so_is_one_whose_very_first_message_went_with_the_link(
+    backend, attached, monkeypatch
+):
+    monkeypatch.setattr(generation, "_AWAIT_VERDICT", 600)
     async with local_groups(3, config=config(backend=backend)) as (a, b, _):
         unread, engine = [], b._generation.engine
         b._generation.attach = lambda _, link: unread.append(link)
@@ -116,7 +120,10 @@ async def test_so_is_one_whose_very_first_message_went_with_the_link(backend):
         await a.send(np.ones(1), 1)
         await until(lambda: unread)
         with engine.lock:
-            engine.attach(0, unread[0])
-            unread[0]._end(ConnectionResetError())
+            if attached:
+                engine.attach(0, unread[0])
+                unread[0]._end(ConnectionResetError())
+            else:
+                unread[0].stream.close()
         await a.close()
-        assert_blames([await waiting], PeerLostError, [0], "was lost")
+        assert_blames([await waiting], PeerLostError, [0], "last messages")
