@@ -127,7 +127,7 @@ def _on_a_crowded_host(collective: str, size: int, shared: bool) -> Ladder | Non
     flat = "linear" if size <= _FEW else "tree"
     match collective:
         case "all_reduce" if shared:
-            return (64 * KIB, flat), (_REST, "tree")
+            return ((128 if size > 4 else 64) * KIB, flat), (_REST, "tree")
         case "all_reduce" if size <= 4:
             return (64 * KIB, flat), (4 * MIB, "halving_doubling"), (_REST, "ring")
         case "all_reduce":
