@@ -193,7 +193,7 @@ class Engine:
     def peer_left(self, rank: int) -> None:
         """A rank has left cleanly. A link that it has used must still end with its goodbye."""
         peer = self.peer(rank)
-        peer.leaving |= not peer.owes_goodbye
+        peer.leaving |= not peer.frames_heard
         if not (peer.links or peer.gone):
             peer.cut_off()
             for context in list(self.contexts.values()):

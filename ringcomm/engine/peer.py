@@ -38,19 +38,12 @@ class Peer:
         self.gone = False
         """It is severed, and known to have left or to be lost."""
         self.frames_heard = 0
-        self.wrote = False
-        """It said on leaving that it had sent this rank a message."""
         self._backlog: list[Frame] = []
         self._offered: dict[tuple[int, int, int], tuple[Frame, int]] = {}
         self._invitations: set[tuple[int, int, int]] = set()
         self._credit = engine.settings.early_limit
         self._owed = 0
         self._repay_at = max(1, engine.settings.early_limit // 8)
-
-    @property
-    def owes_goodbye(self) -> bool:
-        """Without one, some of what it sent may have been lost."""
-        return self.wrote or self.frames_heard > 0
 
     @property
     def holds_credit(self) -> bool:

@@ -144,7 +144,7 @@ class Generation:
             await asyncio.sleep(_AWAIT_VERDICT)
         with self.engine.lock:
             peer = self.engine.peer(loss.ranks[0])
-            if peer.owes_goodbye or not peer.gone:  # or it only answered as it left
+            if peer.frames_heard or not peer.gone:  # or it answered as it left, and owed nothing
                 self.engine.lose(loss)
 
     def overdue(self, call: Call) -> None:
@@ -198,13 +198,13 @@ class Generation:
                     self._client.send("report", number=number, report=self._report(about, call))
 
     def _heard_of_leaving(self, rank: int, wrote: bool) -> None:
+        """The server's word excuses no rank that wrote to this one: only its goodbye does."""
         peer = self.engine.peer(rank)
-        peer.wrote = wrote
-        if wrote and not (peer.links or peer.gone):  # so its goodbye has not come, and cannot
+        if not wrote:
+            self.engine.peer_left(rank)
+        elif not (peer.links or peer.gone):  # so that has not come, and cannot
             text = f"was lost: it left, but its last messages may not have reached rank {self.rank}"
             self.engine.lose(Fault("lost", (rank,), text))
-        else:
-            self.engine.peer_left(rank)
 
     def _report(self, context: int | None, call: int) -> Message:
         report = diagnosis.report(self.engine, context, call)

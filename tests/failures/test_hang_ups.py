@@ -127,3 +127,19 @@ async def test_so_is_one_whose_very_first_message_went_with_the_link(
                 unread[0].stream.close()
         await a.close()
         assert_blames([await waiting], PeerLostError, [0], "last messages")
+
+
+@backends
+async def test_a_link_that_breaks_unread_after_the_server_s_word_is_a_loss_too(backend):
+    async with local_groups(3, config=config(backend=backend)) as (a, b, _):
+        unread, engine = [], b._generation.engine
+        b._generation.attach = lambda _, link: unread.append(link)
+        a._generation.suspect = lambda _: None
+        waiting = asyncio.create_task(failure(b.recv_any))
+        await a.send(np.ones(1), 1)
+        await until(lambda: unread)
+        with engine.lock:
+            engine.attach(0, unread[0])
+            b._generation._heard_of_leaving(0, wrote=True)
+            unread[0]._end(ConnectionResetError())
+        assert_blames([await waiting], PeerLostError, [0], "was lost")
