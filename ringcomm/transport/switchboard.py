@@ -45,7 +45,7 @@ class Subscriber(Protocol):
     def unreachable(self, rank: int, reason: str) -> None: ...
 
 
-def tune(config: TcpConfig, sock: socket.socket, *, loopback: bool = False) -> None:
+def tune(config: TcpConfig, sock: socket.socket, *, loopback: bool) -> None:
     """Set a data socket's options. The buffers only count if set before listen or connect."""
     if loopback:
         system.disable_pacing(sock)
@@ -213,7 +213,7 @@ class Switchboard:
     async def _attach(self, rank: int, channel: Channel) -> bool:
         sock, size = channel.sock, self._config.buffer_size
         if sock.family in (socket.AF_INET, socket.AF_INET6):
-            tune(self._config, sock)
+            self._prepare(sock)
             link = Link(stream_of(sock), size)
         else:
             link = await self._swap_outboxes(channel)
