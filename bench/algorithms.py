@@ -7,11 +7,11 @@ from collections.abc import Iterator, Sequence
 import click
 
 from bench import crew, report, tasks
+from bench.namespaces import GBIT, Host, network
 from bench.race import Entry, Pace, race_loaded
 from bench.report import Row, Target
 from ringcomm.algorithms.registry import ALGORITHMS
-from ringcomm.benchmark.units import format_size, format_time
-from tests.namespaces import GBIT, Host, network
+from ringcomm.cli.benchmark.units import format_size, format_time
 
 TARGET = Target(1.15, ceiling=True)
 

@@ -8,7 +8,7 @@ from bench import crew, report
 from bench.peers import Gloo
 from bench.race import Entry, Pace, race
 from bench.report import Row, Target
-from ringcomm.benchmark.units import format_size, format_time, parse_sizes
+from ringcomm.cli.benchmark.units import format_size, format_time, parse_sizes
 
 SIZES = "1K,64K,1M,16M,128M"
 # What each ratio must reach: for all-reduce at 2 ranks, by size, and then everywhere else.

@@ -14,8 +14,8 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from ringcomm import system
-from tests.namespaces import INTERFACE, Host
+from bench.namespaces import INTERFACE, Host
+from ringcomm.support import system
 
 REPOSITORY = Path(__file__).parents[1]
 PROGRAMS = Path(sys.executable).parent

@@ -9,8 +9,8 @@ import ringcomm
 from bench import crew, report, tasks
 from bench.race import Entry, Pace, race, race_loaded
 from bench.report import Row, Target, number
-from ringcomm.benchmark.units import format_size, format_time
-from ringcomm.limits import KIB, MIB
+from ringcomm.cli.benchmark.units import format_size, format_time
+from ringcomm.support.limits import KIB, MIB
 
 OURS = ("ringcomm", "ringcomm-tcp")
 _WAYS = ("in turn", "in flight", "fused")

@@ -3,11 +3,11 @@
 import click
 
 from bench import crew, report, tasks
+from bench.namespaces import GBIT, MBIT, available, network
 from bench.race import Entry, Pace, race
 from bench.report import Row, Target
-from ringcomm.benchmark.units import bus_factor, format_time
-from ringcomm.limits import MIB
-from tests.namespaces import GBIT, MBIT, available, network
+from ringcomm.cli.benchmark.units import bus_factor, format_time
+from ringcomm.support.limits import MIB
 
 SIZE = 16 * MIB
 COLLECTIVES = ("all_reduce", "reduce_scatter", "all_gather", "all_to_all", "broadcast", "reduce")

@@ -5,9 +5,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ringcomm import arrays
-from ringcomm.benchmark.timing import Repeat
-from ringcomm.benchmark.workload import ROOT, Workload
+from ringcomm.cli.benchmark.timing import Repeat
+from ringcomm.cli.benchmark.workload import ROOT, Workload
+from ringcomm.support import arrays
 
 
 def _repeating(call: Callable[[], object]) -> Repeat:

@@ -6,7 +6,7 @@ from matplotlib.ticker import LogLocator
 
 from bench.crew import LIBRARIES, REPOSITORY
 from bench.report import Row
-from ringcomm.benchmark.units import format_size
+from ringcomm.cli.benchmark.units import format_size
 
 PATH = REPOSITORY / "docs" / "benchmark.png"
 _STYLES = {

@@ -14,9 +14,9 @@ import click
 from rich.console import Console
 from rich.progress import track
 
-from ringcomm import system
 from ringcomm.algorithms.registry import ALGORITHMS
-from ringcomm.benchmark.units import parse_sizes
+from ringcomm.cli.benchmark.units import parse_sizes
+from ringcomm.support import system
 
 RESULTS = Path(__file__).parent / "results"
 Row = dict[str, Any]

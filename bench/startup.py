@@ -11,7 +11,7 @@ import click
 
 from bench import crew, report
 from bench.report import Row, Target
-from ringcomm.benchmark.units import format_time
+from ringcomm.cli.benchmark.units import format_time
 
 _RINGCOMM = """
 import asyncio, numpy as np, ringcomm

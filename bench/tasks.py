@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from ringcomm.benchmark.timing import Trial
-from ringcomm.benchmark.workload import Workload
+from ringcomm.cli.benchmark.timing import Trial
+from ringcomm.cli.benchmark.workload import Workload
 
 TICK = 0.001
 

@@ -12,9 +12,9 @@ from typing import Any
 
 import ringcomm
 from bench import peers, tasks
-from ringcomm import system
-from ringcomm.benchmark.calls import GroupCalls
-from ringcomm.benchmark.timing import Library
+from ringcomm.cli.benchmark.calls import GroupCalls
+from ringcomm.cli.benchmark.timing import Library
+from ringcomm.support import system
 
 
 @contextlib.asynccontextmanager

@@ -7,14 +7,14 @@ from collections.abc import Coroutine
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from ringcomm import system
 from ringcomm.config import Backend, Configuration, TcpConfig, resolve
 from ringcomm.engine.waiting import BLOCKING, LoopWaiter, Waiter, complete
 from ringcomm.errors import ConfigurationError, NotInitializedError
-from ringcomm.net.service import ServiceLoop
-from ringcomm.session.generation import Generation
-from ringcomm.session.joining import Ticket
-from ringcomm.session.membership import Membership
+from ringcomm.rendezvous.generation import Generation
+from ringcomm.rendezvous.joining import JoinOptions
+from ringcomm.rendezvous.membership import Membership
+from ringcomm.support import system
+from ringcomm.transport.service import ServiceLoop
 from ringcomm.world import WorldInfo
 
 T = TypeVar("T")
@@ -42,7 +42,7 @@ class TcpBackend:
 
     async def init(self, world_info: WorldInfo) -> None:
         """Join the job. Rank 0 hosts its rendezvous server, unless one is running there."""
-        await self._join(Ticket.of(world_info, self.config.tcp_port), LoopWaiter())
+        await self._join(JoinOptions.of(world_info, self.config.tcp_port), LoopWaiter())
 
     async def cleanup(self) -> None:
         """Flush what was sent, then leave. Safe at any time, and twice."""
@@ -72,7 +72,7 @@ class TcpBackend:
     def _assemble(self) -> tuple[ServiceLoop, Membership]:
         return ServiceLoop("ringcomm"), Membership(self.config)
 
-    async def _join(self, ticket: Ticket, waiter: Waiter) -> None:
+    async def _join(self, ticket: JoinOptions, waiter: Waiter) -> None:
         if self._service:
             raise ConfigurationError("this backend is connected already")
         self._service, self._membership = self._assemble()

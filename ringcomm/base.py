@@ -23,12 +23,12 @@ from ringcomm.errors import (
     NotInitializedError,
     RendezvousError,
 )
-from ringcomm.limits import WORLD_SIZE
-from ringcomm.net.address import Address
 from ringcomm.operations import ragged, subgroups
 from ringcomm.operations.common import check_rank
-from ringcomm.session.generation import ROOT, Generation
-from ringcomm.session.joining import Hosting, Ticket
+from ringcomm.rendezvous.generation import ROOT, Generation
+from ringcomm.rendezvous.joining import Hosting, JoinOptions
+from ringcomm.support.limits import WORLD_SIZE
+from ringcomm.transport.address import Address
 from ringcomm.world import WorldInfo
 
 T = TypeVar("T")
@@ -74,7 +74,9 @@ class GroupBase:
         if backend._joined:
             self._context = backend._generation.context
         else:
-            self._ticket = Ticket.of(world_info or WorldInfo.from_env(), backend.config.tcp_port)
+            self._ticket = JoinOptions.of(
+                world_info or WorldInfo.from_env(), backend.config.tcp_port
+            )
 
     def _set_up(self, backend: TcpBackend) -> None:
         self._backend, self._waiter = backend, type(self)._new_waiter()
@@ -117,13 +119,13 @@ class GroupBase:
                 world.master_port = port
                 if rank is None and (late or (world_size or 1) > 1):
                     raise ConfigurationError("there is no launcher, so give an address to meet at")
-            group._ticket = Ticket.of(dataclasses.replace(world, **changes), port, name)  # type: ignore[arg-type]
+            group._ticket = JoinOptions.of(dataclasses.replace(world, **changes), port, name)  # type: ignore[arg-type]
         elif world_size is None and not late:
             raise ConfigurationError("with an address, give world_size too; or join with late=True")
         else:
             hosting = Hosting.YES if serve else Hosting.NO
             where = Address.parse(address, port)
-            group._ticket = Ticket(where, hosting, name, rank, world_size, late)
+            group._ticket = JoinOptions(where, hosting, name, rank, world_size, late)
         return group
 
     # What a group knows
@@ -145,12 +147,12 @@ class GroupBase:
     @property
     def local_rank(self) -> int:
         """This rank's place among those of the group that are on its host."""
-        hosts = self._open.fabric.hosts
+        hosts = self._open.topology.hosts
         return hosts[: self.rank].count(hosts[self.rank])
 
     @property
     def local_world_size(self) -> int:
-        hosts = self._open.fabric.hosts
+        hosts = self._open.topology.hosts
         return hosts.count(hosts[self.rank])
 
     @property
@@ -232,7 +234,7 @@ class GroupBase:
         reduces = "reduce" in collective or "scan" in collective
         order = Order.LEFT_FOLD if reduces and self._open.deterministic else Order.ANY
         nbytes = ragged.TYPICAL if collective in ("scatter", "all_to_all") else nbytes
-        return choose(collective, self._open.fabric, nbytes, order).name
+        return choose(collective, self._open.topology, nbytes, order).name
 
     def __repr__(self) -> str:
         if not self._context:

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ringcomm import arrays
-from ringcomm.arrays import Array, Dtype
-from ringcomm.half import BFLOAT16, FLOAT16, Half
+from ringcomm.support import arrays
+from ringcomm.support.arrays import Array, Dtype
+from ringcomm.support.half import BFLOAT16, FLOAT16, Half
 
 
 class ReduceOp(Enum):

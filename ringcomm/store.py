@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ringcomm import limits, objects
 from ringcomm.engine.call import check_timeout
 from ringcomm.engine.waiting import Waiter
 from ringcomm.errors import CollectiveTimeoutError
 from ringcomm.operations.common import check_integer
+from ringcomm.support import limits, objects
 
 if TYPE_CHECKING:
     from ringcomm.backend import TcpBackend

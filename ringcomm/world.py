@@ -5,10 +5,10 @@ import re
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from ringcomm import limits
 from ringcomm.config import DEFAULT_PORT
 from ringcomm.config.checks import check_integer, parse_flag, parse_setting
 from ringcomm.errors import ConfigurationError
+from ringcomm.support import limits
 
 _LOOPBACK = "127.0.0.1"
 _Fields = dict[str, Any]

@@ -13,9 +13,9 @@ def config(**settings):
 
 PATIENT = {
     "ringcomm.rendezvous.job._SURVEY_SECONDS": 10,
-    "ringcomm.session.monitor._SURVEY_SECONDS": 15,
-    "ringcomm.session.monitor._LATECOMERS": 3,
-    "ringcomm.session.generation._AWAIT_VERDICT": 10,
+    "ringcomm.rendezvous.monitor._SURVEY_SECONDS": 15,
+    "ringcomm.rendezvous.monitor._LATECOMERS": 3,
+    "ringcomm.rendezvous.generation._AWAIT_VERDICT": 10,
     "ringcomm.launch.supervisor.MOMENT": 30,
 }
 """Waits that end when everyone has answered, long enough for a machine that stalls."""

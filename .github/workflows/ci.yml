@@ -12,7 +12,7 @@ env:
   # The tests that need no torch, uvloop, /proc, namespaces or POSIX signals.
   PORTABLE: >-
     tests/portability tests/testing tests/tracing tests/algorithms tests/parallel
-    tests/joining/test_store.py tests/test_config.py
+    tests/test_store.py tests/config/test_config.py
 
 jobs:
   portable:

@@ -7,7 +7,7 @@ from enum import Enum
 from typing import NamedTuple
 
 from ringcomm.algorithms.registry import ALGORITHMS, Algorithm, Order
-from ringcomm.limits import KIB, MIB
+from ringcomm.support.limits import KIB, MIB
 
 
 class Place(NamedTuple):
@@ -27,18 +27,18 @@ class Medium(Enum):
     CLUSTER = "several ranks on a host, and several hosts"
 
 
-class Fabric(NamedTuple):
+class Topology(NamedTuple):
     """What connects the ranks of a group."""
 
     hosts: tuple[int, ...]
     medium: Medium
-    crowded: bool
+    oversubscribed: bool
     """Some host has more ranks than cores, so the total work counts, not the longest path."""
     single_copy: bool
     """Every rank can read the others' arrays."""
 
     @classmethod
-    def of(cls, places: Sequence[Place]) -> "Fabric":
+    def of(cls, places: Sequence[Place]) -> "Topology":
         ranks = Counter(place.host for place in places)
         numbers = {host: number for number, host in enumerate(ranks)}
         if len(ranks) > 1:
@@ -46,10 +46,12 @@ class Fabric(NamedTuple):
         else:
             medium = Medium.MEMORY if all(p.shared_memory for p in places) else Medium.LOOPBACK
         # A rank that is bound to cores of its own sees only those.
-        crowded = any(1 < place.cores < ranks[place.host] for place in places)
+        oversubscribed = any(1 < place.cores < ranks[place.host] for place in places)
         readers = {place.readers for place in places}
         single_copy = medium is Medium.MEMORY and len(readers) == 1 and None not in readers
-        return cls(tuple(numbers[place.host] for place in places), medium, crowded, single_copy)
+        return cls(
+            tuple(numbers[place.host] for place in places), medium, oversubscribed, single_copy
+        )
 
     @property
     def one_host(self) -> bool:
@@ -59,7 +61,7 @@ class Fabric(NamedTuple):
     def segment_size(self) -> int:
         if not self.one_host:
             return 128 * KIB
-        return 2 * MIB if self.medium is Medium.LOOPBACK and self.crowded else MIB
+        return 2 * MIB if self.medium is Medium.LOOPBACK and self.oversubscribed else MIB
 
     @property
     def ticket_from(self) -> int:
@@ -84,17 +86,17 @@ _FEW = 16
 """Up to this many ranks, one may talk to all the others directly."""
 
 
-def _crossovers(collective: str, fabric: Fabric) -> Ladder:
+def _crossovers(collective: str, topology: Topology) -> Ladder:
     """As `python -m bench.algorithms` measures them."""
-    size = len(fabric.hosts)
-    if not fabric.one_host:
-        return _between_hosts(collective, size, fabric.medium is Medium.CLUSTER)
-    shared = fabric.medium is Medium.MEMORY
-    crowded = fabric.crowded and _on_a_crowded_host(collective, size, shared)
-    ladder = crowded or _on_one_host(collective, size)
-    if collective == "broadcast" and fabric.single_copy and size <= _FEW:
+    size = len(topology.hosts)
+    if not topology.one_host:
+        return _between_hosts(collective, size, topology.medium is Medium.CLUSTER)
+    shared = topology.medium is Medium.MEMORY
+    oversubscribed = topology.oversubscribed and _on_a_crowded_host(collective, size, shared)
+    ladder = oversubscribed or _on_one_host(collective, size)
+    if collective == "broadcast" and topology.single_copy and size <= _FEW:
         # The root copies nothing, so all the others may as well read from it at once.
-        sent = [(min(limit, fabric.ticket_from - 1), name) for limit, name in ladder]
+        sent = [(min(limit, topology.ticket_from - 1), name) for limit, name in ladder]
         return [*sent, (_REST, "linear")]
     return ladder
 
@@ -183,12 +185,16 @@ _IN_ORDER: dict[str, Ladder] = {
 
 
 def choose(
-    collective: str, fabric: Fabric, nbytes: int, order: Order = Order.ANY, name: str | None = None
+    collective: str,
+    topology: Topology,
+    nbytes: int,
+    order: Order = Order.ANY,
+    name: str | None = None,
 ) -> Algorithm:
     """The algorithm called `name`, or else the fastest that keeps to `order`."""
     known = ALGORITHMS[collective]
     if name is None:
-        best = known[_climb(_crossovers(collective, fabric), nbytes)]
+        best = known[_climb(_crossovers(collective, topology), nbytes)]
         return best if best.order >= order else known[_climb(_IN_ORDER[collective], nbytes)]
     if not isinstance(name, str):
         raise TypeError(f"algorithm must be a name, not {type(name).__name__}")

@@ -17,11 +17,11 @@ from rich.progress import Progress
 from rich.table import Table
 
 import ringcomm
-from ringcomm import limits, system
 from ringcomm.algorithms.registry import ALGORITHMS
-from ringcomm.benchmark.sweep import Point, Sweep
-from ringcomm.benchmark.units import format_size, format_time, parse_sizes
-from ringcomm.benchmark.workload import DTYPES, find_dtype
+from ringcomm.cli.benchmark.sweep import Point, Sweep
+from ringcomm.cli.benchmark.units import format_size, format_time, parse_sizes
+from ringcomm.cli.benchmark.workload import DTYPES, find_dtype
+from ringcomm.support import limits, system
 from ringcomm.world import is_launched
 
 _LARGEST = 64 << 30

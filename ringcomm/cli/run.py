@@ -7,9 +7,9 @@ from pathlib import Path
 
 import click
 
-from ringcomm import limits, system
 from ringcomm.launch.job import Job
 from ringcomm.launch.meeting import Layout
+from ringcomm.support import limits, system
 from ringcomm.world import WorldInfo
 
 

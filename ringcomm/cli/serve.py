@@ -6,9 +6,9 @@ import time
 
 import click
 
-from ringcomm import system
 from ringcomm.config import DEFAULT_PORT, BackendConfig, Tls
 from ringcomm.rendezvous.server import RendezvousServer
+from ringcomm.support import system
 
 _FILE = click.Path(exists=True, dir_okay=False)
 

@@ -10,12 +10,12 @@ from typing import Any
 import click
 
 from ringcomm.config import BackendConfig, Tls
-from ringcomm.engine import diagnosis
 from ringcomm.errors import RendezvousError, name_ranks, printable
-from ringcomm.net.address import Address
-from ringcomm.net.channel import Message
-from ringcomm.net.handshake import Credentials
+from ringcomm.rendezvous import diagnosis
 from ringcomm.rendezvous.client import SocketClient
+from ringcomm.transport.address import Address
+from ringcomm.transport.channel import Message
+from ringcomm.transport.handshake import Credentials
 
 _PATIENCE = 10.0
 _REFRESH = 1.0

@@ -6,7 +6,6 @@ import ssl
 from dataclasses import dataclass, field, fields
 from typing import Any, Self
 
-from ringcomm import limits
 from ringcomm.config.backend import Backend
 from ringcomm.config.checks import (
     Parsers,
@@ -21,6 +20,7 @@ from ringcomm.config.checks import (
 from ringcomm.config.gpu import GpuConfig, NcclConfig, RcclConfig
 from ringcomm.config.tcp import DEFAULT_PORT, SETTINGS, TcpConfig
 from ringcomm.errors import ConfigurationError
+from ringcomm.support import limits
 
 _VARIABLES: Parsers = {
     "backend": Backend,

@@ -4,7 +4,6 @@ import re
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
 
-from ringcomm import limits
 from ringcomm.config.checks import (
     Parsers,
     check_integer,
@@ -14,6 +13,7 @@ from ringcomm.config.checks import (
     refuse_unknown,
 )
 from ringcomm.errors import ConfigurationError
+from ringcomm.support import limits
 
 if TYPE_CHECKING:
     from ringcomm.config.group import BackendConfig

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from ringcomm.arrays import Array
 from ringcomm.data.format import DataError
 from ringcomm.data.sources import Block, Source
 from ringcomm.data.tokenizer import Tokenizer
+from ringcomm.support.arrays import Array
 
 
 @dataclass(frozen=True)

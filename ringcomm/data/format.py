@@ -11,8 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
-from ringcomm.arrays import Dtype
 from ringcomm.errors import DistributedError
+from ringcomm.support.arrays import Dtype
 
 Prefix = str | os.PathLike[str]
 

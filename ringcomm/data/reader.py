@@ -8,8 +8,8 @@ from typing import Any, SupportsIndex, overload
 
 import numpy as np
 
-from ringcomm.arrays import Array
 from ringcomm.data.format import DTYPES, HEADER, MAGIC, VERSION, DataError, Prefix, pair
+from ringcomm.support.arrays import Array
 
 
 class IndexedDataset:

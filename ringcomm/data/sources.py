@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-from ringcomm import limits
 from ringcomm.data.format import DataError
 from ringcomm.data.tokenizer import require
+from ringcomm.support import limits
 
 BLOCK_BYTES = limits.MIB
 BLOCK_ROWS = 500

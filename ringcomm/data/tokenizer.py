@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from ringcomm.arrays import Array
 from ringcomm.data.format import DataError, token_dtype
 from ringcomm.errors import ConfigurationError
+from ringcomm.support.arrays import Array
 
 _SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "config.json")
 

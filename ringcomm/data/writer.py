@@ -9,8 +9,8 @@ from typing import BinaryIO, Self
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from ringcomm.arrays import Array, Dtype
 from ringcomm.data.format import DTYPES, HEADER, MAGIC, VERSION, DataError, Prefix, pair
+from ringcomm.support.arrays import Array, Dtype
 
 _CODES = {dtype: code for code, dtype in DTYPES.items()}
 

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from ringcomm.engine.call import Call
 from ringcomm.engine.goal import Goal
-from ringcomm.system import monotonic
+from ringcomm.support.system import monotonic
 
 if TYPE_CHECKING:
     from ringcomm.engine.core import Engine

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, NamedTuple, Self
 
 import numpy as np
 
-from ringcomm.arrays import Array
 from ringcomm.engine.faults import Fault, describe_exception
 from ringcomm.engine.goal import Goal
 from ringcomm.engine.ledger import Tally
@@ -16,6 +15,7 @@ from ringcomm.engine.schedule import Move, Schedule
 from ringcomm.engine.sprint import Rest, sprint
 from ringcomm.engine.transfer import PHASE_SHIFT, Lane, Transfer
 from ringcomm.errors import CollectiveTimeoutError
+from ringcomm.support.arrays import Array
 from ringcomm.transport.frames import Frame
 
 if TYPE_CHECKING:

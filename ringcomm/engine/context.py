@@ -6,8 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ringcomm.algorithms.plan import Buffer, Combine, Recv, Send, Span
-from ringcomm.algorithms.selection import Fabric
-from ringcomm.arrays import Array
+from ringcomm.algorithms.selection import Topology
 from ringcomm.engine import kinds, schedule
 from ringcomm.engine.call import Call, Spec, digest
 from ringcomm.engine.faults import Fault, closed
@@ -17,6 +16,7 @@ from ringcomm.engine.mailbox import Mailbox
 from ringcomm.engine.transfer import Transfer
 from ringcomm.errors import ProtocolError
 from ringcomm.reductions import Reduction
+from ringcomm.support.arrays import Array
 from ringcomm.transport.frames import Frame
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ class Context:
 
     rank: int
     size: int
-    fabric: Fabric
+    topology: Topology
     window: int
 
     def __init__(self, engine: "Engine", id: int) -> None:
@@ -69,8 +69,8 @@ class Context:
         self._ranks = {member: rank for rank, member in enumerate(members)}
         self.peers = [engine.peer(member) for member in members]
         self.rank, self.size = self._ranks[engine.rank], len(members)
-        self.fabric = Fabric.of([engine.settings.places[member] for member in members])
-        self.window = self.fabric.window * engine.settings.streams
+        self.topology = Topology.of([engine.settings.places[member] for member in members])
+        self.window = self.topology.window * engine.settings.streams
         for loss in engine.losses.values():
             self.lose(loss)
 

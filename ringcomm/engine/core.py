@@ -20,10 +20,10 @@ from ringcomm.engine.peer import Peer
 from ringcomm.engine.progress import Progress
 from ringcomm.engine.transfer import Transfer
 from ringcomm.errors import ProtocolError
+from ringcomm.transport.cma import Issuer
 from ringcomm.transport.frames import Frame
 from ringcomm.transport.link import Link
 from ringcomm.transport.poller import Poller
-from ringcomm.transport.tickets import Issuer
 
 log = logging.getLogger("ringcomm")
 _DEFERRED_SECONDS = 0.0005

@@ -3,9 +3,9 @@
 from collections import deque
 from typing import TYPE_CHECKING, Protocol
 
-from ringcomm.arrays import Array, Layout
 from ringcomm.engine.goal import Goal
 from ringcomm.engine.transfer import Transfer
+from ringcomm.support.arrays import Array, Layout
 from ringcomm.transport.frames import Frame
 
 if TYPE_CHECKING:

@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from ringcomm.arrays import Array
 from ringcomm.engine import kinds
 from ringcomm.engine.call import Call
 from ringcomm.engine.context import Context
@@ -18,6 +17,7 @@ from ringcomm.engine.peer import Peer
 from ringcomm.engine.transfer import Transfer
 from ringcomm.errors import ProtocolError
 from ringcomm.reductions import Reduction
+from ringcomm.support.arrays import Array
 from ringcomm.transport.frames import Frame
 
 _NAMES = "window.gather", "window.scatter_accumulate"

@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING
 import msgpack
 import numpy as np
 
-from ringcomm.arrays import Layout
 from ringcomm.engine import kinds
 from ringcomm.engine.faults import Fault
 from ringcomm.engine.mailbox import Letter
 from ringcomm.errors import ProtocolError
+from ringcomm.support.arrays import Layout
 from ringcomm.transport.frames import NOTHING, Frame
 from ringcomm.transport.link import Link
 

@@ -12,11 +12,11 @@ import threading
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from ringcomm import system
-from ringcomm.algorithms.selection import Fabric
+from ringcomm.algorithms.selection import Topology
 from ringcomm.engine.goal import Goal
-from ringcomm.system import monotonic
-from ringcomm.transport.poller import Bell
+from ringcomm.support import system
+from ringcomm.support.system import monotonic
+from ringcomm.transport.poller import Doorbell
 
 if TYPE_CHECKING:
     from ringcomm.engine.core import Engine
@@ -33,15 +33,15 @@ class Progress:
     def __init__(self, engine: "Engine") -> None:
         self._engine = engine
         self._sprints = engine.settings.spin and engine.poller.real_time
-        crowded = Fabric.of(engine.settings.places).crowded  # then others need the core
-        self._spin = _SPIN if self._sprints and not crowded else 0.0
+        oversubscribed = Topology.of(engine.settings.places).oversubscribed
+        self._spin = _SPIN if self._sprints and not oversubscribed else 0.0
         self._visits = 0
         self._turn_due = 0.0
         self._blocked: set[Goal] = set()
         self._pins = 0
         self._dozing = False
-        self._bells: list[Bell] = []
-        self._ringing: set[Bell] = set()
+        self._bells: list[Doorbell] = []
+        self._ringing: set[Doorbell] = set()
         self._idle = threading.Condition(engine.lock)
         self._kick = threading.Event()
         self._thread: threading.Thread | None = None
@@ -106,7 +106,7 @@ class Progress:
         with engine.lock:
             if goal.done or engine.closed:
                 return
-            bell = self._bells.pop() if self._bells else Bell()
+            bell = self._bells.pop() if self._bells else Doorbell()
             self._ringing.add(bell)
             goal.wake = bell.ring
             sleep = engine.poller.sleeper(bell)
@@ -174,7 +174,7 @@ class Progress:
     # The thread
 
     def start(self) -> None:
-        self._bells.append(Bell())  # now, or an idle group would open sockets some time later
+        self._bells.append(Doorbell())  # now, or an idle group would open sockets some time later
         self._thread = threading.Thread(target=self._stand_by, name="ringcomm-engine", daemon=True)
         self._thread.start()
 

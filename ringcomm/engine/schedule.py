@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from ringcomm import limits
 from ringcomm.algorithms.plan import Buffer, Combine, Copy, Recv, Round, Send, Span, Step
 from ringcomm.algorithms.selection import Medium
-from ringcomm.arrays import EMPTY, Array, Dtype
 from ringcomm.reductions import Kernel, Reduction
-from ringcomm.system import copy_bytes
+from ringcomm.support import limits
+from ringcomm.support.arrays import EMPTY, Array, Dtype
+from ringcomm.support.system import copy_bytes
 
 if TYPE_CHECKING:
     from ringcomm.engine.context import Context
@@ -165,7 +165,7 @@ def build(
         builder.ordinals = ordinals
     stages = [stage for stage in map(builder.stage, builder.rounds) if any(stage)]
     longest = max(builder.longest, max((piece.size for piece in averaged), default=0))
-    shared = context.fabric.medium is Medium.MEMORY
+    shared = context.topology.medium is Medium.MEMORY
     readable = ticket_from - 1 if shared else _STAGED
     lone = any((m.size - 1) % segment == 0 for stage in stages for m in stage.receives)
     affordable = _SCRATCH_BYTES // max(1, builder.scratch * dtype.itemsize)
@@ -192,11 +192,11 @@ def build(
 
 def _sizes(context: "Context", tickets: bool) -> tuple[int, int]:
     """The bytes of a segment, and those from which a message gets a ticket."""
-    fabric, chosen = context.fabric, context.engine.settings.segment_size
-    size = chosen or fabric.ticketed_segment_size
-    if tickets and fabric.single_copy and size >= fabric.ticket_from:
-        return size, fabric.ticket_from
-    return chosen or fabric.segment_size, NEVER
+    topology, chosen = context.topology, context.engine.settings.segment_size
+    size = chosen or topology.ticketed_segment_size
+    if tickets and topology.single_copy and size >= topology.ticket_from:
+        return size, topology.ticket_from
+    return chosen or topology.segment_size, NEVER
 
 
 def add_witness(context: "Context", schedule: Schedule, collective: str, root: int) -> Schedule:

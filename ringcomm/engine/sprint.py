@@ -8,9 +8,9 @@ one that it needs. At the first thing that goes otherwise, an ordinary `Lane` ta
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from ringcomm.arrays import Array
 from ringcomm.engine.kinds import DATA
 from ringcomm.engine.schedule import Move, Schedule, Stage
+from ringcomm.support.arrays import Array
 from ringcomm.transport.frames import Frame
 
 if TYPE_CHECKING:

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ringcomm.arrays import Array
 from ringcomm.engine import kinds
 from ringcomm.engine.faults import Fault
 from ringcomm.engine.goal import Goal
@@ -17,6 +16,7 @@ from ringcomm.engine.progress import SLICE
 from ringcomm.engine.schedule import NEVER, Move, Schedule
 from ringcomm.engine.sprint import Rest, sprint
 from ringcomm.errors import ProtocolError
+from ringcomm.support.arrays import Array
 from ringcomm.transport.frames import Frame
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from ringcomm.engine.goal import Goal
 from ringcomm.engine.progress import SLICE, Progress
-from ringcomm.system import monotonic
+from ringcomm.support.system import monotonic
 
 if TYPE_CHECKING:
     from ringcomm.engine.core import Engine

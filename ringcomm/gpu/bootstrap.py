@@ -6,7 +6,7 @@ from typing import Any, cast
 from torch._C._distributed_c10d import Store as TorchStore
 
 from ringcomm.engine.context import Context
-from ringcomm.session.generation import Generation
+from ringcomm.rendezvous.generation import Generation
 
 _LOOK_UP_EVERY = 0.05
 

@@ -19,7 +19,7 @@ from ringcomm.gpu.courier import Courier
 from ringcomm.gpu.request import Request
 from ringcomm.gpu.worker import Worker
 from ringcomm.operations import moving
-from ringcomm.session.generation import Generation
+from ringcomm.rendezvous.generation import Generation
 
 _REASONS = (
     "",

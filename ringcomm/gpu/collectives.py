@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ringcomm import arrays, limits, reductions
+from ringcomm import reductions
 from ringcomm.engine.schedule import split_evenly
 from ringcomm.gpu import ragged, tensors
 from ringcomm.gpu.bridge import Bridge
@@ -16,6 +16,7 @@ from ringcomm.gpu.numeric import Arithmetic, can_reduce
 from ringcomm.gpu.request import Request
 from ringcomm.gpu.worker import Steps, finish
 from ringcomm.reductions import ReduceOp
+from ringcomm.support import arrays, limits
 
 _ALONE = 4 * limits.MIB
 """In a list to all-reduce, smaller tensors are packed together."""

@@ -14,7 +14,6 @@ from collections.abc import Iterator
 import torch.distributed as dist
 from torch import Tensor
 
-from ringcomm.arrays import EMPTY, Array
 from ringcomm.engine.call import Call
 from ringcomm.engine.context import Context
 from ringcomm.engine.faults import Fault, describe_exception
@@ -22,6 +21,7 @@ from ringcomm.engine.goal import Goal
 from ringcomm.gpu import turns
 from ringcomm.gpu.worker import Job, Steps, Worker, finish
 from ringcomm.operations.held import Line
+from ringcomm.support.arrays import EMPTY, Array
 
 
 class Channel:

@@ -10,8 +10,6 @@ from typing import Any, cast
 
 from torch import Tensor
 
-from ringcomm import arrays, objects
-from ringcomm.arrays import Array, Layout
 from ringcomm.engine.call import Call, Spec
 from ringcomm.engine.goal import Goal
 from ringcomm.engine.mailbox import ANY, Letter
@@ -23,6 +21,8 @@ from ringcomm.gpu.request import Request
 from ringcomm.gpu.worker import Job, Steps, Worker, drain
 from ringcomm.operations import messages
 from ringcomm.operations.held import Line
+from ringcomm.support import arrays, objects
+from ringcomm.support.arrays import Array, Layout
 
 
 async def send(request: Request, spec: Spec, bridge: Bridge) -> None:

@@ -10,8 +10,6 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from ringcomm import arrays
-from ringcomm.arrays import EMPTY, Array
 from ringcomm.engine import faults
 from ringcomm.engine.call import Call
 from ringcomm.engine.goal import Goal
@@ -22,6 +20,8 @@ from ringcomm.gpu.request import Request
 from ringcomm.gpu.worker import Job, Steps, drain
 from ringcomm.operations import held
 from ringcomm.operations.held import ANSWER, BODY, RECEIPT, RECEIVER_SET, SENDER_SET, WISH, Line
+from ringcomm.support import arrays
+from ringcomm.support.arrays import EMPTY, Array
 
 _BLOCK = 512  # the least that torch allocates on a GPU
 

@@ -13,12 +13,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ringcomm.arrays import Array, Layout
 from ringcomm.gpu import tensors
 from ringcomm.gpu.request import Request
 from ringcomm.gpu.worker import Steps, finish
 from ringcomm.operations import uneven
 from ringcomm.operations.ragged import check_fit
+from ringcomm.support.arrays import Array, Layout
 
 NAMES = ("all_gather_v", "gather_v", "all_to_all", "scatter")
 _ALIGNMENT = 16

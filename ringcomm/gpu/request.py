@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ringcomm.arrays import Array
 from ringcomm.engine.call import Call, Spec, digest
 from ringcomm.gpu import hardware, tensors
+from ringcomm.support.arrays import Array
 
 Operation = Callable[..., Coroutine[Any, Any, Any]]
 DATA = ("x", "pieces", "obj", "objs", "out")

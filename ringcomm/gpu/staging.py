@@ -4,11 +4,11 @@ from typing import Any
 
 from torch import Tensor
 
-from ringcomm import arrays
-from ringcomm.arrays import Array, is_tensor
 from ringcomm.gpu import hardware, tensors
 from ringcomm.gpu.request import Request
 from ringcomm.gpu.worker import Steps, Worker
+from ringcomm.support import arrays
+from ringcomm.support.arrays import Array, is_tensor
 
 
 async def collective(request: Request, worker: Worker) -> Any:

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ringcomm import arrays, limits
-from ringcomm.arrays import Array, Layout
 from ringcomm.gpu import hardware
+from ringcomm.support import arrays, limits
+from ringcomm.support.arrays import Array, Layout
 
 _CONTAINERS = list, tuple, Mapping
 

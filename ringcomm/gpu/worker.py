@@ -20,8 +20,8 @@ from ringcomm.engine.faults import Fault, describe_exception
 from ringcomm.engine.goal import Goal
 from ringcomm.gpu import bootstrap, hardware
 from ringcomm.gpu.request import Request
-from ringcomm.session.generation import Generation
-from ringcomm.system import monotonic
+from ringcomm.rendezvous.generation import Generation
+from ringcomm.support.system import monotonic
 
 log = logging.getLogger("ringcomm")
 

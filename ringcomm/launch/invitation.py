@@ -5,13 +5,13 @@ import secrets
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ringcomm import limits
 from ringcomm.config import BackendConfig, Configuration, check_integer, resolve
 from ringcomm.errors import ConfigurationError
 from ringcomm.group import ProcessGroup, connect
-from ringcomm.net.address import is_wildcard
-from ringcomm.net.interface import is_literal
 from ringcomm.rendezvous.server import RendezvousServer
+from ringcomm.support import limits
+from ringcomm.transport.address import is_wildcard
+from ringcomm.transport.interface import is_literal
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,6 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from ringcomm import system
 from ringcomm.config import BackendConfig
 from ringcomm.errors import printable
 from ringcomm.launch import register
@@ -17,6 +16,7 @@ from ringcomm.launch.meeting import Layout, Meeting
 from ringcomm.launch.register import Cause, Report, View
 from ringcomm.launch.supervisor import MOMENT, SEARCH, Process, Supervisor, base_environment
 from ringcomm.launch.trace import Trace
+from ringcomm.support import system
 from ringcomm.world import WorldInfo
 
 _TRACEBACK = "Traceback (most recent call last):"

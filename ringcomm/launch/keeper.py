@@ -15,7 +15,7 @@ import time
 from collections.abc import Callable
 from typing import IO, Any, NamedTuple
 
-from ringcomm import system
+from ringcomm.support import system
 
 
 class Start(NamedTuple):

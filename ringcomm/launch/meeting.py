@@ -8,16 +8,16 @@ from collections.abc import Coroutine
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
-from ringcomm import system
 from ringcomm.config import BackendConfig, TcpConfig
 from ringcomm.errors import ConfigurationError, RendezvousError
 from ringcomm.launch.register import Cause, Register, Report, View
 from ringcomm.launch.trace import Inbox
-from ringcomm.net.address import Address, is_wildcard
-from ringcomm.net.handshake import Credentials
-from ringcomm.net.service import ServiceLoop
-from ringcomm.net.signpost import Signpost
-from ringcomm.session import joining
+from ringcomm.rendezvous import joining
+from ringcomm.rendezvous.port_mapper import PortMapper
+from ringcomm.support import system
+from ringcomm.transport.address import Address, is_wildcard
+from ringcomm.transport.handshake import Credentials
+from ringcomm.transport.service import ServiceLoop
 from ringcomm.world import WorldInfo
 
 T = TypeVar("T")
@@ -75,7 +75,7 @@ class Meeting:
 
     async def _open(self) -> None:
         config, ports = self._config, TcpConfig.from_backend_config(self._config).ports
-        signpost = Signpost(f"the job with --master-port {self._port}", self._host, ports)
+        signpost = PortMapper(f"the job with --master-port {self._port}", self._host, ports)
         deadline = asyncio.get_running_loop().time() + config.timeout
         if self._layout.node:
             self._address = await signpost.read(config.timeout)
@@ -86,7 +86,7 @@ class Meeting:
         )
         self._resources.push_async_callback(self._client.close)
 
-    async def _host_server(self, signpost: Signpost, ports: range | None) -> Address:
+    async def _host_server(self, signpost: PortMapper, ports: range | None) -> Address:
         alone = self._layout.nodes == 1
         server = joining.host_anywhere(
             "127.0.0.1" if alone else self._host, ports, self._credentials

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from ringcomm.errors import ProtocolError
 from ringcomm.launch.trace import Inbox
-from ringcomm.net.channel import Message
-from ringcomm.rendezvous.hub import Hub
 from ringcomm.rendezvous.member import Member, Request
+from ringcomm.rendezvous.state import Hub
+from ringcomm.transport.channel import Message
 
 
 class Cause(NamedTuple):

@@ -7,7 +7,6 @@ import secrets
 from collections.abc import Callable
 from typing import Any
 
-from ringcomm import limits, system
 from ringcomm.config import BackendConfig, Configuration, resolve
 from ringcomm.config.checks import check_integer, check_seconds
 from ringcomm.errors import (
@@ -22,6 +21,7 @@ from ringcomm.launch.console import Console
 from ringcomm.launch.keeper import python_calling
 from ringcomm.launch.supervisor import Process, Supervisor, base_environment
 from ringcomm.rendezvous.server import RendezvousServer
+from ringcomm.support import limits, system
 from ringcomm.world import WorldInfo
 
 

@@ -17,10 +17,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Self
 
-from ringcomm import system
 from ringcomm.errors import DistributedError
 from ringcomm.launch import keeper
 from ringcomm.launch.console import Console
+from ringcomm.support import system
 
 MOMENT = 1.0
 """Seconds that the other ranks have to end by themselves, once the cause is known."""

@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 
 import msgpack
 
-from ringcomm import limits
 from ringcomm.errors import ConfigurationError, RendezvousError
-from ringcomm.net.channel import Message
 from ringcomm.rendezvous.member import Request
+from ringcomm.support import limits
 from ringcomm.tracing import VARIABLE, chrome, clock
 from ringcomm.tracing.timeline import Timeline, Track
+from ringcomm.transport.channel import Message
 
 Ask = Callable[..., Any]
 _ROUND_TRIPS = 32

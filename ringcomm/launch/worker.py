@@ -17,8 +17,9 @@ from typing import Any, NamedTuple
 import cloudpickle
 
 import ringcomm
-from ringcomm import errors, system
+from ringcomm import errors
 from ringcomm.config import BackendConfig
+from ringcomm.support import system
 
 
 class Returned(NamedTuple):

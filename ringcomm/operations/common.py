@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from ringcomm import arrays
 from ringcomm.algorithms.plan import Buffer, Team
 from ringcomm.algorithms.registry import Algorithm
-from ringcomm.arrays import Array, Layout
 from ringcomm.engine import schedule
 from ringcomm.engine.context import Context
 from ringcomm.engine.schedule import Schedule
 from ringcomm.reductions import ReduceOp, Reduction
+from ringcomm.support import arrays
+from ringcomm.support.arrays import Array, Layout
 
 
 def check_integer(name: str, value: Any) -> int:
@@ -58,7 +58,7 @@ def lay_out(
 
     `size` is that of the whole array, or else of each rank's chunk.
     """
-    team = Team(context.fabric.hosts, root)
+    team = Team(context.topology.hosts, root)
     sizes = schedule.split_evenly(size, algorithm.chunks(team)) if isinstance(size, int) else size
     collective = algorithm.collective
     source = (schedule.single if collective.endswith("gather") else schedule.row)(0, sizes)

@@ -10,15 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from ringcomm import arrays
 from ringcomm.algorithms import selection
 from ringcomm.algorithms.plan import Buffer, Combine, Copy, Recv, Round, Send, Span, Step, Team
 from ringcomm.algorithms.registry import Algorithm, Order
-from ringcomm.arrays import Array
 from ringcomm.engine import schedule
 from ringcomm.engine.call import Call
 from ringcomm.engine.context import Context
 from ringcomm.reductions import Function
+from ringcomm.support import arrays
+from ringcomm.support.arrays import Array
 
 
 def name_of(function: Function) -> str:
@@ -26,7 +26,7 @@ def name_of(function: Function) -> str:
 
 
 def choose(context: Context, collective: str, order: Order, name: str | None) -> Algorithm:
-    algorithm = selection.choose(collective, context.fabric, 0, max(order, Order.RANKS), name)
+    algorithm = selection.choose(collective, context.topology, 0, max(order, Order.RANKS), name)
     if collective == "all_reduce" and algorithm.name == "ordered":
         raise ValueError("'ordered' cuts the array, which a custom op needs whole: use 'linear'")
     return algorithm
@@ -44,7 +44,7 @@ async def run(
     context = call.context
     held = {Span(Buffer.INPUT, number): chunk for number, chunk in enumerate(chunks)}
     ordinals: Counter[tuple[int, bool]] = Counter()
-    for steps in algorithm.plan(Team(context.fabric.hosts, root), context.rank):
+    for steps in algorithm.plan(Team(context.topology.hosts, root), context.rank):
         receives = [step for step in steps if isinstance(step, Recv | Combine)]
         theirs = [arrays.Layout.of(chunks[step.into.first]).allocate() for step in receives]
         await _exchange(call, steps, held, theirs, ordinals)

@@ -11,10 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from ringcomm import arrays, limits
 from ringcomm.algorithms.registry import Order
 from ringcomm.algorithms.selection import choose
-from ringcomm.arrays import Array
 from ringcomm.engine.call import Call, Spec, digest
 from ringcomm.engine.context import Context
 from ringcomm.engine.goal import Goal
@@ -22,6 +20,8 @@ from ringcomm.engine.schedule import Schedule
 from ringcomm.operations.common import check_out, lay_out
 from ringcomm.operations.numeric import Precision, is_direct, numbers, store
 from ringcomm.reductions import Function, ReduceOp
+from ringcomm.support import arrays, limits
+from ringcomm.support.arrays import Array
 
 _BUCKET = 2 * limits.MIB
 _ALONE = 256 * limits.KIB
@@ -109,17 +109,17 @@ def _prepare(
             f"compress='bf16' is for float32, not {arrays.dtype_name(sources[0].dtype)}"
         )
     order = Order.LEFT_FOLD if deterministic else Order.ANY
-    choose("all_reduce", context.fabric, 0, order, name)
+    choose("all_reduce", context.topology, 0, order, name)
     buckets = []
     for precision, parts in _fill(sources, precisions):
         size = sum(stop - start for _, start, stop in parts)
         nbytes = size * precision.carried.dtype.itemsize
-        algorithm = choose("all_reduce", context.fabric, nbytes, order, name)
+        algorithm = choose("all_reduce", context.topology, nbytes, order, name)
         schedule = lay_out(context, algorithm, size, in_place=True, reduction=precision.carried)
         buckets.append(_Bucket(precision, parts, schedule))
     if not buckets:  # so that the ranks still compare their calls
         precision = Precision.of(ReduceOp.SUM, np.dtype(np.uint8), False, False)
-        schedule = lay_out(context, choose("barrier", context.fabric, 0), 0, in_place=True)
+        schedule = lay_out(context, choose("barrier", context.topology, 0), 0, in_place=True)
         buckets.append(_Bucket(precision, [], schedule))
     layouts = [str(arrays.Layout(s.dtype.newbyteorder("="), s.shape)) for s in sources]
     listed = (

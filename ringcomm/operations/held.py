@@ -14,12 +14,12 @@ This much is known to every rank, since a receiver need not have torch. It all n
 
 import numpy as np
 
-from ringcomm import arrays
-from ringcomm.arrays import Array
 from ringcomm.engine.call import Call
 from ringcomm.engine.context import Context
 from ringcomm.engine.mailbox import Letter
 from ringcomm.engine.transfer import Transfer
+from ringcomm.support import arrays
+from ringcomm.support.arrays import Array
 
 MARK = b"\1"
 """Ends the letter of a held message."""

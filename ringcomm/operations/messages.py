@@ -5,8 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from ringcomm import arrays, limits, objects
-from ringcomm.arrays import Array, Layout
 from ringcomm.engine import kinds
 from ringcomm.engine.call import Call, Spec
 from ringcomm.engine.mailbox import ANY, Letter
@@ -14,6 +12,8 @@ from ringcomm.engine.transfer import Transfer
 from ringcomm.errors import MismatchError
 from ringcomm.operations import held
 from ringcomm.operations.common import check_integer, check_rank
+from ringcomm.support import arrays, limits, objects
+from ringcomm.support.arrays import Array, Layout
 from ringcomm.transport.frames import Frame
 
 _SMALL = 32 * limits.KIB

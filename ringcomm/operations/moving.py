@@ -4,13 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from ringcomm import arrays
 from ringcomm.algorithms.selection import choose
-from ringcomm.arrays import EMPTY, Array, Layout
 from ringcomm.engine.call import Call, Spec
 from ringcomm.engine.context import Context
 from ringcomm.engine.schedule import Schedule
 from ringcomm.operations.common import check_out, check_rank, lay_out, room
+from ringcomm.support import arrays
+from ringcomm.support.arrays import EMPTY, Array, Layout
 
 
 def _recipe(
@@ -21,7 +21,7 @@ def _recipe(
     if recipe is None:
         gathers = collective.endswith("gather")
         whole = array.nbytes * (context.size if gathers else 1)
-        algorithm = choose(collective, context.fabric, whole, name=name)
+        algorithm = choose(collective, context.topology, whole, name=name)
         sizes = [array.nbytes] * context.size if gathers else whole
         layout = () if collective == "barrier" else (Layout.of(array),)
         recipe = (

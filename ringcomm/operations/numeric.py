@@ -5,9 +5,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ringcomm import reductions
-from ringcomm.arrays import Array, Dtype
-from ringcomm.half import BFLOAT16, FLOAT16
 from ringcomm.reductions import ReduceOp, Reduction
+from ringcomm.support.arrays import Array, Dtype
+from ringcomm.support.half import BFLOAT16, FLOAT16
 
 _FLOAT32 = np.dtype(np.float32)
 

@@ -11,11 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ringcomm import arrays, limits
 from ringcomm.algorithms.plan import Buffer, Team
 from ringcomm.algorithms.registry import Algorithm
 from ringcomm.algorithms.selection import choose
-from ringcomm.arrays import EMPTY, Array, Layout
 from ringcomm.engine import schedule
 from ringcomm.engine.call import Call, Spec
 from ringcomm.engine.context import Context
@@ -23,6 +21,8 @@ from ringcomm.engine.faults import Fault
 from ringcomm.engine.schedule import Schedule
 from ringcomm.errors import ProtocolError
 from ringcomm.operations.moving import poll
+from ringcomm.support import arrays, limits
+from ringcomm.support.arrays import EMPTY, Array, Layout
 
 _HEAD = struct.Struct("<QQ")
 """The length of the layout, and of what follows in the second run."""
@@ -66,19 +66,19 @@ def route(
     places = dict.fromkeys(Buffer, tables[0])
     if collective == "all_to_all":
         places[Buffer.OUTPUT] = tables[1]
-    first = choose(collective, context.fabric, label * chunks, name=name)
+    first = choose(collective, context.topology, label * chunks, name=name)
     table, starts = label * chunks, range(0, label * chunks, label)
-    if collective == "all_to_all" and context.fabric.crowded and 4 <= chunks <= _GATHERED:
+    if collective == "all_to_all" and context.topology.oversubscribed and 4 <= chunks <= _GATHERED:
         # All ranks get all labels, which takes far fewer messages than n squared.
-        first, rows = choose("all_gather", context.fabric, 0), [table] * chunks
+        first, rows = choose("all_gather", context.topology, 0), [table] * chunks
         places = dict.fromkeys(Buffer, schedule.row(1, rows))
         places[Buffer.INPUT] = schedule.single(0, rows)
         table, starts = table * chunks, range(context.rank * label, table * chunks, table)
-    second = choose(collective, context.fabric, TYPICAL, name=name)
+    second = choose(collective, context.topology, TYPICAL, name=name)
     if collective in ("gather", "scatter"):
         first = second  # only a rank on a piece's path learns its label
     labels = schedule.build(
-        context, first.plan(Team(context.fabric.hosts, root or 0), context.rank), places
+        context, first.plan(Team(context.topology.hosts, root or 0), context.rank), places
     )
     schedule.add_witness(context, labels, collective, root or 0)
     kind = () if dtype is None else (arrays.dtype_name(dtype),)
@@ -169,7 +169,7 @@ def _second_run(
     request = "rest", algorithm.collective, algorithm.name, route.root, given, sizes
     found: Schedule | None = context.cache.get(request)
     if found is None:
-        plan = algorithm.plan(Team(context.fabric.hosts, route.root), context.rank)
+        plan = algorithm.plan(Team(context.topology.hosts, route.root), context.rank)
         inputs, outputs = schedule.apart(0, given), schedule.apart(len(given), sizes)
         places = {Buffer.INPUT: inputs, Buffer.OUTPUT: outputs}
         found = schedule.build(context, plan, places, ragged=True)

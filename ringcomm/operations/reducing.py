@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ringcomm import arrays, reductions
+from ringcomm import reductions
 from ringcomm.algorithms.registry import Algorithm, Order
 from ringcomm.algorithms.selection import choose
-from ringcomm.arrays import EMPTY, Array
 from ringcomm.engine.call import Call, Spec
 from ringcomm.engine.context import Context
 from ringcomm.engine.schedule import Schedule, split_evenly
@@ -17,6 +16,8 @@ from ringcomm.operations import custom, fused
 from ringcomm.operations.common import check_integer, check_out, check_rank, lay_out
 from ringcomm.operations.numeric import Precision, is_direct, numbers, store
 from ringcomm.reductions import Function, Op, ReduceOp
+from ringcomm.support import arrays
+from ringcomm.support.arrays import EMPTY, Array
 
 
 class _Request(NamedTuple):
@@ -54,7 +55,7 @@ def _recipe(context: Context, request: _Request) -> _Recipe:
     size = math.prod(shape)
     if isinstance(op, ReduceOp):
         precision = Precision.of(op, dtype, deterministic, False)
-        algorithm = choose(collective, context.fabric, size * dtype.itemsize, order, name)
+        algorithm = choose(collective, context.topology, size * dtype.itemsize, order, name)
     else:
         algorithm = custom.choose(context, collective, order, name)
     spec = Spec.of(

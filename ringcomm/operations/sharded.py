@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from ringcomm import arrays, limits, reductions
-from ringcomm.arrays import Array
+from ringcomm import reductions
 from ringcomm.engine.core import Engine
 from ringcomm.engine.onesided import Exposed
 from ringcomm.operations.numeric import numbers
 from ringcomm.reductions import ReduceOp
+from ringcomm.support import arrays, limits
+from ringcomm.support.arrays import Array
 
 _ADDED_AT_ONCE = limits.MIB
 

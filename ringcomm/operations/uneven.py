@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from ringcomm import arrays, objects
-from ringcomm.arrays import Array
 from ringcomm.engine.call import Call
 from ringcomm.engine.context import Context
 from ringcomm.operations.common import check_rank
 from ringcomm.operations.ragged import exchange, route
+from ringcomm.support import arrays, objects
+from ringcomm.support.arrays import Array
 
 
 def _one_each(context: Context, name: str, pieces: Any) -> list[Any]:

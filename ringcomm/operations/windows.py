@@ -14,8 +14,6 @@ from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 
-from ringcomm import arrays
-from ringcomm.arrays import Array
 from ringcomm.engine.call import Call, Spec, check_timeout
 from ringcomm.engine.faults import Fault, describe_exception
 from ringcomm.engine.onesided import Traffic
@@ -24,6 +22,8 @@ from ringcomm.errors import DistributedError
 from ringcomm.operations import moving, reducing, uneven
 from ringcomm.operations.numeric import is_direct, numbers, store
 from ringcomm.operations.sharded import Sharded
+from ringcomm.support import arrays
+from ringcomm.support.arrays import Array
 
 Accumulate = Literal["deferred", "eager"]
 

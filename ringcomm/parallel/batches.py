@@ -5,10 +5,10 @@ import operator
 from collections.abc import Callable, Iterable
 from typing import Any, Literal
 
-from ringcomm import limits
 from ringcomm.config import check_integer
 from ringcomm.parallel.packing import pack, spread
 from ringcomm.parallel.partition import partition
+from ringcomm.support import limits
 
 
 def plan_batches(

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from ringcomm import limits
 from ringcomm.config import check_integer
 from ringcomm.errors import ConfigurationError
+from ringcomm.support import limits
 
 Groups = list[list[int]]
 

@@ -4,7 +4,6 @@ import asyncio
 import itertools
 from typing import Any, Protocol
 
-from ringcomm import limits
 from ringcomm.errors import (
     AuthenticationError,
     PeerLostError,
@@ -12,12 +11,13 @@ from ringcomm.errors import (
     RendezvousError,
     printable,
 )
-from ringcomm.net.address import Address
-from ringcomm.net.channel import Channel, Message
-from ringcomm.net.handshake import Credentials
-from ringcomm.net.service import Tasks, see_through
 from ringcomm.rendezvous import wire
 from ringcomm.rendezvous.member import Connection
+from ringcomm.support import limits
+from ringcomm.transport.address import Address
+from ringcomm.transport.channel import Channel, Message
+from ringcomm.transport.handshake import Credentials
+from ringcomm.transport.service import Tasks, see_through
 
 
 class Audience(Protocol):

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ringcomm.errors import name_ranks
+from ringcomm.rendezvous.key_value import Table
 from ringcomm.rendezvous.member import Member, Request
-from ringcomm.rendezvous.table import Table
 
 _SURVEY_SECONDS = 0.4
 Question = tuple[int | None, int]

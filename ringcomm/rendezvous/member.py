@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from ringcomm.net.channel import Message
+from ringcomm.transport.channel import Message
 
 if TYPE_CHECKING:
     from ringcomm.rendezvous.job import Job

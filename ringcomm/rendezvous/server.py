@@ -8,14 +8,14 @@ from typing import Self
 from ringcomm.config import Tls
 from ringcomm.config.checks import check_integer, check_token
 from ringcomm.errors import NotInitializedError, RendezvousError
-from ringcomm.net.address import Address, is_wildcard
-from ringcomm.net.channel import Channel, Message
-from ringcomm.net.handshake import Credentials
-from ringcomm.net.listener import Listener, bind_tcp
-from ringcomm.net.service import ServiceLoop, Tasks
 from ringcomm.rendezvous import wire
-from ringcomm.rendezvous.hub import Hub
 from ringcomm.rendezvous.member import Member
+from ringcomm.rendezvous.state import Hub
+from ringcomm.transport.address import Address, is_wildcard
+from ringcomm.transport.channel import Channel, Message
+from ringcomm.transport.handshake import Credentials
+from ringcomm.transport.listener import Listener, bind_tcp
+from ringcomm.transport.service import ServiceLoop, Tasks
 
 _TICK = 0.1
 _LAST_WORDS = 1.0

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import socket
 
-from ringcomm.net.channel import Channel, Message
+from ringcomm.transport.channel import Channel, Message
 
 
 def tune(sock: socket.socket) -> None:

@@ -6,8 +6,8 @@ from collections.abc import AsyncIterator
 
 from ringcomm.config import Configuration, check_integer, resolve
 from ringcomm.group import ProcessGroup, connect
-from ringcomm.limits import WORLD_SIZE
 from ringcomm.rendezvous.server import RendezvousServer
+from ringcomm.support.limits import WORLD_SIZE
 
 
 @contextlib.asynccontextmanager

@@ -14,17 +14,17 @@ from ringcomm.engine.core import Engine, Tap
 from ringcomm.engine.goal import Goal
 from ringcomm.engine.waiting import LoopWaiter
 from ringcomm.group import ProcessGroup
-from ringcomm.net.address import Address
-from ringcomm.net.channel import Message
-from ringcomm.net.service import ServiceLoop
 from ringcomm.rendezvous.client import Client
-from ringcomm.rendezvous.hub import Hub
-from ringcomm.session.generation import Generation, card
-from ringcomm.session.joining import Hosting, Ticket
-from ringcomm.session.membership import Membership
+from ringcomm.rendezvous.generation import Generation, card
+from ringcomm.rendezvous.joining import Hosting, JoinOptions
+from ringcomm.rendezvous.membership import Membership
+from ringcomm.rendezvous.state import Hub
 from ringcomm.testing.network import Network, Node, Pipe
 from ringcomm.testing.transport import MemoryDialler
-from ringcomm.transport.switchboard import Contact
+from ringcomm.transport.address import Address
+from ringcomm.transport.channel import Message
+from ringcomm.transport.connector import Contact
+from ringcomm.transport.service import ServiceLoop
 
 _ADDRESS = Address("simulation", 0)
 _TICK = 0.1
@@ -93,7 +93,7 @@ class _Membership(Membership):
         self._simulated, self._node, self._tap = server, node, tap
         self.address = _ADDRESS
 
-    async def join(self, ticket: Ticket) -> None:
+    async def join(self, ticket: JoinOptions) -> None:
         patience = self.config.heartbeat_timeout
         self._client = self._simulated.connect(self._node, patience)
         await self._client.request("hello", patience=patience)
@@ -167,7 +167,7 @@ class SimulatedBackend(TcpBackend):
     async def connect(self, rank: int | None, world_size: int | None) -> ProcessGroup:
         """With no `rank`, as a late joiner."""
         waiter = _Waiter()
-        ticket = Ticket(_ADDRESS, Hosting.NO, "default", rank, world_size, late=rank is None)
+        ticket = JoinOptions(_ADDRESS, Hosting.NO, "default", rank, world_size, late=rank is None)
         await self._join(ticket, waiter)
         group = ProcessGroup(self)
         group._waiter = waiter

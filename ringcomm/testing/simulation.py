@@ -9,7 +9,7 @@ from typing import Any
 
 from ringcomm.config import Configuration, check_integer, resolve
 from ringcomm.errors import ConfigurationError
-from ringcomm.limits import WORLD_SIZE
+from ringcomm.support.limits import WORLD_SIZE
 from ringcomm.testing.clock import VirtualLoop
 from ringcomm.testing.network import Network, Pipe
 from ringcomm.testing.stage import Cue, Program, Stage

@@ -1,4 +1,4 @@
-"""What stands in for sockets, the poller and the switchboard under a simulated rank's engine."""
+"""What stands in for sockets, the poller and the connector under a simulated rank's engine."""
 
 import asyncio
 import itertools
@@ -6,11 +6,11 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
-from ringcomm import limits
+from ringcomm.support import limits
 from ringcomm.testing.network import Network, Node, Pipe
+from ringcomm.transport.connector import Subscriber
 from ringcomm.transport.link import Link
-from ringcomm.transport.poller import Bell, Source
-from ringcomm.transport.switchboard import Subscriber
+from ringcomm.transport.poller import Doorbell, Source
 
 _SOCKET_BUFFER = 4 * limits.MIB
 _STAGING = 4 * limits.KIB
@@ -75,7 +75,7 @@ class MemoryPoller:
     def descriptor(self) -> None:
         return None
 
-    def sleeper(self, bell: Bell) -> NoReturn:
+    def sleeper(self, bell: Doorbell) -> NoReturn:
         raise RuntimeError("a simulated rank cannot block: use the async API")
 
     def close(self) -> None:

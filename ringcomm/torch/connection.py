@@ -10,13 +10,14 @@ from collections.abc import Iterable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from ringcomm import sync, system
+from ringcomm import sync
 from ringcomm.backend import TcpBackend
 from ringcomm.config import BackendConfig
 from ringcomm.engine.background import Background
 from ringcomm.engine.context import Context
 from ringcomm.engine.waiting import BLOCKING, ThreadWaiter, complete
-from ringcomm.system import monotonic
+from ringcomm.support import system
+from ringcomm.support.system import monotonic
 from ringcomm.torch import meeting, private
 
 T = TypeVar("T")

@@ -14,30 +14,30 @@ from typing import Any
 
 import torch.distributed as dist
 
-from ringcomm import system
 from ringcomm.config import BackendConfig, TcpConfig
 from ringcomm.errors import name_ranks
-from ringcomm.net import interface
-from ringcomm.net.address import Address, is_loopback
-from ringcomm.session.joining import Hosting, Ticket
+from ringcomm.rendezvous.joining import Hosting, JoinOptions
+from ringcomm.support import system
 from ringcomm.torch import private
 from ringcomm.torch.errors import AbsenceError
+from ringcomm.transport import interface
+from ringcomm.transport.address import Address, is_loopback
 
 _OFFER = "ringcomm/offer"
 _JOB = "torch"
 
 
-def meet(store: Any, rank: int, size: int, config: BackendConfig) -> Ticket:
+def meet(store: Any, rank: int, size: int, config: BackendConfig) -> JoinOptions:
     """This rank's ticket. Unless `config` has a token, which is kept secret, it gets the job's."""
     if rank == 0:
         return _host(store, size, config)
     host, port, token = _await_invitation(store, rank, config.timeout)
     config.token = token or config.token
     address = Address(host or str(private.store_host(store)), port)
-    return Ticket(address, Hosting.NO, _JOB, rank, size)
+    return JoinOptions(address, Hosting.NO, _JOB, rank, size)
 
 
-def _host(store: Any, size: int, config: BackendConfig) -> Ticket:
+def _host(store: Any, size: int, config: BackendConfig) -> JoinOptions:
     answers = _collect_answers(store, size, config.timeout)
     token = None if config.token else secrets.token_hex(32)
     config.token = config.token or token
@@ -50,7 +50,7 @@ def _host(store: Any, size: int, config: BackendConfig) -> Ticket:
         for name, _ in answers:
             store.set(f"ringcomm/{name}", json.dumps([dial, address.port, token]))
 
-    return Ticket(Address(listen, 0), Hosting.YES, _JOB, 0, size, announce=invite)
+    return JoinOptions(Address(listen, 0), Hosting.YES, _JOB, 0, size, announce=invite)
 
 
 def _collect_answers(store: Any, size: int, timeout: float) -> list[list[str]]:

@@ -6,11 +6,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ringcomm import arrays
 from ringcomm.base import start
 from ringcomm.engine.call import Call
 from ringcomm.operations import reducing, uneven
 from ringcomm.reductions import ReduceOp
+from ringcomm.support import arrays
 from ringcomm.torch import rows
 from ringcomm.torch.rows import Outputs, Running
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ringcomm import arrays
+from ringcomm.support import arrays
 from ringcomm.torch import private
 
 Row = Any

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from ringcomm.engine.background import Flight
 from ringcomm.errors import CollectiveTimeoutError, name_ranks
-from ringcomm.system import monotonic
+from ringcomm.support.system import monotonic
 from ringcomm.torch import private
 from ringcomm.torch.errors import translate
 

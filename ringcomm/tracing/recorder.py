@@ -9,9 +9,9 @@ import weakref
 
 import msgpack
 
-from ringcomm import limits
 from ringcomm.engine.call import Call, Site
 from ringcomm.engine.faults import describe_exception
+from ringcomm.support import limits
 from ringcomm.tracing import VARIABLE, clock
 
 log = logging.getLogger("ringcomm")

@@ -10,9 +10,9 @@ from typing import Protocol
 
 import numpy as np
 
-from ringcomm import limits, system
 from ringcomm.errors import ProtocolError
-from ringcomm.system import monotonic
+from ringcomm.support import limits, system
+from ringcomm.support.system import monotonic
 from ringcomm.transport.frames import HEADER, NOTHING, RELEASE, Frame
 from ringcomm.transport.poller import Poller
 from ringcomm.transport.streams import Stream

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Protocol
 
-from ringcomm import system
-from ringcomm.system import READABLE, WRITABLE, monotonic
+from ringcomm.support import system
+from ringcomm.support.system import READABLE, WRITABLE, monotonic
 
 
 class Source(Protocol):
@@ -43,7 +43,7 @@ class Poller(Protocol):
     def descriptor(self) -> int | None:
         """One descriptor that is readable whenever a source is ready, if this system has such."""
 
-    def sleeper(self, bell: "Bell") -> Callable[[float | None], None]:
+    def sleeper(self, bell: "Doorbell") -> Callable[[float | None], None]:
         """A function, to call with no lock held, that waits for a source or for `bell`."""
 
 
@@ -51,7 +51,7 @@ def new_poller() -> Poller:
     return _Epoll() if system.HAS_EPOLL else _Select()
 
 
-class Bell:
+class Doorbell:
     """Wakes whoever polls it, from any thread."""
 
     def __init__(self) -> None:
@@ -87,7 +87,7 @@ class _Real:
     real_time = True
 
     def new_alarm(self) -> Alarm:
-        return Bell()
+        return Doorbell()
 
 
 class _Epoll(_Real):
@@ -123,7 +123,7 @@ class _Epoll(_Real):
                 sources[fd].writable()
         return bool(events)
 
-    def sleeper(self, bell: Bell) -> Callable[[float | None], None]:
+    def sleeper(self, bell: Doorbell) -> Callable[[float | None], None]:
         return partial(system.wait_for_io, (self.fileno(), bell.fileno()), ())
 
     def close(self) -> None:
@@ -135,7 +135,7 @@ class _Select(_Real):
 
     def __init__(self) -> None:
         self._selector = selectors.DefaultSelector()
-        self._bells: set[Bell] = set()
+        self._bells: set[Doorbell] = set()
 
     def descriptor(self) -> int | None:
         return None
@@ -166,7 +166,7 @@ class _Select(_Real):
                 key.data.writable()
         return bool(events)
 
-    def sleeper(self, bell: Bell) -> Callable[[float | None], None]:
+    def sleeper(self, bell: Doorbell) -> Callable[[float | None], None]:
         self._bells.add(bell)
         keys = self._selector.get_map().values()
         writers = [key.fd for key in keys if key.events & selectors.EVENT_WRITE]

@@ -22,9 +22,9 @@ import mmap
 import os
 from collections import deque
 
-from ringcomm import limits, system
 from ringcomm.errors import ProtocolError
-from ringcomm.transport import tickets
+from ringcomm.support import limits, system
+from ringcomm.transport import cma
 from ringcomm.transport.frames import HEADER, NOTHING, RELEASE, Frame
 from ringcomm.transport.link import Link
 from ringcomm.transport.streams import Stream
@@ -141,7 +141,7 @@ class SharedLink(Link):
 
     def redeem(self, ticket: memoryview, target: memoryview) -> bool:
         try:
-            return bool(self._pid) and tickets.redeem(self._pid, ticket, target)
+            return bool(self._pid) and cma.redeem(self._pid, ticket, target)
         except PermissionError as error:
             text = "cannot read the memory of process %d (%s): single_copy=False would be faster"
             log.warning(text, self._pid, error.strerror)

@@ -5,7 +5,7 @@ import ssl
 from collections.abc import Sequence
 from typing import Protocol
 
-from ringcomm import limits, system
+from ringcomm.support import limits, system
 
 
 class Stream(Protocol):

@@ -6,9 +6,9 @@ from collections import Counter
 
 import pytest
 
-from ringcomm.algorithms.checker import check
 from ringcomm.algorithms.plan import Buffer, Combine, Copy, Send, Span, Team
 from ringcomm.algorithms.registry import ALGORITHMS, Order
+from tests.algorithms.checker import check
 
 EVERY = [algorithm for by_name in ALGORITHMS.values() for algorithm in by_name.values()]
 HIERARCHICAL = [algorithm for algorithm in EVERY if algorithm.name == "hierarchical"]

@@ -4,9 +4,9 @@ import dataclasses
 
 import pytest
 
-from ringcomm.algorithms.checker import PlanError, check
 from ringcomm.algorithms.plan import Buffer, Combine, Copy, Recv, Send, Span, Team
 from ringcomm.algorithms.registry import ALGORITHMS, Algorithm, Order
+from tests.algorithms.checker import PlanError, check
 
 IN, OUT, TMP = (Span(buffer) for buffer in Buffer)
 IN1, OUT1, TMP1 = (Span(buffer, 1) for buffer in Buffer)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.namespaces import MBIT, available, network
+from bench.namespaces import MBIT, available, network
 
 pytestmark = pytest.mark.skipif(not available(), reason="needs root and iproute2")
 
@@ -82,7 +82,7 @@ def test_shaping_holds_a_transfer_back(shape):
 def test_ctrl_c_removes_the_hosts():
     script = """
 import time
-from tests.namespaces import network
+from bench.namespaces import network
 with network(2):
     print(flush=True)
     time.sleep(60)

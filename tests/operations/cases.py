@@ -6,8 +6,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from ringcomm import system
-from ringcomm.session.membership import Membership
+from ringcomm.rendezvous.membership import Membership
+from ringcomm.support import system
 
 try:
     import torch

@@ -8,9 +8,10 @@ import pytest
 
 from ringcomm import spawn
 from ringcomm.algorithms.registry import ALGORITHMS
-from ringcomm.algorithms.selection import Fabric
+from ringcomm.algorithms.selection import Topology
 from ringcomm.testing import local_groups
-from ringcomm.transport import tickets
+from ringcomm.transport import cma
+from tests.engine.probes import needs_single_copy
 from tests.operations.cases import (
     NUMERIC,
     OTHER,
@@ -27,7 +28,6 @@ from tests.operations.cases import (
     worlds,
 )
 from tests.ranks import config, each
-from tests.transport.probes import needs_single_copy
 
 
 async def all_reduce(group, c, x, blank, **options):
@@ -183,8 +183,8 @@ async def test_every_algorithm_agrees_with_numpy(size, hosts, settings, monkeypa
 @needs_single_copy
 @pytest.mark.parametrize("size", [2, 3, 5])
 async def test_so_they_do_with_a_ticket_for_all_but_the_least_messages(size, monkeypatch):
-    monkeypatch.setattr(Fabric, "ticket_from", 16)
-    monkeypatch.setattr(tickets, "redeem", redeem := Mock(wraps=tickets.redeem))
+    monkeypatch.setattr(Topology, "ticket_from", 16)
+    monkeypatch.setattr(cma, "redeem", redeem := Mock(wraps=cma.redeem))
     settings = {"backend": "cpu", "segment_size": 256}
     async with local_groups(size, config=config(**settings)) as groups:
         await check_all(groups, settings, seed=size * 1000, repeats=3)

@@ -34,7 +34,7 @@ def python(system, *args):
 def test_the_stand_in_takes_the_features_away():
     code = """
 import socket
-from ringcomm import system as s
+from ringcomm.support import system as s
 assert s.host_identity() == socket.gethostname()
 print(s.HAS_EPOLL, s.HAS_MEMFD, s.HAS_SENDMSG, type(s.new_event_loop()).__module__)
 """

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests import namespaces
+from bench import namespaces
 from tests.torch.nursery import ENVIRONMENT
 
 SCRIPT = """

@@ -11,7 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from ringcomm import system
+from ringcomm.support import system
 from tests.torch.nursery import ENVIRONMENT, REPOSITORY, join, on_ranks, scratch
 
 TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]

@@ -9,7 +9,7 @@ from collections import defaultdict
 
 import pytest
 
-from ringcomm import system
+from ringcomm.support import system
 
 STEPS = """
 import asyncio, os, signal, sys, time, numpy as np, ringcomm

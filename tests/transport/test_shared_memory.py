@@ -12,7 +12,8 @@ import numpy as np
 import psutil
 import pytest
 
-from ringcomm import ConfigurationError, RendezvousServer, system
+from ringcomm import ConfigurationError, RendezvousServer
+from ringcomm.support import system
 from ringcomm.testing import local_groups
 from ringcomm.transport.shared import OUTBOX_SIZE
 from tests.operations.cases import fake_hosts

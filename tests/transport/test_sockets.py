@@ -7,7 +7,8 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from ringcomm import TcpConfig, system
+from ringcomm import TcpConfig
+from ringcomm.support import system
 from ringcomm.testing import local_groups
 from tests.ranks import config, each, on_ranks
 
@@ -44,7 +45,7 @@ async def congestion_controls(group):
 
 async def test_reno_is_for_loopback_alone(monkeypatch):
     assert await on_ranks(2, congestion_controls, backend="tcp") == [b"reno"] * 2
-    monkeypatch.setattr("ringcomm.transport.switchboard.is_loopback", lambda ip: False)
+    monkeypatch.setattr("ringcomm.transport.connector.is_loopback", lambda ip: False)
     with socket.socket() as plain:
         expected = [congestion_control(plain)] * 2
     assert await on_ranks(2, congestion_controls, backend="tcp") == expected

@@ -85,8 +85,8 @@ def _load_ringcomm_on(platform):
 
     real, sys.modules["sys"] = sys, types.SimpleNamespace(**vars(sys) | {"platform": platform})
     try:
-        assert "ringcomm.system" not in real.modules
-        import ringcomm.system  # noqa: F401
+        assert "ringcomm.support.system" not in real.modules
+        import ringcomm.support.system  # noqa: F401
     finally:
         real.modules["sys"] = real
 

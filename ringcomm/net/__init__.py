@@ -1,1 +1,0 @@
-"""Connections before they carry anything: addresses, handshakes, and the loop they run on."""

@@ -1,0 +1,126 @@
+"""Reaching the rendezvous server, or hosting it."""
+
+import asyncio
+import errno
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from ringcomm.errors import AuthenticationError, RendezvousError
+from ringcomm.rendezvous import wire
+from ringcomm.rendezvous.client import SocketClient
+from ringcomm.rendezvous.port_mapper import PortMapper
+from ringcomm.rendezvous.server import Service
+from ringcomm.transport import interface
+from ringcomm.transport.address import Address
+from ringcomm.transport.handshake import Credentials
+from ringcomm.transport.listener import bind_first_free
+from ringcomm.world import WorldInfo
+
+_PROBE_SECONDS = 2.0
+_joined: Counter[tuple[str | None, str]] = Counter()
+
+
+class Hosting(Enum):
+    NO = auto()
+    YES = auto()
+    UNLESS_RUNNING = auto()
+
+
+@dataclass(frozen=True)
+class JoinOptions:
+    """Which job to join, where, and as whom."""
+
+    address: Address
+    hosting: Hosting
+    name: str
+    rank: int | None
+    world_size: int | None
+    late: bool = False
+    launch_id: str | None = None
+    """If given, the server takes any port, and a signpost leads to it."""
+    badge: str | None = None
+    announce: Callable[[Address], None] | None = None
+    """If given, this process hosts the server on any port, and tells the others through this."""
+
+    @classmethod
+    def of(cls, world: WorldInfo, default_port: int, name: str = "default") -> "JoinOptions":
+        world.validate()
+        launch_id = None
+        if world.rendezvous:
+            address, hosting = Address.parse(world.rendezvous, default_port), Hosting.NO
+        elif world.world_size == 1:
+            address, hosting = Address("127.0.0.1", 0), Hosting.YES
+        else:
+            address = Address.parse(world.master_addr, 0)._replace(port=world.master_port)
+            hosting = Hosting.NO if world.rank or world.late else Hosting.UNLESS_RUNNING
+            launch_id = world.launch_id
+        place = world.rank, world.world_size, world.late
+        return cls(address, hosting, name, *place, launch_id, world.badge)
+
+    def signpost(self, ports: range | None) -> PortMapper:
+        """A script that connects again gets a new server, so its joins are counted in the name."""
+        earlier = _joined[self.launch_id, self.name]
+        return PortMapper(f"job {self.launch_id}/{self.name}/{earlier}", self.address.host, ports)
+
+    def count_join(self) -> None:
+        if self.launch_id:
+            _joined[self.launch_id, self.name] += 1
+
+
+def host_anywhere(host: str, ports: range | None, credentials: Credentials) -> Service:
+    """A server on any free port, for ranks that know this host as `host`."""
+    ip = interface.address_behind(host)
+    credentials.check_may_listen(ip)
+    return Service(bind_first_free(ip, ports or [0], wire.tune), credentials)
+
+
+async def host(ticket: JoinOptions, credentials: Credentials) -> Service | None:
+    """The server that this process is to host, if any."""
+    if ticket.hosting is Hosting.NO:
+        return None
+    address = ticket.address
+    may_open = credentials.token or credentials.insecure
+    if ticket.hosting is Hosting.UNLESS_RUNNING and may_open:
+        address = address._replace(host=interface.address_behind(address.host))
+    try:
+        return await Service.start(address, credentials)
+    except RendezvousError as error:
+        in_use = getattr(error.__cause__, "errno", None) == errno.EADDRINUSE
+        optional = in_use and ticket.hosting is Hosting.UNLESS_RUNNING
+        if optional and await _is_server(ticket.address, credentials):
+            return None
+        raise
+
+
+async def _is_server(address: Address, credentials: Credentials) -> bool:
+    try:
+        async with asyncio.timeout(_PROBE_SECONDS):
+            await (await SocketClient.dial(address, credentials, _PROBE_SECONDS)).close()
+    except AuthenticationError:
+        raise
+    except (OSError, RendezvousError):
+        return False
+    return True
+
+
+async def reach(
+    address: Address, credentials: Credentials, patience: float, deadline: float
+) -> SocketClient:
+    """Keep dialling until `deadline`, in the loop's time: ranks may start before their server."""
+    pause, trouble = 0.005, "no answer"
+    try:
+        async with asyncio.timeout_at(deadline):
+            while True:
+                try:
+                    return await SocketClient.dial(address, credentials, patience)
+                except OSError as error:
+                    trouble = str(error) or trouble
+                await asyncio.sleep(pause)
+                pause = min(2 * pause, 0.2)
+    except TimeoutError:
+        raise RendezvousError(
+            f"Timed out: no rendezvous server answers at {address} ({trouble});"
+            " if rank 0 is to host it, then rank 0 is missing"
+        ) from None

@@ -1,0 +1,178 @@
+"""A process's life in a job: joining it, regrouping, and leaving."""
+
+import asyncio
+import contextlib
+from collections.abc import Coroutine
+from typing import Any
+
+from ringcomm.config import BackendConfig, TcpConfig
+from ringcomm.errors import RendezvousError
+from ringcomm.rendezvous import joining
+from ringcomm.rendezvous.client import Client, SocketClient
+from ringcomm.rendezvous.generation import Generation, card
+from ringcomm.rendezvous.joining import Hosting, JoinOptions
+from ringcomm.rendezvous.port_mapper import PortMapper
+from ringcomm.rendezvous.server import Service
+from ringcomm.transport import interface
+from ringcomm.transport.address import Address, is_loopback, is_wildcard
+from ringcomm.transport.channel import Message
+from ringcomm.transport.connector import Connector, Contact
+from ringcomm.transport.handshake import Credentials
+from ringcomm.transport.poller import new_poller
+from ringcomm.transport.service import see_through
+
+_HASTY_EXIT = 1.0
+
+
+class Membership:
+    generation: Generation
+    address: Address
+    """Of the rendezvous server."""
+
+    def __init__(self, config: BackendConfig) -> None:
+        self.config = config
+        self.tcp = TcpConfig.from_backend_config(config)
+        self._credentials = Credentials(config.token, config.tls, config.insecure)
+        self._server: Service | None = None
+        self._client: Client | None = None
+        self._signpost: PortMapper | None = None
+        self._seating: asyncio.Task[None] | None = None
+        self._name = ""
+        self._badge: str | None = None
+
+    @property
+    def client(self) -> Client:
+        assert self._client
+        return self._client
+
+    async def join_unless_left(self, ticket: JoinOptions) -> None:
+        await self._unless_left(self.join(ticket))
+
+    async def _unless_left(self, seating: Coroutine[Any, Any, None]) -> None:
+        """Only `leave` cancels a join or a regroup, once, so that it always gets to clean up."""
+        self._seating = task = asyncio.create_task(seating)
+        await asyncio.wait([task])
+        if not task.cancelled():
+            task.result()
+
+    async def join(self, ticket: JoinOptions) -> None:
+        loop = asyncio.get_running_loop()
+        deadline = loop.time() + self.config.timeout
+        self._name, self._badge = ticket.name, ticket.badge
+        self.address = await self._locate(ticket)
+        earlier: RendezvousError | None = None
+        while True:
+            try:
+                self._client = await joining.reach(
+                    self._dialable(), self._credentials, self.config.heartbeat_timeout, deadline
+                )
+            except RendezvousError as error:
+                raise earlier or error from None
+            try:
+                request = {"name": ticket.name, "rank": ticket.rank, "size": ticket.world_size}
+                await self._seat("join", deadline - loop.time(), late=ticket.late, **request)
+                ticket.count_join()
+                return
+            except RendezvousError as error:
+                if not self._client.worth_retrying or loop.time() >= deadline:
+                    raise
+                earlier = error  # its host may be about to start the next job's server
+                await self._client.close()
+
+    async def _locate(self, ticket: JoinOptions) -> Address:
+        """The server's address, once it is hosted here or looked up, if the ticket says so."""
+        if ticket.announce:
+            host, ports = ticket.address.host, self.tcp.ports
+            self._server = joining.host_anywhere(host, ports, self._credentials)
+            ticket.announce(self._server.address)
+            return self._server.address
+        if not ticket.launch_id:
+            self._server = await joining.host(ticket, self._credentials)
+            return self._server.address if self._server else ticket.address
+        self._signpost = ticket.signpost(self.tcp.ports)
+        if ticket.hosting is Hosting.NO:
+            return await self._signpost.read(self.config.timeout)
+        self._server = joining.host_anywhere(ticket.address.host, self.tcp.ports, self._credentials)
+        await self._signpost.point_to(self._server.address)
+        return self._server.address
+
+    def _dialable(self) -> Address:
+        if self._server and is_wildcard(self.address.host):
+            return self.address._replace(host="::1" if ":" in self.address.host else "127.0.0.1")
+        return self.address
+
+    async def regroup(self, min_size: int, timeout: float) -> None:
+        await self._unless_left(self._regroup(min_size, timeout))
+
+    async def _regroup(self, min_size: int, timeout: float) -> None:
+        old = self.generation
+        try:
+            await self._seat("regroup", timeout, generation=old.number, min_size=min_size)
+        finally:
+            old.regrouping = None
+            if self.generation is not old:
+                why = "the group has regrouped: use the one that `regroup` returned"
+                await see_through(old.close(why))
+
+    async def _seat(self, verb: str, timeout: float, **request: Any) -> None:
+        """Listen afresh, wait for a place in the next generation, and build it."""
+        client = self._client
+        assert isinstance(client, SocketClient)
+        # A rank that reached the server over loopback must still be open to whoever can reach that.
+        ip = (
+            client.wildcard if client.wildcard and is_loopback(client.local_ip) else client.local_ip
+        )
+        if self.tcp.interface:
+            ip = interface.address_of(self.tcp.interface, like=ip)
+        # At no address in particular, a rank is taken to be on the server's host.
+        known_as = client.local_ip if is_wildcard(ip) and not is_loopback(client.local_ip) else None
+        connector = Connector(self.config.backend, self.tcp, self._credentials, ip, known_as)
+        try:
+            mine = card(connector.contact, self.config, self._server is not None)
+            mine["badge"] = self._badge
+            roster = await client.seat(verb, timeout, card=mine, **request)
+        except BaseException:
+            with contextlib.closing(connector):
+                await see_through(connector.stop())
+            raise
+        self._begin(roster, client, connector)
+
+    def _begin(self, roster: Message, client: SocketClient, connector: Connector) -> None:
+        self.generation = generation = Generation(
+            roster, self.config, self.tcp.streams, client, connector, new_poller()
+        )
+        generation.engine.progress.start()
+        client.listen(generation)
+        contacts = [Contact(*each["contact"]) for each in roster["cards"]]
+        connector.start(roster["rank"], contacts, roster["seal"], client.server_ip, generation)
+
+    async def leave(self, error: BaseException | None) -> None:
+        """Safe at any point. With an `error`, the others are told of it, and quickly."""
+        if self._seating:
+            await asyncio.sleep(0)  # lets it take its first step
+            self._seating.cancel()
+            await asyncio.gather(self._seating, return_exceptions=True)
+        timeout = _HASTY_EXIT if error else self.config.timeout
+        async with contextlib.AsyncExitStack() as stack:
+            if self._server:
+                stack.push_async_callback(self._server.close)
+                stack.push_async_callback(self._outstay_guests, self._server, timeout)
+            if self._signpost:
+                stack.push_async_callback(self._signpost.close)
+            if self._client:
+                stack.push_async_callback(self._client.close)
+            if hasattr(self, "generation"):
+                stack.push_async_callback(self.generation.close, "the group has been closed")
+                await self.generation.leave(error, timeout)
+                with contextlib.suppress(RendezvousError, TimeoutError):
+                    await asyncio.sleep(0)  # news of a failure goes first
+                    request = self.client.request("leave", wrote_to=self.generation.wrote_to())
+                    await asyncio.wait_for(request, _HASTY_EXIT)
+
+    async def _outstay_guests(self, server: Service, timeout: float) -> None:
+        """The host's rank may finish first, but the others still need the server."""
+        jobs = [job for job in server.hub.jobs.get(self._name, ()) if job.generation >= 0]
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                while jobs and hasattr(self, "generation") and jobs[0].present():
+                    await asyncio.sleep(0.005)

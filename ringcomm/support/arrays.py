@@ -1,0 +1,221 @@
+"""Seeing a user's array as numpy memory, and handing results back in the user's kind.
+
+numpy cannot name torch's bfloat16 or 8-bit floats without a further package. Such a type is
+stood in for by a one-field structure that carries its name, so that its bytes travel untouched.
+"""
+
+import contextlib
+import importlib
+import math
+import sys
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
+
+import msgpack
+import numpy as np
+from numpy.lib import format as npy_format
+from numpy.typing import NDArray
+
+from ringcomm.errors import ProtocolError
+from ringcomm.support import limits
+
+Array = NDArray[Any]
+Dtype = np.dtype[Any]
+Shape = tuple[int, ...]
+
+_STAND_IN = "ringcomm:"
+EMPTY: Array = np.empty(0, np.uint8)
+
+
+def is_tensor(x: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(x, torch.Tensor)
+
+
+def is_expanded(tensor: Any) -> bool:
+    """Whether several of a tensor's elements lie in one place, so that it cannot be written to."""
+    return any(n > 1 and not step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+
+
+def view(x: Any, *, writable: bool = False) -> Array:
+    """`x` as a numpy array over the same memory."""
+    array: Array = x if type(x) is np.ndarray else _adapt(x, writable)
+    if writable and not array.flags.writeable:
+        raise ValueError("this call writes to the array, but it is read-only")
+    if array.dtype.hasobject:
+        raise TypeError(f"arrays of {array.dtype} have no fixed size: use the *_object calls")
+    return array
+
+
+def _adapt(x: Any, writable: bool) -> Array:
+    if is_tensor(x):
+        return _view_tensor(x, writable)
+    if isinstance(x, np.ndarray):
+        if np.ma.isMaskedArray(x):
+            raise TypeError("a masked array would lose its mask: pass its data and mask apart")
+        return np.asarray(x)
+    if isinstance(x, np.generic) and not writable:
+        return np.asarray(x)
+    try:
+        return np.asarray(memoryview(x))
+    except TypeError:
+        raise TypeError(
+            f"expected a numpy array, a torch tensor or a buffer, not {type(x).__name__}"
+        ) from None
+
+
+def _view_tensor(tensor: Any, writable: bool) -> Array:
+    torch = sys.modules["torch"]
+    if not tensor.is_cpu or tensor.layout is not torch.strided:
+        raise TypeError(f"expected a dense CPU tensor, not {tensor.layout} on {tensor.device}")
+    if tensor.is_conj() or tensor.is_neg():
+        if writable:
+            raise ValueError(
+                "cannot write to a lazily conjugated tensor: call resolve_conj() first"
+            )
+        tensor = tensor.detach().resolve_conj().resolve_neg()
+    size = tensor.element_size()
+    return tensor_memory(tensor, tuple(tensor.shape), tuple([size * n for n in tensor.stride()]))
+
+
+def tensor_memory(tensor: Any, shape: Shape, strides: Shape | None = None) -> Array:
+    """An array over a CPU tensor's memory. `Tensor.numpy` would forbid resizing that for ever."""
+    dtype, code = numpy_type(tensor.dtype)
+    if address := tensor.data_ptr():
+        array = np.asarray(_Memory(tensor, address, code, shape, strides))
+        return array.view(dtype) if dtype.names else array
+    if tensor.numel():
+        raise ValueError(f"this {type(tensor).__name__} has no memory of its own, or it was freed")
+    return np.empty(shape, dtype)
+
+
+class _Memory:
+    __slots__ = ("__array_interface__", "owner")
+
+    def __init__(
+        self, owner: object, address: int, code: str, shape: Shape, strides: Shape | None
+    ) -> None:
+        self.owner = owner
+        self.__array_interface__ = {
+            "data": (address, False),
+            "shape": shape,
+            "strides": strides,
+            "typestr": code,
+            "version": 3,
+        }
+
+
+@cache
+def numpy_type(dtype: Any) -> tuple[Dtype, str]:
+    """numpy's type for one of torch's, or a stand-in; and its code."""
+    try:
+        found: Dtype = sys.modules["torch"].empty(0, dtype=dtype, device="cpu").numpy().dtype
+    except TypeError:
+        found = _stand_in(str(dtype).removeprefix("torch."), dtype.itemsize)
+    return found, found.str
+
+
+@cache
+def _stand_in(name: str, size: int) -> Dtype:
+    return np.dtype([(_STAND_IN + name, f"u{size}")])
+
+
+def foreign_name(dtype: Dtype) -> str | None:
+    """The name of a type from outside numpy, whether stood in for or from ml_dtypes."""
+    if dtype.names and dtype.names[0].startswith(_STAND_IN):
+        return dtype.names[0].removeprefix(_STAND_IN)
+    return dtype.name if dtype.isbuiltin == 2 else None
+
+
+def portable(dtype: Dtype) -> Dtype:
+    """The same type, in a form that a rank with numpy alone can make."""
+    name = foreign_name(dtype)
+    return _stand_in(name, dtype.itemsize) if name else dtype
+
+
+def dtype_name(dtype: Dtype) -> str:
+    return foreign_name(dtype) or str(dtype)
+
+
+def like(model: Any, array: Array) -> Any:
+    """A new `array` as the kind of thing that `model` is: a tensor, or else numpy."""
+    return to_tensor(array) if is_tensor(model) else to_numpy(array)
+
+
+def to_tensor(array: Array) -> Any:
+    torch = importlib.import_module("torch")
+    if name := foreign_name(array.dtype):
+        return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, name))
+    return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), copy=False))
+
+
+def to_numpy(array: Array) -> Array:
+    """Swap a stand-in for the real type, if ml_dtypes is there to give it."""
+    if array.dtype.names and (name := foreign_name(array.dtype)):
+        with contextlib.suppress(ImportError, AttributeError, TypeError):
+            real: Dtype = np.dtype(getattr(importlib.import_module("ml_dtypes"), name))
+            return array.view(real)
+    return array
+
+
+def raw(array: Array) -> Array:
+    """The bytes in C order, as one contiguous row: a view if they already lie so."""
+    return array.ravel().view(np.uint8) if array.nbytes else EMPTY
+
+
+class Layout(NamedTuple):
+    """What a receiver must be told to make room for an array."""
+
+    dtype: Dtype
+    shape: Shape
+
+    @classmethod
+    def of(cls, array: Array) -> "Layout":
+        return cls(portable(array.dtype), array.shape)
+
+    def __str__(self) -> str:
+        return f"{dtype_name(self.dtype)}{list(self.shape)}"
+
+    @property
+    def nbytes(self) -> int:
+        return self.dtype.itemsize * math.prod(self.shape)
+
+    def allocate(self) -> Array:
+        return np.ndarray(self.shape, self.dtype)  # `np.empty` would widen strings of length 0
+
+    def encode(self) -> bytes:
+        return _encode(self)
+
+    @staticmethod
+    def decode(data: bytes) -> "Layout":
+        return _decode(data)
+
+
+@lru_cache(1024)
+def _encode(layout: Layout) -> bytes:
+    data: bytes = msgpack.packb((npy_format.dtype_to_descr(layout.dtype), layout.shape))
+    if len(data) > limits.DTYPE:
+        raise ValueError(f"the dtype takes more than {limits.DTYPE} bytes to describe")
+    return data
+
+
+@lru_cache(1024)
+def _decode(data: bytes) -> Layout:
+    try:
+        if len(data) > limits.DTYPE:
+            raise ValueError(f"it takes {len(data)} bytes; the limit is {limits.DTYPE}")
+        description, shape = msgpack.unpackb(data, use_list=False)
+        dtype = npy_format.descr_to_dtype(_restore_description(description))
+        if dtype.hasobject or dtype.subdtype or not all(type(n) is int and n >= 0 for n in shape):
+            raise ValueError("it is not the layout of plain memory")
+        np.broadcast_to(np.False_, shape)  # refuses too many elements or dimensions
+        return Layout(dtype, tuple(shape))
+    except Exception as error:  # numpy's dtype parser raises many kinds, warnings included
+        raise ProtocolError(f"an array's description cannot be read: {error}") from None
+
+
+def _restore_description(description: Any) -> Any:
+    """numpy tells a list of fields from a tuple, which msgpack does not."""
+    if isinstance(description, str):
+        return description
+    return [(name, _restore_description(kind), *rest) for name, kind, *rest in description]

@@ -1,0 +1,249 @@
+"""One rank's listeners, and the dialling of its peers on first use.
+
+When two ranks dial each other at once, the lower rank's call is the one that is answered.
+"""
+
+import asyncio
+import logging
+import mmap
+import os
+import secrets
+import socket
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple, Protocol
+
+from ringcomm.config import Backend, TcpConfig
+from ringcomm.errors import ConfigurationError, DistributedError, ProtocolError
+from ringcomm.support import limits, system
+from ringcomm.transport.address import Address, is_loopback, is_wildcard
+from ringcomm.transport.channel import Channel, Message
+from ringcomm.transport.handshake import Credentials
+from ringcomm.transport.link import Link
+from ringcomm.transport.listener import Listener, bind_first_free
+from ringcomm.transport.service import Tasks
+from ringcomm.transport.shared import OUTBOX_SIZE, Outbox, SharedLink
+from ringcomm.transport.streams import stream_of
+
+log = logging.getLogger("ringcomm")
+
+
+class Contact(NamedTuple):
+    """How to reach a rank."""
+
+    host: str
+    """Equal for ranks on one host."""
+    ip: str | None
+    """`None` for a rank on the rendezvous server's host: dial it where you dialled that."""
+    port: int | None
+    local: str | None
+    """The name of its local socket, if it has shared memory."""
+
+
+class Subscriber(Protocol):
+    def attach(self, rank: int, link: Link) -> None: ...
+    def unreachable(self, rank: int, reason: str) -> None: ...
+
+
+def tune(config: TcpConfig, sock: socket.socket, *, loopback: bool) -> None:
+    """Set a data socket's options. The buffers only count if set before listen or connect."""
+    if loopback:
+        system.disable_pacing(sock)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, config.nodelay)
+    if config.keepalive:
+        system.enable_keepalive(sock)
+    if config.socket_buffer_size:
+        for option in (socket.SO_SNDBUF, socket.SO_RCVBUF):
+            sock.setsockopt(socket.SOL_SOCKET, option, config.socket_buffer_size)
+
+
+class Connector:
+    """Lives on the service loop, except for `dial`. Listens at `ip` from the moment it is made."""
+
+    _subscriber: Subscriber
+
+    def __init__(
+        self,
+        backend: Backend,
+        config: TcpConfig,
+        credentials: Credentials,
+        ip: str,
+        known_as: str | None = None,
+    ) -> None:
+        self._backend, self._config, self._credentials = backend, config, credentials
+        self._prepare = partial(tune, config, loopback=is_loopback(ip))
+        self._tasks = Tasks()
+        self._listeners: list[Listener] = []
+        self._started = asyncio.Event()
+        self._dialling: set[int] = set()
+        self._linked: set[int] = set()
+        self._outbox: Outbox | None = None
+        port = None if backend is Backend.CPU else self._listen_on_tcp(ip)
+        local = None if backend is Backend.TCP else self._listen_locally()
+        known_as = config.advertise or known_as or (None if is_wildcard(ip) else ip)
+        self.contact = Contact(system.host_identity(), known_as, port, local)
+
+    def _listen_on_tcp(self, ip: str) -> int:
+        self._credentials.check_may_listen(ip)
+        sock = bind_first_free(ip, self._config.ports or [0], self._prepare)
+        self._listeners.append(Listener(sock, self._credentials, self._answer))
+        return int(sock.getsockname()[1])
+
+    def _listen_locally(self) -> str | None:
+        try:
+            self._outbox = Outbox()
+        except OSError as error:
+            self._do_without_shared_memory(str(error))
+            return None
+        name, sock = secrets.token_hex(16), system.local_socket()
+        sock.bind(system.local_address(name))
+        sock.listen(socket.SOMAXCONN)
+        self._listeners.append(Listener(sock, Credentials(self._credentials.token), self._answer))
+        return name
+
+    def _do_without_shared_memory(self, reason: str) -> None:
+        if self._backend is Backend.CPU:
+            raise ConfigurationError(f"Backend.CPU needs shared memory, but {reason}")
+        level = logging.WARNING if system.HAS_MEMFD else logging.INFO
+        log.log(level, "using TCP instead of shared memory: %s", reason)
+
+    def start(
+        self,
+        rank: int,
+        contacts: Sequence[Contact],
+        seal: bytes,
+        server_ip: str,
+        subscriber: Subscriber,
+    ) -> None:
+        """Begin to link up with the ranks that were given the same `seal`."""
+        self._rank, self._contacts, self._seal = rank, contacts, seal
+        self._server_ip, self._subscriber = server_ip, subscriber
+        self._started.set()
+        for peer, contact in enumerate(contacts):
+            if not self.shares_memory(peer) and None in (contact.port, self.contact.port):
+                raise ConfigurationError(
+                    f"Backend.CPU needs shared memory, but ranks {rank} and {peer} have none in"
+                    " common: they are on different hosts, or in different containers"
+                )
+
+    def shares_memory(self, rank: int) -> bool:
+        theirs, mine = self._contacts[rank], self.contact
+        return bool(theirs.local and mine.local and theirs.host == mine.host)
+
+    # Dialling
+
+    def dial(self, rank: int) -> None:
+        """From any thread. Ends in the subscriber's `attach` or `unreachable`."""
+        self._tasks.start_threadsafe(self._dial, rank)
+
+    async def _dial(self, rank: int) -> None:
+        if rank in self._linked:
+            return
+        self._dialling.add(rank)
+        contact, where = self._contacts[rank], "its local socket"
+        try:
+            if self.shares_memory(rank) and await self._dial_locally(rank, contact):
+                return
+            if self.contact.local and contact.host != self.contact.host:
+                log.info("using TCP, as rank %d is on another host or in another container", rank)
+            address = Address(contact.ip or self._server_ip, contact.port or 0)
+            where = str(address)
+            for stream in range(self._config.streams):
+                async with asyncio.timeout(limits.HANDSHAKE_SECONDS):
+                    channel = await Channel.dial(address, self._prepare)
+                if not await self._call(rank, stream, channel, self._credentials, address.host):
+                    return
+        except (OSError, DistributedError) as error:
+            self._subscriber.unreachable(rank, f"{where}: {str(error) or 'no answer'}")
+        finally:
+            self._dialling.discard(rank)
+
+    async def _dial_locally(self, rank: int, contact: Contact) -> bool:
+        """The proof that memory is shared: two hosts cloned from one image can look like one."""
+        try:
+            address = system.local_address(contact.local or "")
+            channel = await Channel.open(system.local_socket(), address)
+            await self._call(rank, 0, channel, Credentials(self._credentials.token), "")
+        except OSError as error:
+            if contact.port is None or self.contact.port is None:
+                raise
+            log.info("trying TCP, as rank %d's shared memory is out of reach: %s", rank, error)
+            return False
+        return True
+
+    async def _call(
+        self, rank: int, stream: int, channel: Channel, credentials: Credentials, host: str
+    ) -> bool:
+        """False if the peer's own call to this rank takes the place of this one."""
+        answered = False
+        try:
+            async with asyncio.timeout(6 * limits.HANDSHAKE_SECONDS):
+                await credentials.introduce(channel, host)
+                hello = {"seal": self._seal, "from": self._rank, "to": rank, "stream": stream}
+                await channel.send(hello)
+                if (await channel.receive(limits.KIB)).get("answered"):
+                    answered = await self._attach(rank, channel)
+        finally:
+            if not answered:
+                channel.close()
+        return answered
+
+    # Answering
+
+    async def _answer(self, channel: Channel, hello: Message) -> bool:
+        await self._started.wait()
+        rank = hello.get("from")
+        if (hello.get("seal"), hello.get("to")) != (self._seal, self._rank):
+            raise ProtocolError("it is from another job, or another generation")
+        if type(rank) is not int or not 0 <= rank < len(self._contacts):
+            raise ProtocolError("it names no rank of this group")
+        first = not hello.get("stream")
+        if first and (rank in self._linked or (rank in self._dialling and self._rank < rank)):
+            await channel.send({"answered": False})
+            return False
+        self._linked.add(rank)
+        try:
+            await channel.send({"answered": True})
+            return await self._attach(rank, channel)
+        except OSError:
+            if first:  # it will try again over TCP
+                self._linked.discard(rank)
+            raise
+
+    async def _attach(self, rank: int, channel: Channel) -> bool:
+        sock, size = channel.sock, self._config.buffer_size
+        if sock.family in (socket.AF_INET, socket.AF_INET6):
+            self._prepare(sock)
+            link = Link(stream_of(sock), size)
+        else:
+            link = await self._swap_outboxes(channel)
+        self._linked.add(rank)
+        self._subscriber.attach(rank, link)
+        return True
+
+    async def _swap_outboxes(self, channel: Channel) -> SharedLink:
+        assert self._outbox
+        if not system.same_user(channel.sock):
+            raise PermissionError("it runs as another user")
+        system.send_descriptor(channel.sock, self._outbox.fd)
+        fds = await channel.retry(system.receive_descriptors, channel.sock)
+        if not fds:
+            raise ConnectionResetError("no shared memory came with the handshake")
+        try:
+            theirs = mmap.mmap(fds[0], OUTBOX_SIZE)
+        finally:
+            os.close(fds[0])
+        pid = system.process_at(channel.sock)
+        return SharedLink(channel.sock, self._config.buffer_size, self._outbox, theirs, pid)
+
+    async def stop(self) -> None:
+        """Make and take no more calls."""
+        await self._tasks.close()
+        while self._listeners:
+            await self._listeners.pop().close()
+
+    def close(self) -> None:
+        """Give up the shared memory, once every link has been closed."""
+        if self._outbox:
+            self._outbox.close()
+            self._outbox = None

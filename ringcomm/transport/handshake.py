@@ -1,0 +1,79 @@
+"""How every connection starts: both ends show the wire version and prove the token.
+
+    both      "RINGCOMM", version, whether TLS follows, a random nonce
+    dialler   HMAC(token, "dialler" + both greetings)
+    acceptor  HMAC(token, "acceptor" + both greetings), or zeros to refuse
+
+The acceptor proves nothing until the dialler has, so a stranger gets no digest to guess from.
+"""
+
+import hmac
+import os
+import ssl
+import struct
+from dataclasses import dataclass, field
+
+from ringcomm.config import Tls
+from ringcomm.errors import AuthenticationError, ConfigurationError, ProtocolError
+from ringcomm.transport.address import is_loopback
+from ringcomm.transport.channel import Channel
+
+WIRE_VERSION = 1
+_MAGIC = b"RINGCOMM"
+_GREETING = struct.Struct("<8sH?32s")
+_REFUSED = bytes(32)
+
+
+@dataclass(frozen=True)
+class Credentials:
+    token: str | None = field(default=None, repr=False)
+    tls: Tls | None = None
+    insecure: bool = False
+
+    def check_may_listen(self, ip: str) -> None:
+        if not (self.token or self.insecure or is_loopback(ip)):
+            raise ConfigurationError(
+                f"listening on {ip} lets other machines in, so it needs a token: set RINGCOMM_TOKEN"
+                " to the same secret for every process, or opt out with RINGCOMM_INSECURE=1"
+            )
+
+    async def introduce(self, channel: Channel, host: str) -> None:
+        """Shake hands as the end that dialled `host`."""
+        mine, theirs = await self._greet(channel)
+        if self.tls:
+            try:
+                await channel.start_tls(self.tls.client, host)
+            except ssl.SSLError as error:
+                raise AuthenticationError(f"TLS failed: {error}") from None
+        await channel.write(self._proof(b"dialler", mine + theirs))
+        answer = await channel.read(len(_REFUSED))
+        if not hmac.compare_digest(answer, self._proof(b"acceptor", mine + theirs)):
+            held = "the token differs from" if self.token else "there is no token here to match"
+            raise AuthenticationError(f"{held} the other end's")
+
+    async def admit(self, channel: Channel) -> None:
+        """Shake hands as the end that was dialled."""
+        mine, theirs = await self._greet(channel)
+        if self.tls:
+            await channel.start_tls(self.tls.server, None)
+        proof = await channel.read(len(_REFUSED))
+        if not hmac.compare_digest(proof, self._proof(b"dialler", theirs + mine)):
+            await channel.write(_REFUSED)
+            raise AuthenticationError("it does not hold the token")
+        await channel.write(self._proof(b"acceptor", theirs + mine))
+
+    async def _greet(self, channel: Channel) -> tuple[bytes, bytes]:
+        mine = _GREETING.pack(_MAGIC, WIRE_VERSION, self.tls is not None, os.urandom(32))
+        await channel.write(mine)
+        if await channel.read(len(_MAGIC)) != _MAGIC:
+            raise ProtocolError("the other end does not speak ringcomm")
+        theirs = _MAGIC + await channel.read(_GREETING.size - len(_MAGIC))
+        _, version, tls, _ = _GREETING.unpack(theirs)
+        if version != WIRE_VERSION:
+            raise ProtocolError(f"the other end has wire version {version}, not {WIRE_VERSION}")
+        if tls != (self.tls is not None):
+            raise AuthenticationError("only one end is set up for TLS")
+        return mine, theirs
+
+    def _proof(self, role: bytes, greetings: bytes) -> bytes:
+        return hmac.digest(os.fsencode(self.token or ""), role + greetings, "sha256")

@@ -1,0 +1,108 @@
+"""Accepting connections, and dropping those that are not from members."""
+
+import asyncio
+import errno
+import logging
+import socket
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
+
+from ringcomm.errors import ConfigurationError, DistributedError
+from ringcomm.support import limits, system
+from ringcomm.transport.channel import Channel, Message, Prepare, ready
+from ringcomm.transport.handshake import Credentials
+from ringcomm.transport.service import Tasks
+
+log = logging.getLogger("ringcomm")
+_FIRST_MESSAGE = 64 * limits.KIB
+
+
+def bind_tcp(family: socket.AddressFamily, address: Any, prepare: Prepare) -> socket.socket:
+    """A listening socket. Connections inherit the options that `prepare` sets on it."""
+    sock = socket.socket(family)
+    try:
+        system.allow_rebinding(sock)
+        if family == socket.AF_INET6:
+            sock.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+        prepare(sock)
+        sock.bind(address)
+        sock.listen(socket.SOMAXCONN)
+    except OSError:
+        sock.close()
+        raise
+    return sock
+
+
+def bind_first_free(
+    ip: str, ports: Sequence[int], prepare: Prepare = lambda _: None
+) -> socket.socket:
+    """A socket that listens on the first of `ports` that is not in use."""
+    family = socket.AF_INET6 if ":" in ip else socket.AF_INET
+    for port in ports:
+        try:
+            return bind_tcp(family, (ip, port), prepare)
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE:
+                raise ConfigurationError(f"cannot listen on {ip}: {error.strerror}") from None
+    raise ConfigurationError(f"all of the ports {ports[0]}-{ports[-1]} are in use on {ip}")
+
+
+class Listener:
+    """Calls `serve` with each connection that proves itself in time, and its first message.
+
+    The channel is closed when `serve` ends, unless it returns true to keep it.
+    """
+
+    def __init__(
+        self,
+        sock: socket.socket,
+        credentials: Credentials,
+        serve: Callable[[Channel, Message], Awaitable[bool]],
+    ) -> None:
+        sock.setblocking(False)
+        self.sock = system.private(sock)
+        self._credentials, self._serve = credentials, serve
+        self._pending: dict[asyncio.Timeout, None] = {}  # oldest first
+        self._accepting, self._screening = Tasks(), Tasks()
+        self._accepting.start(self._accept)
+
+    async def _accept(self) -> None:
+        while True:
+            await ready(self.sock)
+            try:
+                self._screening.start(self._screen, Channel(self.sock.accept()[0]))
+            except (BlockingIOError, ConnectionError):
+                continue
+            except OSError as error:  # out of descriptors: the connection waits in the backlog
+                log.warning("cannot accept a connection: %s", error)
+                await asyncio.sleep(0.5)
+
+    async def _screen(self, channel: Channel) -> None:
+        kept = False
+        try:
+            kept = await self._serve(channel, await self._first_message(channel))
+        except (OSError, DistributedError) as error:
+            log.info("dropped a connection: %r", error)
+        finally:
+            if not kept:
+                channel.close()
+
+    async def _first_message(self, channel: Channel) -> Message:
+        async with asyncio.timeout(limits.HANDSHAKE_SECONDS) as deadline:
+            if len(self._pending) >= limits.PENDING_CONNECTIONS:
+                # Members are quick, so the oldest goes: silent strangers cannot lock them out.
+                oldest = next(iter(self._pending))
+                del self._pending[oldest]
+                if not oldest.expired():
+                    oldest.reschedule(0)
+            self._pending[deadline] = None
+            try:
+                await self._credentials.admit(channel)
+                return await channel.receive(_FIRST_MESSAGE)
+            finally:
+                self._pending.pop(deadline, None)
+
+    async def close(self) -> None:
+        await self._accepting.close()  # first, or its last connection would find no task
+        await self._screening.close()
+        self.sock.close()

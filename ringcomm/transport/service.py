@@ -1,0 +1,87 @@
+"""An event loop on a thread of its own, for work that must go on while the caller is busy."""
+
+import asyncio
+import threading
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+from ringcomm.support import system
+
+T = TypeVar("T")
+
+
+async def see_through(clean_up: Coroutine[Any, Any, None]) -> None:
+    """Run `clean_up` to its end. A cancellation takes effect after that."""
+    task = asyncio.create_task(clean_up)
+    try:
+        await asyncio.shield(task)
+    finally:
+        await asyncio.wait([task])
+
+
+class ServiceLoop:
+    def __init__(self, name: str) -> None:
+        self.loop = system.new_event_loop()
+        self._thread = threading.Thread(target=self._run, name=name, daemon=True)
+        self._thread.start()
+
+    def _run(self) -> None:
+        with asyncio.Runner(loop_factory=lambda: self.loop):  # cancels what is left, and closes
+            self.loop.run_forever()
+
+    def submit(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
+        return asyncio.run_coroutine_threadsafe(coroutine, self.loop)
+
+    def finish(self, last: Coroutine[Any, Any, None]) -> Future[None]:
+        """Run `last`, then stop. The future cannot be cancelled."""
+        finished: Future[None] = Future()
+        finished.set_running_or_notify_cancel()
+
+        async def run() -> None:
+            try:
+                await last
+                finished.set_result(None)
+            except Exception as error:
+                finished.set_exception(error)
+            finally:
+                self.loop.stop()
+
+        self.submit(run())
+        return finished
+
+    def stop(self) -> None:
+        self.loop.call_soon_threadsafe(self.loop.stop)
+        self.join()
+
+    def join(self) -> None:
+        self._thread.join()
+
+
+class Tasks:
+    """Background tasks that end together. Made on their loop."""
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._running: dict[asyncio.Task[Any], None] = {}  # ordered, so that simulations replay
+        self._closed = False
+
+    def start(self, function: Callable[..., Coroutine[Any, Any, Any]], *args: Any) -> None:
+        if not self._closed:
+            task = self._loop.create_task(function(*args))
+            self._running[task] = None
+            task.add_done_callback(self._running.pop)
+
+    def start_threadsafe(
+        self, function: Callable[..., Coroutine[Any, Any, Any]], *args: Any
+    ) -> None:
+        if not self._closed:
+            self._loop.call_soon_threadsafe(self.start, function, *args)
+
+    async def close(self) -> None:
+        self._closed = True
+        await asyncio.sleep(0)  # a task cancelled before its first step would skip its clean-up
+        for task in self._running:
+            task.cancel()
+        if self._running:
+            await asyncio.wait(self._running)

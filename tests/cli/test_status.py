@@ -1,0 +1,114 @@
+"""`ringcomm status`, against live jobs."""
+
+import asyncio
+import json
+import signal
+import socket
+import subprocess
+import sys
+import time
+
+import numpy as np
+from click.testing import CliRunner
+
+from ringcomm.cli import main
+from ringcomm.rendezvous import diagnosis
+from tests.processes import PATIENCE, Job, failure, hear
+
+
+def status(*arguments, **environment):
+    return CliRunner().invoke(main, ["status", *arguments], env=environment)
+
+
+def once(address, condition, *arguments):
+    """What `status` prints, once that meets `condition`: a slow rank can miss one survey."""
+    deadline = time.monotonic() + PATIENCE
+    while not condition(text := status(address, *arguments).output):
+        assert time.monotonic() < deadline, text
+        time.sleep(0.1)
+    return text
+
+
+def jobs_once(address, condition):
+    text = once(address, lambda text: condition(json.loads(text)["jobs"]), "--json")
+    return json.loads(text)["jobs"]
+
+
+def test_it_points_at_the_straggler_then_at_a_frozen_rank_then_at_who_does_not_regroup():
+    async def body(group, line):
+        await group.commit()
+        line.say()
+        if group.rank == 2:
+            line.hear()
+        await failure(group.all_reduce, np.ones(5), algorithm="ring")
+        if group.rank == 3:
+            line.hear()
+        await group.regroup()
+
+    def states(jobs):
+        return jobs[0]["stragglers"], [each["state"] for each in jobs[0]["ranks"]]
+
+    with Job() as job:
+        ranks = job.ranks(4, body)
+        hear(ranks)
+        (shown,) = jobs_once(job.address, lambda jobs: states(jobs) == ([2], ["alive"] * 4))
+        assert (shown["name"], shown["generation"], shown["world_size"]) == ("default", 0, 4)
+        for rank, (each, process) in enumerate(zip(shown["ranks"], ranks, strict=True)):
+            assert (each["rank"], each["pid"]) == (rank, process.pid)
+            assert each["host"] == socket.gethostname()
+            if rank == 2:
+                assert each["operation"] is None
+                assert each["last_operation"].startswith("commit()")
+            else:
+                assert each["operation"].startswith("all_reduce(float64[5]")
+                assert each["seconds"] > 0
+        text = once(job.address, lambda text: text.endswith("others are waiting for rank 2.\n"))
+        assert text.splitlines()[4].split()[:2] == [">", "2"]
+
+        ranks[2].freeze()
+        jobs_once(job.address, lambda j: states(j) == ([2], ["alive", "alive", "silent", "alive"]))
+        ranks[2].kill()
+        jobs_once(job.address, lambda j: states(j) == ([3], ["alive", "alive", "lost", "alive"]))
+
+
+def test_it_shows_who_has_yet_to_join_and_keeps_names_from_steering_the_terminal():
+    with Job() as job:
+        assert status(job.address).output == "no jobs\n"
+        job.join(None, rank=1, world_size=3, name="a\x1b[2J[bold]")
+        jobs_once(job.address, bool)
+        text = status(RINGCOMM_ADDRESS=job.address).output
+    assert text.startswith("job 'a\\x1b[2J[bold]': 1 of 3 have joined\n")
+    assert text.endswith("waiting for ranks 0, 2.\n")
+
+
+def test_watch_goes_on_until_it_is_interrupted():
+    with Job() as job:
+        job.ranks(1, lambda group, line: asyncio.sleep(100))
+        jobs_once(job.address, bool)
+        command = [sys.executable, "-m", "ringcomm", "status", job.address, "--watch", "--json"]
+        with subprocess.Popen(command, stdout=subprocess.PIPE) as watcher:
+            shown = [json.loads(watcher.stdout.readline()) for _ in range(2)]
+            watcher.send_signal(signal.SIGINT)
+            assert watcher.wait() == 0
+    assert [each["jobs"][0]["world_size"] for each in shown] == [1, 1]
+
+
+def test_it_needs_a_server_and_its_token():
+    with Job(token="right") as job:
+        assert status(job.address, RINGCOMM_TOKEN="right").exit_code == 0
+        refused = status(job.address, RINGCOMM_TOKEN="wrong")
+    with Job(hosted=True) as job:
+        absent = status(job.address)
+    assert (refused.exit_code, absent.exit_code) == (1, 1)
+    assert "token differs" in refused.output
+    assert f"no rendezvous server answers at {job.address}" in absent.output
+
+
+def test_stragglers_are_found_through_chains_and_circles_but_not_in_a_healthy_job():
+    def waits(awaits, seconds=5):
+        return {"doing": "recv", "seconds": seconds, "awaits": awaits, "counts": []}
+
+    idle = {"counts": []}
+    assert diagnosis.stragglers({0: waits([1]), 1: waits([2]), 2: idle, 3: idle}) == [2]
+    assert diagnosis.stragglers({0: waits([1]), 1: waits([0]), 2: idle}) == [0, 1]
+    assert diagnosis.stragglers({0: waits([1], 0.01), 1: idle}) == []

@@ -1,0 +1,105 @@
+"""Looking into the engine of a forked rank. The patches end with that process."""
+
+import time
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from ringcomm.engine import transfer
+from ringcomm.support import system
+from ringcomm.transport.shared import SharedLink
+from tests.processes import PATIENCE, hear
+
+SEGMENT = 16 * 1024
+"""Large enough to travel in slots, while a short tail goes over the socket."""
+
+needs_single_copy = pytest.mark.skipif(
+    not (system.HAS_MEMFD and system.readers()), reason="processes may not read each other here"
+)
+
+
+def watch(owner, name, before):
+    """Call `before` with the arguments of each call of a function."""
+    original = getattr(owner, name)
+
+    def watched(*args):
+        before(*args)
+        return original(*args)
+
+    setattr(owner, name, watched)
+
+
+def count_sprints():
+    """Counts the lanes after the first that were `tried` as sprints, and that `ended` as such."""
+    counts, original = Counter(), transfer.sprint
+
+    def counted(call, schedule, views, step, offset):
+        rest = original(call, schedule, views, step, offset)
+        counts.update(tried=offset > 0, ended=offset > 0 and rest is None)
+        return rest
+
+    transfer.sprint = counted
+    return counts
+
+
+def midway(action):
+    """Call `action`, under the engine's lock, as each lane from the twentieth on starts."""
+    watch(transfer.Lane, "__init__", lambda _, owner: owner.started >= 20 and action())
+
+
+def inputs(seed, ranks, size):
+    """Whole numbers, so that sums are exact in any order."""
+    return np.random.default_rng(seed).integers(-999, 999, (ranks, size)).astype(np.float32)
+
+
+def show_books(group, line):
+    """Answer `assert_books_balance`."""
+    engine = group._context.engine
+    line.say()
+    while line.hear():
+        with engine.lock:
+            peers = [peer for peer in engine.peers.values() if peer.rank != engine.rank]
+            books = {peer.rank: _account(peer) for peer in peers}
+        line.say(books)
+
+
+def _account(peer):
+    account = Counter(credit=peer._credit, owed=peer._owed)
+    account["left over"] = len(peer._offered) + len(peer._invitations)
+    for link in peer.links:
+        if isinstance(link, SharedLink):
+            account.update(lent=link._lent, borrowed=link._borrowed, free=link._outbox.free)
+            account["left over"] += link._urgent + len(link._waiting)
+    return account
+
+
+def assert_books_balance(job, ranks):
+    """Once the last frames have landed, all credit and every slot is in exactly one place."""
+    hear(ranks)
+    deadline = time.monotonic() + PATIENCE / 8
+    while True:
+        for rank in ranks:
+            rank.say(True)
+        errors = list(_imbalances(hear(ranks), job.config.early_limit))
+        if not errors or time.monotonic() > deadline:
+            break
+        time.sleep(0.02)
+    assert not errors
+    for rank in ranks:
+        rank.say(False)
+
+
+def _imbalances(books, limit):
+    for rank, accounts in enumerate(books):
+        for peer, mine in accounts.items():
+            theirs = books[peer][rank]
+            balanced = (
+                mine["credit"] + theirs["owed"] == limit and mine["lent"] == theirs["borrowed"]
+            )
+            if mine["left over"] or not balanced:
+                yield rank, peer, mine, theirs
+        lent = sum(account["lent"] for account in accounts.values())
+        for free in {account["free"] for account in accounts.values() if "free" in account}:
+            if free + lent != 2**64 - 1:
+                yield rank, f"free {free:x}, lent {lent:x}"

@@ -1,0 +1,145 @@
+"""A link ends with no last words. Whose fault that is, the rendezvous server may know better."""
+
+import asyncio
+import threading
+
+import numpy as np
+import pytest
+
+from ringcomm import PeerLostError
+from ringcomm.engine.faults import Fault
+from ringcomm.rendezvous import generation
+from ringcomm.testing import local_groups
+from tests.processes import assert_blames, failure
+from tests.ranks import config, each
+
+backends = pytest.mark.parametrize("backend", ["tcp", "cpu"])
+FROZEN = Fault("lost", (0,), "was lost: it is frozen")
+
+
+async def link_up(groups):
+    await each(groups, lambda group: group.all_to_all([np.ones(1)] * len(groups)))
+    await each(groups, lambda group: group.commit())
+
+
+async def until(condition):
+    async with asyncio.timeout(30):
+        while not condition():
+            await asyncio.sleep(0.005)
+
+
+@backends
+async def test_a_rank_that_is_cut_off_before_it_is_told_why_names_itself(backend, monkeypatch):
+    """As when the news is queued behind data that the rank, being frozen, does not read."""
+    monkeypatch.setattr(generation, "_AWAIT_VERDICT", 30)
+    async with local_groups(2, config=config(backend=backend)) as (a, b):
+        await link_up([a, b])
+        waiting = asyncio.create_task(failure(a.recv, 1))
+        ours, theirs = a._generation.engine, b._generation.engine
+        with theirs.lock:
+            theirs.peer(0).cut_off()
+        await until(lambda: not ours.peer(1).links)
+        with theirs.lock:
+            theirs.lose(FROZEN)
+        assert_blames([await waiting], PeerLostError, [0], "frozen")
+
+
+@backends
+async def test_a_lost_rank_accuses_nobody(backend):
+    async with local_groups(3, config=config(backend=backend)) as groups:
+        pair = (await each(groups, lambda group: group.new_group([1, 2])))[1:]
+        await link_up(groups)
+        engine = groups[0]._generation.engine
+        with engine.lock:
+            engine.lose(FROZEN)
+            engine.lose(Fault("lost", (1,), "was lost: it hung up"))
+        await groups[0].store.set("so the server has heard all", b"")
+        await each(pair, lambda group: group.commit())
+        assert await each(pair, lambda group: group.all_reduce(np.array(1))) == [2, 2]
+
+
+async def test_no_message_overtakes_those_that_a_broken_stream_swallowed(monkeypatch):
+    monkeypatch.setattr(generation, "_AWAIT_VERDICT", 30)
+    striped = config(backend="tcp", parameters={"tcp_streams": 2})
+    async with local_groups(2, config=striped) as (a, b):
+        await link_up([a, b])
+        ours, theirs = a._generation.engine, b._generation.engine
+        await until(lambda: len(ours.peer(1).links) == len(theirs.peer(0).links) == 2)
+        waiting = asyncio.create_task(failure(b.recv, 0))
+        with ours.lock:
+            ours.peer(1).links[0]._end(ConnectionResetError())
+        sending = asyncio.create_task(a.send(np.ones(1), 1))
+        await until(lambda: not theirs.peer(0).links)
+        with ours.lock:
+            ours.lose(Fault("lost", (1,), "was lost: its link broke"))
+        assert_blames([await waiting], PeerLostError, [1])
+        await asyncio.gather(sending, return_exceptions=True)
+
+
+@pytest.mark.parametrize("leaves", [True, False])
+async def test_a_rank_that_hangs_up_on_answering_is_only_lost_if_it_has_not_left(
+    leaves, monkeypatch
+):
+    monkeypatch.setattr(generation, "_AWAIT_VERDICT", 30 if leaves else 0.01)
+    async with local_groups(2, config=config(backend="tcp")) as (a, b):
+        hung_up = threading.Event()
+        b._generation.attach = lambda _, link: (link.stream.close(), hung_up.set())
+        waiting = asyncio.create_task(failure(a.recv, 1))
+        await until(hung_up.is_set)
+        if leaves:
+            await b.close()
+        assert_blames([await waiting], PeerLostError, [1], "has left" if leaves else "was lost")
+
+
+@backends
+@pytest.mark.parametrize("server_first", [False, True])
+async def test_a_rank_that_leaves_as_its_link_breaks_is_lost_all_the_same(backend, server_first):
+    """Its last messages may have gone with the link, so the others cannot just carry on."""
+    async with local_groups(3, config=config(backend=backend)) as groups:
+        await link_up(groups)
+        waiting = asyncio.create_task(failure(groups[1].recv_any))
+        if server_first:
+            groups[1]._generation.notified({"notice": "left", "rank": 0})
+        engine = groups[0]._generation.engine
+        with engine.lock:
+            engine.peer(1).cut_off()
+        await groups[0].close()
+        assert_blames([await waiting], PeerLostError, [0], "was lost")
+
+
+@backends
+@pytest.mark.parametrize("attached", [True, False])
+async def test_so_is_one_whose_very_first_message_went_with_the_link(
+    backend, attached, monkeypatch
+):
+    monkeypatch.setattr(generation, "_AWAIT_VERDICT", 600)
+    async with local_groups(3, config=config(backend=backend)) as (a, b, _):
+        unread, engine = [], b._generation.engine
+        b._generation.attach = lambda _, link: unread.append(link)
+        waiting = asyncio.create_task(failure(b.recv_any))
+        await a.send(np.ones(1), 1)
+        await until(lambda: unread)
+        with engine.lock:
+            if attached:
+                engine.attach(0, unread[0])
+                unread[0]._end(ConnectionResetError())
+            else:
+                unread[0].stream.close()
+        await a.close()
+        assert_blames([await waiting], PeerLostError, [0], "last messages")
+
+
+@backends
+async def test_a_link_that_breaks_unread_after_the_server_s_word_is_a_loss_too(backend):
+    async with local_groups(3, config=config(backend=backend)) as (a, b, _):
+        unread, engine = [], b._generation.engine
+        b._generation.attach = lambda _, link: unread.append(link)
+        a._generation.suspect = lambda _: None
+        waiting = asyncio.create_task(failure(b.recv_any))
+        await a.send(np.ones(1), 1)
+        await until(lambda: unread)
+        with engine.lock:
+            engine.attach(0, unread[0])
+            b._generation._heard_of_leaving(0, wrote=True)
+            unread[0]._end(ConnectionResetError())
+        assert_blames([await waiting], PeerLostError, [0], "was lost")

@@ -1,0 +1,228 @@
+"""Large arrays that are read straight out of a neighbour's memory, between real processes."""
+
+import asyncio
+import ctypes
+import errno
+import itertools
+import logging
+import os
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from ringcomm import AbortedError, PeerLostError, ProtocolError
+from ringcomm.engine import kinds
+from ringcomm.engine.peer import Peer
+from ringcomm.support import system
+from ringcomm.testing import local_groups
+from ringcomm.transport.cma import Issuer, redeem
+from ringcomm.transport.frames import Frame
+from tests.engine.probes import (
+    assert_books_balance,
+    inputs,
+    needs_single_copy,
+    show_books,
+    watch,
+)
+from tests.processes import (
+    MODES,
+    Job,
+    assert_blames,
+    die,
+    done,
+    failure,
+    hear,
+    shared_modes,
+)
+from tests.ranks import config, each
+
+pytestmark = needs_single_copy
+ONE_SEGMENT = 500_000
+"""Floats that get one ticket."""
+
+
+def count_kinds():
+    heard = Counter()
+    watch(Peer, "deliver", lambda peer, link, frame, placed: heard.update([frame.kind]))
+    return heard
+
+
+STAMP, PAYLOAD = range(2)
+"""The reads that redeem a ticket."""
+
+
+def before_read(number, action):
+    """Call `action` when this rank has its first ticket in hand, and is about to make that read."""
+    reads = itertools.count()
+    watch(system, "read_process", lambda *_: next(reads) == number and action())
+
+
+async def moves(group):
+    rank, size = group.rank, group.world_size
+    xs = inputs(size, size, 2_500_003)
+    ragged = [row[: len(row) * n // (size - 1)] for n, row in enumerate(xs)]
+    assert np.array_equal(await done(group.broadcast(xs[rank].copy(), 1)), xs[1])
+    assert np.array_equal(await done(group.all_gather(xs[rank])), xs)
+    assert np.array_equal(await done(group.scatter(None if rank else ragged)), ragged[rank])
+    gathered = await done(group.gather_v(ragged[rank]))
+    assert rank or all(map(np.array_equal, gathered, ragged))
+    swapped = await done(group.all_to_all([xs[rank] + n for n in range(size)]))
+    assert np.array_equal(swapped, xs + rank)
+
+
+@shared_modes
+@pytest.mark.parametrize("size", [2, 3])
+def test_large_moves_are_read_where_they_lie(mode, size):
+    async def body(group, line):
+        heard = count_kinds()
+        await moves(group)
+        show_books(group, line)
+        return heard
+
+    with Job(mode) as job:
+        assert_books_balance(job, ranks := job.ranks(size, body))
+        for heard in hear(ranks):
+            assert heard[kinds.TAKEN] > 5
+            assert not heard[kinds.INVITED]
+
+
+@pytest.mark.parametrize("reason", ["setting", "yama", "filter"])
+def test_one_rank_that_cannot_read_keeps_all_to_the_outbox(reason, tmp_path, monkeypatch):
+    async def body(group, line):
+        heard = count_kinds()
+        await moves(group)
+        return heard[kinds.OFFER]
+
+    def barred(*_):
+        ctypes.set_errno(errno.ENOSYS)
+        return -1
+
+    with Job(MODES[3]) as job:
+        first = job.join(body, rank=0, world_size=2)
+        if reason == "setting":
+            job.config.single_copy = False
+        elif reason == "yama":
+            (scope := tmp_path / "ptrace_scope").write_text("1\n")
+            monkeypatch.setattr(system, "_YAMA", scope)
+        else:
+            monkeypatch.setattr(system, "_process_vm_readv", lambda: barred)
+        assert hear([first, job.join(body, rank=1, world_size=2)]) == [0, 0]
+
+
+def test_when_the_kernel_refuses_after_all_the_data_is_sent_and_that_is_logged_once():
+    async def body(group, line):
+        await moves(group)
+        heard, warnings, user = count_kinds(), [], os.geteuid()
+        logging.getLogger("ringcomm").addFilter(warnings.append)
+        os.seteuid(user or 65534)  # root may read any process
+        ctypes.CDLL(None).prctl(4, *map(ctypes.c_ulong, (0, 0, 0, 0)))  # PR_SET_DUMPABLE
+        await done(group.barrier())
+        heard.clear()
+        await moves(group)
+        os.seteuid(user)
+        show_books(group, line)
+        return heard, [record.getMessage() for record in warnings]
+
+    with Job(MODES[3]) as job:
+        assert_books_balance(job, ranks := job.ranks(2, body))
+        for heard, (warning,) in hear(ranks):
+            assert heard[kinds.INVITED] > 5
+            assert not heard[kinds.TAKEN]
+            assert "single_copy=False" in warning
+
+
+@pytest.mark.parametrize("victim", ["this", "another"])
+@pytest.mark.parametrize("read", [STAMP, PAYLOAD])
+def test_an_array_that_is_reused_after_a_cancellation_is_never_taken_for_the_payload(victim, read):
+    """The reader has its ticket before the cancellation, and cannot hear of that while it reads."""
+
+    async def body(group, line):
+        other, x = await group.new_group([0, 1]), np.full(ONE_SEGMENT, 1 - group.rank, np.float32)
+        if group.rank:
+            before_read(read, lambda: (line.say(), line.hear()))
+            heard = count_kinds()
+            (outcome,) = await asyncio.gather(group.broadcast(x), return_exceptions=True)
+            return outcome, heard[kinds.INVITED], x.any()
+        calls = {"this": asyncio.create_task(group.broadcast(x))}
+        if victim == "another":
+            calls[victim] = asyncio.create_task(other.broadcast(x := x.copy()))
+        await asyncio.to_thread(line.hear)
+        calls[victim].cancel()
+        await asyncio.wait([calls[victim]])
+        x[:] = -1
+        line.say()
+        await asyncio.wait(calls.values())
+        return None
+
+    with Job(MODES[2]) as job:
+        sender, reader = job.ranks(2, body)
+        for rank, following in (reader, sender), (sender, reader):
+            rank.hear()
+            following.say()
+        outcome, sent_after_all, was_read = reader.hear()
+        if victim == "this":
+            assert_blames([outcome], AbortedError, [0])
+            assert was_read == (read == PAYLOAD)
+        else:
+            assert (outcome.min(), outcome.max(), sent_after_all) == (1, 1, 1)
+
+
+@shared_modes
+@pytest.mark.parametrize("victim", [0, 1])
+def test_a_rank_that_is_killed_with_a_ticket_outstanding_is_named(mode, victim):
+    async def body(group, line):
+        await done(group.barrier())
+        if group.rank:
+            before_read(PAYLOAD, die if victim else lambda: (line.say(), line.hear()))
+        return await failure(group.broadcast, np.ones(ONE_SEGMENT, np.float32))
+
+    with Job(mode) as job:
+        sender, reader = ranks = job.ranks(2, body)
+        if not victim:
+            reader.hear()
+            sender.kill()
+            reader.say()
+        assert_blames([ranks[1 - victim].hear()], PeerLostError, [victim])
+
+
+async def test_failing_many_calls_copies_no_payload_and_voids_once(monkeypatch):
+    async with local_groups(2, config=config()) as groups:
+        await each(groups, lambda group: group.barrier())
+        x, copied = np.ones(ONE_SEGMENT, np.float32), []
+        calls = [asyncio.create_task(failure(groups[0].broadcast, x)) for _ in range(50)]
+        while len(groups[0]._context.peers[1]._offered) < len(calls):
+            await asyncio.sleep(0.001)
+        engine, unpin = groups[0]._context.engine, Frame.unpin
+        stamp = engine.tickets._stamp[0]
+        monkeypatch.setattr(Frame, "unpin", lambda f: (copied.append(len(f.payload)), unpin(f)))
+        calls[0].cancel()
+        assert_blames(await asyncio.gather(*calls[1:]), AbortedError, [0])
+        assert sum(copied) < x.nbytes
+        assert engine.tickets._stamp[0] == stamp + 1
+
+
+@pytest.mark.parametrize("single_copy", [True, False])
+async def test_all_read_a_large_broadcast_from_its_root_if_they_can(single_copy):
+    async with local_groups(3, config=config(single_copy=single_copy)) as (group, *_):
+        assert group.algorithm_for("broadcast", (1 << 20) - 1) == "tree"
+        assert (group.algorithm_for("broadcast", 1 << 20) == "linear") is single_copy
+
+
+def test_a_ticket_holds_until_it_is_void():
+    issuer, source, target = Issuer(), memoryview(b"payload"), memoryview(bytearray(7))
+    ticket = issuer.issue(source)
+    assert redeem(os.getpid(), ticket, target)
+    assert target == source
+    issuer.void()
+    assert not redeem(os.getpid(), ticket, target)
+    assert redeem(os.getpid(), issuer.issue(source), target)
+
+
+def test_a_bad_ticket_writes_nothing():
+    ticket, room = Issuer().issue(memoryview(b"payload")), memoryview(bytearray(7))
+    for bad, target in (ticket[:-1], room), (ticket, room[:6]):
+        with pytest.raises(ProtocolError, match="ticket"):
+            redeem(os.getpid(), bad, target)
+    assert not redeem(os.getpid(), memoryview(bytes(8) + ticket[8:]), room)
+    assert not any(room)
