@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 from ringcomm.algorithms import rooted
 from ringcomm.algorithms.ends import keep
-from ringcomm.algorithms.plan import Buffer, Combine, Plan, Recv, Send, Span, Step, Team
+from ringcomm.algorithms.steps import Buffer, Combine, Recv, Rounds, Send, Span, Step, Team
 
 
 def node(members: Sequence[int], rank: int) -> rooted.Node:
@@ -24,15 +24,15 @@ def _from_root(team: Team, rank: int) -> rooted.Node:
     return node([*range(team.root, team.size), *range(team.root)], rank)
 
 
-def reduce(team: Team, rank: int) -> Plan:
+def reduce(team: Team, rank: int) -> Rounds:
     return rooted.reduce(_from_root(team, rank), rank)
 
 
-def broadcast(team: Team, rank: int) -> Plan:
+def broadcast(team: Team, rank: int) -> Rounds:
     return rooted.broadcast(_from_root(team, rank))
 
 
-def scan(team: Team, rank: int) -> Plan:
+def scan(team: Team, rank: int) -> Rounds:
     mine, prefix = Span(Buffer.INPUT), Span(Buffer.OUTPUT)
     if rank == 0:
         yield [keep(), Send(1, mine)] if team.size > 1 else [keep()]
@@ -42,7 +42,7 @@ def scan(team: Team, rank: int) -> Plan:
         yield [Send(rank + 1, prefix)]
 
 
-def exscan(team: Team, rank: int) -> Plan:
+def exscan(team: Team, rank: int) -> Rounds:
     """Combining consumes a message, so a rank that both keeps and extends a prefix gets two."""
     mine, last = Span(Buffer.INPUT), team.size - 1
     extended = Span(Buffer.SCRATCH) if rank else mine

@@ -12,10 +12,10 @@ Cost: about 3 log2 n hops; a rank sends at most twice the array.
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from ringcomm.algorithms.plan import Buffer, Combine, Copy, Plan, Recv, Send, Span, Step, Team
+from ringcomm.algorithms.steps import Buffer, Combine, Copy, Recv, Rounds, Send, Span, Step, Team
 
 
-def all_reduce(team: Team, rank: int) -> Plan:
+def all_reduce(team: Team, rank: int) -> Rounds:
     size = team.size
     if size == 1:
         yield [Copy(Span(Buffer.INPUT, 0, 2), Span(Buffer.OUTPUT, 0, 2))]

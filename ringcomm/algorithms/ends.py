@@ -6,7 +6,7 @@ reduce-scatter as if its result could stay in SCRATCH. These adapters make both 
 
 from collections.abc import Iterable
 
-from ringcomm.algorithms.plan import Buffer, Combine, Copy, Plan, Recv, Round, Send, Span
+from ringcomm.algorithms.steps import Buffer, Combine, Copy, Recv, Round, Rounds, Send, Span
 
 
 def span(buffer: Buffer, chunks: range) -> Span:
@@ -18,7 +18,7 @@ def keep(chunk: int = 0) -> Copy:
     return Copy(Span(Buffer.INPUT, chunk), Span(Buffer.OUTPUT, chunk))
 
 
-def from_input(rank: int, rounds: Plan) -> Plan:
+def from_input(rank: int, rounds: Rounds) -> Rounds:
     """Copy chunk `rank` to OUTPUT during the first round, which meanwhile sends it from INPUT."""
     copy = keep(rank)
     first = [
@@ -31,7 +31,7 @@ def from_input(rank: int, rounds: Plan) -> Plan:
     yield from rounds
 
 
-def to_output(rank: int, rounds: Iterable[Round]) -> Plan:
+def to_output(rank: int, rounds: Iterable[Round]) -> Rounds:
     """Turn the last write of chunk `rank` in SCRATCH, which must name it alone, to OUTPUT."""
     plan = [list(steps) for steps in rounds]
     own = Span(Buffer.SCRATCH, rank)

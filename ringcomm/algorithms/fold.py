@@ -7,7 +7,7 @@ stands for neighbouring ranks, so operands stay in rank order.
 Origin: Rabenseifner and Träff (2004). Cost: two more hops, unless n is a power of two.
 """
 
-from ringcomm.algorithms.plan import Buffer, Combine, Plan, Recv, Send, Span
+from ringcomm.algorithms.steps import Buffer, Combine, Recv, Rounds, Send, Span
 
 
 def corners(size: int) -> int:
@@ -42,18 +42,18 @@ class Fold:
         theirs = mine ^ distance
         return range(mine, mine + distance), range(theirs, theirs + distance)
 
-    def sit_out(self, part: Span, result: Span) -> Plan:
+    def sit_out(self, part: Span, result: Span) -> Rounds:
         """The whole plan of a guest."""
         yield [Send(self.partner, part)]
         yield [Recv(self.partner, result)]
 
-    def absorb(self, into: Span) -> Plan:
+    def absorb(self, into: Span) -> Rounds:
         """Combine the guest's input, if there is a guest, with this rank's."""
         if self.paired:
             mine = into._replace(buffer=Buffer.INPUT)
             yield [Combine(self.partner, into, mine, mine_first=False)]
 
-    def release(self, result: Span) -> Plan:
+    def release(self, result: Span) -> Rounds:
         """Send the guest, if there is one, its result."""
         if self.paired:
             yield [Send(self.partner, result)]

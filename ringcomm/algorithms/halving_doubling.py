@@ -12,11 +12,11 @@ from collections.abc import Callable
 
 from ringcomm.algorithms.ends import keep, span, to_output
 from ringcomm.algorithms.fold import Fold
-from ringcomm.algorithms.plan import Buffer, Combine, Plan, Send, Span, Team
 from ringcomm.algorithms.recursive_doubling import double
+from ringcomm.algorithms.steps import Buffer, Combine, Rounds, Send, Span, Team
 
 
-def _halve(fold: Fold, chunks: Callable[[range], range], into: Buffer) -> Plan:
+def _halve(fold: Fold, chunks: Callable[[range], range], into: Buffer) -> Rounds:
     held = into if fold.paired else Buffer.INPUT
     for distance in reversed(fold.distances):
         peer = fold.peer(distance)
@@ -34,7 +34,7 @@ def _one_each(corners: range) -> range:
     return corners
 
 
-def all_reduce(team: Team, rank: int) -> Plan:
+def all_reduce(team: Team, rank: int) -> Rounds:
     fold = Fold(team.size, rank)
     result = Span(Buffer.OUTPUT, 0, fold.corners)
     if team.size == 1:
@@ -48,7 +48,7 @@ def all_reduce(team: Team, rank: int) -> Plan:
         yield from fold.release(result)
 
 
-def reduce_scatter(team: Team, rank: int) -> Plan:
+def reduce_scatter(team: Team, rank: int) -> Rounds:
     fold = Fold(team.size, rank)
     if fold.is_guest:
         yield from fold.sit_out(Span(Buffer.INPUT, 0, team.size), Span(Buffer.OUTPUT, rank))

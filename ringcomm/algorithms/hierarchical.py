@@ -16,8 +16,8 @@ from collections.abc import Iterable
 
 from ringcomm.algorithms import chain, rooted, tree
 from ringcomm.algorithms.ends import from_input, keep, to_output
-from ringcomm.algorithms.plan import Buffer, Plan, Recv, Send, Span, Team
 from ringcomm.algorithms.ring import Ring, Share, one_each
+from ringcomm.algorithms.steps import Buffer, Recv, Rounds, Send, Span, Team
 
 
 def _by_host(team: Team) -> dict[int, list[int]]:
@@ -41,11 +41,11 @@ def _node(team: Team, rank: int) -> rooted.Node:
     return rooted.Node(parent, [*children, *onward])
 
 
-def reduce(team: Team, rank: int) -> Plan:
+def reduce(team: Team, rank: int) -> Rounds:
     return rooted.reduce(_node(team, rank), rank)
 
 
-def broadcast(team: Team, rank: int) -> Plan:
+def broadcast(team: Team, rank: int) -> Rounds:
     return rooted.broadcast(_node(team, rank))
 
 
@@ -86,7 +86,7 @@ def all_reduce_chunks(team: Team) -> int:
     return lanes.count * len(lanes.hosts)
 
 
-def all_reduce(team: Team, rank: int) -> Plan:
+def all_reduce(team: Team, rank: int) -> Rounds:
     if team.size == 1:
         yield [keep()]
     lanes = _Lanes(team, rank)
@@ -102,11 +102,11 @@ def all_reduce(team: Team, rank: int) -> Plan:
     yield from within.all_gather()
 
 
-def reduce_scatter(team: Team, rank: int) -> Plan:
+def reduce_scatter(team: Team, rank: int) -> Rounds:
     return to_output(rank, _reduce_lanes(_Lanes(team, rank), rank))
 
 
-def _reduce_lanes(lanes: _Lanes, rank: int) -> Plan:
+def _reduce_lanes(lanes: _Lanes, rank: int) -> Rounds:
     yield from lanes.within(lanes.ranks_by_lane()).reduce_scatter(Buffer.INPUT, Buffer.SCRATCH)
     if rank != lanes.driver:
         yield [Recv(lanes.driver, Span(Buffer.SCRATCH, rank))]
@@ -117,13 +117,13 @@ def _reduce_lanes(lanes: _Lanes, rank: int) -> Plan:
         yield [Send(rider, Span(Buffer.SCRATCH, rider)) for rider in lanes.riders]
 
 
-def all_gather(team: Team, rank: int) -> Plan:
+def all_gather(team: Team, rank: int) -> Rounds:
     lanes = _Lanes(team, rank)
     rounds = _gather_lanes(lanes, rank)
     return from_input(rank, rounds) if rank == lanes.driver else rounds
 
 
-def _gather_lanes(lanes: _Lanes, rank: int) -> Plan:
+def _gather_lanes(lanes: _Lanes, rank: int) -> Rounds:
     if rank != lanes.driver:
         yield [Send(lanes.driver, Span(Buffer.INPUT, rank))]
     else:

@@ -9,7 +9,7 @@ Cost: one hop, or n-1 combinations in a row; the root moves n-1 messages.
 
 from ringcomm.algorithms import rooted
 from ringcomm.algorithms.ends import from_input, keep
-from ringcomm.algorithms.plan import Buffer, Plan, Recv, Send, Span, Team
+from ringcomm.algorithms.steps import Buffer, Recv, Rounds, Send, Span, Team
 
 
 def _others(size: int, rank: int) -> list[int]:
@@ -21,11 +21,11 @@ def _star(size: int, rank: int, root: int = 0) -> rooted.Node:
     return rooted.Node(None, _others(size, root)) if rank == root else rooted.Node(root, ())
 
 
-def all_reduce(team: Team, rank: int) -> Plan:
+def all_reduce(team: Team, rank: int) -> Rounds:
     return rooted.all_reduce(_star(team.size, rank), rank)
 
 
-def reduce(team: Team, rank: int) -> Plan:
+def reduce(team: Team, rank: int) -> Rounds:
     """A rank's own operand can only be one of the first two that it combines.
 
     So rank 0 folds the ranks before the root, and the root goes on from there.
@@ -41,11 +41,11 @@ def reduce(team: Team, rank: int) -> Plan:
     return rooted.reduce(node, rank)
 
 
-def broadcast(team: Team, rank: int) -> Plan:
+def broadcast(team: Team, rank: int) -> Rounds:
     return rooted.broadcast(_star(team.size, rank, team.root))
 
 
-def barrier(team: Team, rank: int) -> Plan:
+def barrier(team: Team, rank: int) -> Rounds:
     return rooted.barrier(_star(team.size, rank))
 
 
@@ -57,29 +57,29 @@ def _sends(team: Team, rank: int) -> list[Send]:
     return [Send(peer, Span(Buffer.INPUT, peer)) for peer in _others(team.size, rank)]
 
 
-def gather(team: Team, rank: int) -> Plan:
+def gather(team: Team, rank: int) -> Rounds:
     if rank == team.root:
         yield [keep(rank), *_receives(team, rank)]
     else:
         yield [Send(team.root, Span(Buffer.INPUT, rank))]
 
 
-def scatter(team: Team, rank: int) -> Plan:
+def scatter(team: Team, rank: int) -> Rounds:
     if rank == team.root:
         yield [keep(rank), *_sends(team, rank)]
     else:
         yield [Recv(team.root, Span(Buffer.OUTPUT, rank))]
 
 
-def share(team: Team, rank: int) -> Plan:
+def share(team: Team, rank: int) -> Rounds:
     """All-gather the chunks that already stand in OUTPUT."""
     if sends := [Send(peer, Span(Buffer.OUTPUT, rank)) for peer in _others(team.size, rank)]:
         yield [*sends, *_receives(team, rank)]
 
 
-def all_gather(team: Team, rank: int) -> Plan:
+def all_gather(team: Team, rank: int) -> Rounds:
     return from_input(rank, share(team, rank))
 
 
-def all_to_all(team: Team, rank: int) -> Plan:
+def all_to_all(team: Team, rank: int) -> Rounds:
     yield [keep(rank), *_sends(team, rank), *_receives(team, rank)]

@@ -12,10 +12,10 @@ Cost: about 2n hops and n chunks, the array once, sent by each rank (one chunk b
 
 from ringcomm.algorithms import linear
 from ringcomm.algorithms.ends import keep
-from ringcomm.algorithms.plan import Buffer, Combine, Plan, Recv, Send, Span, Step, Team
+from ringcomm.algorithms.steps import Buffer, Combine, Recv, Rounds, Send, Span, Step, Team
 
 
-def _before_turn(rank: int) -> Plan:
+def _before_turn(rank: int) -> Rounds:
     """Fold ranks 0 to `rank` into OUTPUT."""
     mine, partial = Span(Buffer.INPUT, rank), Span(Buffer.SCRATCH, rank)
     if rank >= 2:
@@ -27,7 +27,7 @@ def _before_turn(rank: int) -> Plan:
         yield [Combine(rank - 1, Span(Buffer.OUTPUT, rank), mine, mine_first=False)]
 
 
-def _after_turn(size: int, rank: int) -> Plan:
+def _after_turn(size: int, rank: int) -> Rounds:
     result = Span(Buffer.OUTPUT, rank)
     held = result if rank else Span(Buffer.INPUT, rank)
     for sender in range(rank + 1, size):
@@ -35,7 +35,7 @@ def _after_turn(size: int, rank: int) -> Plan:
         held = result
 
 
-def reduce_scatter(team: Team, rank: int) -> Plan:
+def reduce_scatter(team: Team, rank: int) -> Rounds:
     before, after = list(_before_turn(rank)), _after_turn(team.size, rank)
     operands = {owner: Span(Buffer.INPUT, owner) for owner in range(team.size) if owner != rank}
     if before and (lender := rank + 1) < team.size:
@@ -53,6 +53,6 @@ def reduce_scatter(team: Team, rank: int) -> Plan:
     yield from after
 
 
-def all_reduce(team: Team, rank: int) -> Plan:
+def all_reduce(team: Team, rank: int) -> Rounds:
     yield from reduce_scatter(team, rank)
     yield from linear.share(team, rank)

@@ -12,14 +12,14 @@ from collections.abc import Iterator
 
 from ringcomm.algorithms import linear
 from ringcomm.algorithms.ends import from_input, keep
-from ringcomm.algorithms.plan import Buffer, Combine, Plan, Recv, Send, Span, Team
+from ringcomm.algorithms.steps import Buffer, Combine, Recv, Rounds, Send, Span, Team
 
 
 def _pairs(size: int, rank: int) -> Iterator[tuple[int, int]]:
     return (((rank + shift) % size, (rank - shift) % size) for shift in range(1, size))
 
 
-def reduce_scatter(team: Team, rank: int) -> Plan:
+def reduce_scatter(team: Team, rank: int) -> Rounds:
     if team.size == 1:
         yield [keep()]
     held, result = Span(Buffer.INPUT, rank), Span(Buffer.OUTPUT, rank)
@@ -28,12 +28,12 @@ def reduce_scatter(team: Team, rank: int) -> Plan:
         held = result
 
 
-def all_reduce(team: Team, rank: int) -> Plan:
+def all_reduce(team: Team, rank: int) -> Rounds:
     yield from reduce_scatter(team, rank)
     yield from linear.share(team, rank)
 
 
-def all_gather(team: Team, rank: int) -> Plan:
+def all_gather(team: Team, rank: int) -> Rounds:
     rounds = (
         (Send(ahead, Span(Buffer.OUTPUT, rank)), Recv(behind, Span(Buffer.OUTPUT, behind)))
         for ahead, behind in _pairs(team.size, rank)
@@ -41,7 +41,7 @@ def all_gather(team: Team, rank: int) -> Plan:
     return from_input(rank, rounds)
 
 
-def all_to_all(team: Team, rank: int) -> Plan:
+def all_to_all(team: Team, rank: int) -> Rounds:
     rounds = (
         (Send(ahead, Span(Buffer.INPUT, ahead)), Recv(behind, Span(Buffer.OUTPUT, behind)))
         for ahead, behind in _pairs(team.size, rank)

@@ -12,12 +12,12 @@ from collections.abc import Callable
 
 from ringcomm.algorithms.ends import from_input, keep, span
 from ringcomm.algorithms.fold import Fold
-from ringcomm.algorithms.plan import Buffer, Combine, Plan, Recv, Send, Span, Step, Team
+from ringcomm.algorithms.steps import Buffer, Combine, Recv, Rounds, Send, Span, Step, Team
 
 _MINE, _RESULT = Span(Buffer.INPUT), Span(Buffer.OUTPUT)
 
 
-def all_reduce(team: Team, rank: int) -> Plan:
+def all_reduce(team: Team, rank: int) -> Rounds:
     fold = Fold(team.size, rank)
     if team.size == 1:
         yield [keep()]
@@ -32,7 +32,7 @@ def all_reduce(team: Team, rank: int) -> Plan:
         yield from fold.release(_RESULT)
 
 
-def double(fold: Fold, chunks: Callable[[range], range]) -> Plan:
+def double(fold: Fold, chunks: Callable[[range], range]) -> Rounds:
     """All-gather in OUTPUT among the corners, where `chunks` says what a block of them holds."""
     for distance in fold.distances:
         peer = fold.peer(distance)
@@ -40,7 +40,7 @@ def double(fold: Fold, chunks: Callable[[range], range]) -> Plan:
         yield [Send(peer, mine), Recv(peer, theirs)]
 
 
-def all_gather(team: Team, rank: int) -> Plan:
+def all_gather(team: Team, rank: int) -> Rounds:
     fold = Fold(team.size, rank)
     everything = Span(Buffer.OUTPUT, 0, team.size)
     if fold.is_guest:
@@ -53,7 +53,7 @@ def all_gather(team: Team, rank: int) -> Plan:
         yield from from_input(rank, double(fold, fold.ranks))
 
 
-def _prefixes(ranks: range, rank: int, held: Span) -> Plan:
+def _prefixes(ranks: range, rank: int, held: Span) -> Rounds:
     """After the round at distance d, a rank holds the reduction of the 2d ranks that end in it."""
     for bit in range((len(ranks) - 1).bit_length()):
         before, after = rank - (1 << bit), rank + (1 << bit)
@@ -67,12 +67,12 @@ def _prefixes(ranks: range, rank: int, held: Span) -> Plan:
             yield steps
 
 
-def scan(team: Team, rank: int) -> Plan:
+def scan(team: Team, rank: int) -> Rounds:
     rounds = _prefixes(range(team.size), rank, _MINE)
     return rounds if rank else from_input(0, rounds)
 
 
-def exscan(team: Team, rank: int) -> Plan:
+def exscan(team: Team, rank: int) -> Rounds:
     """Shift every input one rank up, then scan among the ranks that received one."""
     onward = [Send(rank + 1, _MINE)] if rank + 1 < team.size else []
     if rank:

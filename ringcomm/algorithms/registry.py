@@ -25,7 +25,7 @@ from ringcomm.algorithms import (
     star,
     tree,
 )
-from ringcomm.algorithms.plan import Plan, Team
+from ringcomm.algorithms.steps import Rounds, Team
 
 
 class Order(IntEnum):
@@ -43,7 +43,7 @@ class Order(IntEnum):
 class Algorithm:
     collective: str
     name: str
-    plan: Callable[[Team, int], Plan]
+    rounds: Callable[[Team, int], Rounds]
     """The rounds of one rank."""
     chunks: Callable[[Team], int]
     """How many chunks the plan cuts the array into."""
@@ -77,7 +77,7 @@ ALGORITHMS: dict[str, dict[str, Algorithm]] = {}
 
 
 def _add(
-    plan: Callable[[Team, int], Plan],
+    rounds: Callable[[Team, int], Rounds],
     chunks: Callable[[Team], int],
     steps: str,
     traffic: str,
@@ -87,8 +87,8 @@ def _add(
     redundant: bool = False,
 ) -> None:
     """A plan's function is named after its collective, and its module after the algorithm."""
-    collective, name = plan.__name__, name or plan.__module__.rpartition(".")[2]
-    algorithm = Algorithm(collective, name, plan, chunks, steps, traffic, order, redundant)
+    collective, name = rounds.__name__, name or rounds.__module__.rpartition(".")[2]
+    algorithm = Algorithm(collective, name, rounds, chunks, steps, traffic, order, redundant)
     ALGORITHMS.setdefault(collective, {})[name] = algorithm
 
 

@@ -11,7 +11,7 @@ Cost: n-1 rounds and (n-1)/n of the array sent by each rank, for each of the two
 from collections.abc import Sequence
 
 from ringcomm.algorithms.ends import from_input, keep, span, to_output
-from ringcomm.algorithms.plan import Buffer, Combine, Plan, Recv, Send, Step, Team
+from ringcomm.algorithms.steps import Buffer, Combine, Recv, Rounds, Send, Step, Team
 
 Share = Sequence[range]
 """The chunks that one member owns, as one range for each message. It may be empty."""
@@ -27,7 +27,7 @@ class Ring:
         # This rank's share, then that of each member further to its left.
         self._shares = [shares[at - distance] for distance in range(len(members))]
 
-    def reduce_scatter(self, source: Buffer, into: Buffer) -> Plan:
+    def reduce_scatter(self, source: Buffer, into: Buffer) -> Rounds:
         """Reduce everyone's `source`, leaving each member's share in its `into`."""
         arriving = [*self._shares[2:], self._shares[0]]
         held = source
@@ -38,7 +38,7 @@ class Ring:
             if steps:
                 yield steps
 
-    def all_gather(self) -> Plan:
+    def all_gather(self) -> Rounds:
         """Spread each member's share of OUTPUT to the others."""
         for leaving, coming in zip(self._shares, self._shares[1:], strict=False):
             steps: list[Step] = [Send(self._right, span(Buffer.OUTPUT, run)) for run in leaving]
@@ -56,7 +56,7 @@ def _everyone(team: Team, rank: int) -> Ring:
     return Ring(range(team.size), one_each(range(team.size)), rank)
 
 
-def all_reduce(team: Team, rank: int) -> Plan:
+def all_reduce(team: Team, rank: int) -> Rounds:
     if team.size == 1:
         yield [keep()]
     ring = _everyone(team, rank)
@@ -64,9 +64,9 @@ def all_reduce(team: Team, rank: int) -> Plan:
     yield from ring.all_gather()
 
 
-def reduce_scatter(team: Team, rank: int) -> Plan:
+def reduce_scatter(team: Team, rank: int) -> Rounds:
     return to_output(rank, _everyone(team, rank).reduce_scatter(Buffer.INPUT, Buffer.SCRATCH))
 
 
-def all_gather(team: Team, rank: int) -> Plan:
+def all_gather(team: Team, rank: int) -> Rounds:
     return from_input(rank, _everyone(team, rank).all_gather())

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ringcomm.algorithms.ends import keep
-from ringcomm.algorithms.plan import Buffer, Combine, Plan, Recv, Send, Span
+from ringcomm.algorithms.steps import Buffer, Combine, Recv, Rounds, Send, Span
 
 
 class Node(NamedTuple):
@@ -19,7 +19,7 @@ class Node(NamedTuple):
     """In the order that their operands are combined."""
 
 
-def reduce(node: Node, rank: int, partial: Buffer = Buffer.SCRATCH) -> Plan:
+def reduce(node: Node, rank: int, partial: Buffer = Buffer.SCRATCH) -> Rounds:
     """Combine each child's operand, the lower rank's on the left, and pass the result up."""
     held = Span(Buffer.INPUT)
     into = Span(Buffer.OUTPUT if node.parent is None else partial)
@@ -32,7 +32,7 @@ def reduce(node: Node, rank: int, partial: Buffer = Buffer.SCRATCH) -> Plan:
         yield [keep()]
 
 
-def broadcast(node: Node, buffer: Buffer = Buffer.OUTPUT) -> Plan:
+def broadcast(node: Node, buffer: Buffer = Buffer.OUTPUT) -> Rounds:
     """Serve the last child first: it heads the deepest subtree."""
     if node.parent is not None:
         yield [Recv(node.parent, Span(buffer))]
@@ -40,12 +40,12 @@ def broadcast(node: Node, buffer: Buffer = Buffer.OUTPUT) -> Plan:
         yield [Send(child, Span(buffer)) for child in reversed(node.children)]
 
 
-def all_reduce(node: Node, rank: int) -> Plan:
+def all_reduce(node: Node, rank: int) -> Rounds:
     yield from reduce(node, rank, partial=Buffer.OUTPUT)
     yield from broadcast(node)
 
 
-def barrier(node: Node) -> Plan:
+def barrier(node: Node) -> Rounds:
     """Arrivals go up the tree and the release comes down."""
     if node.children:
         yield [Recv(child, Span(Buffer.SCRATCH)) for child in node.children]

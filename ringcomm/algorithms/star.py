@@ -8,10 +8,10 @@ Cost: two hops and 2(n-1) messages in all; rank 0 sends the array n-1 times.
 """
 
 from ringcomm.algorithms import linear
-from ringcomm.algorithms.plan import Buffer, Plan, Recv, Send, Span, Team
+from ringcomm.algorithms.steps import Buffer, Recv, Rounds, Send, Span, Team
 
 
-def all_gather(team: Team, rank: int) -> Plan:
+def all_gather(team: Team, rank: int) -> Rounds:
     whole = Span(Buffer.OUTPUT, 0, team.size)
     yield from linear.gather(team._replace(root=0), rank)
     if rank:

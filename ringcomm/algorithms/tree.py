@@ -10,7 +10,7 @@ Cost: ceil(log2 n) hops. The root moves the array that many times, or once in ga
 
 from ringcomm.algorithms import rooted
 from ringcomm.algorithms.ends import span
-from ringcomm.algorithms.plan import Buffer, Copy, Plan, Recv, Send, Span, Team
+from ringcomm.algorithms.steps import Buffer, Copy, Recv, Rounds, Send, Span, Team
 
 
 def _width(size: int, rank: int, root: int) -> int:
@@ -36,23 +36,23 @@ def _subtree(team: Team, head: int, buffer: Buffer) -> Span:
     return span(buffer, range(head, min(head + _width(team.size, head, team.root), team.size)))
 
 
-def all_reduce(team: Team, rank: int) -> Plan:
+def all_reduce(team: Team, rank: int) -> Rounds:
     return rooted.all_reduce(node(team.size, rank), rank)
 
 
-def reduce(team: Team, rank: int) -> Plan:
+def reduce(team: Team, rank: int) -> Rounds:
     return rooted.reduce(node(team.size, rank, team.root), rank)
 
 
-def broadcast(team: Team, rank: int) -> Plan:
+def broadcast(team: Team, rank: int) -> Rounds:
     return rooted.broadcast(node(team.size, rank, team.root))
 
 
-def barrier(team: Team, rank: int) -> Plan:
+def barrier(team: Team, rank: int) -> Rounds:
     return rooted.barrier(node(team.size, rank))
 
 
-def gather(team: Team, rank: int) -> Plan:
+def gather(team: Team, rank: int) -> Rounds:
     parent, children = node(team.size, rank, team.root)
     if parent is not None and not children:
         yield [Send(parent, Span(Buffer.INPUT, rank))]
@@ -64,7 +64,7 @@ def gather(team: Team, rank: int) -> Plan:
         yield [Send(parent, _subtree(team, rank, held))]
 
 
-def scatter(team: Team, rank: int) -> Plan:
+def scatter(team: Team, rank: int) -> Rounds:
     parent, children = node(team.size, rank, team.root)
     if parent is not None and not children:
         yield [Recv(parent, Span(Buffer.OUTPUT, rank))]

@@ -5,8 +5,8 @@ from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from ringcomm.algorithms.plan import Buffer, Combine, Recv, Send, Span
 from ringcomm.algorithms.selection import Topology
+from ringcomm.algorithms.steps import Buffer, Combine, Recv, Send, Span
 from ringcomm.engine import kinds, schedule
 from ringcomm.engine.call import Call, Spec, digest
 from ringcomm.engine.faults import Fault, closed

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from ringcomm.algorithms.plan import Buffer, Combine, Copy, Recv, Round, Send, Span, Step
 from ringcomm.algorithms.selection import Medium
+from ringcomm.algorithms.steps import Buffer, Combine, Copy, Recv, Round, Send, Span, Step
 from ringcomm.reductions import Kernel, Reduction
 from ringcomm.support import limits
 from ringcomm.support.arrays import EMPTY, Array, Dtype

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ringcomm.algorithms.plan import Buffer, Team
 from ringcomm.algorithms.registry import Algorithm
+from ringcomm.algorithms.steps import Buffer, Team
 from ringcomm.engine import schedule
 from ringcomm.engine.context import Context
 from ringcomm.engine.schedule import Schedule
@@ -72,7 +72,7 @@ def lay_out(
             averaged = [target[context.rank]]
     built = schedule.build(
         context,
-        algorithm.plan(team, context.rank),
+        algorithm.rounds(team, context.rank),
         {Buffer.INPUT: source, Buffer.OUTPUT: target},
         reduction=reduction,
         redundant=algorithm.redundant,

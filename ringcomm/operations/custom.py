@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from ringcomm.algorithms import selection
-from ringcomm.algorithms.plan import Buffer, Combine, Copy, Recv, Round, Send, Span, Step, Team
 from ringcomm.algorithms.registry import Algorithm, Order
+from ringcomm.algorithms.steps import Buffer, Combine, Copy, Recv, Round, Send, Span, Step, Team
 from ringcomm.engine import schedule
 from ringcomm.engine.call import Call
 from ringcomm.engine.context import Context
@@ -44,7 +44,7 @@ async def run(
     context = call.context
     held = {Span(Buffer.INPUT, number): chunk for number, chunk in enumerate(chunks)}
     ordinals: Counter[tuple[int, bool]] = Counter()
-    for steps in algorithm.plan(Team(context.topology.hosts, root), context.rank):
+    for steps in algorithm.rounds(Team(context.topology.hosts, root), context.rank):
         receives = [step for step in steps if isinstance(step, Recv | Combine)]
         theirs = [arrays.Layout.of(chunks[step.into.first]).allocate() for step in receives]
         await _exchange(call, steps, held, theirs, ordinals)

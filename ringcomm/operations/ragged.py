@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ringcomm.algorithms.plan import Buffer, Team
 from ringcomm.algorithms.registry import Algorithm
 from ringcomm.algorithms.selection import choose
+from ringcomm.algorithms.steps import Buffer, Team
 from ringcomm.engine import schedule
 from ringcomm.engine.call import Call, Spec
 from ringcomm.engine.context import Context
@@ -78,7 +78,7 @@ def route(
     if collective in ("gather", "scatter"):
         first = second  # only a rank on a piece's path learns its label
     labels = schedule.build(
-        context, first.plan(Team(context.topology.hosts, root or 0), context.rank), places
+        context, first.rounds(Team(context.topology.hosts, root or 0), context.rank), places
     )
     schedule.add_witness(context, labels, collective, root or 0)
     kind = () if dtype is None else (arrays.dtype_name(dtype),)
@@ -169,7 +169,7 @@ def _second_run(
     request = "rest", algorithm.collective, algorithm.name, route.root, given, sizes
     found: Schedule | None = context.cache.get(request)
     if found is None:
-        plan = algorithm.plan(Team(context.topology.hosts, route.root), context.rank)
+        plan = algorithm.rounds(Team(context.topology.hosts, route.root), context.rank)
         inputs, outputs = schedule.apart(0, given), schedule.apart(len(given), sizes)
         places = {Buffer.INPUT: inputs, Buffer.OUTPUT: outputs}
         found = schedule.build(context, plan, places, ragged=True)

@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ringcomm.algorithms.plan import Buffer, Combine, Copy, Recv, Round, Send, Span, Step, Team
 from ringcomm.algorithms.registry import Algorithm, Order
+from ringcomm.algorithms.steps import Buffer, Combine, Copy, Recv, Round, Send, Span, Step, Team
 
 
 class PlanError(Exception):
@@ -28,7 +28,7 @@ class Findings(NamedTuple):
 
 def check(algorithm: Algorithm, team: Team) -> Findings:
     """Raise `PlanError` unless the algorithm is right for this team, in place too."""
-    plans = [list(algorithm.plan(team, rank)) for rank in range(team.size)]
+    plans = [list(algorithm.rounds(team, rank)) for rank in range(team.size)]
     try:
         found = _Run(algorithm, team, plans, in_place=False).finish()
         if algorithm.collective in ("all_reduce", "reduce"):

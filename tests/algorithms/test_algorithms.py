@@ -6,8 +6,8 @@ from collections import Counter
 
 import pytest
 
-from ringcomm.algorithms.plan import Buffer, Combine, Copy, Send, Span, Team
 from ringcomm.algorithms.registry import ALGORITHMS, Order
+from ringcomm.algorithms.steps import Buffer, Combine, Copy, Send, Span, Team
 from tests.algorithms.checker import check
 
 EVERY = [algorithm for by_name in ALGORITHMS.values() for algorithm in by_name.values()]
@@ -41,7 +41,9 @@ def teams(algorithm, sizes=range(1, 34)):
 
 
 def steps(algorithm, team, rank, kind):
-    return [step for round_ in algorithm.plan(team, rank) for step in round_ if type(step) is kind]
+    return [
+        step for round_ in algorithm.rounds(team, rank) for step in round_ if type(step) is kind
+    ]
 
 
 def transfers(algorithm, team):
@@ -106,7 +108,7 @@ def test_stated_traffic_is_what_the_busiest_rank_moves(algorithm):
 def test_a_plan_among_1024_ranks_has_linearly_many_steps(algorithm):
     team = Team(tuple(rank // 8 for rank in range(1024)), root=517)
     for rank in (0, 517, 1023):
-        assert 0 < sum(map(len, algorithm.plan(team, rank))) <= 4 * 1024
+        assert 0 < sum(map(len, algorithm.rounds(team, rank))) <= 4 * 1024
 
 
 @pytest.mark.parametrize("algorithm", EVERY, ids=label)
@@ -119,21 +121,21 @@ def test_copies_no_more_than_its_own_chunk(algorithm):
 
 def test_two_ranks_all_reduce_in_one_exchange():
     mine, result = Span(Buffer.INPUT), Span(Buffer.OUTPUT)
-    plan = ALGORITHMS["all_reduce"]["recursive_doubling"].plan(Team((0, 0)), 1)
+    plan = ALGORITHMS["all_reduce"]["recursive_doubling"].rounds(Team((0, 0)), 1)
     assert list(plan) == [[Send(0, mine, snapshot=True), Combine(0, result, mine, False)]]
 
 
 @pytest.mark.parametrize("collective", ["all_gather", "reduce_scatter", "all_to_all"])
 def test_two_ranks_need_one_round(collective):
     for algorithm in (each for name, each in ALGORITHMS[collective].items() if name != "star"):
-        assert [len(list(algorithm.plan(Team((0, 0)), rank))) for rank in (0, 1)] == [1, 1]
+        assert [len(list(algorithm.rounds(Team((0, 0)), rank))) for rank in (0, 1)] == [1, 1]
 
 
 @pytest.mark.parametrize("size", [2, 7, 16, 33])
 def test_the_two_trees_run_side_by_side(size):
     """Clock a run in which a round takes one tick after its last peer has reached it."""
     team = Team((0,) * size)
-    plans = [list(ALGORITHMS["all_reduce"]["double_tree"].plan(team, r)) for r in range(size)]
+    plans = [list(ALGORITHMS["all_reduce"]["double_tree"].rounds(team, r)) for r in range(size)]
     waiting = [list(plan.pop(0)) for plan in plans]
     ticks = 0
     while any(waiting):

@@ -4,8 +4,8 @@ import dataclasses
 
 import pytest
 
-from ringcomm.algorithms.plan import Buffer, Combine, Copy, Recv, Send, Span, Team
 from ringcomm.algorithms.registry import ALGORITHMS, Algorithm, Order
+from ringcomm.algorithms.steps import Buffer, Combine, Copy, Recv, Send, Span, Team
 from tests.algorithms.checker import PlanError, check
 
 IN, OUT, TMP = (Span(buffer) for buffer in Buffer)
@@ -113,8 +113,10 @@ def test_rejects_a_false_declaration(name, claim, complaint):
 def test_misses_no_dropped_step(collective):
     team = Team((0, 1, 0, 1, 1), root=2)
     for algorithm in ALGORITHMS[collective].values():
-        plans = [[list(steps) for steps in algorithm.plan(team, rank)] for rank in range(team.size)]
-        broken = dataclasses.replace(algorithm, plan=lambda _, r, p=plans: filter(None, p[r]))
+        plans = [
+            [list(steps) for steps in algorithm.rounds(team, rank)] for rank in range(team.size)
+        ]
+        broken = dataclasses.replace(algorithm, rounds=lambda _, r, p=plans: filter(None, p[r]))
         for steps in (steps for plan in plans for steps in plan):
             for index in range(len(steps)):
                 dropped = steps.pop(index)

@@ -89,4 +89,4 @@ class Copy(NamedTuple):
 
 Step = Send | Recv | Combine | Copy
 Round = Sequence[Step]
-Plan = Iterator[Round]
+Rounds = Iterator[Round]
