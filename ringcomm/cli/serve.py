@@ -8,7 +8,7 @@ import click
 
 from ringcomm.config import DEFAULT_PORT, BackendConfig, Tls
 from ringcomm.rendezvous.server import RendezvousServer
-from ringcomm.support import system
+from ringcomm.support import processes
 
 _FILE = click.Path(exists=True, dir_okay=False)
 
@@ -39,9 +39,9 @@ def command(
     config = BackendConfig(insecure=insecure or None)
     tls = _load_tls(tls_cert, tls_key) if tls_cert else None
     received: list[int] = []
-    for number in system.stop_signals():
+    for number in processes.stop_signals():
         signal.signal(number, lambda number, _: received.append(number))
-    system.raise_descriptor_limit()
+    processes.raise_descriptor_limit()
     server = RendezvousServer(host, port, token=config.token, tls=tls, insecure=config.insecure)
     with server:
         click.echo(f"listening on {server.address}")

@@ -14,7 +14,7 @@ from ringcomm.algorithms.steps import Buffer, Combine, Copy, Recv, Round, Send, 
 from ringcomm.reductions import Kernel, Reduction
 from ringcomm.support import limits
 from ringcomm.support.arrays import EMPTY, Array, Dtype
-from ringcomm.support.system import copy_bytes
+from ringcomm.support.memory import copy_bytes
 
 if TYPE_CHECKING:
     from ringcomm.engine.context import Context

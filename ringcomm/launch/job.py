@@ -16,7 +16,7 @@ from ringcomm.launch.meeting import Layout, Meeting
 from ringcomm.launch.register import Cause, Report, View
 from ringcomm.launch.supervisor import MOMENT, SEARCH, Process, Supervisor, base_environment
 from ringcomm.launch.trace import Trace
-from ringcomm.support import system
+from ringcomm.support import processes
 from ringcomm.world import WorldInfo
 
 _TRACEBACK = "Traceback (most recent call last):"
@@ -76,7 +76,7 @@ class Job:
 
     def run(self) -> int:
         """Returns the exit code."""
-        system.raise_descriptor_limit()
+        processes.raise_descriptor_limit()
         if self._layout.node:
             self._console.say(f"looking for node 0 at {self._layout.master_addr}")
         with (
@@ -100,7 +100,7 @@ class Job:
     @contextlib.contextmanager
     def _catching_signals(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            for number in system.stop_signals():
+            for number in processes.stop_signals():
                 before = signal.signal(number, lambda number, _: self._signals.append(number))
                 stack.callback(signal.signal, number, before)
             yield
@@ -185,11 +185,11 @@ class Job:
                 if now > self._frozen_since.setdefault(world.badge, now) + MOMENT:
                     self._frozen_since[world.badge] = math.inf
                     self._console.say(f"rank {rank} sends no heartbeat; killing it")
-                    self._supervisor.send_signal(rank, system.KILL)
+                    self._supervisor.send_signal(rank, processes.KILL)
             elif world.late and not self._view.running and world.badge not in self._view.seated:
                 self._console.say(f"the group ended before rank {rank}'s replacement was let in")
                 self._dismissed.add(rank)
-                self._supervisor.send_signal(rank, system.KILL)
+                self._supervisor.send_signal(rank, processes.KILL)
 
     def _search(self) -> None:
         """Wait for a failure that does not merely follow another, and then a moment more."""

@@ -15,7 +15,7 @@ import time
 from collections.abc import Callable
 from typing import IO, Any, NamedTuple
 
-from ringcomm.support import system
+from ringcomm.support import processes
 
 
 class Start(NamedTuple):
@@ -83,7 +83,7 @@ class _Keeper:
         plain = None if order.rank == 0 else subprocess.DEVNULL
         try:
             with self._starting:
-                process = self._ranks[order.rank] = system.start_process(
+                process = self._ranks[order.rank] = processes.start_process(
                     order.command,
                     order.environment,
                     [their_end] if order.task else [],
@@ -111,7 +111,7 @@ class _Keeper:
         with open(report_fd, "rb") as pipe:
             report = pipe.read()
         code = process.wait()
-        system.signal_group(process.pid, system.KILL)
+        processes.signal_group(process.pid, processes.KILL)
         for relay in relays:
             relay.join(0.5)  # a child that left the group may be holding the pipe
         self._send(Ended(order.rank, code, report))
@@ -124,34 +124,36 @@ class _Keeper:
     def signal(self, rank: int, number: int) -> None:
         process = self._ranks.get(rank)
         if process and process.returncode is None:
-            system.signal_group(process.pid, number)
+            processes.signal_group(process.pid, number)
 
     def _orphans(self) -> set[int]:
         with self._starting:
-            return system.children() - {p.pid for p in self._ranks.values() if p.returncode is None}
+            return processes.children() - {
+                p.pid for p in self._ranks.values() if p.returncode is None
+            }
 
     def _bury_orphans(self) -> None:
         while True:
             time.sleep(5)
             for pid in self._orphans():
-                system.reap(pid)
+                processes.reap(pid)
 
     def kill_all(self) -> None:
         for rank in self._ranks:
-            self.signal(rank, system.KILL)
+            self.signal(rank, processes.KILL)
         for process in self._ranks.values():
             process.wait()
         while orphans := self._orphans():  # each one's death hands us its own children
             for pid in orphans:
-                system.reap(pid, kill=True)
+                processes.reap(pid, kill=True)
         for thread in self._threads:
             thread.join(5)
 
 
 def main() -> None:
-    system.adopt_orphans()
-    system.raise_descriptor_limit()
-    orders_fd, events_fd = system.inherited_pipes()
+    processes.adopt_orphans()
+    processes.raise_descriptor_limit()
+    orders_fd, events_fd = processes.inherited_pipes()
     with contextlib.suppress(BrokenPipeError), open(events_fd, "wb") as events:
         keeper = _Keeper(events)
         try:

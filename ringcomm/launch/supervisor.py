@@ -20,7 +20,7 @@ from typing import Self
 from ringcomm.errors import DistributedError
 from ringcomm.launch import keeper
 from ringcomm.launch.console import Console
-from ringcomm.support import system
+from ringcomm.support import processes, system
 
 MOMENT = 1.0
 """Seconds that the other ranks have to end by themselves, once the cause is known."""
@@ -78,7 +78,9 @@ class Supervisor:
         self._orders = system.private(os.fdopen(orders, "wb"))
         try:
             command = keeper.python_calling(keeper.__name__)
-            self._keeper = system.start_process(command, os.environ, [their_orders, their_events])
+            self._keeper = processes.start_process(
+                command, os.environ, [their_orders, their_events]
+            )
         finally:
             os.close(their_orders)
             os.close(their_events)
@@ -114,7 +116,7 @@ class Supervisor:
             thread.join()
         for process in self.running.values():  # there are none, unless the keeper was killed
             if process.pid:
-                system.signal_group(process.pid, system.KILL)
+                processes.signal_group(process.pid, processes.KILL)
         self._console.finish()
 
     def start(

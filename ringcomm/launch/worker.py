@@ -19,7 +19,7 @@ import cloudpickle
 import ringcomm
 from ringcomm import errors
 from ringcomm.config import BackendConfig
-from ringcomm.support import system
+from ringcomm.support import processes, system
 
 
 class Returned(NamedTuple):
@@ -84,7 +84,7 @@ def _run(fn: Callable[..., Any], args: tuple[Any, ...], config: BackendConfig) -
 
 def main() -> None:
     faulthandler.enable()
-    with system.private(os.fdopen(system.inherited_pipes()[0], "wb")) as pipe:
+    with system.private(os.fdopen(processes.inherited_pipes()[0], "wb")) as pipe:
         report: Returned | Raised
         try:
             report = Returned(cloudpickle.dumps(_run(*pickle.loads(sys.stdin.buffer.read()))))

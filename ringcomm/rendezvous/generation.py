@@ -25,7 +25,7 @@ from ringcomm.engine.goal import Goal
 from ringcomm.rendezvous import diagnosis
 from ringcomm.rendezvous.client import Client
 from ringcomm.rendezvous.monitor import Monitor
-from ringcomm.support import system
+from ringcomm.support import memory, system
 from ringcomm.tracing.recorder import Recorder
 from ringcomm.transport.channel import Message
 from ringcomm.transport.connector import Contact
@@ -63,7 +63,7 @@ def card(contact: Contact, config: BackendConfig, hosts_server: bool) -> Message
         "hostname": socket.gethostname(),
         "pid": os.getpid(),
         "cores": system.cpu_count(),
-        "readers": system.readers() if contact.local and config.single_copy else None,
+        "readers": memory.readers() if contact.local and config.single_copy else None,
         "hosts_server": hosts_server,
         "backend": str(config.backend),
         "early_limit": config.early_limit,

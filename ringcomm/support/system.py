@@ -1,29 +1,23 @@
-"""Everything that differs between operating systems."""
+"""What differs between operating systems: clocks, cores, polling, sockets and forking."""
 
 import asyncio
 import contextlib
-import ctypes
-import errno
 import os
 import select
-import signal
 import socket
 import struct
-import subprocess
 import sys
 import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import cache, partial
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
 HAS_EPOLL = hasattr(select, "epoll")
 READABLE, WRITABLE = 0x1, 0x4
 HAS_SENDMSG = hasattr(socket.socket, "sendmsg")
-HAS_MEMFD = sys.platform == "linux" and hasattr(os, "memfd_create")
 HAS_LOCAL_ADDRESSES = sys.platform == "linux"
-_COPY = 512 * 1024
 
 # Before Python 3.13, Windows' monotonic clock moves in steps of 16 ms: too coarse to spin by.
 monotonic = time.perf_counter if sys.platform.startswith("win") else time.monotonic
@@ -35,18 +29,6 @@ def cpu_count() -> int:
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1
-
-
-def copy_bytes(target: memoryview, source: memoryview) -> None:
-    """Copy between two flat byte views of one length, which must not overlap.
-
-    On AMD processors, glibc 2.36 takes a slower way for a copy as large as the L2 cache.
-    With 1 MiB of that, two halves take a quarter to a third less time than the whole.
-    """
-    while len(source) > _COPY:
-        target[:_COPY] = source[:_COPY]
-        target, source = target[_COPY:], source[_COPY:]
-    target[:] = source
 
 
 def new_event_loop() -> asyncio.AbstractEventLoop:
@@ -104,6 +86,18 @@ def disable_pacing(sock: socket.socket) -> None:
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
 
 
+@contextlib.contextmanager
+def reserved_port() -> Iterator[int]:
+    """A free port for another process to listen on. Linux hands it to nobody else meanwhile."""
+    with socket.socket() as sock:
+        allow_rebinding(sock)
+        sock.bind(("127.0.0.1", 0))
+        port = sock.getsockname()[1]
+        if sys.platform != "linux":  # elsewhere, holding it would shut that process out too
+            sock.close()
+        yield port
+
+
 def interface_addresses(name: str) -> list[str]:
     """On Linux, the addresses of a network interface that other hosts could dial."""
     if sys.platform != "linux":
@@ -122,7 +116,7 @@ def interface_addresses(name: str) -> list[str]:
     return found
 
 
-# Shared memory
+# Local sockets
 
 
 def host_identity() -> str:
@@ -132,20 +126,6 @@ def host_identity() -> str:
         return f"{boot}/{os.stat('/proc/self/ns/net').st_ino}"
     except OSError:
         return socket.gethostname()
-
-
-def create_shared_memory(size: int) -> int:
-    """The descriptor of memory that has no name, so it ends with the processes that hold it."""
-    if not HAS_MEMFD:
-        raise OSError("this system has no memfd_create")
-    fd = os.memfd_create("ringcomm")
-    try:
-        os.fchmod(fd, 0o600)
-        os.posix_fallocate(fd, 0, size)  # running out later, on first touch, would be SIGBUS
-    except OSError:
-        os.close(fd)
-        raise
-    return fd
 
 
 def local_socket() -> socket.socket:
@@ -179,151 +159,6 @@ def process_at(sock: socket.socket) -> int:
 def _credentials(sock: socket.socket) -> tuple[int, ...]:
     layout = struct.Struct("iII")
     return layout.unpack(sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, layout.size))
-
-
-# Reading another process's memory
-
-_IOVEC = struct.Struct("PN")
-
-
-def read_process(pid: int, parts: Sequence[tuple[int, int, int]]) -> bool:
-    """On Linux, copy each `(address here, address there, length)` in order. False if one is gone.
-
-    Raises `PermissionError` if this process may not read that one.
-    """
-    here = b"".join([_IOVEC.pack(address, length) for address, _, length in parts])
-    there = b"".join([_IOVEC.pack(address, length) for _, address, length in parts])
-    copied = _process_vm_readv()(pid, here, len(parts), there, len(parts), 0)
-    if copied < 0 and (number := ctypes.get_errno()) in (errno.EPERM, errno.EACCES):
-        raise PermissionError(number, os.strerror(number))
-    return copied == sum([length for _, _, length in parts])
-
-
-@cache
-def _process_vm_readv() -> Callable[..., int]:
-    function = ctypes.CDLL(None, use_errno=True).process_vm_readv
-    vectors = ctypes.c_char_p, ctypes.c_ulong
-    function.argtypes = ctypes.c_int, *vectors, *vectors, ctypes.c_ulong
-    function.restype = ctypes.c_ssize_t
-    return function
-
-
-_YAMA = Path("/proc/sys/kernel/yama/ptrace_scope")
-
-
-def readers() -> str | None:
-    """Equal for the processes of one host that can expect to read each other's memory.
-
-    `None` if this one cannot: Yama lets it read only its descendants, or a filter bars the call.
-    """
-    word = ctypes.c_uint64()
-    try:
-        if _YAMA.exists() and _YAMA.read_text().strip() != "0":
-            return None
-        if not read_process(os.getpid(), [(ctypes.addressof(word), ctypes.addressof(word), 8)]):
-            return None
-        spaces = (os.stat(f"/proc/self/ns/{kind}").st_ino for kind in ("pid", "user"))
-        return "/".join(map(str, (*spaces, os.getgid())))
-    except OSError:
-        return None
-
-
-# Processes
-
-KILL: int = getattr(signal, "SIGKILL", signal.SIGTERM)
-_PIPES = "RINGCOMM_PIPES"
-
-
-def stop_signals() -> list[int]:
-    """The signals that ask a command to end. Under `nohup`, hanging up is not one."""
-    names = ["SIGINT", "SIGTERM", "SIGQUIT"]
-    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
-        names.append("SIGHUP")
-    return [getattr(signal, name) for name in names if hasattr(signal, name)]
-
-
-def start_process(
-    command: list[str], environment: Mapping[str, str], pipes: list[int], **streams: Any
-) -> "subprocess.Popen[bytes]":
-    """Start a process that leads a group of its own, out of reach of the terminal's Ctrl-C."""
-    if sys.platform == "win32":
-        import msvcrt
-
-        pipes = [msvcrt.get_osfhandle(fd) for fd in pipes]
-        for handle in pipes:
-            os.set_handle_inheritable(handle, True)
-        streams["startupinfo"] = subprocess.STARTUPINFO(lpAttributeList={"handle_list": pipes})
-        streams["creationflags"] = subprocess.CREATE_NEW_PROCESS_GROUP
-    else:
-        streams |= {"pass_fds": pipes, "start_new_session": True}
-    named = {_PIPES: " ".join(map(str, pipes))} if pipes else {}
-    return subprocess.Popen(command, env={**environment, **named}, **streams)
-
-
-def inherited_pipes() -> list[int]:
-    """The `pipes` that `start_process` gave this process. Its own children do not get them."""
-    pipes = [int(word) for word in os.environ[_PIPES].split()]
-    if sys.platform == "win32":
-        import msvcrt
-
-        pipes = [msvcrt.open_osfhandle(handle, 0) for handle in pipes]
-    for fd in pipes:
-        os.set_inheritable(fd, False)
-    return pipes
-
-
-def signal_group(leader: int, number: int) -> None:
-    """Signal what is left of a process group. Windows can only end the leader."""
-    with contextlib.suppress(OSError):
-        if hasattr(os, "killpg"):
-            os.killpg(leader, number)
-        else:
-            os.kill(leader, signal.SIGTERM)
-
-
-def adopt_orphans() -> None:
-    """On Linux, become the parent of every descendant that loses its own."""
-    if sys.platform == "linux":
-        set_child_subreaper = 36
-        ctypes.CDLL(None).prctl(set_child_subreaper, *map(ctypes.c_ulong, (1, 0, 0, 0)))
-
-
-def children() -> set[int]:
-    """On Linux, the children of the main thread, which is the one that adopts orphans."""
-    try:
-        return set(map(int, Path(f"/proc/self/task/{os.getpid()}/children").read_text().split()))
-    except OSError:
-        return set()
-
-
-def reap(child: int, *, kill: bool = False) -> None:
-    """Collect a child if it has ended, or end it first."""
-    with contextlib.suppress(OSError):
-        if kill:
-            os.kill(child, KILL)
-        os.waitpid(child, 0 if kill else os.WNOHANG)
-
-
-def raise_descriptor_limit() -> None:
-    """Allow as many open descriptors as this user may have; the default can be 256."""
-    with contextlib.suppress(ImportError, ValueError, OSError):
-        import resource
-
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        wanted = 10240 if hard == resource.RLIM_INFINITY else hard
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
-
-
-@contextlib.contextmanager
-def reserved_port() -> Iterator[int]:
-    """A free port for another process to listen on. Linux hands it to nobody else meanwhile."""
-    with socket.socket() as sock:
-        allow_rebinding(sock)
-        sock.bind(("127.0.0.1", 0))
-        port = sock.getsockname()[1]
-        if sys.platform != "linux":  # elsewhere, holding it would shut that process out too
-            sock.close()
-        yield port
 
 
 # Fork

@@ -14,14 +14,14 @@ import struct
 import numpy as np
 
 from ringcomm.errors import ProtocolError
-from ringcomm.support import system
+from ringcomm.support import memory, system
 
 _TICKET = struct.Struct("<4Q")
 """The address and length of the payload, then the address and value of the stamp."""
 
 
-def _address(memory: memoryview) -> int:
-    return int(np.frombuffer(memory, np.uint8).ctypes.data)
+def _address(view: memoryview) -> int:
+    return int(np.frombuffer(view, np.uint8).ctypes.data)
 
 
 class Issuer:
@@ -58,4 +58,4 @@ def redeem(pid: int, ticket: memoryview, target: memoryview) -> bool:
     payload, check = (_address(target), address, length), (_address(stamp), where, stamp.nbytes)
     # The kernel unpins one part's pages before it reads the next, which keeps them in order on Arm.
     reads = [check], [payload, check]
-    return all(system.read_process(pid, parts) and stamp[0] == expected for parts in reads)
+    return all(memory.read_process(pid, parts) and stamp[0] == expected for parts in reads)

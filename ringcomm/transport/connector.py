@@ -15,7 +15,7 @@ from typing import NamedTuple, Protocol
 
 from ringcomm.config import Backend, TcpConfig
 from ringcomm.errors import ConfigurationError, DistributedError, ProtocolError
-from ringcomm.support import limits, system
+from ringcomm.support import limits, memory, system
 from ringcomm.transport.address import Address, is_loopback, is_wildcard
 from ringcomm.transport.channel import Channel, Message
 from ringcomm.transport.handshake import Credentials
@@ -104,7 +104,7 @@ class Connector:
     def _do_without_shared_memory(self, reason: str) -> None:
         if self._backend is Backend.CPU:
             raise ConfigurationError(f"Backend.CPU needs shared memory, but {reason}")
-        level = logging.WARNING if system.HAS_MEMFD else logging.INFO
+        level = logging.WARNING if memory.HAS_MEMFD else logging.INFO
         log.log(level, "using TCP instead of shared memory: %s", reason)
 
     def start(

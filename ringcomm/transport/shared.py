@@ -23,7 +23,8 @@ import os
 from collections import deque
 
 from ringcomm.errors import ProtocolError
-from ringcomm.support import limits, system
+from ringcomm.support import limits
+from ringcomm.support.memory import copy_bytes, create_shared_memory
 from ringcomm.transport import cma
 from ringcomm.transport.frames import HEADER, NOTHING, RELEASE, Frame
 from ringcomm.transport.link import Link
@@ -52,7 +53,7 @@ def _put(payload: memoryview, memory: memoryview, available: int) -> int:
     while first := available & -available:
         if available & (slots := first * needed) == slots:
             start = (first.bit_length() - 1) * _SLOT + _SKEW
-            system.copy_bytes(memory[start : start + length], payload)
+            copy_bytes(memory[start : start + length], payload)
             return slots
         available &= available + first  # drops the lowest run
     return 0
@@ -61,7 +62,7 @@ def _put(payload: memoryview, memory: memoryview, available: int) -> int:
 class Outbox:
     def __init__(self) -> None:
         """Raises `OSError` where shared memory cannot be had."""
-        self.fd = system.create_shared_memory(OUTBOX_SIZE)
+        self.fd = create_shared_memory(OUTBOX_SIZE)
         self.memory = memoryview(mmap.mmap(self.fd, OUTBOX_SIZE))
         self.free = (1 << _SLOTS) - 1
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from ringcomm.engine import transfer
-from ringcomm.support import system
+from ringcomm.support import memory
 from ringcomm.transport.shared import SharedLink
 from tests.processes import PATIENCE, hear
 
@@ -15,7 +15,7 @@ SEGMENT = 16 * 1024
 """Large enough to travel in slots, while a short tail goes over the socket."""
 
 needs_single_copy = pytest.mark.skipif(
-    not (system.HAS_MEMFD and system.readers()), reason="processes may not read each other here"
+    not (memory.HAS_MEMFD and memory.readers()), reason="processes may not read each other here"
 )
 
 

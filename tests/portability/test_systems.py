@@ -34,9 +34,9 @@ def python(system, *args):
 def test_the_stand_in_takes_the_features_away():
     code = """
 import socket
-from ringcomm.support import system as s
+from ringcomm.support import memory, system as s
 assert s.host_identity() == socket.gethostname()
-print(s.HAS_EPOLL, s.HAS_MEMFD, s.HAS_SENDMSG, type(s.new_event_loop()).__module__)
+print(s.HAS_EPOLL, memory.HAS_MEMFD, s.HAS_SENDMSG, type(s.new_event_loop()).__module__)
 """
     assert python("darwin", "-c", code).stdout == "False False True uvloop\n"
     assert python("windows", "-c", code).stdout == "False False False asyncio.unix_events\n"
@@ -106,7 +106,7 @@ def names_in(node):
     return []
 
 
-def test_only_the_system_module_names_what_some_system_lacks():
+def test_only_the_system_modules_name_what_some_system_lacks():
     users = {
         (path.name, name)
         for path in (ROOT / "ringcomm").rglob("*.py")
@@ -114,8 +114,8 @@ def test_only_the_system_module_names_what_some_system_lacks():
         for name in names_in(node)
         if UNPORTABLE.match(name)
     }
-    assert ("system.py", "os.memfd_create") in users
-    assert {file for file, _ in users} == {"system.py"}
+    assert ("processes.py", "os.killpg") in users
+    assert {file for file, _ in users} == {"memory.py", "processes.py", "system.py"}
 
 
 def test_deadlines_are_all_on_the_system_module_s_clock():

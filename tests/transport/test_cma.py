@@ -14,7 +14,7 @@ import pytest
 from ringcomm import AbortedError, PeerLostError, ProtocolError
 from ringcomm.engine import kinds
 from ringcomm.engine.peer import Peer
-from ringcomm.support import system
+from ringcomm.support import memory
 from ringcomm.testing import local_groups
 from ringcomm.transport.cma import Issuer, redeem
 from ringcomm.transport.frames import Frame
@@ -55,7 +55,7 @@ STAMP, PAYLOAD = range(2)
 def before_read(number, action):
     """Call `action` when this rank has its first ticket in hand, and is about to make that read."""
     reads = itertools.count()
-    watch(system, "read_process", lambda *_: next(reads) == number and action())
+    watch(memory, "read_process", lambda *_: next(reads) == number and action())
 
 
 async def moves(group):
@@ -104,9 +104,9 @@ def test_one_rank_that_cannot_read_keeps_all_to_the_outbox(reason, tmp_path, mon
             job.config.single_copy = False
         elif reason == "yama":
             (scope := tmp_path / "ptrace_scope").write_text("1\n")
-            monkeypatch.setattr(system, "_YAMA", scope)
+            monkeypatch.setattr(memory, "_YAMA", scope)
         else:
-            monkeypatch.setattr(system, "_process_vm_readv", lambda: barred)
+            monkeypatch.setattr(memory, "_process_vm_readv", lambda: barred)
         assert hear([first, job.join(body, rank=1, world_size=2)]) == [0, 0]
 
 

@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from ringcomm import ConfigurationError, RendezvousServer
-from ringcomm.support import system
+from ringcomm.support import memory, system
 from ringcomm.testing import local_groups
 from ringcomm.transport.shared import OUTBOX_SIZE
 from tests.operations.cases import fake_hosts
@@ -57,10 +57,10 @@ async def test_without_room_for_it_auto_says_so_and_cpu_raises(monkeypatch, capl
 def test_a_copy_in_pieces_fills_its_target_and_nothing_more(size):
     source = np.random.default_rng(size).integers(1, 256, size, np.uint8)
     room = np.zeros(size + 2, np.uint8)
-    system.copy_bytes(room[1:-1].data, source.data)
+    memory.copy_bytes(room[1:-1].data, source.data)
     assert np.array_equal(room, np.pad(source, 1))
     with pytest.raises(ValueError, match="different structures"):
-        system.copy_bytes(room.data, source.data)
+        memory.copy_bytes(room.data, source.data)
 
 
 async def test_a_late_reader_is_not_overwritten_and_holds_up_nobody():

@@ -81,12 +81,11 @@ def _like_windows():
 
 def _load_ringcomm_on(platform):
     """Only ringcomm is told of another platform: the standard library knows better."""
-    import ringcomm.config
 
     real, sys.modules["sys"] = sys, types.SimpleNamespace(**vars(sys) | {"platform": platform})
     try:
         assert "ringcomm.support.system" not in real.modules
-        import ringcomm.support.system  # noqa: F401
+        from ringcomm.support import memory, processes, system  # noqa: F401
     finally:
         real.modules["sys"] = real
 
