@@ -1,4 +1,4 @@
-"""Where a process stands in its job, as its launcher describes it."""
+"""A process's rank and its job's size, as read from the launcher's variables."""
 
 import os
 import re
@@ -13,7 +13,7 @@ from ringcomm.support import limits
 _LOOPBACK = "127.0.0.1"
 _Fields = dict[str, Any]
 _OPEN_MPI = [f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")]
-_COMPANIONS = {
+_DEPENDENT_VARIABLES = {
     "RANK": [
         *("WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
         *("MASTER_ADDR", "RINGCOMM_ADDRESS", "TORCHELASTIC_RUN_ID"),
@@ -21,12 +21,12 @@ _COMPANIONS = {
     _OPEN_MPI[0]: _OPEN_MPI[1:],
     "SLURM_STEP_ID": ["SLURM_STEP_NUM_TASKS", "SLURM_STEP_NODELIST"],
 }
-"""What a launcher never sets without the variable that `from_env` knows it by."""
+"""For the variable that identifies each launcher, those that are never set without it."""
 
 
 @dataclass
 class WorldInfo:
-    """A rank's place in the job, and where the job meets.
+    """A rank's place in the job, and the address of the job's rendezvous.
 
     Unless `rendezvous` names a running server, rank 0 hosts one on `master_addr`: at
     `master_port`, or, given a `launch_id`, at any free port, which the others look up.
@@ -43,7 +43,7 @@ class WorldInfo:
     late: bool = field(default=False, kw_only=True)
     """This process replaces a lost rank, and so waits for the job's next regroup."""
     launch_id: str | None = field(default=None, kw_only=True)
-    """What tells this job from others on rank 0's host, where the launcher leaves it no port."""
+    """Identifies this job on rank 0's host, when the launcher reserves no port for it."""
     badge: str | None = field(default=None, kw_only=True)
     """What `ringcomm run` calls this process when it asks the server about it."""
 
@@ -56,7 +56,7 @@ class WorldInfo:
         """
         found = _plain() or _open_mpi() or _slurm() or _indexed_job()
         if not found:
-            _refuse_leftovers()
+            _reject_partial_variables()
             return cls()
         default_port = _integer("RINGCOMM_TCP_PORT", 0, 65535, DEFAULT_PORT)
         return cls(
@@ -98,7 +98,7 @@ def _plain(rank: str = "RANK") -> _Fields | None:
     """torchrun's variables, whoever set them."""
     if not _text(rank):
         return None
-    found = _place(rank, "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+    found = _read_ranks(rank, "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
     if _text("TORCHELASTIC_RUN_ID"):  # its agent holds the port, so no other job has the same
         found["launch_id"] = f"torchrun/{_require('MASTER_PORT', 'TORCHELASTIC_RUN_ID')}"
         return found | _host_of_rank_0(found, rank)
@@ -116,7 +116,7 @@ def _open_mpi() -> _Fields | None:
     rank, *others = _OPEN_MPI
     if not _text(rank):
         return None
-    found = _place(rank, *others)
+    found = _read_ranks(rank, *others)
     if found["local_world_size"] < found["world_size"] and not (
         _text("MASTER_ADDR") or _text("RINGCOMM_ADDRESS")
     ):
@@ -133,7 +133,7 @@ def _slurm() -> _Fields | None:
         return None
     size = "SLURM_STEP_NUM_TASKS" if _text("SLURM_STEP_NUM_TASKS") else "SLURM_NTASKS"
     _require("SLURM_PROCID", "SLURM_STEP_ID")
-    found = _place("SLURM_PROCID", size, "SLURM_LOCALID", None)
+    found = _read_ranks("SLURM_PROCID", size, "SLURM_LOCALID", None)
     nodes = _require("SLURM_STEP_NODELIST", "SLURM_STEP_ID")
     first = parse_setting("SLURM_STEP_NODELIST", nodes, first_host)
     if first == nodes:
@@ -164,7 +164,7 @@ def _tasks_per_node(counts: str) -> list[int]:
     return tasks
 
 
-def _place(rank: str, size: str, local_rank: str, local_size: str | None) -> _Fields:
+def _read_ranks(rank: str, size: str, local_rank: str, local_size: str | None) -> _Fields:
     """Read the numbers from the variables with these names."""
     _require(size, rank)
     ranks = _integer(size, 1, limits.WORLD_SIZE, 1)
@@ -184,10 +184,10 @@ def _host_of_rank_0(found: _Fields, because: str, default: str | None = None) ->
     return {"master_addr": _text("MASTER_ADDR") or default or _require("MASTER_ADDR", because)}
 
 
-def _refuse_leftovers() -> None:
+def _reject_partial_variables() -> None:
     """Some of a launcher's variables without the rest must not pass for a world of one."""
-    for rank, companions in _COMPANIONS.items():
-        for present in filter(_text, companions):
+    for rank, dependents in _DEPENDENT_VARIABLES.items():
+        for present in filter(_text, dependents):
             _require(rank, present)
     if _text("PMI_SIZE") not in (None, "1"):  # MPICH and its kin
         _require("RANK", "PMI_SIZE")

@@ -16,7 +16,7 @@ PATIENT = {
     "ringcomm.rendezvous.monitor._SURVEY_SECONDS": 15,
     "ringcomm.rendezvous.monitor._LATECOMERS": 3,
     "ringcomm.rendezvous.generation._AWAIT_VERDICT": 10,
-    "ringcomm.launch.supervisor.MOMENT": 30,
+    "ringcomm.launch.supervisor.EXIT_TIMEOUT": 30,
 }
 """Waits that end when everyone has answered, long enough for a machine that stalls."""
 

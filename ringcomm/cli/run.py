@@ -7,8 +7,8 @@ from pathlib import Path
 
 import click
 
-from ringcomm.launch.job import Job
-from ringcomm.launch.meeting import Layout
+from ringcomm.launch.agent import Agent
+from ringcomm.launch.registry_client import NodeLayout
 from ringcomm.support import limits, system
 from ringcomm.world import WorldInfo
 
@@ -104,7 +104,7 @@ def command(
     script: str,
     args: tuple[str, ...],
 ) -> None:
-    """Run SCRIPT as N ranks, which meet by calling ringcomm.connect().
+    """Run SCRIPT as N ranks, which form a group by calling ringcomm.connect().
 
     When a rank fails, the others are stopped, the first cause is shown, and its exit code becomes
     this command's. Everything after SCRIPT is passed to it.
@@ -113,15 +113,15 @@ def command(
         raise click.UsageError("--nnodes needs --node-rank and --master-addr")
     if (node_rank or 0) >= nnodes:
         raise click.UsageError(f"--node-rank must be less than --nnodes, which is {nnodes}")
-    layout = Layout(per_node, nnodes, node_rank or 0, master_addr, master_port)
+    layout = NodeLayout(per_node, nnodes, node_rank or 0, master_addr, master_port)
     if layout.world_size > limits.WORLD_SIZE:
         raise click.UsageError(f"a job has at most {limits.WORLD_SIZE} ranks")
     if (min_ranks or 0) > layout.world_size:
         raise click.UsageError(f"--min-ranks is more than the job's {layout.world_size} ranks")
     program = [*_interpreter(script, module, no_python), script, *args]
     os.environ.update({key: value for key, value in env.items() if key.startswith("RINGCOMM_")})
-    job = Job(program, layout, env, min_ranks or layout.world_size, max_restarts, prefix, trace)
-    sys.exit(job.run())
+    agent = Agent(program, layout, env, min_ranks or layout.world_size, max_restarts, prefix, trace)
+    sys.exit(agent.run())
 
 
 def _interpreter(script: str, module: bool, no_python: bool) -> list[str]:

@@ -17,8 +17,8 @@ from ringcomm.transport.address import Address
 from ringcomm.transport.channel import Message
 from ringcomm.transport.handshake import Credentials
 
-_PATIENCE = 10.0
-_REFRESH = 1.0
+_HEARTBEAT_TIMEOUT = 10.0
+_REFRESH_INTERVAL = 1.0
 
 
 @click.command("status")
@@ -60,7 +60,7 @@ async def _ask(
     address: Address, credentials: Credentials, show: Callable[[list[Message]], None], watch: bool
 ) -> None:
     try:
-        client = await SocketClient.dial(address, credentials, _PATIENCE)
+        client = await SocketClient.dial(address, credentials, _HEARTBEAT_TIMEOUT)
     except OSError as error:
         why = str(error) or "timed out"
         raise RendezvousError(f"no rendezvous server answers at {address} ({why})") from None
@@ -69,7 +69,7 @@ async def _ask(
             show([_job(summary) for summary in await client.request("status")])
             if not watch:
                 return
-            await asyncio.sleep(_REFRESH)
+            await asyncio.sleep(_REFRESH_INTERVAL)
     finally:
         await client.close()
 

@@ -1,1 +1,1 @@
-"""Starting ranks as processes of this machine, and seeing them to their end."""
+"""Starting ranks as processes on this machine, and supervising them until they exit."""

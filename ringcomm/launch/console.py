@@ -1,22 +1,22 @@
-"""The ranks' output, on this process's own streams, each line behind its rank's number."""
+"""Forwards the ranks' output to this process's streams, with the rank in front of each line."""
 
 import codecs
 import sys
 import time
 from dataclasses import dataclass, field
 
-_PATIENCE = 0.5
-"""Seconds that the start of a line waits for its end. Unbuffered, one `print` is several writes."""
-_LONGEST_HELD = 1 << 20
+_FLUSH_DELAY = 0.5
+"""Seconds to buffer an unfinished line. One unbuffered `print` can be several writes."""
+_BUFFER_LIMIT = 1 << 20
 
 
 @dataclass
-class _Source:
+class _Stream:
     """One stream of one rank."""
 
     stream: str
     prefix: bytes
-    held: bytearray = field(default_factory=bytearray)
+    buffer: bytearray = field(default_factory=bytearray)
     since: float = 0.0
     decoder: codecs.IncrementalDecoder = field(
         default_factory=lambda: codecs.getincrementaldecoder("utf-8")("backslashreplace")
@@ -37,36 +37,36 @@ class _Source:
 class Console:
     def __init__(self, world_size: int, *, prefix: bool = True) -> None:
         self._width, self._prefix = len(str(world_size - 1)), prefix
-        self._sources: dict[tuple[int, str], _Source] = {}
-        self._unfinished: _Source | None = None  # whose line the cursor is in
+        self._streams: dict[tuple[int, str], _Stream] = {}
+        self._unfinished: _Stream | None = None  # the stream whose line is half printed
 
     def write(self, rank: int, stream: str, data: bytes) -> None:
-        if (source := self._sources.get((rank, stream))) is None:
+        if (source := self._streams.get((rank, stream))) is None:
             prefix = f"[{rank:>{self._width}}] ".encode() if self._prefix else b""
-            source = self._sources[rank, stream] = _Source(stream, prefix)
-        if not source.held or b"\n" in data:
+            source = self._streams[rank, stream] = _Stream(stream, prefix)
+        if not source.buffer or b"\n" in data:
             source.since = time.monotonic()
-        source.held += data
-        whole = len(source.held) > _LONGEST_HELD
-        self._show(source, len(source.held) if whole else source.held.rfind(b"\n") + 1)
+        source.buffer += data
+        whole = len(source.buffer) > _BUFFER_LIMIT
+        self._show(source, len(source.buffer) if whole else source.buffer.rfind(b"\n") + 1)
 
     def show_overdue(self) -> None:
         """Show the unfinished lines that have waited long enough: prompts and progress bars."""
-        overdue = time.monotonic() - _PATIENCE
-        for source in self._sources.values():
+        overdue = time.monotonic() - _FLUSH_DELAY
+        for source in self._streams.values():
             if source.since <= overdue:
-                self._show(source, len(source.held))
+                self._show(source, len(source.buffer))
 
     def finish(self, rank: int | None = None) -> None:
-        """Show all that is held of one rank, or of every rank, and end the line."""
-        for (owner, _), source in self._sources.items():
+        """Show the buffered output of one rank, or of every rank, and end the line."""
+        for (owner, _), source in self._streams.items():
             if rank in (None, owner):
-                self._show(source, len(source.held))
+                self._show(source, len(source.buffer))
                 if self._unfinished is source:
                     self._end_line()
 
-    def say(self, text: str) -> None:
-        """The launcher's own words."""
+    def log(self, text: str) -> None:
+        """Print a message from the launcher itself."""
         self._end_line()
         print(f"ringcomm: {text}", file=sys.stderr, flush=True)
 
@@ -75,11 +75,11 @@ class Console:
             self._unfinished.emit(b"\n")
         self._unfinished = None
 
-    def _show(self, source: _Source, size: int) -> None:
+    def _show(self, source: _Stream, size: int) -> None:
         if not size:
             return
-        data = bytes(source.held[:size])
-        del source.held[:size]
+        data = bytes(source.buffer[:size])
+        del source.buffer[:size]
         text = data[:-1].replace(b"\n", b"\n" + source.prefix) + data[-1:]
         if self._unfinished is not source:
             self._end_line()

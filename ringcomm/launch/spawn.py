@@ -18,8 +18,8 @@ from ringcomm.errors import (
 )
 from ringcomm.launch import worker
 from ringcomm.launch.console import Console
-from ringcomm.launch.keeper import python_calling
-from ringcomm.launch.supervisor import Process, Supervisor, base_environment
+from ringcomm.launch.subreaper import python_calling
+from ringcomm.launch.supervisor import RankProcess, Supervisor, base_environment
 from ringcomm.rendezvous.server import RendezvousServer
 from ringcomm.support import limits, system
 from ringcomm.world import WorldInfo
@@ -77,11 +77,11 @@ def _check(fn: object, world_size: int, config: BackendConfig, timeout: float | 
 def _collect(supervisor: Supervisor, timeout: float) -> list[Any]:
     results = {}
     for process in supervisor.exits(timeout):
-        if not isinstance(report := _report(process), worker.Returned):
+        if not isinstance(result := _result(process), worker.Returned):
             cause = supervisor.find_cause(process, _is_cause)
             supervisor.stop()
             raise _error(cause)
-        results[process.rank] = report.pickled
+        results[process.rank] = result.pickled
     if late := list(supervisor.running):
         supervisor.stop()
         message = f"{name_ranks(late)} had not finished after {timeout:g} s"
@@ -89,28 +89,28 @@ def _collect(supervisor: Supervisor, timeout: float) -> list[Any]:
     return [pickle.loads(results[rank]) for rank in sorted(results)]
 
 
-def _report(process: Process) -> worker.Returned | worker.Raised | None:
+def _result(process: RankProcess) -> worker.Returned | worker.Raised | None:
     try:
-        report: worker.Returned | worker.Raised = pickle.loads(process.report)
+        result: worker.Returned | worker.Raised = pickle.loads(process.result)
     except (EOFError, pickle.UnpicklingError):  # it died before or while reporting
         return None
-    return report
+    return result
 
 
-def _is_cause(process: Process) -> bool:
-    report = _report(process)
-    return report is None or (isinstance(report, worker.Raised) and not report.follows)
+def _is_cause(process: RankProcess) -> bool:
+    result = _result(process)
+    return result is None or (isinstance(result, worker.Raised) and not result.secondary)
 
 
-def _error(process: Process) -> BaseException:
-    report = _report(process)
-    if not isinstance(report, worker.Raised):
-        return PeerLostError(f"{process.fate()} before it returned", ranks=[process.rank])
-    error: BaseException = DistributedError(f"rank {process.rank} raised {report.summary}")
+def _error(process: RankProcess) -> BaseException:
+    result = _result(process)
+    if not isinstance(result, worker.Raised):
+        return PeerLostError(f"{process.exit_reason()} before it returned", ranks=[process.rank])
+    error: BaseException = DistributedError(f"rank {process.rank} raised {result.summary}")
     with contextlib.suppress(Exception):  # not every exception can be rebuilt
-        rebuilt = pickle.loads(report.pickled or b"")
+        rebuilt = pickle.loads(result.pickled or b"")
         if isinstance(rebuilt, Exception):  # a rank's SystemExit must not end the caller
             error = rebuilt
     error.add_note(f"raised on rank {process.rank}")
-    error.__cause__ = RemoteTraceback(f"on rank {process.rank}\n{report.traceback.rstrip()}")
+    error.__cause__ = RemoteTraceback(f"on rank {process.rank}\n{result.traceback.rstrip()}")
     return error

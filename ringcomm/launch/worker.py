@@ -31,7 +31,7 @@ class Raised(NamedTuple):
     """`None` if the exception cannot be pickled."""
     summary: str
     traceback: str
-    follows: bool
+    secondary: bool
     """It only reports the failure of another rank."""
 
 
@@ -48,12 +48,12 @@ def encode_task(fn: Callable[..., Any], args: tuple[Any, ...], config: BackendCo
     return task.getvalue()
 
 
-def _follows(error: BaseException | None) -> bool:
+def _is_secondary(error: BaseException | None) -> bool:
     if isinstance(error, BaseExceptionGroup):
-        return all(map(_follows, error.exceptions))
+        return all(map(_is_secondary, error.exceptions))
     if isinstance(error, errors.PeerLostError | errors.AbortedError):
         return True
-    return error is not None and _follows(error.__cause__)
+    return error is not None and _is_secondary(error.__cause__)
 
 
 def _describe(error: BaseException) -> Raised:
@@ -61,7 +61,8 @@ def _describe(error: BaseException) -> Raised:
     with contextlib.suppress(Exception):
         pickled = cloudpickle.dumps(error)
     summary = "".join(traceback.format_exception_only(error)).strip()
-    return Raised(pickled, summary, "".join(traceback.format_exception(error)), _follows(error))
+    stack = "".join(traceback.format_exception(error))
+    return Raised(pickled, summary, stack, _is_secondary(error))
 
 
 def _run(fn: Callable[..., Any], args: tuple[Any, ...], config: BackendConfig) -> Any:
@@ -85,13 +86,13 @@ def _run(fn: Callable[..., Any], args: tuple[Any, ...], config: BackendConfig) -
 def main() -> None:
     faulthandler.enable()
     with system.private(os.fdopen(processes.inherited_pipes()[0], "wb")) as pipe:
-        report: Returned | Raised
+        outcome: Returned | Raised
         try:
-            report = Returned(cloudpickle.dumps(_run(*pickle.loads(sys.stdin.buffer.read()))))
+            outcome = Returned(cloudpickle.dumps(_run(*pickle.loads(sys.stdin.buffer.read()))))
         except BaseException as error:
-            report = _describe(error)
-        pickle.dump(report, pipe)
-    if isinstance(report, Raised):
+            outcome = _describe(error)
+        pickle.dump(outcome, pipe)
+    if isinstance(outcome, Raised):
         sys.stdout.flush()
         sys.stderr.flush()
-        os._exit(1)  # a thread that fn left running must not hold back the news
+        os._exit(1)  # a thread that fn left running must not delay the exit

@@ -48,7 +48,7 @@ def test_too_few_are_left(tmp_path):
 
 
 @pytest.mark.parametrize(("minimum", "code"), [(1, 0), (2, 4)])
-def test_a_replacement_that_comes_too_late_is_dismissed(tmp_path, minimum, code):
+def test_a_replacement_that_comes_too_late_is_killed(tmp_path, minimum, code):
     source = """
         import os, pathlib, sys, time, ringcomm.sync
         mark = pathlib.Path(sys.argv[0] + ".late")
@@ -68,7 +68,7 @@ def test_a_replacement_that_comes_too_late_is_dismissed(tmp_path, minimum, code)
 
 
 @pytest.mark.parametrize(("restarts", "code"), [(1, 0), (0, 6)])
-def test_a_failure_before_the_ranks_have_met(tmp_path, restarts, code):
+def test_a_failure_before_the_ranks_first_form_a_group(tmp_path, restarts, code):
     source = """
         import os, pathlib, sys, ringcomm.sync
         mark = pathlib.Path(sys.argv[0] + ".failed")

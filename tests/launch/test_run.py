@@ -35,7 +35,7 @@ def shown(done):
 
 
 @pytest.mark.parametrize("n", [1, 4, 64])
-def test_ranks_meet(tmp_path, n):
+def test_ranks_form_a_group(tmp_path, n):
     done = run("-n", n, write_script(tmp_path, SUM), 1)
     width = len(str(n - 1))
     assert lines(done) == [f"[{rank:>{width}}] {sum(range(n))}" for rank in range(n)]
@@ -104,14 +104,14 @@ def test_output_comes_at_once_and_unchanged(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("fault", "code", "verdict"),
+    ("fault", "code", "message"),
     [
         ("raise KeyError('the cause')", 1, "KeyError: 'the cause'"),
         ("sys.exit(7)", 7, "rank 2 exited with code 7"),
         ("os.kill(os.getpid(), 9)", 137, "rank 2 was killed by SIGKILL"),
     ],
 )
-def test_the_first_cause_is_shown_though_followers_exit_first(tmp_path, fault, code, verdict):
+def test_the_first_cause_is_shown_though_others_exit_first(tmp_path, fault, code, message):
     source = f"""
         import atexit, os, sys, time, ringcomm.sync
         with ringcomm.sync.connect() as group:
@@ -128,7 +128,7 @@ def test_the_first_cause_is_shown_though_followers_exit_first(tmp_path, fault, c
     summary = done.stderr[done.stderr.rindex("ringcomm: ") :]
     assert done.returncode == code
     assert summary.startswith("ringcomm: rank 2 ")
-    assert verdict in summary
+    assert message in summary
     assert "AbortedError" not in summary
     assert "PeerLostError" not in summary
 
@@ -176,13 +176,13 @@ def test_a_launcher_killed_while_starting_ranks_leaves_none(tmp_path):
     (pids := tmp_path / "pids").mkdir()
     with started(*RINGCOMM, "run", "-n", 48, write_script(tmp_path, source), pids) as process:
         wait_until(lambda: any(pids.iterdir()))
-        [keeper] = psutil.Process(process.pid).children()
+        [subreaper] = psutil.Process(process.pid).children()
         process.kill()
-        wait_until(lambda: not alive(keeper.pid))
+        wait_until(lambda: not alive(subreaper.pid))
     assert not [path for path in pids.iterdir() if alive(int(path.name))]
 
 
-def test_a_killed_keeper_leaves_no_rank(tmp_path):
+def test_a_killed_subreaper_leaves_no_rank(tmp_path):
     script = write_script(tmp_path, "import os, time; print(os.getpid()); time.sleep(100)")
     with started(*RINGCOMM, "run", "--no-prefix", script) as process:
         pid = int(process.stdout.readline())

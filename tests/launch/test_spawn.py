@@ -58,7 +58,7 @@ def test_a_script_needs_no_main_guard(tmp_path):
         assert lines(finish(process)) == ["True"]
 
 
-def test_the_first_exception_is_raised_though_followers_report_first():
+def test_the_first_exception_is_raised_though_secondary_failures_report_first():
     class Slow(KeyError):
         def __reduce__(self):
             time.sleep(1.5)
@@ -102,10 +102,10 @@ def test_a_result_that_cannot_be_pickled():
 
 
 @pytest.mark.parametrize(
-    ("crash", "fate"), [("segfault", "was killed by SIGSEGV"), ("exit", "exited with code 0")]
+    ("crash", "reason"), [("segfault", "was killed by SIGSEGV"), ("exit", "exited with code 0")]
 )
 @pytest.mark.usefixtures("patient")
-def test_a_crash_is_named_and_survivors_may_finish(tmp_path, crash, fate):
+def test_a_crash_is_named_and_survivors_may_finish(tmp_path, crash, reason):
     def work(group):
         if group.recv_object(0) if group.rank else group.send_object(True, 1):
             ctypes.string_at(0) if crash == "segfault" else os._exit(0)
@@ -115,7 +115,7 @@ def test_a_crash_is_named_and_survivors_may_finish(tmp_path, crash, fate):
             time.sleep(0.2)
             (tmp_path / "saved").write_text(str(error.ranks))
 
-    with pytest.raises(ringcomm.PeerLostError, match=f"rank 1 {fate}") as caught:
+    with pytest.raises(ringcomm.PeerLostError, match=f"rank 1 {reason}") as caught:
         ringcomm.spawn(work, 2)
     assert caught.value.ranks == [1]
     assert (tmp_path / "saved").read_text() == "[1]"

@@ -1,8 +1,8 @@
-"""The process between a launcher and its ranks, which sees to it that none of them outlives it.
+"""The subreaper: the parent process of the ranks, which ensures that none outlives the launcher.
 
 A launcher that is killed cannot clean up, but its pipes close. So the ranks are children of this
-small process, which takes orders from one pipe and sends events down another. When the orders end,
-for whatever reason, it kills the ranks and everything that they started.
+small process, which reads requests from one pipe and writes events to another. When the first pipe
+closes, it kills the ranks and everything that they started.
 """
 
 import contextlib
@@ -23,7 +23,7 @@ class Start(NamedTuple):
     command: list[str]
     environment: dict[str, str]
     task: bytes | None
-    """If given, the process reads this from its input, and has a pipe for a report."""
+    """If given, the process reads this from its input, and has a pipe for a result."""
 
 
 class Signal(NamedTuple):
@@ -36,20 +36,20 @@ class Started(NamedTuple):
     pid: int
 
 
-class Output(NamedTuple):
+class Wrote(NamedTuple):
     rank: int
     stream: str
     data: bytes
 
 
-class Ended(NamedTuple):
+class Exited(NamedTuple):
     rank: int
     code: int
     """Negative for a signal."""
-    report: bytes
+    result: bytes
 
 
-Event = Started | Output | Ended
+Event = Started | Wrote | Exited
 
 
 def python_calling(module: str) -> list[str]:
@@ -59,67 +59,67 @@ def python_calling(module: str) -> list[str]:
     return [sys.executable, "-c", code, *map(str, sys.path)]
 
 
-def _thread(function: Callable[..., object], *args: Any) -> threading.Thread:
+def start_thread(function: Callable[..., object], *args: Any) -> threading.Thread:
     thread = threading.Thread(target=function, args=args, daemon=True)
     thread.start()
     return thread
 
 
-class _Keeper:
+class _Subreaper:
     def __init__(self, events: IO[bytes]) -> None:
         self._events, self._sending = events, threading.Lock()
         self._ranks: dict[int, subprocess.Popen[bytes]] = {}
         self._starting = threading.Lock()
         self._threads: list[threading.Thread] = []
-        _thread(self._bury_orphans)
+        start_thread(self._reap_orphans)
 
     def _send(self, event: Event) -> None:
-        with self._sending, contextlib.suppress(OSError):  # nobody is left to tell
+        with self._sending, contextlib.suppress(OSError):  # the launcher has gone
             pickle.dump(event, self._events)
             self._events.flush()
 
-    def start(self, order: Start) -> None:
-        report, their_end = os.pipe()
-        plain = None if order.rank == 0 else subprocess.DEVNULL
+    def start(self, request: Start) -> None:
+        result, their_end = os.pipe()
+        stdin = None if request.rank == 0 else subprocess.DEVNULL
         try:
             with self._starting:
-                process = self._ranks[order.rank] = processes.start_process(
-                    order.command,
-                    order.environment,
-                    [their_end] if order.task else [],
-                    stdin=subprocess.PIPE if order.task else plain,
+                process = self._ranks[request.rank] = processes.start_process(
+                    request.command,
+                    request.environment,
+                    [their_end] if request.task else [],
+                    stdin=subprocess.PIPE if request.task else stdin,
                     stdout=subprocess.PIPE,
                     stderr=subprocess.PIPE,
                 )
         except OSError as error:
-            os.close(report)
-            self._send(Output(order.rank, "stderr", os.fsencode(f"cannot start: {error}\n")))
-            self._send(Ended(order.rank, 127, b""))
+            os.close(result)
+            self._send(Wrote(request.rank, "stderr", os.fsencode(f"cannot start: {error}\n")))
+            self._send(Exited(request.rank, 127, b""))
         else:
-            self._send(Started(order.rank, process.pid))
-            self._threads.append(_thread(self._attend, order, process, report))
+            self._send(Started(request.rank, process.pid))
+            self._threads.append(start_thread(self._monitor, request, process, result))
         finally:
             os.close(their_end)
 
-    def _attend(self, order: Start, process: subprocess.Popen[bytes], report_fd: int) -> None:
+    def _monitor(self, request: Start, process: subprocess.Popen[bytes], result_fd: int) -> None:
         streams = {"stdout": process.stdout, "stderr": process.stderr}
-        relays = [_thread(self._relay, order.rank, *stream) for stream in streams.items()]
+        relays = [start_thread(self._relay, request.rank, *stream) for stream in streams.items()]
         self._threads += relays
-        if process.stdin and order.task:
+        if process.stdin and request.task:
             with contextlib.suppress(OSError), process.stdin:
-                process.stdin.write(order.task)
-        with open(report_fd, "rb") as pipe:
-            report = pipe.read()
+                process.stdin.write(request.task)
+        with open(result_fd, "rb") as pipe:
+            result = pipe.read()
         code = process.wait()
         processes.signal_group(process.pid, processes.KILL)
         for relay in relays:
             relay.join(0.5)  # a child that left the group may be holding the pipe
-        self._send(Ended(order.rank, code, report))
+        self._send(Exited(request.rank, code, result))
 
     def _relay(self, rank: int, stream: str, pipe: IO[bytes]) -> None:
         with pipe:
             while data := os.read(pipe.fileno(), 1 << 16):
-                self._send(Output(rank, stream, data))
+                self._send(Wrote(rank, stream, data))
 
     def signal(self, rank: int, number: int) -> None:
         process = self._ranks.get(rank)
@@ -128,11 +128,10 @@ class _Keeper:
 
     def _orphans(self) -> set[int]:
         with self._starting:
-            return processes.children() - {
-                p.pid for p in self._ranks.values() if p.returncode is None
-            }
+            ranks = {p.pid for p in self._ranks.values() if p.returncode is None}
+            return processes.children() - ranks
 
-    def _bury_orphans(self) -> None:
+    def _reap_orphans(self) -> None:
         while True:
             time.sleep(5)
             for pid in self._orphans():
@@ -143,7 +142,7 @@ class _Keeper:
             self.signal(rank, processes.KILL)
         for process in self._ranks.values():
             process.wait()
-        while orphans := self._orphans():  # each one's death hands us its own children
+        while orphans := self._orphans():  # killing one makes its children our orphans
             for pid in orphans:
                 processes.reap(pid, kill=True)
         for thread in self._threads:
@@ -153,18 +152,18 @@ class _Keeper:
 def main() -> None:
     processes.adopt_orphans()
     processes.raise_descriptor_limit()
-    orders_fd, events_fd = processes.inherited_pipes()
+    requests_fd, events_fd = processes.inherited_pipes()
     with contextlib.suppress(BrokenPipeError), open(events_fd, "wb") as events:
-        keeper = _Keeper(events)
+        subreaper = _Subreaper(events)
         try:
-            with open(orders_fd, "rb") as orders:
+            with open(requests_fd, "rb") as requests:
                 while True:
-                    match pickle.load(orders):
-                        case Start() as order:
-                            keeper.start(order)
+                    match pickle.load(requests):
+                        case Start() as request:
+                            subreaper.start(request)
                         case Signal(rank, number):
-                            keeper.signal(rank, number)
+                            subreaper.signal(rank, number)
         except (EOFError, pickle.UnpicklingError):
             pass
         finally:
-            keeper.kill_all()
+            subreaper.kill_all()

@@ -1,4 +1,4 @@
-"""A launcher's side of the rendezvous: node 0 hosts the server, and every node reports to it."""
+"""An agent's connection to the agent registry. On node 0, it also hosts the server."""
 
 import asyncio
 import contextlib
@@ -10,8 +10,8 @@ from typing import Any, Self, TypeVar
 
 from ringcomm.config import BackendConfig, TcpConfig
 from ringcomm.errors import ConfigurationError, RendezvousError
-from ringcomm.launch.register import Cause, Register, Report, View
-from ringcomm.launch.trace import Inbox
+from ringcomm.launch.agent_registry import AgentRegistry, Failure, JobStatus, NodeStatus
+from ringcomm.launch.trace import LogCollector
 from ringcomm.rendezvous import joining
 from ringcomm.rendezvous.port_mapper import PortMapper
 from ringcomm.support import system
@@ -23,11 +23,11 @@ from ringcomm.world import WorldInfo
 T = TypeVar("T")
 _TORCHRUN_PORT = 29500
 _LINGER = 10.0
-"""Seconds that node 0 waits for the other launchers to hear how the job ended."""
+"""Seconds that node 0 waits for the other agents to learn how the job ended."""
 
 
 @dataclass(frozen=True)
-class Layout:
+class NodeLayout:
     per_node: int
     nodes: int = 1
     node: int = 0
@@ -43,13 +43,13 @@ class Layout:
         return range(self.node * self.per_node, (self.node + 1) * self.per_node)
 
 
-class Meeting:
+class RegistryClient:
     """A context manager, entered once this node can reach the server."""
 
-    def __init__(self, layout: Layout, config: BackendConfig, traces: Inbox | None = None) -> None:
+    def __init__(self, layout: NodeLayout, traces: LogCollector | None) -> None:
+        self._layout, self._traces = layout, traces
+        self._config = config = BackendConfig()
         config.validate()
-        self._traces = traces
-        self._layout, self._config = layout, config
         self._host = Address.parse(layout.master_addr or "127.0.0.1", 0).host
         self.token = config.token or (secrets.token_hex(32) if layout.nodes == 1 else None)
         self._credentials = Credentials(self.token, None, config.insecure)
@@ -87,16 +87,16 @@ class Meeting:
         self._resources.push_async_callback(self._client.close)
 
     async def _host_server(self, signpost: PortMapper, ports: range | None) -> Address:
-        alone = self._layout.nodes == 1
+        single_node = self._layout.nodes == 1
         server = joining.host_anywhere(
-            "127.0.0.1" if alone else self._host, ports, self._credentials
+            "127.0.0.1" if single_node else self._host, ports, self._credentials
         )
         wildcard = server.address.host if is_wildcard(server.address.host) else None
-        register = Register(wildcard, self._layout.nodes, self._layout.per_node, self._traces)
-        server.hub = register
+        registry = AgentRegistry(wildcard, self._layout.nodes, self._layout.per_node, self._traces)
+        server.hub = registry
         self._resources.push_async_callback(server.close)
-        self._resources.push_async_callback(_outstay_launchers, register)
-        if not alone:
+        self._resources.push_async_callback(_wait_for_agents, registry)
+        if not single_node:
             await signpost.point_to(server.address)
             self._resources.push_async_callback(signpost.close)
         return server.address._replace(host="127.0.0.1") if wildcard else server.address
@@ -106,24 +106,24 @@ class Meeting:
         place = rank, layout.world_size, rank - layout.ranks.start, layout.per_node
         return WorldInfo(*place, self._host, self._port, rendezvous=str(self._address))
 
-    def ask(self, verb: str, /, **fields: Any) -> Any:
+    def rpc(self, verb: str, /, **fields: Any) -> Any:
         return self._call(self._client.request(verb, **fields))
 
-    def exchange(self, report: Report) -> View:
+    def exchange(self, report: NodeStatus) -> JobStatus:
         layout = self._layout
         fields = {"node": layout.node, "shape": [layout.nodes, layout.per_node], "report": report}
         try:
-            return View.decode(self.ask("launcher", **fields))
+            return JobStatus.decode(self.rpc("agent", **fields))
         except RendezvousError as error:
             if not self._client.lost:
                 raise ConfigurationError(str(error)) from None
-            cause = Cause(f"node 0's launcher was lost: {error}", 1)
-            return View(0, False, cause, True, False, [], [])
+            cause = Failure(f"node 0's launcher was lost: {error}", 1)
+            return JobStatus(0, False, cause, True, False, [], [])
 
 
-async def _outstay_launchers(register: Register) -> None:
-    start, traces = time.monotonic(), register.traces
-    while register.launchers_present():
-        if time.monotonic() > max(start, traces.heard if traces else 0) + _LINGER:
+async def _wait_for_agents(registry: AgentRegistry) -> None:
+    start, traces = time.monotonic(), registry.traces
+    while registry.agents_connected():
+        if time.monotonic() > max(start, traces.last_received if traces else 0) + _LINGER:
             return
         await asyncio.sleep(0.005)

@@ -1,0 +1,201 @@
+"""The agent of `ringcomm run`. One on each node starts, restarts and stops that node's ranks."""
+
+import contextlib
+import math
+import re
+import signal
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from ringcomm.errors import printable
+from ringcomm.launch import agent_registry, supervisor
+from ringcomm.launch.agent_registry import Failure, JobStatus, NodeStatus
+from ringcomm.launch.console import Console
+from ringcomm.launch.registry_client import NodeLayout, RegistryClient
+from ringcomm.launch.supervisor import RankProcess, Supervisor, base_environment
+from ringcomm.launch.trace import TraceSession
+from ringcomm.support import processes
+from ringcomm.world import WorldInfo
+
+_TRACEBACK = "Traceback (most recent call last):"
+_SECONDARY = re.compile(r"\b(PeerLostError|AbortedError)\b")
+_CHAINED = ("of the following exception:", "another exception occurred:")
+_SHOWN_LINES = 20
+_REPORT_INTERVAL = 0.25
+
+
+def _is_secondary(stderr: str) -> bool:
+    """Whether the last traceback, or one chained to it, only reports another rank's failure."""
+    before, _, last = stderr.rpartition(_TRACEBACK)
+    chained = before.rstrip().endswith(_CHAINED)
+    return bool(_SECONDARY.search(last)) or (chained and _is_secondary(before))
+
+
+def _describe_failure(process: RankProcess, badge: str) -> Failure:
+    """How a process exited, with its last traceback or else its last few lines."""
+    assert process.code
+    stderr = process.stderr_tail.decode(errors="replace")
+    _, heading, after = stderr.rpartition(_TRACEBACK)
+    lines = (heading + after).splitlines()[-_SHOWN_LINES if heading else -5 :]
+    secondary = process.code > 0 and _is_secondary(stderr if heading else "".join(lines))
+    text = "\n    ".join([process.exit_reason(), *(line[-500:] for line in lines)])
+    code = process.code if process.code > 0 else 128 - process.code
+    return Failure(printable(text), code, secondary, badge)
+
+
+class Agent:
+    """The job succeeds if at least `min_ranks` of its ranks do."""
+
+    _supervisor: Supervisor
+    _registry: RegistryClient
+    _status: JobStatus
+
+    def __init__(
+        self,
+        command: list[str],
+        layout: NodeLayout,
+        variables: dict[str, str],
+        min_ranks: int,
+        max_restarts: int,
+        prefix: bool,
+        trace: Path | None = None,
+    ) -> None:
+        self._command, self._layout = command, layout
+        self._environment = base_environment(layout.per_node, variables)
+        self._min_ranks, self._restarts = min_ranks, max_restarts
+        self._console = Console(layout.world_size, prefix=prefix)
+        self._trace = trace and TraceSession(trace, layout.node, self._console.log)
+        self._worlds: dict[int, WorldInfo] = {}
+        self._launched = self._succeeded = 0
+        self._cancelled: set[int] = set()
+        self._frozen_since: dict[str, float] = {}
+        self._cause: Failure | None = None
+        self._signals: list[int] = []
+        self._reported = 0.0
+
+    def run(self) -> int:
+        """Returns the exit code."""
+        processes.raise_descriptor_limit()
+        if self._layout.node:
+            self._console.log(f"looking for node 0 at {self._layout.master_addr}")
+        with (
+            self._trace or contextlib.nullcontext() as traces,
+            RegistryClient(self._layout, traces) as self._registry,
+            self._catching_signals(),
+            self._trace.recording(self._registry.rpc) if self._trace else contextlib.nullcontext(),
+            Supervisor(self._console) as self._supervisor,
+        ):
+            self._report()
+            for rank in self._layout.ranks:
+                self._start(rank, late=False)
+            cause = self._watch()
+            if cause:
+                number = self._signals[0] if self._signals else signal.SIGTERM
+                self._supervisor.stop(number, abort=lambda: len(self._signals) > 1)
+        if cause:
+            self._console.log(cause.text)
+        return cause.code if cause else 0
+
+    @contextlib.contextmanager
+    def _catching_signals(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for number in processes.stop_signals():
+                before = signal.signal(number, lambda number, _: self._signals.append(number))
+                stack.callback(signal.signal, number, before)
+            yield
+
+    def _start(self, rank: int, *, late: bool) -> None:
+        self._launched += 1
+        world = self._worlds[rank] = self._registry.world(rank)
+        world.late, world.badge = late, agent_registry.badge(self._layout.node, self._launched)
+        variables = {"RINGCOMM_TOKEN": self._registry.token or "", **world.to_env()}
+        if self._trace:
+            variables |= self._trace.variables_for(rank)
+        self._supervisor.start(rank, self._command, self._environment | variables)
+
+    def _report(self) -> None:
+        running = len(self._supervisor.running) if self._launched else self._layout.per_node
+        report = NodeStatus(running + self._succeeded, running > 0, self._cause)
+        self._status, self._reported = self._registry.exchange(report), time.monotonic()
+
+    def _exits(self, seconds: float = math.inf) -> Iterator[RankProcess | None]:
+        """Poll while any node has ranks running. Yields each local exit, or `None` if idle."""
+        deadline = time.monotonic() + seconds
+        while self._status.busy and not self._signals and time.monotonic() < deadline:
+            yield (process := self._supervisor.poll())
+            if process or time.monotonic() > self._reported + _REPORT_INTERVAL:
+                self._report()
+
+    def _watch(self) -> Failure | None:
+        """Returns the cause of the job's failure, if it fails."""
+        for process in self._exits():
+            if process and self._record_exit(process):
+                self._recover(process)
+            self._kill_stuck_ranks()
+            if self._has_failed():
+                break
+        if not self._signals and self._has_failed():
+            self._await_root_cause()
+        if self._signals:
+            name = signal.Signals(self._signals[0]).name
+            self._console.log(f"stopping the ranks on {name}; another signal kills them")
+            self._cause = Failure(f"node {self._layout.node} got {name}", 128 + self._signals[0])
+            self._report()
+            return self._cause._replace(text=f"stopped by {name}")
+        return self._status.cause if self._has_failed() else None
+
+    def _has_failed(self) -> bool:
+        # The first rendezvous needs every rank.
+        needed = self._min_ranks if self._status.started else self._layout.world_size
+        return self._status.alive < needed
+
+    def _record_exit(self, process: RankProcess) -> bool:
+        """Returns whether the exit was a failure."""
+        if self._trace and process.code:
+            self._trace.record_exit(process.rank, process.exit_reason())
+        if process.rank in self._cancelled:
+            return False
+        if not process.code:
+            self._succeeded += 1
+            return False
+        self._cause = _describe_failure(process, self._worlds[process.rank].badge or "")
+        return True
+
+    def _recover(self, process: RankProcess) -> None:
+        if self._restarts:
+            self._supervisor.running[process.rank] = process  # so that the job does not fail yet
+            self._report()
+            del self._supervisor.running[process.rank]
+            if self._status.running or not self._status.started:
+                self._restarts -= 1
+                self._console.log(f"{process.exit_reason()}; starting a replacement")
+                self._start(process.rank, late=self._status.started)
+                return
+        if self._min_ranks < self._layout.world_size:
+            self._console.log(process.exit_reason())
+
+    def _kill_stuck_ranks(self) -> None:
+        """Kill frozen ranks, and replacements whose group has ended. Neither would ever exit."""
+        for rank in self._supervisor.running.keys() - self._cancelled:
+            world, status, now = self._worlds[rank], self._status, time.monotonic()
+            if world.badge in status.frozen:
+                if now > self._frozen_since.setdefault(world.badge, now) + supervisor.EXIT_TIMEOUT:
+                    self._frozen_since[world.badge] = math.inf
+                    self._console.log(f"rank {rank} sends no heartbeat; killing it")
+                    self._supervisor.send_signal(rank, processes.KILL)
+            elif world.late and not status.running and world.badge not in status.admitted:
+                self._console.log(f"the group ended before rank {rank}'s replacement was let in")
+                self._cancelled.add(rank)
+                self._supervisor.send_signal(rank, processes.KILL)
+
+    def _await_root_cause(self) -> None:
+        """Wait for a failure that is not secondary, and then let the other ranks exit."""
+        self._report()
+        for process in self._exits(supervisor.ROOT_CAUSE_TIMEOUT):
+            if process:
+                self._record_exit(process)
+            if self._status.cause and not self._status.cause.secondary:
+                break
+        self._report()
+        list(self._exits(supervisor.EXIT_TIMEOUT))
