@@ -6,9 +6,10 @@ from collections.abc import Iterator, Sequence
 
 import click
 
-from bench import crew, report, tasks
+from bench import report, tasks
+from bench.interleave import Budget, Contender, time_loaded
 from bench.namespaces import GBIT, Host, network
-from bench.race import Entry, Pace, race_loaded
+from bench.pool import Pool, start_pool
 from bench.report import Row, Target
 from ringcomm.algorithms.registry import ALGORITHMS
 from ringcomm.cli.benchmark.units import format_size, format_time
@@ -39,15 +40,15 @@ def main(
     seconds: float,
     keep: bool,
 ) -> None:
-    rows, points, pace = [], report.points(collectives, sizes), Pace(rounds, seconds)
+    rows, points, budget = [], report.points(collectives, sizes), Budget(rounds, seconds)
     for library in libraries:
         for count in ranks:
             used = min(hosts or 1, count)
             title = f"{library}, {count} ranks" + (f" on {used} hosts" if hosts else "")
             where = {"library": library, "hosts": used, "ranks": count}
-            with _placed(count, used) as places, crew.start(library, places) as team:
+            with _hosts(count, used) as places, start_pool(library, places) as pool:
                 measured = [
-                    where | measure(team, pace, *point, spread=1 < used < count)
+                    where | measure(pool, budget, *point, spread=1 < used < count)
                     for point in report.progress(points, title)
                 ]
             show(title, measured)
@@ -57,7 +58,7 @@ def main(
 
 
 @contextlib.contextmanager
-def _placed(ranks: int, hosts: int) -> Iterator[int | Sequence[Host]]:
+def _hosts(ranks: int, hosts: int) -> Iterator[int | Sequence[Host]]:
     if hosts == 1:
         yield ranks
         return
@@ -65,44 +66,47 @@ def _placed(ranks: int, hosts: int) -> Iterator[int | Sequence[Host]]:
         yield [built[rank * hosts // ranks] for rank in range(ranks)]
 
 
-def measure(team: crew.Crew, pace: Pace, collective: str, nbytes: int, *, spread: bool) -> Row:
+def measure(pool: Pool, budget: Budget, collective: str, nbytes: int, *, spread: bool) -> Row:
     """`spread` says that there are several hosts, some of them with several ranks.
 
-    The fastest of many noisy times is usually a lucky one. So a heat only finds the rivals that
-    beat the automatic choice, and the figure comes from a longer final against those.
+    The fastest of many noisy times is usually a lucky one. So a first pass only finds the ones that
+    beat the automatic choice, and the figure comes from a longer comparison with those.
     """
-    team.ask(tasks.load, collective=collective, nbytes=nbytes, dtype="float32", bits=0)
-    chosen = team.ask(tasks.chosen_algorithm)[0]
+    pool.ask(tasks.load, collective=collective, nbytes=nbytes, dtype="float32", bits=0)
+    chosen = pool.ask(tasks.chosen_algorithm)[0]
     names = [name for name in ALGORITHMS[collective] if spread or name != "hierarchical"]
-    entries = {name: Entry(team, {"algorithm": name}) for name in names} | {chosen: Entry(team)}
-    heat = race_loaded(entries, pace)
-    rivals = [name for name in sorted(heat, key=heat.__getitem__)[:2] if heat[name] < heat[chosen]]
-    times = heat
-    if rivals:
-        longer = dataclasses.replace(pace, rounds=5 * pace.rounds, fewest=5 * pace.fewest)
-        times = race_loaded({name: entries[name] for name in (chosen, *rivals)}, longer)
+    contenders = {name: Contender(pool, {"algorithm": name}) for name in names}
+    contenders[chosen] = Contender(pool)
+    first = time_loaded(contenders, budget)
+    faster = [
+        name for name in sorted(first, key=first.__getitem__)[:2] if first[name] < first[chosen]
+    ]
+    times = first
+    if faster:
+        longer = dataclasses.replace(budget, rounds=5 * budget.rounds, fewest=5 * budget.fewest)
+        times = time_loaded({name: contenders[name] for name in (chosen, *faster)}, longer)
     ratio = times[chosen] / min(times.values())
     point = {"collective": collective, "bytes": nbytes, "chosen": chosen}
-    return point | {"best": min(times, key=times.__getitem__), "ratio": ratio, "seconds": heat}
+    return point | {"best": min(times, key=times.__getitem__), "ratio": ratio, "seconds": first}
 
 
 def show(title: str, rows: list[Row]) -> None:
     report.table(
         title,
-        ["collective", "size", "auto is", "best", "auto/best", "the heat"],
+        ["collective", "size", "auto is", "best", "auto/best", "first pass"],
         map(_cells, rows),
     )
 
 
 def _cells(row: Row) -> list[str]:
-    heat = sorted(row["seconds"].items(), key=lambda entry: entry[1])
+    first = sorted(row["seconds"].items(), key=lambda contender: contender[1])
     return [
         row["collective"],
         format_size(row["bytes"]),
         row["chosen"],
         row["best"],
         TARGET.beside(row["ratio"]),
-        ", ".join(f"{name} {format_time(seconds)}" for name, seconds in heat),
+        ", ".join(f"{name} {format_time(seconds)}" for name, seconds in first),
     ]
 
 

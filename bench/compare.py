@@ -4,9 +4,10 @@ import contextlib
 
 import click
 
-from bench import crew, report
+from bench import report
+from bench.interleave import Budget, Contender, time_all
 from bench.peers import Gloo
-from bench.race import Entry, Pace, race
+from bench.pool import LIBRARIES, start_pool
 from bench.report import Row, Target
 from ringcomm.cli.benchmark.units import format_size, format_time, parse_sizes
 
@@ -24,7 +25,7 @@ RATIOS = {
 @report.collectives
 @report.sizes(SIZES)
 @report.counts("--ranks", "2,4,8")
-@report.choices("--libraries", crew.LIBRARIES)
+@report.choices("--libraries", LIBRARIES)
 @report.rounds(9)
 @report.seconds(0.012)
 @click.option("--typical", is_flag=True, help="Take each turn's median call, not its mean.")
@@ -42,7 +43,7 @@ def main(
     rows = []
     for count in ranks:
         points = report.points(collectives, sizes)
-        measured = measure(libraries, count, points, Pace(rounds, seconds, typical, fewest=5))
+        measured = measure(libraries, count, points, Budget(rounds, seconds, typical, fewest=5))
         show(count, libraries, measured)
         rows += measured
     if keep:
@@ -53,18 +54,20 @@ def main(
 
 
 def measure(
-    libraries: list[str], ranks: int, points: list[tuple[str, int]], pace: Pace
+    libraries: list[str], ranks: int, points: list[tuple[str, int]], budget: Budget
 ) -> list[Row]:
     rows = []
     with contextlib.ExitStack() as stack:
-        entries = {name: Entry(stack.enter_context(crew.start(name, ranks))) for name in libraries}
+        contenders = {
+            name: Contender(stack.enter_context(start_pool(name, ranks))) for name in libraries
+        }
         for collective, nbytes in report.progress(points, f"{ranks} ranks"):
-            able = dict(entries)
+            able = dict(contenders)
             if collective in Gloo.LACKS:
                 able.pop("gloo", None)
-            times = race(able, pace, collective, nbytes)
+            times = time_all(able, budget, collective, nbytes)
             point = {"collective": collective, "ranks": ranks, "bytes": nbytes}
-            rows.append(point | {"typical": pace.typical, "seconds": times})
+            rows.append(point | {"typical": budget.typical, "seconds": times})
     return rows
 
 

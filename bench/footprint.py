@@ -6,8 +6,9 @@ from typing import Any
 import click
 
 import ringcomm
-from bench import crew, report, tasks
-from bench.race import Entry, Pace, race, race_loaded
+from bench import report, tasks
+from bench.interleave import Budget, Contender, time_all, time_loaded
+from bench.pool import Pool, start_pool
 from bench.report import Row, Target, number
 from ringcomm.cli.benchmark.units import format_size, format_time
 from ringcomm.support.limits import KIB, MIB
@@ -16,18 +17,18 @@ OURS = ("ringcomm", "ringcomm-tcp")
 _WAYS = ("in turn", "in flight", "fused")
 
 
-def _watch(team: crew.Crew, nbytes: int, calls: int, **options: Any) -> dict[str, float]:
+def _watch(pool: Pool, nbytes: int, calls: int, **options: Any) -> dict[str, float]:
     """The worst figures of any rank in any call. The first call also pays for lasting buffers."""
-    team.ask(tasks.load, collective="all_reduce", nbytes=nbytes, dtype="float32", bits=0)
-    seen = [each for _ in range(calls) for each in team.ask(tasks.watch_call, options=options)]
+    pool.ask(tasks.load, collective="all_reduce", nbytes=nbytes, dtype="float32", bits=0)
+    seen = [each for _ in range(calls) for each in pool.ask(tasks.watch_call, options=options)]
     return {name: max(each[name] for each in seen) for name in seen[0]}
 
 
-def loop(pace: Pace) -> Row:
+def loop(budget: Budget) -> Row:
     worst = {}
     for library in OURS:
-        with crew.start(library, 2) as team:
-            worst[library] = _watch(team, 256 * MIB, pace.rounds)
+        with start_pool(library, 2) as pool:
+            worst[library] = _watch(pool, 256 * MIB, budget.rounds)
     wait, memory = Target(10, ceiling=True), Target(32, ceiling=True)
     report.table(
         "During a 256 MiB all-reduce",
@@ -40,26 +41,26 @@ def loop(pace: Pace) -> Row:
     return worst
 
 
-def size(pace: Pace) -> Row:
+def size(budget: Budget) -> Row:
     loads = {format_size(nbytes): (nbytes, {}) for nbytes in (128 * MIB, 1024 * MIB)}
-    return _scaling("All-reduce of 8 times the bytes", loads, pace)
+    return _scaling("All-reduce of 8 times the bytes", loads, budget)
 
 
-def flight(pace: Pace) -> Row:
+def flight(budget: Budget) -> Row:
     loads = {f"{n:,}": (n * KIB, {"pieces": n, "how": "in flight"}) for n in (1000, 10_000)}
-    return _scaling("10 times the 1 KiB all-reduces in flight", loads, pace)
+    return _scaling("10 times the 1 KiB all-reduces in flight", loads, budget)
 
 
-def _scaling(title: str, loads: dict[str, tuple[int, Row]], pace: Pace) -> Row:
+def _scaling(title: str, loads: dict[str, tuple[int, Row]], budget: Budget) -> Row:
     """A small load beside a large one. Each has fresh ranks, so that neither inherits memory."""
     results, rows = {}, []
     for library in OURS:
-        with crew.start(library, 2) as first, crew.start(library, 2) as second:
-            entries, memory = {}, {}
-            for team, (name, (nbytes, options)) in zip((first, second), loads.items(), strict=True):
-                memory[name] = _watch(team, nbytes, 1, **options)["memory"]
-                entries[name] = Entry(team, options)
-            times = race_loaded(entries, pace)
+        with start_pool(library, 2) as first, start_pool(library, 2) as second:
+            contenders, memory = {}, {}
+            for pool, (name, (nbytes, options)) in zip((first, second), loads.items(), strict=True):
+                memory[name] = _watch(pool, nbytes, 1, **options)["memory"]
+                contenders[name] = Contender(pool, options)
+            times = time_loaded(contenders, budget)
         small, large = times.values()
         rows.append(
             [library, format_time(small), format_time(large), number(large / small)]
@@ -80,11 +81,11 @@ def _idle_while_blocked(group: ringcomm.sync.ProcessGroup, seconds: float) -> fl
     return (time.process_time() - start) / seconds
 
 
-def idle(pace: Pace) -> Row:
+def idle(budget: Budget) -> Row:
     shares = {}
     for library in OURS:
-        with crew.start(library, 2) as team:
-            shares[library] = max(team.ask(tasks.idle, seconds=3))
+        with start_pool(library, 2) as pool:
+            shares[library] = max(pool.ask(tasks.idle, seconds=3))
     shares["ringcomm, blocking"] = max(ringcomm.spawn(_idle_while_blocked, 2, 3))
     target = Target(1, ceiling=True)
     rows = ([name, target.beside(100 * share, "%")] for name, share in shares.items())
@@ -92,16 +93,18 @@ def idle(pace: Pace) -> Row:
     return shares
 
 
-def half(pace: Pace) -> Row:
+def half(budget: Budget) -> Row:
     with (
-        crew.start("gloo", 2) as gloo,
-        crew.start("ringcomm", 2) as plain,
-        crew.start("ringcomm", 2, imports=["torch"]) as with_torch,
+        start_pool("gloo", 2) as gloo,
+        start_pool("ringcomm", 2) as plain,
+        start_pool("ringcomm", 2, imports=["torch"]) as with_torch,
     ):
-        teams = {"gloo": gloo, "ringcomm": plain, "ringcomm with torch loaded": with_torch}
-        entries = {name: Entry(team) for name, team in teams.items()}
+        pools = {"gloo": gloo, "ringcomm": plain, "ringcomm with torch loaded": with_torch}
+        contenders = {name: Contender(pool) for name, pool in pools.items()}
         times = {
-            f"{dtype}, {format_size(nbytes)}": race(entries, pace, "all_reduce", nbytes, dtype)
+            f"{dtype}, {format_size(nbytes)}": time_all(
+                contenders, budget, "all_reduce", nbytes, dtype
+            )
             for dtype in ("float16", "bfloat16")
             for nbytes in (64 * KIB, 16 * MIB)
         }
@@ -109,20 +112,20 @@ def half(pace: Pace) -> Row:
     return times
 
 
-def fused(pace: Pace) -> Row:
+def fused(budget: Budget) -> Row:
     times = {}
     for library in OURS:
-        with crew.start(library, 2) as team:
-            entries = {how: Entry(team, {"pieces": 500, "how": how}) for how in _WAYS}
-            times[library] = race(entries, pace, "all_reduce", 500 * 4 * KIB)
+        with start_pool(library, 2) as pool:
+            contenders = {how: Contender(pool, {"pieces": 500, "how": how}) for how in _WAYS}
+            times[library] = time_all(contenders, budget, "all_reduce", 500 * 4 * KIB)
     _show_gains("500 arrays of 4 KiB: time (times faster than one call each)", "library", times)
     return times
 
 
-def _show_gains(title: str, corner: str, races: dict[str, dict[str, float]]) -> None:
-    """A row for each race, whose first contender is the baseline."""
+def _show_gains(title: str, corner: str, comparisons: dict[str, dict[str, float]]) -> None:
+    """A row for each comparison, whose first contender is the baseline."""
     rows = []
-    for name, times in races.items():
+    for name, times in comparisons.items():
         base, *others = times.values()
         gains = (f"{format_time(each)} ({number(base / each)})" for each in others)
         rows.append([name, format_time(base), *gains])
@@ -138,7 +141,7 @@ PARTS = {part.__name__: part for part in (loop, size, flight, idle, half, fused)
 @report.seconds(0.05)
 @report.keep
 def main(parts: list[str], rounds: int, seconds: float, keep: bool) -> None:
-    rows = [{"part": name, **PARTS[name](Pace(rounds, seconds))} for name in parts]
+    rows = [{"part": name, **PARTS[name](Budget(rounds, seconds))} for name in parts]
     if keep:
         report.save("footprint", rows, ["part"])
 

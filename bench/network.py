@@ -2,9 +2,10 @@
 
 import click
 
-from bench import crew, report, tasks
+from bench import report, tasks
+from bench.interleave import Budget, Contender, time_all
 from bench.namespaces import GBIT, MBIT, available, network
-from bench.race import Entry, Pace, race
+from bench.pool import start_pool
 from bench.report import Row, Target
 from ringcomm.cli.benchmark.units import bus_factor, format_time
 from ringcomm.support.limits import MIB
@@ -13,60 +14,64 @@ SIZE = 16 * MIB
 COLLECTIVES = ("all_reduce", "reduce_scatter", "all_gather", "all_to_all", "broadcast", "reduce")
 
 
-def link(pace: Pace) -> Row:
+def link(budget: Budget) -> Row:
     with (
         network(4, rate=GBIT) as hosts,
-        crew.start("ringcomm", hosts) as ours,
-        crew.start("gloo", hosts) as gloo,
+        start_pool("ringcomm", hosts) as ours,
+        start_pool("gloo", hosts) as gloo,
     ):
-        entries = {"ringcomm": Entry(ours), "gloo": Entry(gloo)}
-        times = {name: race(entries, pace, name, SIZE) for name in COLLECTIVES}
+        contenders = {"ringcomm": Contender(ours), "gloo": Contender(gloo)}
+        times = {name: time_all(contenders, budget, name, SIZE) for name in COLLECTIVES}
     rows = []
     for name, pair in times.items():
         busy = SIZE * bus_factor(name, len(hosts)) * 8 / GBIT
-        share, peer = (100 * busy / pair[library] for library in entries)
+        share, peer = (100 * busy / pair[library] for library in contenders)
         rows.append([name, Target(88).beside(share, "%"), f"{report.number(peer)}%"])
     title = "4 hosts at 1 Gbit/s, 16 MiB: bus bandwidth as a share of the link"
     report.table(title, ["collective", "ringcomm (target)", "Gloo"], rows)
     return {"seconds": times}
 
 
-def compress(pace: Pace) -> Row:
-    with network(4, rate=GBIT) as hosts, crew.start("ringcomm", hosts) as team:
-        entries = {"plain": Entry(team), "bf16": Entry(team, {"compress": "bf16"})}
-        times = race(entries, pace, "all_reduce", SIZE, bits=8)  # whole numbers that bf16 holds
+def compress(budget: Budget) -> Row:
+    with network(4, rate=GBIT) as hosts, start_pool("ringcomm", hosts) as pool:
+        contenders = {"plain": Contender(pool), "bf16": Contender(pool, {"compress": "bf16"})}
+        times = time_all(contenders, budget, "all_reduce", SIZE, bits=8)  # exact in bf16
     _show_gain("4 hosts at 1 Gbit/s, 16 MiB all-reduce: compression", times, Target(1.6))
     return {"seconds": times}
 
 
-def streams(pace: Pace) -> Row:
+def streams(budget: Budget) -> Row:
     with (
         network(2, rate=GBIT, flow_rate=200 * MBIT) as hosts,
-        crew.start("ringcomm", hosts, parameters={"tcp_streams": 1}) as one,
-        crew.start("ringcomm", hosts, parameters={"tcp_streams": 4}) as four,
+        start_pool("ringcomm", hosts, parameters={"tcp_streams": 1}) as one,
+        start_pool("ringcomm", hosts, parameters={"tcp_streams": 4}) as four,
     ):
-        times = race({"1 stream": Entry(one), "4 streams": Entry(four)}, pace, "all_reduce", SIZE)
+        times = time_all(
+            {"1 stream": Contender(one), "4 streams": Contender(four)}, budget, "all_reduce", SIZE
+        )
     _show_gain("2 hosts, each flow capped at 200 Mbit/s, 16 MiB all-reduce", times, Target(3))
     return {"seconds": times}
 
 
-def hierarchy(pace: Pace) -> Row:
+def hierarchy(budget: Budget) -> Row:
     sent = {}
     with (
         network(2, rate=GBIT) as (first, second),
-        crew.start("ringcomm", [first, first, second, second]) as team,
+        start_pool("ringcomm", [first, first, second, second]) as pool,
     ):
-        entries = {name: Entry(team, {"algorithm": name}) for name in ("hierarchical", "ring")}
-        entries["auto"] = Entry(team)
-        times = race(entries, pace, "all_reduce", SIZE)
-        for name in entries:
+        contenders = {
+            name: Contender(pool, {"algorithm": name}) for name in ("hierarchical", "ring")
+        }
+        contenders["auto"] = Contender(pool)
+        times = time_all(contenders, budget, "all_reduce", SIZE)
+        for name in contenders:
             before = {host: host.bytes_sent() for host in (first, second)}
-            team.ask(tasks.time_round, name=name, seconds=0)  # exactly one call
+            pool.ask(tasks.time_round, name=name, seconds=0)  # exactly one call
             sent[name] = max(host.bytes_sent() - count for host, count in before.items())
     report.table(
         "2 hosts of 2 ranks at 1 Gbit/s, 16 MiB all-reduce",
         ["algorithm", "time", "bytes on the link / array (1 is the least possible)"],
-        ([name, format_time(times[name]), f"{sent[name] / SIZE:.2f}"] for name in entries),
+        ([name, format_time(times[name]), f"{sent[name] / SIZE:.2f}"] for name in contenders),
     )
     return {"seconds": times, "bytes_sent": sent}
 
@@ -88,7 +93,7 @@ PARTS = {part.__name__: part for part in (link, compress, streams, hierarchy)}
 def main(parts: list[str], rounds: int, seconds: float, keep: bool) -> None:
     if not available():
         raise click.ClickException("making hosts needs root on Linux, and iproute2")
-    rows = [{"part": name, **PARTS[name](Pace(rounds, seconds))} for name in parts]
+    rows = [{"part": name, **PARTS[name](Budget(rounds, seconds))} for name in parts]
     if keep:
         report.save("network", rows, ["part"])
 

@@ -4,7 +4,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator
 
-from bench.crew import LIBRARIES, REPOSITORY
+from bench.pool import LIBRARIES, REPOSITORY
 from bench.report import Row
 from ringcomm.cli.benchmark.units import format_size
 

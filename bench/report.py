@@ -58,7 +58,7 @@ def progress(items: Sequence[Any], description: str) -> Iterable[Any]:
 def save(name: str, rows: list[Row], key: Sequence[str]) -> list[Row]:
     """Merge `rows` into the results of the same machine and versions, and return them all.
 
-    A row is replaced whole, so the times in it always come from one race.
+    A row is replaced whole, so the times in it always come from one interleaved run.
     """
     path, machine = RESULTS / f"{name}.json", _machine()
     old = json.loads(path.read_text()) if path.exists() else {}

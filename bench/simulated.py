@@ -9,6 +9,7 @@ import asyncio
 
 import numpy as np
 
+from bench import report
 from ringcomm import PeerLostError
 from ringcomm.testing import Killed, Simulation
 
@@ -61,22 +62,11 @@ async def rendezvous(group):
     return joined, committed, now()
 
 
-def print_row(*cells):
-    print("|", " | ".join(map(str, cells)), "|", flush=True)
-
-
-def print_heading(*cells):
-    print()
-    print_row(*cells)
-    print("|---" * len(cells) + "|")
-
-
 def milliseconds(seconds):
     return f"{1000 * seconds:.3g}"
 
 
-def report_algorithms(sizes):
-    print_heading("all-reduce, ms", *ALGORITHMS, "chosen")
+def algorithm_rows(sizes):
     for size in sizes:
         results = Simulation(size, jitter=0).run(algorithms)
         for nbytes, chosen in results[0][1].items():
@@ -86,11 +76,10 @@ def report_algorithms(sizes):
                 else "not run"
                 for name in ALGORITHMS
             ]
-            print_row(f"{size} ranks, {nbytes // KIB} KiB", *cells, chosen)
+            yield f"{size} ranks, {nbytes // KIB} KiB", *cells, chosen
 
 
-def report_rendezvous(sizes):
-    print_heading("ranks", "join, ms", "commit, ms", "kill to next result, ms", "server sent, MB")
+def rendezvous_rows(sizes):
     for size in sizes:
         simulation = Simulation(size, jitter=0)
         simulation.kill(size - 1, at="barrier")
@@ -98,15 +87,16 @@ def report_rendezvous(sizes):
         assert isinstance(killed, Killed)
         joined, committed, recovered = np.max(survivors, axis=0)
         times = map(milliseconds, (joined, committed, recovered - killed.time))
-        print_row(size, *times, f"{simulation.server_bytes / 1e6:.3g}")
+        yield size, *times, f"{simulation.server_bytes / 1e6:.3g}"
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("ranks", type=int, nargs="*", default=[4, 16, 64, 256, 1024])
     sizes = parser.parse_args().ranks
-    report_algorithms(sizes)
-    report_rendezvous(sizes)
+    report.table("Algorithms", ["all-reduce, ms", *ALGORITHMS, "chosen"], algorithm_rows(sizes))
+    headings = ["ranks", "join, ms", "commit, ms", "kill to next result, ms", "server sent, MB"]
+    report.table("Rendezvous", headings, rendezvous_rows(sizes))
 
 
 if __name__ == "__main__":

@@ -3,8 +3,8 @@
     python -m bench.soak                             # 500 faults, some on top of each other
     python -m bench.soak --steady --faults 60        # one at a time, to time the recovery
 
-It fails on a hang, a wrong result, a step that only some ranks committed, an error that blames an
-innocent rank, or a leaked thread or descriptor. The seed fixes the faults, not where they land.
+It fails on a hang, a wrong result, a step that only some ranks committed, an error that blames a
+healthy rank, or a leaked thread or descriptor. The seed fixes the faults, not where they land.
 """
 
 import json
@@ -27,27 +27,27 @@ HANG = 60.0
 class Soak:
     def __init__(self, size, heartbeat, seed):
         self.size, self.heartbeat, self.random = size, heartbeat, random.Random(seed)
-        self.board = mmap.mmap(-1, 2)
+        self.flags = mmap.mmap(-1, 2)
         self.reports, self.pipe = os.pipe()
         self.unread = b""
         self.children, self.live, self.frozen = set(), [], []
         self.victims, self.evicted, self.ended = set(), set(), set()
         self.faults, self.seconds = Counter(), defaultdict(list)
-        self.seats, self.steps, self.errors, self.met, self.memory = {}, {}, [], {}, []
+        self.pids, self.steps, self.errors, self.gathered, self.memory = {}, {}, [], {}, []
         self.address = self.stepping = None
         self.generation = 0
 
     def fork(self, role, *arguments):
         if not (pid := os.fork()):
             os.close(self.reports)  # so that it ends at its next report, should this process die
-            soak_rank.run(self.pipe, self.board, role, *arguments)
+            soak_rank.run(self.pipe, self.flags, role, *arguments)
         self.children.add(pid)
         return pid
 
-    def add_rank(self, **place):
+    def add_rank(self, **identity):
         backend, blocking = self.random.choice(["tcp", "auto", "auto"]), self.random.random() < 0.5
         settings = {"backend": backend, "heartbeat_timeout": self.heartbeat}
-        self.live.append(self.fork(soak_rank.rank, self.address, settings, blocking, place))
+        self.live.append(self.fork(soak_rank.rank, self.address, settings, blocking, identity))
 
     def reap(self, pid):
         self.children.remove(pid)
@@ -62,23 +62,23 @@ class Soak:
             if select.select([self.reports], [], [], 0.01)[0]:
                 *lines, self.unread = (self.unread + os.read(self.reports, 1 << 16)).split(b"\n")
                 for line in lines:
-                    self.hear(*json.loads(line))
+                    self.on_report(*json.loads(line))
 
-    def hear(self, pid, now, *report):
+    def on_report(self, pid, now, *report):
         match report:
             case "serving", address:
                 self.address = address
-            case "seated", generation, rank:
-                self.seats[generation, rank] = pid
-            case "met", generation, memory:
-                self.met.setdefault(generation, {})[pid] = now
-                if pid == self.veteran:
+            case "joined", generation, rank:
+                self.pids[generation, rank] = pid
+            case "gathered", generation, memory:
+                self.gathered.setdefault(generation, {})[pid] = now
+                if pid == self.survivor:
                     self.memory.append(memory)
             case "committed", generation, step, state, size:
                 outcome = self.steps.setdefault(step, [generation, state])
                 check(outcome == [generation, state], f"step {step} was committed in two ways")
-                if generation >= self.generation and len(self.met[generation]) == size:
-                    self.generation, self.stepping = generation, set(self.met[generation])
+                if generation >= self.generation and len(self.gathered[generation]) == size:
+                    self.generation, self.stepping = generation, set(self.gathered[generation])
             case "error", *error:
                 self.errors.append((pid, now, *error))
             case ["evicted"]:
@@ -104,17 +104,17 @@ class Soak:
 
     # Faults
 
-    def strike(self, fault):
+    def inject(self, fault):
         self.faults[fault] += 1
         if fault == "join":
             return self.add_rank(late=True)
         if fault == "mismatch":
-            self.board[soak_rank.DISAGREE] = 1
+            self.flags[soak_rank.DISAGREE] = 1
             count = len(self.errors) + len(self.live)
             return self.wait("a mismatch", lambda: len(self.errors) >= count)
         # A process that has only just been forked may have nothing to be evicted from yet.
-        seated = [pid for pid in self.live if fault == "kill" or pid in self.stepping]
-        victim = self.random.choice([pid for pid in seated if pid != self.veteran])
+        joined = [pid for pid in self.live if fault == "kill" or pid in self.stepping]
+        victim = self.random.choice([pid for pid in joined if pid != self.survivor])
         self.live.remove(victim)
         self.victims.add(victim)
         if fault == "kill":
@@ -130,11 +130,8 @@ class Soak:
             time.sleep(self.random.uniform(0, 0.04))
             spare = len(self.stepping.intersection(self.live)) > 2
             weights = [4 * spare, spare, 5 * (len(self.live) < self.size)]
-            self.strike(
-                self.random.choices(["kill", "freeze", "join"], weights)[0]
-                if any(weights)
-                else "join"
-            )
+            weights = weights if any(weights) else [0, 0, 1]
+            self.inject(self.random.choices(["kill", "freeze", "join"], weights)[0])
         self.settle()
 
     def timed_fault(self):
@@ -144,40 +141,40 @@ class Soak:
         fault = "join" if len(self.live) < self.size else fault
         time.sleep(self.random.uniform(0, 0.04))
         start, generation = time.monotonic(), self.generation
-        self.strike(fault)
+        self.inject(fault)
         self.settle()
         if fault != "join":
             raised = [now for pid, now, *_ in self.errors if now > start and pid in self.live]
             self.seconds[f"{fault} to the last rank's error"].append(max(raised) - start)
         if fault == "kill":
-            met = max(self.met[generation + 1].values())
-            self.seconds["kill to the next generation's first collective"].append(met - start)
+            gathered = max(self.gathered[generation + 1].values())
+            self.seconds["kill to the next generation's first collective"].append(gathered - start)
 
     def run(self, count, steady):
         server = self.fork(soak_rank.server)
         self.wait("the server", lambda: self.address)
         for rank in range(self.size):
             self.add_rank(rank=rank, world_size=self.size)
-        self.veteran = self.live[-1]  # never a victim, so that leaks add up in it
+        self.survivor = self.live[-1]  # never a victim, so that leaks add up in it
         self.settle()
         while left := count - self.faults.total():
             self.timed_fault() if steady else self.burst(left)
-        self.board[soak_rank.STOP] = 1
+        self.flags[soak_rank.STOP] = 1
         self.wait("the ranks to leave", lambda: self.ended >= set(self.live))
-        self.board[soak_rank.STOP] = 2
+        self.flags[soak_rank.STOP] = 2
         self.wait("the server to end", lambda: server in self.ended)
         self.check_blame()
 
     def check_blame(self):
-        guilty = self.victims | self.evicted | {None}  # a victim may not have reported its seat
+        faulty = self.victims | self.evicted | {None}  # a victim may not have reported its rank
         for pid, _, generation, kind, ranks, text in self.errors:
             if kind == "MismatchError" and self.faults["mismatch"]:
                 continue
             if kind == "AbortedError" and "the whole job failed: rank" in text:
                 continue  # in a subgroup that the victim is not in
-            blamed = {self.seats.get((generation, rank)) for rank in ranks}
-            right = kind == "PeerLostError" and blamed and blamed <= guilty
-            check(right or pid in guilty, f"generation {generation}: {kind} blames {ranks}: {text}")
+            blamed = {self.pids.get((generation, rank)) for rank in ranks}
+            right = kind == "PeerLostError" and blamed and blamed <= faulty
+            check(right or pid in faulty, f"generation {generation}: {kind} blames {ranks}: {text}")
 
     def close(self):
         for pid in list(self.children):
@@ -192,7 +189,9 @@ class Soak:
             "steps": len(self.steps),
             "errors": len(self.errors),
             "evicted_unprovoked": len(self.evicted - self.victims),
-            "veteran_mib": [self.memory[len(self.memory) * part // 4 - 1] for part in (1, 2, 3, 4)],
+            "survivor_mib": [
+                self.memory[len(self.memory) * part // 4 - 1] for part in (1, 2, 3, 4)
+            ],
             "milliseconds": {
                 name: {"count": len(each)} | {k: round(1000 * f(each)) for k, f in spread.items()}
                 for name, each in self.seconds.items()

@@ -18,10 +18,10 @@ import ringcomm
 import ringcomm.sync
 
 STOP, DISAGREE = 0, 1
-"""Bytes of the board, the memory that the soak shares with its processes."""
+"""Offsets of the flags in the memory that the soak shares with its processes."""
 
 
-def run(pipe, board, role, *arguments):
+def run(pipe, flags, role, *arguments):
     """Be a forked process, from start to exit."""
 
     def report(*fields):  # short enough to be written whole
@@ -30,7 +30,7 @@ def run(pipe, board, role, *arguments):
     try:
         uvloop.new_event_loop().close()  # libuv keeps a pipe from then on
         before = resources()
-        asyncio.run(role(report, board, *arguments))
+        asyncio.run(role(report, flags, *arguments))
         gc.collect()
         assert resources() == before, f"(descriptors, threads) went from {before} to {resources()}"
         report("ended")
@@ -44,11 +44,11 @@ def resources():
     return psutil.Process().num_fds(), threading.active_count()
 
 
-async def server(report, board):
+async def server(report, flags):
     parent = os.getppid()
     with ringcomm.RendezvousServer() as running:
         report("serving", running.address)
-        while board[STOP] < 2 and os.getppid() == parent:
+        while flags[STOP] < 2 and os.getppid() == parent:
             await asyncio.sleep(0.05)
 
 
@@ -57,11 +57,11 @@ async def done(result):
     return await result if inspect.isawaitable(result) else result
 
 
-async def rank(report, board, address, settings, blocking, place):
+async def rank(report, flags, address, settings, blocking, identity):
     connect = ringcomm.sync.connect if blocking else ringcomm.connect
-    worker, group = Worker(report, board, None if place.get("late") else (0, 0)), None
+    worker, group = Worker(report, flags, None if identity.get("late") else (0, 0)), None
     try:
-        group = await done(connect(address, config=ringcomm.BackendConfig(**settings), **place))
+        group = await done(connect(address, config=ringcomm.BackendConfig(**settings), **identity))
         while await worker.work(group):
             group = await done(group.regroup())
     except ringcomm.RendezvousError as error:
@@ -73,25 +73,25 @@ async def rank(report, board, address, settings, blocking, place):
 
 
 class Worker:
-    def __init__(self, report, board, state):
-        self.report, self.board = report, board
+    def __init__(self, report, flags, state):
+        self.report, self.flags = report, flags
         self.state = state
         """The number of steps, and a checksum of them. `None` until a newcomer is given it."""
 
     async def work(self, group):
         """Take steps for as long as this generation lasts. False if it is the last."""
-        self.report("seated", group.generation, group.rank)
+        self.report("joined", group.generation, group.rank)
         try:
             states = set(await done(group.all_gather_object(self.state))) - {None}
-            self.report("met", group.generation, psutil.Process().memory_info().rss >> 20)
+            self.report("gathered", group.generation, psutil.Process().memory_info().rss >> 20)
             assert len(states) == 1, f"a step was committed by only some: {states}"
             (self.state,) = states
             while True:
-                news = np.array([group.waiting, self.board[STOP], self.board[DISAGREE]])
-                waiting, stop, disagree = await done(group.all_reduce(news, "max"))
+                status = np.array([group.waiting, self.flags[STOP], self.flags[DISAGREE]])
+                waiting, stop, disagree = await done(group.all_reduce(status, "max"))
                 if disagree:
-                    self.board[DISAGREE] = 0
-                    await done(group.broadcast(news, (group.rank + 1) % group.world_size))
+                    self.flags[DISAGREE] = 0
+                    await done(group.broadcast(status, (group.rank + 1) % group.world_size))
                 if waiting or stop:
                     return not stop
                 await self.step(group)

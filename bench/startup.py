@@ -9,7 +9,8 @@ from pathlib import Path
 
 import click
 
-from bench import crew, report
+from bench import report
+from bench.pool import ENVIRONMENT, PROGRAMS
 from bench.report import Row, Target
 from ringcomm.cli.benchmark.units import format_time
 
@@ -45,9 +46,9 @@ def launch(launcher: str, ranks: int) -> float:
     with tempfile.TemporaryDirectory() as directory:
         script = Path(directory, "job.py")
         script.write_text(source.format(ranks=ranks))
-        command = [str(crew.PROGRAMS / program), *flags, str(ranks), str(script)]
+        command = [str(PROGRAMS / program), *flags, str(ranks), str(script)]
         start = time.perf_counter()
-        subprocess.run(command, env=os.environ | crew.ENVIRONMENT, check=True)
+        subprocess.run(command, env=os.environ | ENVIRONMENT, check=True)
         return time.perf_counter() - start
 
 

@@ -1,4 +1,4 @@
-"""What a crew's ranks can be asked to do. Every task that makes a collective checks its result."""
+"""What a pool's ranks can be asked to do. Every task that makes a collective checks its result."""
 
 import asyncio
 import contextlib

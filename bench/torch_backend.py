@@ -17,7 +17,7 @@ import torch.distributed as dist
 from torch import nn
 
 from bench import report
-from bench.crew import ENVIRONMENT
+from bench.pool import ENVIRONMENT
 
 KIB, MIB = 1 << 10, 1 << 20
 TARGETS = {KIB: 8, 64 * KIB: 8, MIB: 4, 16 * MIB: 3, 128 * MIB: 3}
@@ -25,7 +25,7 @@ Groups = dict[str, Any]
 Steps = dict[str, Callable[[], object]]
 
 
-def race(steps: Steps, rounds: int, seconds: float) -> dict[str, dict[str, float]]:
+def time_all(steps: Steps, rounds: int, seconds: float) -> dict[str, dict[str, float]]:
     """Each step's mean and median time in a turn, on the slower rank: medians over the rounds."""
 
     def turn(name: str, calls: int) -> list[float]:
@@ -129,7 +129,7 @@ def _rank(rank: int, store: str, parts: list[str], rounds: int, seconds: float, 
         "busy caller": lambda: busy_caller(groups),
     }
     rows = [
-        {"case": case, **race(prepare(), rounds, seconds)}
+        {"case": case, **time_all(prepare(), rounds, seconds)}
         for case, prepare in cases.items()
         if case.split()[0] in parts
     ]

@@ -1,15 +1,12 @@
 """What tracing adds to a small all-reduce: `ringcomm run -n 2 -m bench.tracing`.
 
-One pair of processes holds a traced and an untraced group, and times them in turns. The checks that
-remain when tracing is off, and the counters, are too small to find that way, so copies of those
-statements are timed on their own.
+One pair of processes holds a traced and an untraced group, and times them in turns.
 """
 
 import os
 import statistics
 import tempfile
 import time
-import timeit
 
 import numpy as np
 
@@ -17,18 +14,6 @@ import ringcomm.sync
 from ringcomm.tracing import VARIABLE
 
 ROUNDS, CALLS = 100, 300
-CHECKS = "if call.engine.tap: pass\n" * 2
-COUNTERS = """
-call.tally, call.heard = call.context.ledger[call.spec.text], call.started
-call.tally.sent[1] += 1024
-call.tally.received[1] += 1024
-call.tally.calls += 1
-call.tally.seconds += call.engine.clock() - call.started
-"""
-
-
-def alone(code, call):
-    return 10 * min(timeit.repeat(code, globals={"call": call}, number=10**5))
 
 
 def microseconds(group):
@@ -44,12 +29,9 @@ def main():
         with ringcomm.sync.connect(name="on") as on:
             rounds = [(microseconds(off), microseconds(on)) for _ in range(ROUNDS)]
         assert os.listdir(logs)
-        call = off._context.history[-1]
-        checks, counters = (alone(code, call) for code in (CHECKS, COUNTERS))
         if off.rank == 0:
             untraced, traced = map(statistics.median, zip(*rounds, strict=True))
             print(f"off {untraced:.1f} µs, on {traced:.1f} µs")
-            print(f"in both: checks {checks:.2f} µs, counters {counters:.2f} µs")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""One rank of a crew: joins its library's job, then sleeps on a socket between requests."""
+"""One rank of a pool: joins its library's job, then sleeps on a socket between requests."""
 
 import asyncio
 import contextlib

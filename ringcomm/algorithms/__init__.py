@@ -1,1 +1,1 @@
-"""Collective algorithms: pure plans of sends, receives and reductions, with no I/O."""
+"""Collective algorithms: rounds of sends, receives and reductions, with no I/O."""

@@ -10,17 +10,17 @@ Cost: n-1 hops; each rank sends the array once (twice in `exscan`).
 from collections.abc import Sequence
 
 from ringcomm.algorithms import rooted
-from ringcomm.algorithms.ends import keep
+from ringcomm.algorithms.own_chunk import copy_input
 from ringcomm.algorithms.steps import Buffer, Combine, Recv, Rounds, Send, Span, Step, Team
 
 
-def node(members: Sequence[int], rank: int) -> rooted.Node:
-    """The place of `rank` in a chain whose root is the first member."""
+def node(members: Sequence[int], rank: int) -> rooted.TreeNode:
+    """The position of `rank` in a chain whose root is the first member."""
     at = members.index(rank)
-    return rooted.Node(members[at - 1] if at else None, members[at + 1 : at + 2])
+    return rooted.TreeNode(members[at - 1] if at else None, members[at + 1 : at + 2])
 
 
-def _from_root(team: Team, rank: int) -> rooted.Node:
+def _from_root(team: Team, rank: int) -> rooted.TreeNode:
     return node([*range(team.root, team.size), *range(team.root)], rank)
 
 
@@ -35,7 +35,7 @@ def broadcast(team: Team, rank: int) -> Rounds:
 def scan(team: Team, rank: int) -> Rounds:
     mine, prefix = Span(Buffer.INPUT), Span(Buffer.OUTPUT)
     if rank == 0:
-        yield [keep(), Send(1, mine)] if team.size > 1 else [keep()]
+        yield [copy_input(), Send(1, mine)] if team.size > 1 else [copy_input()]
         return
     yield [Combine(rank - 1, prefix, mine, mine_first=False)]
     if rank + 1 < team.size:
@@ -43,7 +43,7 @@ def scan(team: Team, rank: int) -> Rounds:
 
 
 def exscan(team: Team, rank: int) -> Rounds:
-    """Combining consumes a message, so a rank that both keeps and extends a prefix gets two."""
+    """A middle rank is sent its prefix twice: once to store, and once to combine and pass on."""
     mine, last = Span(Buffer.INPUT), team.size - 1
     extended = Span(Buffer.SCRATCH) if rank else mine
     if rank > 0:

@@ -10,8 +10,8 @@ Cost: log2 n rounds and (n-1)/n of the array sent by each rank, for each of the 
 
 from collections.abc import Callable
 
-from ringcomm.algorithms.ends import keep, span, to_output
 from ringcomm.algorithms.fold import Fold
+from ringcomm.algorithms.own_chunk import copy_input, span, to_output
 from ringcomm.algorithms.recursive_doubling import double
 from ringcomm.algorithms.steps import Buffer, Combine, Rounds, Send, Span, Team
 
@@ -21,7 +21,7 @@ def _halve(fold: Fold, chunks: Callable[[range], range], into: Buffer) -> Rounds
     for distance in reversed(fold.distances):
         peer = fold.peer(distance)
         kept, given = ([chunks(half)] for half in fold.halves(distance))
-        if distance == 1:  # A rank's chunk and its guest's end in different buffers.
+        if distance == 1:  # A rank's chunk and its extra partner's go to different buffers.
             kept, given = ([range(c, c + 1) for c in runs[0]] for runs in (kept, given))
         yield [
             *(Send(peer, span(held, run)) for run in given),
@@ -30,29 +30,29 @@ def _halve(fold: Fold, chunks: Callable[[range], range], into: Buffer) -> Rounds
         held = into
 
 
-def _one_each(corners: range) -> range:
-    return corners
+def _one_each(vertices: range) -> range:
+    return vertices
 
 
 def all_reduce(team: Team, rank: int) -> Rounds:
     fold = Fold(team.size, rank)
-    result = Span(Buffer.OUTPUT, 0, fold.corners)
+    result = Span(Buffer.OUTPUT, 0, fold.vertices)
     if team.size == 1:
-        yield [keep()]
-    elif fold.is_guest:
-        yield from fold.sit_out(Span(Buffer.INPUT, 0, fold.corners), result)
+        yield [copy_input()]
+    elif fold.is_extra:
+        yield from fold.delegate(Span(Buffer.INPUT, 0, fold.vertices), result)
     else:
-        yield from fold.absorb(result)
+        yield from fold.combine_extra(result)
         yield from _halve(fold, _one_each, Buffer.OUTPUT)
         yield from double(fold, _one_each)
-        yield from fold.release(result)
+        yield from fold.send_to_extra(result)
 
 
 def reduce_scatter(team: Team, rank: int) -> Rounds:
     fold = Fold(team.size, rank)
-    if fold.is_guest:
-        yield from fold.sit_out(Span(Buffer.INPUT, 0, team.size), Span(Buffer.OUTPUT, rank))
+    if fold.is_extra:
+        yield from fold.delegate(Span(Buffer.INPUT, 0, team.size), Span(Buffer.OUTPUT, rank))
     else:
-        yield from fold.absorb(Span(Buffer.SCRATCH, 0, team.size))
+        yield from fold.combine_extra(Span(Buffer.SCRATCH, 0, team.size))
         yield from to_output(rank, _halve(fold, fold.ranks, Buffer.SCRATCH))
-        yield from fold.release(Span(Buffer.SCRATCH, fold.partner))
+        yield from fold.send_to_extra(Span(Buffer.SCRATCH, fold.partner))

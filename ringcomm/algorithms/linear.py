@@ -8,7 +8,7 @@ Cost: one hop, or n-1 combinations in a row; the root moves n-1 messages.
 """
 
 from ringcomm.algorithms import rooted
-from ringcomm.algorithms.ends import from_input, keep
+from ringcomm.algorithms.own_chunk import copy_input, from_input
 from ringcomm.algorithms.steps import Buffer, Recv, Rounds, Send, Span, Team
 
 
@@ -17,8 +17,8 @@ def _others(size: int, rank: int) -> list[int]:
     return [*range(rank + 1, size), *range(rank)]
 
 
-def _star(size: int, rank: int, root: int = 0) -> rooted.Node:
-    return rooted.Node(None, _others(size, root)) if rank == root else rooted.Node(root, ())
+def _star(size: int, rank: int, root: int = 0) -> rooted.TreeNode:
+    return rooted.TreeNode(None, _others(size, root)) if rank == root else rooted.TreeNode(root, ())
 
 
 def all_reduce(team: Team, rank: int) -> Rounds:
@@ -26,18 +26,18 @@ def all_reduce(team: Team, rank: int) -> Rounds:
 
 
 def reduce(team: Team, rank: int) -> Rounds:
-    """A rank's own operand can only be one of the first two that it combines.
+    """A rank combines only what it receives, so its own operand must be one of its first two.
 
-    So rank 0 folds the ranks before the root, and the root goes on from there.
+    To keep rank order, rank 0 folds the ranks before the root, and the root goes on from there.
     """
     root = team.root
     if rank == root:
         before = [0] if root else []
-        node = rooted.Node(None, [*before, *range(root + 1, team.size)])
+        node = rooted.TreeNode(None, [*before, *range(root + 1, team.size)])
     elif rank == 0:
-        node = rooted.Node(root, range(1, root))
+        node = rooted.TreeNode(root, range(1, root))
     else:
-        node = rooted.Node(0 if rank < root else root, ())
+        node = rooted.TreeNode(0 if rank < root else root, ())
     return rooted.reduce(node, rank)
 
 
@@ -59,27 +59,27 @@ def _sends(team: Team, rank: int) -> list[Send]:
 
 def gather(team: Team, rank: int) -> Rounds:
     if rank == team.root:
-        yield [keep(rank), *_receives(team, rank)]
+        yield [copy_input(rank), *_receives(team, rank)]
     else:
         yield [Send(team.root, Span(Buffer.INPUT, rank))]
 
 
 def scatter(team: Team, rank: int) -> Rounds:
     if rank == team.root:
-        yield [keep(rank), *_sends(team, rank)]
+        yield [copy_input(rank), *_sends(team, rank)]
     else:
         yield [Recv(team.root, Span(Buffer.OUTPUT, rank))]
 
 
-def share(team: Team, rank: int) -> Rounds:
+def all_gather_in_place(team: Team, rank: int) -> Rounds:
     """All-gather the chunks that already stand in OUTPUT."""
     if sends := [Send(peer, Span(Buffer.OUTPUT, rank)) for peer in _others(team.size, rank)]:
         yield [*sends, *_receives(team, rank)]
 
 
 def all_gather(team: Team, rank: int) -> Rounds:
-    return from_input(rank, share(team, rank))
+    return from_input(rank, all_gather_in_place(team, rank))
 
 
 def all_to_all(team: Team, rank: int) -> Rounds:
-    yield [keep(rank), *_sends(team, rank), *_receives(team, rank)]
+    yield [copy_input(rank), *_sends(team, rank), *_receives(team, rank)]

@@ -1,9 +1,9 @@
 """Ordered: a left fold in rank order, with the work spread over all ranks.
 
 Each rank owns a chunk. In turn s, rank s sends every owner its operand for that owner's chunk,
-so all chunks are folded in the order 0, 1, 2, ... An owner's own operand needs a detour, because
-a rank combines only with what it receives: the owner lends its partial result to the rank before
-it, which adds its operand and hands it back, and the owner adds its own on arrival.
+so all chunks are folded in the order 0, 1, 2, ... A rank combines only with what it receives, so
+an owner cannot simply add its own operand. It sends its partial result to the rank before it,
+which adds its operand and sends it back, and the owner adds its own on arrival.
 
 Origin: pairwise reduce-scatter, with the senders taking turns.
 Cost: about 2n hops and n chunks, the array once, sent by each rank (one chunk between two ranks);
@@ -11,7 +11,7 @@ Cost: about 2n hops and n chunks, the array once, sent by each rank (one chunk b
 """
 
 from ringcomm.algorithms import linear
-from ringcomm.algorithms.ends import keep
+from ringcomm.algorithms.own_chunk import copy_input
 from ringcomm.algorithms.steps import Buffer, Combine, Recv, Rounds, Send, Span, Step, Team
 
 
@@ -38,14 +38,14 @@ def _after_turn(size: int, rank: int) -> Rounds:
 def reduce_scatter(team: Team, rank: int) -> Rounds:
     before, after = list(_before_turn(rank)), _after_turn(team.size, rank)
     operands = {owner: Span(Buffer.INPUT, owner) for owner in range(team.size) if owner != rank}
-    if before and (lender := rank + 1) < team.size:
-        borrowed = Span(Buffer.SCRATCH, lender)
-        before.append([Combine(lender, borrowed, operands[lender], mine_first=False)])
-        operands[lender] = borrowed
+    if before and (following := rank + 1) < team.size:
+        partial = Span(Buffer.SCRATCH, following)
+        before.append([Combine(following, partial, operands[following], mine_first=False)])
+        operands[following] = partial
     turn: list[Step] = [Send(owner, operand) for owner, operand in operands.items()]
     # The first and last ranks send only their input, so their turn need not be a round apart.
     if rank == 0:
-        turn += next(after, [keep()])
+        turn += next(after, [copy_input()])
     elif rank == team.size - 1:
         turn += before.pop()
     yield from before
@@ -55,4 +55,4 @@ def reduce_scatter(team: Team, rank: int) -> Rounds:
 
 def all_reduce(team: Team, rank: int) -> Rounds:
     yield from reduce_scatter(team, rank)
-    yield from linear.share(team, rank)
+    yield from linear.all_gather_in_place(team, rank)

@@ -11,7 +11,7 @@ as much again.
 from collections.abc import Iterator
 
 from ringcomm.algorithms import linear
-from ringcomm.algorithms.ends import from_input, keep
+from ringcomm.algorithms.own_chunk import copy_input, from_input
 from ringcomm.algorithms.steps import Buffer, Combine, Recv, Rounds, Send, Span, Team
 
 
@@ -21,7 +21,7 @@ def _pairs(size: int, rank: int) -> Iterator[tuple[int, int]]:
 
 def reduce_scatter(team: Team, rank: int) -> Rounds:
     if team.size == 1:
-        yield [keep()]
+        yield [copy_input()]
     held, result = Span(Buffer.INPUT, rank), Span(Buffer.OUTPUT, rank)
     for ahead, behind in _pairs(team.size, rank):
         yield [Send(ahead, Span(Buffer.INPUT, ahead)), Combine(behind, result, held)]
@@ -30,7 +30,7 @@ def reduce_scatter(team: Team, rank: int) -> Rounds:
 
 def all_reduce(team: Team, rank: int) -> Rounds:
     yield from reduce_scatter(team, rank)
-    yield from linear.share(team, rank)
+    yield from linear.all_gather_in_place(team, rank)
 
 
 def all_gather(team: Team, rank: int) -> Rounds:

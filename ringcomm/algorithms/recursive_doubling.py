@@ -10,8 +10,8 @@ Cost: log2 n rounds, each of the whole array; `all_gather` sends (n-1)/n of its 
 
 from collections.abc import Callable
 
-from ringcomm.algorithms.ends import from_input, keep, span
 from ringcomm.algorithms.fold import Fold
+from ringcomm.algorithms.own_chunk import copy_input, from_input, span
 from ringcomm.algorithms.steps import Buffer, Combine, Recv, Rounds, Send, Span, Step, Team
 
 _MINE, _RESULT = Span(Buffer.INPUT), Span(Buffer.OUTPUT)
@@ -20,20 +20,20 @@ _MINE, _RESULT = Span(Buffer.INPUT), Span(Buffer.OUTPUT)
 def all_reduce(team: Team, rank: int) -> Rounds:
     fold = Fold(team.size, rank)
     if team.size == 1:
-        yield [keep()]
-    elif fold.is_guest:
-        yield from fold.sit_out(_MINE, _RESULT)
+        yield [copy_input()]
+    elif fold.is_extra:
+        yield from fold.delegate(_MINE, _RESULT)
     else:
-        yield from fold.absorb(_RESULT)
+        yield from fold.combine_extra(_RESULT)
         held = _RESULT if fold.paired else _MINE
         for peer in map(fold.peer, fold.distances):
             yield [Send(peer, held, snapshot=True), Combine(peer, _RESULT, held, rank < peer)]
             held = _RESULT
-        yield from fold.release(_RESULT)
+        yield from fold.send_to_extra(_RESULT)
 
 
 def double(fold: Fold, chunks: Callable[[range], range]) -> Rounds:
-    """All-gather in OUTPUT among the corners, where `chunks` says what a block of them holds."""
+    """All-gather in OUTPUT among the vertices, where `chunks` says what a block of them holds."""
     for distance in fold.distances:
         peer = fold.peer(distance)
         mine, theirs = (span(Buffer.OUTPUT, chunks(half)) for half in fold.halves(distance))
@@ -43,12 +43,12 @@ def double(fold: Fold, chunks: Callable[[range], range]) -> Rounds:
 def all_gather(team: Team, rank: int) -> Rounds:
     fold = Fold(team.size, rank)
     everything = Span(Buffer.OUTPUT, 0, team.size)
-    if fold.is_guest:
-        yield from fold.sit_out(Span(Buffer.INPUT, rank), everything)
+    if fold.is_extra:
+        yield from fold.delegate(Span(Buffer.INPUT, rank), everything)
     elif fold.paired:
-        yield [keep(rank), Recv(fold.partner, Span(Buffer.OUTPUT, fold.partner))]
+        yield [copy_input(rank), Recv(fold.partner, Span(Buffer.OUTPUT, fold.partner))]
         yield from double(fold, fold.ranks)
-        yield from fold.release(everything)
+        yield from fold.send_to_extra(everything)
     else:
         yield from from_input(rank, double(fold, fold.ranks))
 

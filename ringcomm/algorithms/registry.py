@@ -46,7 +46,7 @@ class Algorithm:
     rounds: Callable[[Team, int], Rounds]
     """The rounds of one rank."""
     chunks: Callable[[Team], int]
-    """How many chunks the plan cuts the array into."""
+    """How many chunks it cuts the array into."""
     steps: str
     """The messages on the longest path."""
     traffic: str
@@ -68,8 +68,8 @@ def _per_rank(team: Team) -> int:
     return team.size
 
 
-def _per_corner(team: Team) -> int:
-    return fold.corners(team.size)
+def _per_vertex(team: Team) -> int:
+    return fold.vertices(team.size)
 
 
 ALGORITHMS: dict[str, dict[str, Algorithm]] = {}
@@ -86,7 +86,7 @@ def _add(
     name: str = "",
     redundant: bool = False,
 ) -> None:
-    """A plan's function is named after its collective, and its module after the algorithm."""
+    """`rounds` is named after its collective, and its module after the algorithm."""
     collective, name = rounds.__name__, name or rounds.__module__.rpartition(".")[2]
     algorithm = Algorithm(collective, name, rounds, chunks, steps, traffic, order, redundant)
     ALGORITHMS.setdefault(collective, {})[name] = algorithm
@@ -96,7 +96,7 @@ _add(ring.all_reduce, _per_rank, "2(n-1)", "2S(n-1)/n")
 _add(tree.all_reduce, _one, "2 log n", "S log n", Order.RANKS)
 _add(double_tree.all_reduce, _two, "3 log n", "2S")
 _add(recursive_doubling.all_reduce, _one, "log n", "S log n", Order.RANKS, redundant=True)
-_add(halving_doubling.all_reduce, _per_corner, "2 log n", "2S(n-1)/n")
+_add(halving_doubling.all_reduce, _per_vertex, "2 log n", "2S(n-1)/n")
 _add(pairwise.all_reduce, _per_rank, "n", "2S(n-1)/n")
 _add(linear.all_reduce, _one, "n", "S(n-1)", Order.LEFT_FOLD)
 _add(ordered.all_reduce, _per_rank, "2n", "S(2n-1)/n", Order.LEFT_FOLD)

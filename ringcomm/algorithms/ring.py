@@ -10,7 +10,7 @@ Cost: n-1 rounds and (n-1)/n of the array sent by each rank, for each of the two
 
 from collections.abc import Sequence
 
-from ringcomm.algorithms.ends import from_input, keep, span, to_output
+from ringcomm.algorithms.own_chunk import copy_input, from_input, span, to_output
 from ringcomm.algorithms.steps import Buffer, Combine, Recv, Rounds, Send, Step, Team
 
 Share = Sequence[range]
@@ -58,7 +58,7 @@ def _everyone(team: Team, rank: int) -> Ring:
 
 def all_reduce(team: Team, rank: int) -> Rounds:
     if team.size == 1:
-        yield [keep()]
+        yield [copy_input()]
     ring = _everyone(team, rank)
     yield from ring.reduce_scatter(Buffer.INPUT, Buffer.OUTPUT)
     yield from ring.all_gather()

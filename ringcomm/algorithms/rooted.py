@@ -1,25 +1,25 @@
 """Reducing up a rooted tree and broadcasting down it.
 
 A chain, a star and a binomial tree differ only in shape, so each algorithm supplies a rank's
-`Node` and shares these plans.
+`TreeNode` and shares these rounds.
 """
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ringcomm.algorithms.ends import keep
+from ringcomm.algorithms.own_chunk import copy_input
 from ringcomm.algorithms.steps import Buffer, Combine, Recv, Rounds, Send, Span
 
 
-class Node(NamedTuple):
-    """A rank's place in a tree."""
+class TreeNode(NamedTuple):
+    """A rank's position in a tree."""
 
     parent: int | None
     children: Sequence[int]
     """In the order that their operands are combined."""
 
 
-def reduce(node: Node, rank: int, partial: Buffer = Buffer.SCRATCH) -> Rounds:
+def reduce(node: TreeNode, rank: int, partial: Buffer = Buffer.SCRATCH) -> Rounds:
     """Combine each child's operand, the lower rank's on the left, and pass the result up."""
     held = Span(Buffer.INPUT)
     into = Span(Buffer.OUTPUT if node.parent is None else partial)
@@ -29,10 +29,10 @@ def reduce(node: Node, rank: int, partial: Buffer = Buffer.SCRATCH) -> Rounds:
     if node.parent is not None:
         yield [Send(node.parent, held)]
     elif not node.children:
-        yield [keep()]
+        yield [copy_input()]
 
 
-def broadcast(node: Node, buffer: Buffer = Buffer.OUTPUT) -> Rounds:
+def broadcast(node: TreeNode, buffer: Buffer = Buffer.OUTPUT) -> Rounds:
     """Serve the last child first: it heads the deepest subtree."""
     if node.parent is not None:
         yield [Recv(node.parent, Span(buffer))]
@@ -40,12 +40,12 @@ def broadcast(node: Node, buffer: Buffer = Buffer.OUTPUT) -> Rounds:
         yield [Send(child, Span(buffer)) for child in reversed(node.children)]
 
 
-def all_reduce(node: Node, rank: int) -> Rounds:
+def all_reduce(node: TreeNode, rank: int) -> Rounds:
     yield from reduce(node, rank, partial=Buffer.OUTPUT)
     yield from broadcast(node)
 
 
-def barrier(node: Node) -> Rounds:
+def barrier(node: TreeNode) -> Rounds:
     """Arrivals go up the tree and the release comes down."""
     if node.children:
         yield [Recv(child, Span(Buffer.SCRATCH)) for child in node.children]

@@ -1,7 +1,7 @@
 """Star: rank 0 gathers every chunk, and sends the whole array back to each rank.
 
-It moves more bytes than any other all-gather, but in the fewest messages, and those are what cost
-where ranks take turns on the cores.
+It moves more bytes than any other all-gather, but in the fewest messages, which is what matters
+when there are more ranks than cores.
 
 Origin: a gather followed by a broadcast, as in Open MPI's "basic" all-gather.
 Cost: two hops and 2(n-1) messages in all; rank 0 sends the array n-1 times.

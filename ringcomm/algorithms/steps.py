@@ -2,11 +2,11 @@
 
 An algorithm is a generator: given a `Team` and a rank, it yields that rank's *rounds*. The steps
 of one round run at the same time, and a round starts when the one before it has finished. Ranks
-do not keep in step: the k-th `Send` from A to B meets the k-th `Recv` or `Combine` of B from A,
+are not synchronized: the k-th `Send` from A to B matches the k-th `Recv` or `Combine` of B from A,
 in whichever rounds they stand, and both name the same number of chunks.
 
 Steps name *chunks*, never bytes. The engine decides how long each chunk is and cuts long ones into
-*segments*, running the plan once for each, so a plan does not grow with the array.
+*segments*, running the rounds once for each, so their number does not grow with the array.
 
 | Collective                       | Chunks       | INPUT holds      | OUTPUT must hold          |
 |----------------------------------|--------------|------------------|---------------------------|
@@ -22,7 +22,7 @@ Steps name *chunks*, never bytes. The engine decides how long each chunk is and 
 | barrier                          | one, empty   | nothing          | nothing                   |
 
 INPUT is never written, but in `all_reduce` and on the root of `reduce` it may be the same memory
-as OUTPUT. SCRATCH has room for every chunk, and costs memory only for those that a plan names. A
+as OUTPUT. SCRATCH has room for every chunk, and costs memory only for those that a step names. A
 step keeps a chunk's number as it moves it, except between the two sides of `all_to_all`.
 """
 
@@ -32,7 +32,7 @@ from typing import NamedTuple
 
 
 class Team(NamedTuple):
-    """What every rank of a call agrees on, and so all that a plan may depend on."""
+    """What every rank of a call agrees on, and so all that an algorithm may depend on."""
 
     hosts: tuple[int, ...]
     """For each rank, the number of its host."""

@@ -9,7 +9,7 @@ Cost: ceil(log2 n) hops. The root moves the array that many times, or once in ga
 """
 
 from ringcomm.algorithms import rooted
-from ringcomm.algorithms.ends import span
+from ringcomm.algorithms.own_chunk import span
 from ringcomm.algorithms.steps import Buffer, Copy, Recv, Rounds, Send, Span, Team
 
 
@@ -21,14 +21,14 @@ def _width(size: int, rank: int, root: int) -> int:
     return min(rank & -rank or without_root, without_root)
 
 
-def node(size: int, rank: int, root: int = 0) -> rooted.Node:
+def node(size: int, rank: int, root: int = 0) -> rooted.TreeNode:
     width = _width(size, rank, root)
     halves = (1 << level for level in range(width.bit_length() - 1))
     children = [head for half in halves if (head := (rank & -half) ^ half) < size]
     if rank == root:
-        return rooted.Node(None, children)
+        return rooted.TreeNode(None, children)
     merged = rank & -2 * width
-    return rooted.Node(root if merged <= root < merged + 2 * width else merged, children)
+    return rooted.TreeNode(root if merged <= root < merged + 2 * width else merged, children)
 
 
 def _subtree(team: Team, head: int, buffer: Buffer) -> Span:

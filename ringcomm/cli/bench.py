@@ -136,19 +136,19 @@ async def _join(sweep: Sweep, config: ringcomm.BackendConfig) -> list[Point]:
 def _spawn(sweep: Sweep, config: ringcomm.BackendConfig, ranks: int) -> list[Point]:
     """The terminal is this process's, so rank 0 reports each size by adding a byte to a file."""
     with tempfile.TemporaryDirectory() as directory:
-        tally = Path(directory, "done")
-        tally.touch()
-        with _Bar(sweep, lambda: tally.stat().st_size, show=True, poll=True):
-            points: list[Point] = ringcomm.spawn(_measure, ranks, sweep, tally, config=config)[0]
+        counter = Path(directory, "done")
+        counter.touch()
+        with _Bar(sweep, lambda: counter.stat().st_size, show=True, poll=True):
+            points: list[Point] = ringcomm.spawn(_measure, ranks, sweep, counter, config=config)[0]
     return points
 
 
-async def _measure(group: ringcomm.ProcessGroup, sweep: Sweep, tally: Path) -> list[Point]:
+async def _measure(group: ringcomm.ProcessGroup, sweep: Sweep, counter: Path) -> list[Point]:
     points = []
     for nbytes in sweep.sizes:
         points.append(await sweep.measure(group, nbytes))
         if group.rank == 0:
-            os.truncate(tally, len(points))
+            os.truncate(counter, len(points))
     return points
 
 

@@ -13,8 +13,8 @@ import click
 import ringcomm
 from ringcomm import sync
 from ringcomm.data import sources, tokenizer
-from ringcomm.data.encoder import Recipe
-from ringcomm.data.preprocess import Job, Output, Total, bare_prefix, preprocess
+from ringcomm.data.encoder import EncoderSettings
+from ringcomm.data.preprocess import Corpus, Output, Total, bare_prefix, preprocess
 from ringcomm.errors import printable
 from ringcomm.world import is_launched
 
@@ -95,8 +95,8 @@ def command(workers: int, model: str, json_keys: Sequence[str], **flags: Any) ->
     keys = tuple(dict.fromkeys(json_keys))
     outputs = _outputs(keys, flags)
     shaping = flags["append_eod"], flags["eod_token"], flags["max_sequence_length"]
-    recipe = Recipe(tokenizer.locate(model), keys, *shaping)
-    for total in _run(Job(outputs, recipe), workers):
+    settings = EncoderSettings(tokenizer.locate(model), keys, *shaping)
+    for total in _run(Corpus(outputs, settings), workers):
         counts = f"{total.documents:,} documents, {total.tokens:,} tokens"
         click.echo(printable(f"{total.prefix}.bin, {total.prefix}.idx: {counts}"))
 
@@ -125,31 +125,31 @@ def _outputs(keys: Sequence[str], flags: dict[str, Any]) -> list[Output]:
     return [Output(os.path.join(folder, n), [one]) for n, one in zip(names, found, strict=True)]
 
 
-def _run(job: Job, workers: int) -> list[Total]:
+def _run(corpus: Corpus, workers: int) -> list[Total]:
     """The totals, in the one process that is to print them."""
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so as to clean up
     try:
         if workers == 0 or is_launched():
             with sync.connect() as group:
-                return _work(group, job)
+                return _work(group, corpus)
         try:
-            totals: list[Total] = ringcomm.spawn(_work, workers, job)[0]
+            totals: list[Total] = ringcomm.spawn(_work, workers, corpus)[0]
         finally:
-            job.discard(job.mark)  # workers that were killed could not
+            corpus.discard(corpus.run_id)  # workers that were killed could not
         return totals
     finally:
         signal.signal(signal.SIGTERM, previous)
 
 
-def _work(group: sync.ProcessGroup, job: Job) -> list[Total]:
-    whole, done, shown = job.weight, 0, -math.inf
+def _work(group: sync.ProcessGroup, corpus: Corpus) -> list[Total]:
+    whole, done, shown = corpus.size, 0, -math.inf
 
-    def show(weight: int, totals: Sequence[Total]) -> None:
+    def show(size: int, totals: Sequence[Total]) -> None:
         nonlocal done, shown
-        done += weight
+        done += size
         if group.rank == 0 and time.monotonic() - shown >= _PROGRESS_SECONDS:
             shown, tokens = time.monotonic(), sum(total.tokens for total in totals)
             click.echo(f"{done / whole:4.0%} of the corpus, {tokens:,} tokens", err=True)
 
-    totals = preprocess(group, job, show)
+    totals = preprocess(group, corpus, show)
     return totals if group.rank == 0 else []

@@ -1,4 +1,4 @@
-"""Settings: which backend, how patient, and how its sockets or its GPU library are tuned."""
+"""Settings: the backend, the timeouts, and the tuning of sockets and of the GPU library."""
 
 from ringcomm.config.backend import Backend
 from ringcomm.config.checks import check_integer

@@ -1,13 +1,22 @@
-"""Reading settings from text, and refusing nonsense with an error that names the setting."""
+"""Reading settings from text, and refusing a bad value with an error that names the setting."""
 
 import difflib
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
+from ringcomm.config.backend import Backend
 from ringcomm.errors import ConfigurationError
 
 T = TypeVar("T")
 Parsers = Mapping[str, Callable[[str], object]]
+
+
+class HasParameters(Protocol):
+    """What the settings of one backend are read from: a `BackendConfig`."""
+
+    backend: Backend
+    tcp_port: int
+    parameters: dict[str, str]
 
 
 def parse_flag(text: str) -> bool:

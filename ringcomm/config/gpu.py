@@ -2,10 +2,11 @@
 
 import re
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar, Self
+from typing import ClassVar, Self
 
 from ringcomm.config.backend import Backend
 from ringcomm.config.checks import (
+    HasParameters,
     Parsers,
     check_flag,
     check_integer,
@@ -14,9 +15,6 @@ from ringcomm.config.checks import (
     refuse_unknown,
 )
 from ringcomm.errors import ConfigurationError
-
-if TYPE_CHECKING:
-    from ringcomm.config.group import BackendConfig
 
 _SETTINGS: Parsers = {
     "enable_gdr": parse_flag,
@@ -56,10 +54,10 @@ class GpuConfig:
     """Bounds on the thread blocks that one collective occupies."""
 
     @classmethod
-    def from_backend_config(cls, config: "BackendConfig") -> Self:
+    def from_backend_config(cls, config: HasParameters) -> Self:
         """Read the `nccl_*` parameters, or the `rccl_*` ones."""
         settings = parse_parameters(config.parameters, f"{cls.backend}_", _SETTINGS)
-        if config.backend is not cls.backend:  # who did not ask for the library wants no log of it
+        if config.backend is not cls.backend:  # the library logs only if it was asked for by name
             settings.setdefault("debug_level", None)
         return cls(**settings)
 
@@ -84,7 +82,7 @@ class GpuConfig:
         return {name: text for name, text in wanted.items() if text is not None}
 
     def validate(self) -> None:
-        """Raise `ConfigurationError` if a setting is nonsense."""
+        """Raise `ConfigurationError` if a setting is not valid."""
         for name, parse in _SETTINGS.items():
             value = getattr(self, name)
             if parse is parse_flag:

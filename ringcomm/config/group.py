@@ -131,7 +131,7 @@ class BackendConfig:
         return self
 
     def validate(self) -> None:
-        """Raise `ConfigurationError` if a setting is nonsense."""
+        """Raise `ConfigurationError` if a setting is not valid."""
         self.backend = Backend(self.backend)
         for name in ("timeout", "heartbeat_timeout"):
             check_seconds(name, getattr(self, name))

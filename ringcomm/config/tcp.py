@@ -2,9 +2,10 @@
 
 import re
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 from ringcomm.config.checks import (
+    HasParameters,
     Parsers,
     check_integer,
     parse_flag,
@@ -14,9 +15,6 @@ from ringcomm.config.checks import (
 )
 from ringcomm.errors import ConfigurationError
 from ringcomm.support import limits
-
-if TYPE_CHECKING:
-    from ringcomm.config.group import BackendConfig
 
 DEFAULT_PORT = 29503
 SETTINGS: Parsers = {
@@ -68,7 +66,7 @@ class TcpConfig:
         return parse_setting("tcp_port_range", str(self.port_range), _parse_ports)
 
     @classmethod
-    def from_backend_config(cls, config: "BackendConfig") -> Self:
+    def from_backend_config(cls, config: HasParameters) -> Self:
         """Read `tcp_port` and the `tcp_*` parameters."""
         without_prefix = config.parameters.keys() & SETTINGS.keys()
         refuse_unknown("parameter", without_prefix, (f"tcp_{name}" for name in SETTINGS))
@@ -79,7 +77,7 @@ class TcpConfig:
         return {name: str(value) for name, value in values.items() if value is not None}
 
     def validate(self) -> None:
-        """Raise `ConfigurationError` if a setting is nonsense."""
+        """Raise `ConfigurationError` if a setting is not valid."""
         check_integer("base_port", self.base_port, 0, 65535)
         check_integer("buffer_size", self.buffer_size, 1, 1024 * limits.MIB)
         check_integer("streams", self.streams, 1, 64)

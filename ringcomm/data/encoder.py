@@ -14,7 +14,7 @@ from ringcomm.support.arrays import Array
 
 
 @dataclass(frozen=True)
-class Recipe:
+class EncoderSettings:
     tokenizer: Path
     keys: Sequence[str] = ("text",)
     append_eod: bool = False
@@ -23,7 +23,7 @@ class Recipe:
 
 
 @dataclass
-class Piece:
+class Tokenized:
     """What one key of one block adds to a dataset."""
 
     tokens: Array
@@ -32,16 +32,16 @@ class Piece:
 
 
 class Encoder:
-    def __init__(self, recipe: Recipe) -> None:
-        self._recipe = recipe
-        self._tokenizer = Tokenizer(recipe.tokenizer)
+    def __init__(self, settings: EncoderSettings) -> None:
+        self._settings = settings
+        self._tokenizer = Tokenizer(settings.tokenizer)
         self.dtype = self._tokenizer.dtype
-        ends = recipe.append_eod or recipe.eod_token is not None
-        self._eod = self._tokenizer.end_of_document(recipe.eod_token) if ends else None
+        ends = settings.append_eod or settings.eod_token is not None
+        self._eod = self._tokenizer.end_of_document(settings.eod_token) if ends else None
 
-    def encode(self, source: Source, block: Block) -> list[Piece]:
-        """A piece for each key."""
-        columns: dict[str, list[list[Array]]] = {key: [] for key in self._recipe.keys}
+    def encode(self, source: Source, block: Block) -> list[Tokenized]:
+        """The tokens of each key."""
+        columns: dict[str, list[list[Array]]] = {key: [] for key in self._settings.keys}
         for position, record in enumerate(block.records):
             try:
                 if (document := source.parse(record)) is not None:
@@ -62,7 +62,7 @@ class Encoder:
                     f"{key!r} must be a string or a list of strings, but holds {found}"
                 )
             if text and len(tokens := self._encode(text)):
-                sequences.append(tokens[: self._recipe.max_sequence_length])
+                sequences.append(tokens[: self._settings.max_sequence_length])
         return sequences
 
     def _encode(self, text: str) -> Array:
@@ -72,7 +72,7 @@ class Encoder:
             text.encode()  # half a surrogate pair is the usual cause, and this says it better
             raise ValueError(f"the tokenizer failed: {error}") from None
 
-    def _join(self, documents: list[list[Array]]) -> Piece:
+    def _join(self, documents: list[list[Array]]) -> Tokenized:
         eod = np.array([] if self._eod is None else [self._eod], np.int64)
         parts = [eod[:0]]
         lengths: list[int] = []
@@ -83,4 +83,4 @@ class Encoder:
         tokens = np.concatenate(parts)
         if len(tokens) and tokens.max() > np.iinfo(self.dtype).max:
             raise DataError(f"the tokenizer gave the token {tokens.max()}, beyond its vocabulary")
-        return Piece(tokens.astype(self.dtype), lengths, list(map(len, documents)))
+        return Tokenized(tokens.astype(self.dtype), lengths, list(map(len, documents)))

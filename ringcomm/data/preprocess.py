@@ -1,8 +1,8 @@
 """Tokenizing a corpus with a group of ranks.
 
-The corpus is one row of blocks, and whichever rank is free takes the next. After each round of
+The corpus is a sequence of blocks, and whichever rank is free takes the next. After each batch of
 blocks, an all-gather of their lengths tells a rank where its tokens go, and it writes them straight
-into the shared file. Blocks land in corpus order, so the result does not depend on the ranks.
+into the shared file. Blocks are in corpus order, so the result does not depend on the ranks.
 """
 
 from __future__ import annotations
@@ -19,17 +19,17 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 import numpy as np
 
 from ringcomm.config import check_integer
-from ringcomm.data.encoder import Encoder, Piece, Recipe
+from ringcomm.data.encoder import Encoder, EncoderSettings, Tokenized
 from ringcomm.data.format import DataError, Prefix
 from ringcomm.data.sources import JsonLines, Source, find_files
 from ringcomm.data.tokenizer import locate
-from ringcomm.data.writer import Draft
+from ringcomm.data.writer import PendingDataset
 
 if TYPE_CHECKING:
     from ringcomm.sync import ProcessGroup
 
-_BLOCKS_A_ROUND = 12
-"""For each rank. At the end of a round, a rank waits for up to one block of another's."""
+_BLOCKS_IN_A_BATCH = 12
+"""For each rank. A larger batch makes the wait for the slowest rank's last block matter less."""
 
 
 class Output(NamedTuple):
@@ -40,30 +40,30 @@ class Output(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Job:
+class Corpus:
     outputs: Sequence[Output]
-    recipe: Recipe
-    mark: str = field(default_factory=lambda: secrets.token_hex(4))
+    settings: EncoderSettings
+    run_id: str = field(default_factory=lambda: secrets.token_hex(4))
     """Tells this run's unfinished files from another's."""
 
     @property
-    def weight(self) -> int:
-        return sum(self.weights())
+    def size(self) -> int:
+        return sum(self.sizes())
 
-    def weights(self) -> list[int]:
-        return [source.weight for output in self.outputs for source in output.sources]
+    def sizes(self) -> list[int]:
+        return [source.size for output in self.outputs for source in output.sources]
 
     def prefixes(self) -> list[str]:
         """Of every dataset: for each output, one for each key."""
         return [
             f"{output.prefix}_{key.replace('/', '--')}_document"
             for output in self.outputs
-            for key in self.recipe.keys
+            for key in self.settings.keys
         ]
 
-    def discard(self, mark: str) -> None:
+    def discard(self, run_id: str) -> None:
         for prefix in self.prefixes():
-            Draft(prefix, np.dtype(np.int32), mark).discard()
+            PendingDataset(prefix, np.dtype(np.int32), run_id).discard()
 
 
 @dataclass
@@ -75,16 +75,16 @@ class Total:
 
 class _Encoded(NamedTuple):
     number: int
-    """Its place among all the blocks of the job."""
+    """Its index among all the blocks of the corpus."""
     first: int
-    """The number of the dataset that the first piece belongs to."""
-    pieces: list[Piece]
-    weight: int
+    """The number of the dataset that the first column belongs to."""
+    columns: list[Tokenized]
+    size: int
 
     def report(self) -> tuple[int, int, list[tuple[list[int], list[int]]], int]:
         """All but the tokens."""
-        tables = [(piece.lengths, piece.sequences_per_document) for piece in self.pieces]
-        return self.number, self.first, tables, self.weight
+        tables = [(column.lengths, column.sequences_per_document) for column in self.columns]
+        return self.number, self.first, tables, self.size
 
 
 def tokenize_corpus(
@@ -107,11 +107,11 @@ def tokenize_corpus(
     if max_sequence_length is not None:
         check_integer("max_sequence_length", max_sequence_length, 1, 1 << 30)
     keys = tuple(dict.fromkeys(json_keys))
-    files = _together(group, find_files, [Path(path) for path in inputs])
-    found = _together(group, locate, os.fspath(tokenizer))
+    files = _run_on_all(group, find_files, [Path(path) for path in inputs])
+    found = _run_on_all(group, locate, os.fspath(tokenizer))
     output = Output(bare_prefix(os.fspath(prefix), keys), [JsonLines(path) for path in files])
-    recipe = Recipe(found, keys, append_eod, eod_token, max_sequence_length)
-    return preprocess(group, Job([output], recipe), lambda weight, totals: None)
+    settings = EncoderSettings(found, keys, append_eod, eod_token, max_sequence_length)
+    return preprocess(group, Corpus([output], settings), lambda size, totals: None)
 
 
 def bare_prefix(prefix: str, keys: Sequence[str]) -> str:
@@ -127,50 +127,50 @@ def bare_prefix(prefix: str, keys: Sequence[str]) -> str:
 
 
 def preprocess(
-    group: ProcessGroup, job: Job, progress: Callable[[int, Sequence[Total]], None]
+    group: ProcessGroup, corpus: Corpus, progress: Callable[[int, Sequence[Total]], None]
 ) -> list[Total]:
-    """Collective. `progress` is given each round's share of `job.weight`, and the totals so far."""
-    weights = _together(group, job.weights)
-    mark, expected = group.broadcast_object((job.mark, weights))
-    _together(group, _check_same_input, group.rank, weights, expected)
-    claims = _Claims(group, f"preprocess/{mark}")
+    """Collective. `progress` gets each batch's share of `corpus.size`, and the totals so far."""
+    sizes = _run_on_all(group, corpus.sizes)
+    run_id, expected = group.broadcast_object((corpus.run_id, sizes))
+    _run_on_all(group, _check_same_input, group.rank, sizes, expected)
+    queue = _WorkQueue(group, f"preprocess/{run_id}")
     try:
-        encoder = _together(group, Encoder, job.recipe)
-        drafts = [Draft(prefix, encoder.dtype, mark) for prefix in job.prefixes()]
-        totals = [Total(prefix) for prefix in job.prefixes()]
-        own = drafts if group.rank == 0 else []
-        _together(group, _each, own, Draft.create)
-        with contextlib.closing(_rounds(job, encoder, claims, group.world_size)) as rounds:
+        encoder = _run_on_all(group, Encoder, corpus.settings)
+        datasets = [PendingDataset(prefix, encoder.dtype, run_id) for prefix in corpus.prefixes()]
+        totals = [Total(prefix) for prefix in corpus.prefixes()]
+        own = datasets if group.rank == 0 else []
+        _run_on_all(group, _each, own, PendingDataset.create)
+        with contextlib.closing(_batches(corpus, encoder, queue, group.world_size)) as batches:
             while True:
-                mine = _together(group, next, rounds, [], where=lambda: claims.latest)
-                if (weight := _place(group, mine, drafts, totals)) is None:
+                mine = _run_on_all(group, next, batches, [], where=lambda: queue.latest)
+                if (size := _write_batch(group, mine, datasets, totals)) is None:
                     break
-                progress(weight, totals)
-        _together(group, _each, own, Draft.finish, Draft.publish)
+                progress(size, totals)
+        _run_on_all(group, _each, own, PendingDataset.finish, PendingDataset.publish)
         if group.rank == 0:
-            group.store.delete(claims.key)
+            group.store.delete(queue.key)
     except BaseException:
-        job.discard(mark)
+        corpus.discard(run_id)
         raise
     return totals
 
 
-def _check_same_input(rank: int, weights: list[int], expected: list[int]) -> None:
+def _check_same_input(rank: int, sizes: list[int], expected: list[int]) -> None:
     """Ranks that cut different corpora into blocks would lose some and repeat others."""
-    if weights != expected:
-        mine, first = (f"{len(each)} of total size {sum(each):,}" for each in (weights, expected))
+    if sizes != expected:
+        mine, first = (f"{len(each)} of total size {sum(each):,}" for each in (sizes, expected))
         raise DataError(
             f"rank {rank} sees other inputs than rank 0 ({mine}, against {first}):"
             " all ranks must read the same files, in the same order"
         )
 
 
-def _each(drafts: list[Draft], *steps: Callable[[Draft], None]) -> None:
-    for step, draft in itertools.product(steps, drafts):
-        step(draft)
+def _each(datasets: list[PendingDataset], *steps: Callable[[PendingDataset], None]) -> None:
+    for step, dataset in itertools.product(steps, datasets):
+        step(dataset)
 
 
-def _together(
+def _run_on_all(
     group: ProcessGroup, step: Callable[..., Any], *args: Any, where: Callable[[], int] = int
 ) -> Any:
     """Run `step`. If it fails anywhere, every rank raises the error whose `where` is lowest."""
@@ -184,7 +184,7 @@ def _together(
     return result
 
 
-class _Claims:
+class _WorkQueue:
     """Says for each block in turn whether it is this rank's, by a counter that the ranks share."""
 
     def __init__(self, group: ProcessGroup, key: str) -> None:
@@ -201,49 +201,49 @@ class _Claims:
         return number == self.latest
 
 
-def _rounds(
-    job: Job, encoder: Encoder, claims: _Claims, ranks: int
+def _batches(
+    corpus: Corpus, encoder: Encoder, queue: _WorkQueue, ranks: int
 ) -> Generator[list[_Encoded], None, None]:
-    """This rank's blocks in each round. It learns that a round is over by taking a later block."""
-    end = size = _BLOCKS_A_ROUND * ranks
+    """This rank's blocks of each batch. A batch is over when the rank takes a block past it."""
+    end = step = _BLOCKS_IN_A_BATCH * ranks
     mine: list[_Encoded] = []
-    for number, output in enumerate(job.outputs):
+    for number, output in enumerate(corpus.outputs):
         for source in output.sources:
-            for block in filter(None, source.blocks(claims)):
-                while claims.latest >= end:
+            for block in filter(None, source.blocks(queue)):
+                while queue.latest >= end:
                     yield mine
-                    mine, end = [], end + size
-                pieces = encoder.encode(source, block)
-                mine.append(_Encoded(claims.latest, number * len(pieces), pieces, block.weight))
+                    mine, end = [], end + step
+                columns = encoder.encode(source, block)
+                mine.append(_Encoded(queue.latest, number * len(columns), columns, block.size))
     yield mine
 
 
-def _place(
-    group: ProcessGroup, mine: list[_Encoded], drafts: list[Draft], totals: list[Total]
+def _write_batch(
+    group: ProcessGroup, mine: list[_Encoded], datasets: list[PendingDataset], totals: list[Total]
 ) -> int | None:
-    """Write one round's blocks. Returns their weight, or `None` if no rank had any."""
+    """Write one batch's blocks. Returns their size, or `None` if no rank had any."""
     everyone = group.all_gather_object([block.report() for block in mine])
     reports = sorted(itertools.chain.from_iterable(everyone))
-    own, places = {block.number: block.pieces for block in mine}, []
+    own, writes = {block.number: block.columns for block in mine}, []
     for block, first, tables, _ in reports:
         for key, (lengths, sequences_per_document) in enumerate(tables):
-            draft, total = drafts[first + key], totals[first + key]
+            dataset, total = datasets[first + key], totals[first + key]
             if block in own:
-                places.append((draft.bin, total.tokens, own[block][key]))
+                writes.append((dataset.bin, total.tokens, own[block][key]))
             if group.rank == 0:
-                draft.index(lengths, sequences_per_document)
+                dataset.index(lengths, sequences_per_document)
             total.tokens += sum(lengths)
             total.documents += len(sequences_per_document)
-    _together(group, _write, places)
-    return sum(weight for *_, weight in reports) if reports else None
+    _run_on_all(group, _write, writes)
+    return sum(size for *_, size in reports) if reports else None
 
 
-def _write(places: list[tuple[Path, int, Piece]]) -> None:
-    for path, position, piece in places:
+def _write(writes: list[tuple[Path, int, Tokenized]]) -> None:
+    for path, position, column in writes:
         try:
             with path.open("r+b") as file:
-                file.seek(position * piece.tokens.itemsize)
-                file.write(piece.tokens.data)
+                file.seek(position * column.tokens.itemsize)
+                file.write(column.tokens.data)
         except FileNotFoundError:
             raise DataError(f"{path.parent} must be one folder that all ranks share") from None
         except OSError as error:

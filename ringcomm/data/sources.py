@@ -1,4 +1,4 @@
-"""Corpora, cut into blocks at the same places by every rank, so that each can take its own."""
+"""Corpora, cut into blocks at the same offsets by every rank, so that each can take its own."""
 
 import codecs
 import gzip
@@ -23,19 +23,19 @@ _SUFFIXES = (".jsonl", ".ndjson", ".json")
 
 class Block(NamedTuple):
     number: int
-    """Its place in its source."""
+    """Its index in its source."""
     records: Sequence[Any]
     """Still to be parsed."""
-    weight: int
-    """Its part of the source's `weight`, for showing progress."""
+    size: int
+    """Its part of the source's `size`, for showing progress."""
 
 
 class Source(Protocol):
     @property
-    def weight(self) -> int: ...
+    def size(self) -> int: ...
 
-    def blocks(self, turns: Iterator[bool]) -> Iterator[Block | None]:
-        """Draw one turn for each block: the block if it is true, and `None` if not."""
+    def blocks(self, is_mine: Iterator[bool]) -> Iterator[Block | None]:
+        """Take one flag for each block, and yield the block if it is true, or else `None`."""
 
     def parse(self, record: Any) -> dict[str, Any] | None:
         """`None` for a record that is no document. Raises `ValueError` for a bad one."""
@@ -51,14 +51,14 @@ class JsonLines:
     path: Path
 
     @property
-    def weight(self) -> int:
+    def size(self) -> int:
         return self.path.stat().st_size
 
-    def blocks(self, turns: Iterator[bool]) -> Iterator[Block | None]:
+    def blocks(self, is_mine: Iterator[bool]) -> Iterator[Block | None]:
         try:
             with self.path.open("rb") as raw:
                 zipped = self.path.suffix.lower() == ".gz"
-                yield from _cut(gzip.GzipFile(fileobj=raw) if zipped else raw, raw, turns)
+                yield from _cut(gzip.GzipFile(fileobj=raw) if zipped else raw, raw, is_mine)
         except (OSError, EOFError, zlib.error) as error:
             raise DataError(f"{self.path} cannot be read: {error}") from None
 
@@ -86,11 +86,11 @@ class JsonLines:
 
 
 def _cut(
-    file: gzip.GzipFile | io.BufferedReader, raw: io.BufferedReader, turns: Iterator[bool]
+    file: gzip.GzipFile | io.BufferedReader, raw: io.BufferedReader, is_mine: Iterator[bool]
 ) -> Iterator[Block | None]:
     number = start = 0
     while file.peek(1):
-        if next(turns):
+        if next(is_mine):
             lines = (file.read(BLOCK_BYTES) + file.readline()).splitlines()
             yield Block(number, lines, raw.tell() - start)
         else:
@@ -108,12 +108,12 @@ class Rows:
     dataset: Any
 
     @property
-    def weight(self) -> int:
+    def size(self) -> int:
         return len(self.dataset)
 
-    def blocks(self, turns: Iterator[bool]) -> Iterator[Block | None]:
-        for number, start in enumerate(range(0, self.weight, BLOCK_ROWS)):
-            if next(turns):
+    def blocks(self, is_mine: Iterator[bool]) -> Iterator[Block | None]:
+        for number, start in enumerate(range(0, self.size, BLOCK_ROWS)):
+            if next(is_mine):
                 columns = self.dataset[start : start + BLOCK_ROWS]
                 values = zip(*columns.values(), strict=True)
                 rows = [dict(zip(columns, row, strict=True)) for row in values]

@@ -42,7 +42,7 @@ def locate(name: str) -> Path:
 
 
 class Tokenizer:
-    """Encodes on the calling thread, whatever padding or truncation the file asks for ignored."""
+    """Encodes on the calling thread, and ignores any padding or truncation in the file."""
 
     def __init__(self, path: Path) -> None:
         self._path = path

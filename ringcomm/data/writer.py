@@ -1,4 +1,4 @@
-"""Writing a dataset under hidden names, and giving it its own only when it is whole."""
+"""Writing a dataset to hidden files, which are renamed only when it is complete."""
 
 import os
 import secrets
@@ -15,13 +15,13 @@ from ringcomm.support.arrays import Array, Dtype
 _CODES = {dtype: code for code, dtype in DTYPES.items()}
 
 
-class Draft:
-    """A dataset on its way to `prefix`. Processes that share `mark` share the files."""
+class PendingDataset:
+    """A dataset that is being written. Processes that share `run_id` share the files."""
 
-    def __init__(self, prefix: Prefix, dtype: Dtype, mark: str) -> None:
+    def __init__(self, prefix: Prefix, dtype: Dtype, run_id: str) -> None:
         self.dtype = dtype
         self._final = pair(prefix)
-        self.bin, self._idx = (path.with_name(f".{path.name}.{mark}") for path in self._final)
+        self.bin, self._idx = (path.with_name(f".{path.name}.{run_id}") for path in self._final)
         self._lengths = array("i")
         self._boundaries = array("q", [0])
 
@@ -48,7 +48,7 @@ class Draft:
                 file.write(table.data)
 
     def publish(self) -> None:
-        """The index goes first and comes back last, so it never describes the wrong tokens."""
+        """The old index is removed first and the new one renamed last, so neither is ever stale."""
         tokens, index = self._final
         index.unlink(missing_ok=True)
         self.bin.replace(tokens)
@@ -71,27 +71,27 @@ class IndexedDatasetWriter:
             raise ValueError(
                 f"dtype must be one of {', '.join(map(str, _CODES))}, not {self.dtype}"
             )
-        self._draft = Draft(prefix, self.dtype, secrets.token_hex(4))
+        self._pending = PendingDataset(prefix, self.dtype, secrets.token_hex(4))
 
     def __enter__(self) -> Self:
-        self._draft.create()
-        self._file = self._draft.bin.open("wb")
+        self._pending.create()
+        self._file = self._pending.bin.open("wb")
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         try:
             self._file.close()
             if kind is None:
-                self._draft.finish()
-                self._draft.publish()
+                self._pending.finish()
+                self._pending.publish()
         finally:
-            self._draft.discard()
+            self._pending.discard()
 
     def add_document(self, sequences: Iterable[ArrayLike]) -> None:
         """Add a document of any number of sequences. One that is refused leaves no trace."""
         converted = [self._convert(sequence) for sequence in sequences]
         self._file.writelines(tokens.data for tokens in converted)
-        self._draft.index(map(len, converted), [len(converted)])
+        self._pending.index(map(len, converted), [len(converted)])
 
     def _convert(self, sequence: ArrayLike) -> Array:
         given = np.asarray(sequence)

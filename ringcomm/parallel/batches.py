@@ -1,4 +1,4 @@
-"""Dealing a minibatch's samples to ranks, and cutting each share into microbatches."""
+"""Assigning a minibatch's samples to ranks, and cutting each share into microbatches."""
 
 import math
 import operator
@@ -23,7 +23,7 @@ def plan_batches(
 
     The ranks' total costs are as even as can be found, and no microbatch holds more than
     `max_tokens` (`None` for no cap). `cost` is a function of a sample's length, or a number for
-    each sample; by default it is the length. The same arguments always give the same plan.
+    each sample; by default it is the length. The same arguments always give the same result.
 
     In `"decoupled"` mode ranks get any number of samples and microbatches, none included. In
     `"aligned"` mode sample counts differ by at most one and microbatch counts are equal, so a rank

@@ -117,7 +117,7 @@ class DistTrainProcessGroupCollection(ProcessGroupCollection[G]):
 def get_pg_collection(model: Any) -> Any:
     """The `pg_collection` of `model` or of a `.module` that it wraps; failing that, the default.
 
-    A list of model chunks stands for its first.
+    Given a list of model chunks, it looks at the first.
     """
     if isinstance(model, list | tuple):
         if not model:

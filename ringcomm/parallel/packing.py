@@ -71,23 +71,23 @@ def spread(
 ) -> Batches:
     """The same samples in `count` microbatches, no fewer than now, as even as the cap allows.
 
-    The costliest come first, so that ranks in lockstep meet their slow microbatches together.
+    The costliest come first, so that synchronized ranks run their slow microbatches together.
     """
     samples = [sample for batch in batches for sample in batch]
     for weights in (costs, sizes):
-        result = _deal(samples, weights, count)
+        result = _greedy_split(samples, weights, count)
         if all(sum(sizes[sample] for sample in batch) <= cap for batch in result):
             break
     else:
         result = list(batches)
         while len(result) < count:
             result.sort(key=len)
-            result += _deal(result.pop(), costs, 2)
+            result += _greedy_split(result.pop(), costs, 2)
     return sorted(map(sorted, result), key=lambda batch: -sum(costs[sample] for sample in batch))
 
 
-def _deal(samples: list[int], weights: Sequence[float], count: int) -> Batches:
-    """Heaviest first, each to the lightest microbatch."""
+def _greedy_split(samples: list[int], weights: Sequence[float], count: int) -> Batches:
+    """Put each sample, heaviest first, in the microbatch that is lightest so far."""
     batches: Batches = [[] for _ in range(count)]
     heap = [(0.0, 0, batch) for batch in range(count)]
     for sample in sorted(samples, key=weights.__getitem__, reverse=True):

@@ -16,7 +16,7 @@ _Split = list[tuple[float, list[int]]]
 """(load, samples) for each share that has any, heaviest first."""
 
 _PAIRS_TRIED = 4000
-"""Bounds the refinement by work, not by time, so that every rank reaches the same plan."""
+"""Bounds the refinement by work, not by time, so that every rank reaches the same result."""
 
 
 def partition(costs: Sequence[float], count: int, *, equal_counts: bool) -> list[list[int]]:
@@ -56,11 +56,11 @@ def _join(a: _Split, b: _Split, count: int) -> _Split:
 
 
 def _refine(shares: list[list[int]], costs: NDArray[np.float64], equal_counts: bool) -> None:
-    """Let each share, heaviest first, trade with the lightest that it can, until none can."""
+    """Swap samples between heavy and light shares until no swap makes a pair more even."""
     loads = [float(costs[share].sum()) for share in shares]
-    tries, traded = _PAIRS_TRIED, True
-    while traded:
-        traded = False
+    tries, swapped = _PAIRS_TRIED, True
+    while swapped:
+        swapped = False
         order = sorted(range(len(shares)), key=loads.__getitem__)
         for heavy in reversed(order):
             for light in order:
@@ -69,24 +69,24 @@ def _refine(shares: list[list[int]], costs: NDArray[np.float64], equal_counts: b
                     break
                 if (tries := tries - 1) < 0:
                     return
-                may_give = not equal_counts or len(shares[heavy]) > len(shares[light])
-                if moved := _trade(shares[heavy], shares[light], costs, gap, may_give):
+                may_move = not equal_counts or len(shares[heavy]) > len(shares[light])
+                if moved := _swap(shares[heavy], shares[light], costs, gap, may_move):
                     loads[heavy] -= moved
                     loads[light] += moved
-                    traded = True
+                    swapped = True
                     break
 
 
-def _trade(
-    heavy: list[int], light: list[int], costs: NDArray[np.float64], gap: float, may_give: bool
+def _swap(
+    heavy: list[int], light: list[int], costs: NDArray[np.float64], gap: float, may_move: bool
 ) -> float:
     """Make the swap that moves closest to half of `gap`, if any narrows it. Returns what moved.
 
-    A gift is a swap for sample -1, which costs nothing.
+    Moving a sample without taking one back is a swap for sample -1, whose cost is zero.
     """
-    offers = np.array([*light, -1] if may_give else light)
-    offers = offers[costs[offers].argsort(kind="stable")]
-    given, taken = costs[heavy], costs[offers]
+    candidates = np.array([*light, -1] if may_move else light)
+    candidates = candidates[costs[candidates].argsort(kind="stable")]
+    given, taken = costs[heavy], costs[candidates]
     above = taken.searchsorted(given - gap / 2)
     nearest = np.array([np.maximum(above - 1, 0), np.minimum(above, len(taken) - 1)])
     moves = given - taken[nearest]
@@ -95,7 +95,7 @@ def _trade(
     if not 1e-9 < moved / gap < 1 - 1e-9:
         return 0.0
     light.append(heavy.pop(position))
-    if (sample := int(offers[nearest[side, position]])) >= 0:
+    if (sample := int(candidates[nearest[side, position]])) >= 0:
         light.remove(sample)
         heavy.append(sample)
     return moved

@@ -1,7 +1,7 @@
 """Seeing a user's array as numpy memory, and handing results back in the user's kind.
 
 numpy cannot name torch's bfloat16 or 8-bit floats without a further package. Such a type is
-stood in for by a one-field structure that carries its name, so that its bytes travel untouched.
+represented by a one-field structured dtype that carries its name, so its bytes travel unchanged.
 """
 
 import contextlib
@@ -33,7 +33,7 @@ def is_tensor(x: object) -> bool:
 
 
 def is_expanded(tensor: Any) -> bool:
-    """Whether several of a tensor's elements lie in one place, so that it cannot be written to."""
+    """Whether several of a tensor's elements share an address, so that it cannot be written to."""
     return any(n > 1 and not step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
 
 

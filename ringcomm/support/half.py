@@ -24,8 +24,8 @@ Kernel = Callable[[Bits, Bits, Bits], object]
 _BLOCK = 32768
 _TORCH_BLOCK = _BLOCK - 64
 """Under torch's grain size, at which it would start its thread pool."""
-_TORCH_PAYS = 256
-_TRICKS_PAY = 4096
+_TORCH_MIN = 256
+_VECTOR_MIN = 4096
 """Under this many elements, numpy's own float16 loop beats a dozen vectorised calls."""
 _SUBNORMAL = 5e-324
 _HUGE = 0x477FF000
@@ -92,14 +92,14 @@ def _round(words: Words, spare: Words, out: Bits) -> None:
     _from_upper(spare, out)
 
 
-def _top(array: NDArray[Any]) -> Any:
-    """The maximum, or NaN if there is one, for less than `max` costs."""
+def _max(array: NDArray[Any]) -> Any:
+    """The maximum, or NaN if there is one. It is quicker than `array.max()`."""
     return array.item(array.argmax())
 
 
 def _largest(bits: Bits) -> Any:
     """The greatest magnitude: positive numbers win as int16, and negative ones as uint16."""
-    return max(_top(bits.view(np.int16)), _top(bits) & 0x7FFF)
+    return max(_max(bits.view(np.int16)), _max(bits) & 0x7FFF)
 
 
 class Half(ABC):
@@ -134,7 +134,7 @@ class Half(ABC):
         may_use_torch = not (portable or selects)
 
         def kernel(a: Bits, b: Bits, out: Bits) -> None:
-            torch = sys.modules.get("torch") if may_use_torch and len(a) >= _TORCH_PAYS else None
+            torch = sys.modules.get("torch") if may_use_torch and len(a) >= _TORCH_MIN else None
             if hasattr(torch, "compile"):  # Defined late, so no thread is halfway through import.
                 in_torch = partial(self._compute_in_torch, torch, ufunc)
                 _blockwise(in_torch, a, b, out, block=_TORCH_BLOCK)
@@ -194,12 +194,12 @@ class _BFloat16(Half):
 
     def _narrow(self, floats: Floats, out: Bits) -> None:
         _round(floats.view(np.uint32), _scratch.words(len(out))[1], out)
-        if math.isnan(_top(floats)):
+        if math.isnan(_max(floats)):
             out[np.isnan(floats)] = self._nan
 
 
 class _Float16(Half):
-    """IEEE binary16. Its fields, shifted into float32's, spell its value times 2**-112.
+    """IEEE binary16. Its fields, shifted into float32's, give its value times 2**-112.
 
     That holds for finite numbers only, so numpy converts a block that has any other. It also
     makes subnormals of subnormals, so numpy converts for a thread that flushes those to zero.
@@ -210,7 +210,7 @@ class _Float16(Half):
 
     @staticmethod
     def _can_scale(bits: Bits, limit: int) -> bool:
-        return len(bits) >= _TRICKS_PAY and _SUBNORMAL * 2 > 0 and _largest(bits) < limit
+        return len(bits) >= _VECTOR_MIN and _SUBNORMAL * 2 > 0 and _largest(bits) < limit
 
     @staticmethod
     def _scale(bits: Bits, words: Words) -> Floats:
@@ -232,9 +232,9 @@ class _Float16(Half):
         """
         power, words = _scratch.words(len(out))
         given = floats.view(np.uint32)
-        if len(out) < _TRICKS_PAY or _top(np.bitwise_and(given, _u32(0x7FFFFFFF), words)) >= _HUGE:
+        if len(out) < _VECTOR_MIN or _max(np.bitwise_and(given, _u32(0x7FFFFFFF), words)) >= _HUGE:
             out.view(np.float16)[:] = floats
-            self._settle_nans(out)
+            self._canonicalize_nans(out)
             return
         _from_upper(given, out)
         out &= _u16(0x8000)
@@ -252,11 +252,11 @@ class _Float16(Half):
     def _compute(self, ufunc: np.ufunc, a: Bits, b: Bits, out: Bits) -> None:
         if ufunc is np.add and self._can_scale(a, 0x7800) and self._can_scale(b, 0x7800):
             self._add_scaled(a, b, out)
-        elif len(a) >= _TRICKS_PAY:
+        elif len(a) >= _VECTOR_MIN:
             super()._compute(ufunc, a, b, out)
         else:
             ufunc(a.view(np.float16), b.view(np.float16), out.view(np.float16))
-            self._settle_nans(out)
+            self._canonicalize_nans(out)
 
     def _add_scaled(self, a: Bits, b: Bits, out: Bits) -> None:
         """A sum needs no rescaling, and below 2**15 (0x7800) it cannot overflow."""
@@ -270,9 +270,9 @@ class _Float16(Half):
         _round(x, y, magnitude)
         out |= magnitude
 
-    def _settle_nans(self, bits: Bits) -> None:
+    def _canonicalize_nans(self, bits: Bits) -> None:
         """Processors differ in which NaN they make and pass on."""
-        if _top(magnitudes := bits & _u16(0x7FFF)) > self._infinity:
+        if _max(magnitudes := bits & _u16(0x7FFF)) > self._infinity:
             bits[magnitudes > self._infinity] = self._nan
 
 

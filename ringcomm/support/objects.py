@@ -1,7 +1,7 @@
 """Plain data as msgpack, with the arrays in it left where they lie. Nothing is ever pickled.
 
-An encoded object is an *outline*, in which each array stands as its layout, followed by the
-arrays' bytes in the order they were met.
+An encoded object is a msgpack header, in which each array is replaced by its layout, followed by
+the arrays' bytes in the same order.
 """
 
 import struct
@@ -47,10 +47,10 @@ _CONTAINERS: dict[int, Callable[[Any], Any]] = {
 def encode(value: Any) -> Array:
     """`value` as bytes. Raises `TypeError` for anything but plain data and arrays."""
     found: list[Array] = []
-    outline = msgpack.packb(_outline(value, found, 0), unicode_errors="surrogatepass")
-    if len(outline) > limits.OBJECT:
-        raise ValueError(f"the object takes {len(outline)} bytes; the limit is {limits.OBJECT}")
-    head = np.frombuffer(_LENGTH.pack(len(outline)) + outline, np.uint8)
+    header = msgpack.packb(_replace_arrays(value, found, 0), unicode_errors="surrogatepass")
+    if len(header) > limits.OBJECT:
+        raise ValueError(f"the object takes {len(header)} bytes; the limit is {limits.OBJECT}")
+    head = np.frombuffer(_LENGTH.pack(len(header)) + header, np.uint8)
     if not found:
         return head
     parts: list[Array] = []
@@ -59,7 +59,7 @@ def encode(value: Any) -> Array:
     return np.concatenate(parts)
 
 
-def _outline(value: Any, found: list[Array], depth: int) -> Any:
+def _replace_arrays(value: Any, found: list[Array], depth: int) -> Any:
     if type(value) in _SCALARS or (type(value) is int and -(1 << 63) <= value < 1 << 64):
         return value
     if not isinstance(value, list | tuple | dict | set | frozenset):
@@ -67,11 +67,11 @@ def _outline(value: Any, found: list[Array], depth: int) -> Any:
     if depth >= limits.NESTING:
         raise ValueError(f"the object nests more than {limits.NESTING} deep, or contains itself")
     items = [part for pair in value.items() for part in pair] if isinstance(value, dict) else value
-    outlined = [_outline(item, found, depth + 1) for item in items]
+    replaced = [_replace_arrays(item, found, depth + 1) for item in items]
     if isinstance(value, list):
-        return outlined
+        return replaced
     kind = next(kind for kind in (tuple, dict, set, frozenset) if isinstance(value, kind))
-    return [msgpack.ExtType(_Tag[kind.__name__.upper()], b""), *outlined]
+    return [msgpack.ExtType(_Tag[kind.__name__.upper()], b""), *replaced]
 
 
 def _leaf(value: Any, found: list[Array]) -> Any:
@@ -95,14 +95,14 @@ def _leaf(value: Any, found: list[Array]) -> Any:
 
 
 def decode(data: Array) -> Any:
-    """The object in `data`, which must be the caller's to give away: its arrays are views of it."""
+    """The object in `data`, which the caller must not reuse: the arrays are views of it."""
     try:
         (length,) = _LENGTH.unpack_from(data.data)
         if length > limits.OBJECT:
             raise ValueError(f"it takes {length} bytes; the limit is {limits.OBJECT}")
         end = _LENGTH.size + length
-        outline = msgpack.unpackb(data[_LENGTH.size : end].data, unicode_errors="surrogatepass")
-        return _Reader(data, end).restore(outline, 0)
+        header = msgpack.unpackb(data[_LENGTH.size : end].data, unicode_errors="surrogatepass")
+        return _Reader(data, end).restore(header, 0)
     except (ValueError, TypeError, KeyError, AttributeError, struct.error) as error:
         raise ProtocolError(f"an object cannot be read: {error}") from None
 

@@ -32,7 +32,7 @@ class VirtualLoop(asyncio.SelectorEventLoop):
     def run_in_executor(  # type: ignore[override]
         self, executor: Any, func: Callable[..., T], *args: Any
     ) -> asyncio.Future[T]:
-        """At once, and on this thread: another would not replay."""
+        """Run `func` at once on this thread, since another thread would make runs unrepeatable."""
         future: asyncio.Future[T] = self.create_future()
         try:
             future.set_result(func(*args))

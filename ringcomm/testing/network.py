@@ -1,7 +1,7 @@
-"""The simulated network: one-way pipes between nodes, through one card a host.
+"""The simulated network: one-way pipes between nodes, through one NIC a host.
 
-A packet queues for its sender's card, flies for the latency plus a seeded jitter, and queues for
-its receiver's card. Nothing is lost between living nodes: as with TCP, what cannot pass is held.
+A packet queues for its sender's NIC, travels for the latency plus a seeded jitter, and queues for
+its receiver's NIC. As with TCP, a blocked packet is delayed and never lost.
 """
 
 import asyncio
@@ -33,7 +33,7 @@ class Node:
     dead: bool = False
     bytes_sent: int = 0
     pipes: "dict[Pipe, None]" = field(default_factory=dict)
-    """The open ones that lead from it."""
+    """The open pipes that it sends on."""
 
     def kill(self) -> None:
         """As the kernel does: what was written is still delivered, then the connections end."""
@@ -42,35 +42,35 @@ class Node:
         self.dead = True
 
 
-Obstacle = Callable[["Pipe"], bool]
+Filter = Callable[["Pipe"], bool]
 
 
 class Network:
-    def __init__(self, chance: random.Random, latency: float, jitter: float) -> None:
+    def __init__(self, rng: random.Random, latency: float, jitter: float) -> None:
         self.loop = asyncio.get_running_loop()
-        self._chance, self._latency, self._jitter = chance, latency, jitter
-        self._obstacles: list[Obstacle] = []
+        self._rng, self._latency, self._jitter = rng, latency, jitter
+        self._filters: list[Filter] = []
         self._held: dict[Pipe, None] = {}
         self.history = hashlib.blake2b(digest_size=8)
-        """Of the time, ends and size of every delivery."""
+        """A hash of the time, ends and size of every delivery."""
 
-    def flight(self) -> float:
-        return self._latency * (1 + self._chance.expovariate(1) * self._jitter)
+    def delay(self) -> float:
+        return self._latency * (1 + self._rng.expovariate(1) * self._jitter)
 
-    def obstruct(self, obstacle: Obstacle, seconds: float | None) -> None:
-        """Hold up the pipes that `obstacle` picks, for a time or for ever."""
-        self._obstacles.append(obstacle)
+    def block(self, blocks: Filter, seconds: float | None) -> None:
+        """Hold up the pipes for which `blocks` is true, for a time or for ever."""
+        self._filters.append(blocks)
         if seconds is not None:
-            self.loop.call_later(seconds, self._clear, obstacle)
+            self.loop.call_later(seconds, self._unblock, blocks)
 
-    def _clear(self, obstacle: Obstacle) -> None:
-        self._obstacles.remove(obstacle)
+    def _unblock(self, blocks: Filter) -> None:
+        self._filters.remove(blocks)
         held, self._held = self._held, {}
         for pipe in held:
             pipe.flush()
 
     def holds(self, pipe: "Pipe") -> bool:
-        if self._obstacles and any(obstacle(pipe) for obstacle in self._obstacles):
+        if self._filters and any(blocks(pipe) for blocks in self._filters):
             self._held[pipe] = None
             return True
         return False
@@ -84,9 +84,9 @@ class Pipe:
     def __init__(self, network: Network, source: Node, target: Node, *, data: bool) -> None:
         self.source, self.target, self.data = source, target, data
         self._network = network
-        self._flying: deque[tuple[Any, int]] = deque()
-        self._landing: deque[tuple[Any, int]] = deque()
-        self._landed = 0
+        self._in_flight: deque[tuple[Any, int]] = deque()
+        self._arriving: deque[tuple[Any, int]] = deque()
+        self._arrived = 0
         self._last = 0.0
         source.pipes[self] = None
 
@@ -102,33 +102,33 @@ class Pipe:
             start = max(start, host.sends_until)
             host.sends_until = start + duration
         self.source.bytes_sent += size
-        self._flying.append((packet, size))
-        self._last = max(self._last, start + self._network.flight())
-        loop.call_at(self._last, self._reach_card)
+        self._in_flight.append((packet, size))
+        self._last = max(self._last, start + self._network.delay())
+        loop.call_at(self._last, self._arrive)
 
     def close(self) -> None:
         self.send(None, 0)
         self.source.pipes.pop(self, None)
 
-    def _reach_card(self) -> None:
-        """A packet's first byte is here. Its last comes no faster than the slower card allows."""
-        self._landing.append(self._flying.popleft())
-        loop, host, size = self._network.loop, self.target.host, self._landing[-1][1]
+    def _arrive(self) -> None:
+        """A packet's first byte is here. Its last comes no faster than the slower NIC allows."""
+        self._arriving.append(self._in_flight.popleft())
+        loop, host, size = self._network.loop, self.target.host, self._arriving[-1][1]
         end = loop.time()
         if self.source.host is not host:
             host.receives_until = max(end, host.receives_until) + self._duration(size, host)
             end = max(host.receives_until, end + self._duration(size, self.source.host))
-        loop.call_at(end, self._land)
+        loop.call_at(end, self._finish_arriving)
 
-    def _land(self) -> None:
-        self._landed += 1
+    def _finish_arriving(self) -> None:
+        self._arrived += 1
         self.flush()
 
     def flush(self) -> None:
         network = self._network
-        while self._landed and not network.holds(self):
-            self._landed -= 1
-            packet, size = self._landing.popleft()
+        while self._arrived and not network.holds(self):
+            self._arrived -= 1
+            packet, size = self._arriving.popleft()
             if not self.target.dead:
                 ends = self.source.number, self.target.number
                 network.history.update(_RECORD.pack(network.loop.time(), *ends, size))

@@ -11,8 +11,8 @@ from ringcomm.config import Configuration, check_integer, resolve
 from ringcomm.errors import ConfigurationError
 from ringcomm.support.limits import WORLD_SIZE
 from ringcomm.testing.clock import VirtualLoop
+from ringcomm.testing.cluster import Cluster, Fault, Program
 from ringcomm.testing.network import Network, Pipe
-from ringcomm.testing.stage import Cue, Program, Stage
 
 Seconds = float | tuple[float, float]
 """A time, or the range that the seed draws it from."""
@@ -31,7 +31,7 @@ class Simulation:
     elapsed: float
     """Simulated seconds that the last run took."""
     fingerprint: str
-    """Of every delivery in the last run: equal for runs that went the same way."""
+    """A hash of every delivery in the last run: equal for runs that went the same way."""
     server_bytes: int
     """What the rendezvous server sent in the last run."""
 
@@ -58,19 +58,19 @@ class Simulation:
         self._limit = _check("time_limit", time_limit)
         self._config = resolve(config)
         self._per_host, self._numbered = ranks_per_host, ranks
-        self._cues: list[Cue] = []
+        self._faults: list[Fault] = []
 
-    # The script
+    # Scripting faults
 
     def kill(self, rank: int, *, at: str | None = None, nth: int = 1, after: Seconds = 0) -> None:
         """End `rank` as SIGKILL would. Its result is `Killed`."""
-        self._cue("kill", rank, at, nth, after, lambda stage: stage.processes[rank].kill())
+        self._add("kill", rank, at, nth, after, lambda c: c.processes[rank].kill())
 
     def kill_server(
         self, *, rank: int = 0, at: str | None = None, nth: int = 1, after: Seconds = 0
     ) -> None:
         """End the rendezvous server, when `rank` gets that far."""
-        self._cue("kill_server", rank, at, nth, after, lambda stage: stage.server.node.kill())
+        self._add("kill_server", rank, at, nth, after, lambda c: c.server.node.kill())
 
     def partition(
         self,
@@ -91,9 +91,7 @@ class Simulation:
         def crosses(pipe: Pipe) -> bool:
             return (pipe.source.number in inside) != (pipe.target.number in inside)
 
-        self._cue(
-            "partition", side[0], at, nth, after, lambda s: s.network.obstruct(crosses, lasts)
-        )
+        self._add("partition", side[0], at, nth, after, lambda c: c.network.block(crosses, lasts))
 
     def delay(
         self,
@@ -110,7 +108,7 @@ class Simulation:
         def is_its(pipe: Pipe) -> bool:
             return pipe.data and rank in (pipe.source.number, pipe.target.number)
 
-        self._cue("delay", rank, at, nth, after, lambda s: s.network.obstruct(is_its, lasts))
+        self._add("delay", rank, at, nth, after, lambda c: c.network.block(is_its, lasts))
 
     def throttle(
         self,
@@ -124,10 +122,10 @@ class Simulation:
         """Change the bandwidth of `rank`'s host, in bytes a second."""
         _check("bandwidth", bandwidth)
 
-        def act(stage: Stage) -> None:
-            stage.processes[rank].node.host.bandwidth = bandwidth
+        def inject(cluster: Cluster) -> None:
+            cluster.processes[rank].node.host.bandwidth = bandwidth
 
-        self._cue("throttle", rank, at, nth, after, act)
+        self._add("throttle", rank, at, nth, after, inject)
 
     def join(
         self, *, rank: int = 0, at: str | None = None, nth: int = 1, after: Seconds = 0
@@ -135,28 +133,28 @@ class Simulation:
         """Start a late joiner on a new host, when `rank` gets that far. Returns its number."""
         new = self._numbered
 
-        def act(stage: Stage) -> None:
-            stage.add(new, new).start(self._program, None, None)
+        def inject(cluster: Cluster) -> None:
+            cluster.add(new, new).start(self._program, None, None)
 
-        self._cue("join", rank, at, nth, after, act)
+        self._add("join", rank, at, nth, after, inject)
         self._numbered += 1
         return new
 
-    def _cue(
+    def _add(
         self,
         what: str,
         rank: int,
         at: str | None,
         nth: int,
         after: Seconds,
-        act: Callable[[Stage], object],
+        inject: Callable[[Cluster], object],
     ) -> None:
         check_integer("rank", rank, 0, self._numbered - 1)
         check_integer("nth", nth, 1, 1 << 62 if at else 1)
         wait = self._draw("after", after)
         moment = f"starts {at} number {nth}" if at else "connects"
         text = f"{what}, {wait:g} s after rank {rank} {moment}"
-        self._cues.append(Cue(text, rank, at, nth, wait, act))
+        self._faults.append(Fault(text, rank, at, nth, wait, inject))
 
     def _draw(self, name: str, seconds: Seconds) -> float:
         if isinstance(seconds, tuple):
@@ -179,37 +177,37 @@ class Simulation:
             raise RuntimeError("a simulation has its own event loop: run it from a plain function")
         self._program: Program = lambda group: fn(group, *args)
         with asyncio.Runner(loop_factory=VirtualLoop) as runner:
-            stage, stuck = runner.run(self._play())
+            cluster, stuck = runner.run(self._run())
         try:
-            self._judge(stage, stuck, return_exceptions)
+            self._raise_failure(cluster, stuck, return_exceptions)
         except BaseException as error:
             error.add_note(f"Simulation(seed={self.seed}) replays this")
             raise
-        return [stage.processes[number].result for number in range(self._numbered)]
+        return [cluster.processes[number].result for number in range(self._numbered)]
 
-    async def _play(self) -> tuple[Stage, list[str]]:
+    async def _run(self) -> tuple[Cluster, list[str]]:
         network = Network(random.Random(f"network {self.seed}"), self._latency, self._jitter)
-        stage = Stage(network, self._bandwidth, self._config, self._cues)
+        cluster = Cluster(network, self._bandwidth, self._config, self._faults)
         for rank in range(self.ranks):
-            stage.add(rank, rank // self._per_host).start(self._program, rank, self.ranks)
+            cluster.add(rank, rank // self._per_host).start(self._program, rank, self.ranks)
         try:
-            stuck = await stage.play(self._limit)
+            stuck = await cluster.wait(self._limit)
             self.elapsed, self.fingerprint = network.loop.time(), network.history.hexdigest()
-            self.server_bytes = stage.server.node.bytes_sent
+            self.server_bytes = cluster.server.node.bytes_sent
         finally:
-            await stage.strike()
-        return stage, stuck
+            await cluster.stop()
+        return cluster, stuck
 
-    def _judge(self, stage: Stage, stuck: list[str], return_exceptions: bool) -> None:
-        for process in [] if return_exceptions else stage.failed:
+    def _raise_failure(self, cluster: Cluster, stuck: list[str], return_exceptions: bool) -> None:
+        for process in [] if return_exceptions else cluster.failed:
             assert process.error
             process.error.add_note(f"raised on simulated rank {process.node.number}")
             raise process.error
         if stuck:
             heading = f"still running after {self._limit:g} simulated seconds:"
             raise TimeoutError("\n  ".join([heading, *stuck]))
-        if stage.unplayed:
-            lines = (cue.text for cue in stage.unplayed)
+        if cluster.pending_faults:
+            lines = (fault.text for fault in cluster.pending_faults)
             raise AssertionError("\n  ".join(["scripted, but never happened:", *lines]))
 
 

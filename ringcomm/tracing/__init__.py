@@ -3,9 +3,9 @@
 A log is a run of msgpack lists, each starting with its kind and its time on this host's `clock`:
 
     joined  time  job  generation  rank  hostname  pid
-    group   time  context  members
-    began   time  context  call  text  site  is_collective
-    ended   time  context  call  error
+    group   time  group  members
+    began   time  group  call  text  site  is_collective
+    ended   time  group  call  error
     exited  time  text                                      (written by the launcher)
 """
 

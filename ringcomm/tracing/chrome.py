@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from typing import Any, TextIO
 
 from ringcomm.errors import name_ranks
-from ringcomm.tracing.timeline import Span, Timeline, Track
+from ringcomm.tracing.timeline import Timeline, TracedCall, Track
 
 Event = dict[str, Any]
-_NOTABLE = 500_000
+_SHORTEST_WAIT = 500_000
 """Nanoseconds below which a wait is only the usual unevenness, and is not drawn."""
 _LATE_ROW = 0
 
@@ -35,43 +35,43 @@ def write(timeline: Timeline, file: TextIO, notes: dict[str, object]) -> None:
 
 def _events(track: Track, pid: int) -> Iterator[Event]:
     name = f"rank {track.rank}{', replacement' if track.replacement else ''}"
-    yield _about("process_name", 1, name=f"{name} ({track.place})" if track.place else name)
-    yield _about("process_sort_index", 1, sort_index=pid)
-    yield _about("thread_name", _LATE_ROW, name="holds up the others")
+    yield _meta("process_name", 1, name=f"{name} ({track.location})" if track.location else name)
+    yield _meta("process_sort_index", 1, sort_index=pid)
+    yield _meta("thread_name", _LATE_ROW, name="holds up the others")
     for time, text in track.marks:
         yield {"ph": "i", "s": "p", "name": text, "ts": time, "tid": 1}
     # Slices in one row must nest, so calls that overlap get a row each.
     busy_until: list[float] = []
     late_until = 0.0
-    for span in track.spans:
-        row = next((i for i, end in enumerate(busy_until) if end <= span.start), len(busy_until))
+    for call in track.calls:
+        row = next((i for i, end in enumerate(busy_until) if end <= call.start), len(busy_until))
         if row == len(busy_until):
             busy_until.append(0.0)
-            yield _about("thread_name", row + 1, name="calls")
-        busy_until[row] = span.end or span.start
-        yield from _call(span, row + 1)
-        if span.late_since is not None:
-            since = max(span.late_since, late_until)
-            if span.start - since > _NOTABLE:
-                title, late_until = f"late for {_operation(span)}", span.start
-                yield _slice(title, "late", since, span.start, _LATE_ROW) | {"cname": "terrible"}
+            yield _meta("thread_name", row + 1, name="calls")
+        busy_until[row] = call.end or call.start
+        yield from _call(call, row + 1)
+        if call.late_since is not None:
+            since = max(call.late_since, late_until)
+            if call.start - since > _SHORTEST_WAIT:
+                title, late_until = f"late for {_operation(call)}", call.start
+                yield _slice(title, "late", since, call.start, _LATE_ROW) | {"cname": "terrible"}
 
 
-def _call(span: Span, row: int) -> Iterator[Event]:
-    end = span.end or span.start
-    details = {"call": span.text, "at": span.site, "generation": span.generation}
-    event = _slice(_operation(span), "call", span.start, end, row) | {"args": details}
-    if span.error:
-        details["error"] = span.error
+def _call(call: TracedCall, row: int) -> Iterator[Event]:
+    end = call.end or call.start
+    details = {"call": call.text, "at": call.site, "generation": call.generation}
+    event = _slice(_operation(call), "call", call.start, end, row) | {"args": details}
+    if call.error:
+        details["error"] = call.error
         event |= {"name": f"{event['name']} (failed)", "cname": "bad"}
     yield event
-    if (wait := span.wait) and (wait.until - span.start > _NOTABLE or not wait.came):
-        title = f"waiting for {name_ranks(wait.ranks)}{'' if wait.came else ', absent'}"
-        yield _slice(title, "wait", span.start, wait.until, row) | {"cname": "grey"}
+    if (wait := call.wait) and (wait.until - call.start > _SHORTEST_WAIT or not wait.arrived):
+        title = f"waiting for {name_ranks(wait.ranks)}{'' if wait.arrived else ', absent'}"
+        yield _slice(title, "wait", call.start, wait.until, row) | {"cname": "grey"}
 
 
-def _operation(span: Span) -> str:
-    return span.text.partition("(")[0]
+def _operation(call: TracedCall) -> str:
+    return call.text.partition("(")[0]
 
 
 def _slice(name: str, category: str, start: float, end: float, row: int) -> Event:
@@ -83,5 +83,5 @@ def _microseconds(nanoseconds: float) -> int:
     return round(nanoseconds / 1000)
 
 
-def _about(what: str, row: int, /, **args: object) -> Event:
+def _meta(what: str, row: int, /, **args: object) -> Event:
     return {"ph": "M", "name": what, "tid": row, "args": args}

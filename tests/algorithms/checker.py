@@ -1,4 +1,4 @@
-"""A symbolic checker: runs every rank's plan with no I/O and proves that the result is right.
+"""A symbolic checker: runs every rank's rounds with no I/O and proves that the result is right.
 
 A chunk holds a `_Value` that records whose operands went into it and how they were bracketed.
 Rounds are first inspected one at a time, for steps that are out of bounds or race each other.
@@ -16,7 +16,7 @@ from ringcomm.algorithms.steps import Buffer, Combine, Copy, Recv, Round, Send, 
 
 
 class PlanError(Exception):
-    """An algorithm breaks a rule of the plan language, or its own declaration."""
+    """An algorithm breaks a rule of the step language, or its own declaration."""
 
 
 class Findings(NamedTuple):
@@ -28,11 +28,11 @@ class Findings(NamedTuple):
 
 def check(algorithm: Algorithm, team: Team) -> Findings:
     """Raise `PlanError` unless the algorithm is right for this team, in place too."""
-    plans = [list(algorithm.rounds(team, rank)) for rank in range(team.size)]
+    programs = [list(algorithm.rounds(team, rank)) for rank in range(team.size)]
     try:
-        found = _Run(algorithm, team, plans, in_place=False).finish()
+        found = _Run(algorithm, team, programs, in_place=False).finish()
         if algorithm.collective in ("all_reduce", "reduce"):
-            _Run(algorithm, team, plans, in_place=True).finish()
+            _Run(algorithm, team, programs, in_place=True).finish()
         if found.order < algorithm.order:
             raise PlanError(f"declares order {algorithm.order.name} but keeps {found.order.name}")
         if found.redundant and not algorithm.redundant:
@@ -102,7 +102,7 @@ def _accesses(step: Step) -> tuple[Span | None, Span | None]:
 
 
 class _Rank:
-    """One rank's buffers and its progress through its plan."""
+    """One rank's buffers and its progress through its program."""
 
     def __init__(self, number: int, layout: tuple[range, ...], aliased: bool) -> None:
         self.number = number
@@ -170,14 +170,14 @@ class _Message(NamedTuple):
 
 
 class _Run:
-    """All ranks' plans, run to the end."""
+    """All ranks' programs, run to the end."""
 
     def __init__(
-        self, algorithm: Algorithm, team: Team, plans: list[list[Round]], *, in_place: bool
+        self, algorithm: Algorithm, team: Team, programs: list[list[Round]], *, in_place: bool
     ) -> None:
         self._collective = algorithm.collective
         self._team = team
-        self._plans = plans
+        self._plans = programs
         self._empty = self._collective == "barrier"
         count = algorithm.chunks(team)
         self._ranks = [self._start(rank, count, in_place) for rank in range(team.size)]

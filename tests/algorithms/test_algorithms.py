@@ -121,8 +121,8 @@ def test_copies_no_more_than_its_own_chunk(algorithm):
 
 def test_two_ranks_all_reduce_in_one_exchange():
     mine, result = Span(Buffer.INPUT), Span(Buffer.OUTPUT)
-    plan = ALGORITHMS["all_reduce"]["recursive_doubling"].rounds(Team((0, 0)), 1)
-    assert list(plan) == [[Send(0, mine, snapshot=True), Combine(0, result, mine, False)]]
+    program = ALGORITHMS["all_reduce"]["recursive_doubling"].rounds(Team((0, 0)), 1)
+    assert list(program) == [[Send(0, mine, snapshot=True), Combine(0, result, mine, False)]]
 
 
 @pytest.mark.parametrize("collective", ["all_gather", "reduce_scatter", "all_to_all"])
@@ -135,8 +135,8 @@ def test_two_ranks_need_one_round(collective):
 def test_the_two_trees_run_side_by_side(size):
     """Clock a run in which a round takes one tick after its last peer has reached it."""
     team = Team((0,) * size)
-    plans = [list(ALGORITHMS["all_reduce"]["double_tree"].rounds(team, r)) for r in range(size)]
-    waiting = [list(plan.pop(0)) for plan in plans]
+    programs = [list(ALGORITHMS["all_reduce"]["double_tree"].rounds(team, r)) for r in range(size)]
+    waiting = [list(program.pop(0)) for program in programs]
     ticks = 0
     while any(waiting):
         ticks += 1
@@ -147,6 +147,6 @@ def test_the_two_trees_run_side_by_side(size):
                     theirs.remove(met[0])
                     waiting[rank].remove(send)
         waiting = [
-            now or list(p.pop(0) if p else ()) for now, p in zip(waiting, plans, strict=True)
+            now or list(p.pop(0) if p else ()) for now, p in zip(waiting, programs, strict=True)
         ]
         assert ticks <= 3 * math.ceil(math.log2(size))

@@ -13,12 +13,14 @@ IN1, OUT1, TMP1 = (Span(buffer, 1) for buffer in Buffer)
 GIVES = [[Send(0, IN)]]
 
 
-def run(collective, *plans, chunks=1, redundant=True):
-    def plan(team, rank):
-        return iter(plans[rank])
+def run(collective, *programs, chunks=1, redundant=True):
+    def program(team, rank):
+        return iter(programs[rank])
 
-    algorithm = Algorithm(collective, "test", plan, lambda _: chunks, "", "", redundant=redundant)
-    return check(algorithm, Team((0,) * len(plans)))
+    algorithm = Algorithm(
+        collective, "test", program, lambda _: chunks, "", "", redundant=redundant
+    )
+    return check(algorithm, Team((0,) * len(programs)))
 
 
 def exchange(peer, mine_first, snapshot=True):
@@ -113,11 +115,11 @@ def test_rejects_a_false_declaration(name, claim, complaint):
 def test_misses_no_dropped_step(collective):
     team = Team((0, 1, 0, 1, 1), root=2)
     for algorithm in ALGORITHMS[collective].values():
-        plans = [
+        programs = [
             [list(steps) for steps in algorithm.rounds(team, rank)] for rank in range(team.size)
         ]
-        broken = dataclasses.replace(algorithm, rounds=lambda _, r, p=plans: filter(None, p[r]))
-        for steps in (steps for plan in plans for steps in plan):
+        broken = dataclasses.replace(algorithm, rounds=lambda _, r, p=programs: filter(None, p[r]))
+        for steps in (steps for program in programs for steps in program):
             for index in range(len(steps)):
                 dropped = steps.pop(index)
                 with pytest.raises(PlanError):

@@ -2,28 +2,29 @@ import json
 
 import pytest
 
-from bench import crew, report, tasks
-from bench.race import Entry, Pace, race
+from bench import report, tasks
+from bench.interleave import Budget, Contender, time_all
+from bench.pool import start_pool
 from bench.report import Target
 
 
-def test_a_race_times_every_entry_and_the_ranks_leave_cleanly():
-    with crew.start("ringcomm", 2) as team:
-        entries = {
-            "whole": Entry(team, {"algorithm": "ring"}),
-            "fused": Entry(team, {"pieces": 7, "how": "fused"}),
+def test_every_contender_is_timed_and_the_ranks_leave_cleanly():
+    with start_pool("ringcomm", 2) as pool:
+        contenders = {
+            "whole": Contender(pool, {"algorithm": "ring"}),
+            "fused": Contender(pool, {"pieces": 7, "how": "fused"}),
         }
         for typical in (False, True):
-            times = race(entries, Pace(2, 0.002, typical), "all_reduce", 4096)
+            times = time_all(contenders, Budget(2, 0.002, typical), "all_reduce", 4096)
             assert list(times) == ["whole", "fused"]
             assert min(times.values()) > 0
-        assert len(team.ask(tasks.watch_call, options={})) == 2
-    assert [process.returncode for process in team.processes] == [0, 0]
+        assert len(pool.ask(tasks.watch_call, options={})) == 2
+    assert [process.returncode for process in pool.processes] == [0, 0]
 
 
-def test_a_wrong_result_stops_a_race(capfd):
-    with crew.start("ringcomm", 2) as team, pytest.raises(RuntimeError, match="failed"):
-        race({"max": Entry(team, {"op": "max"})}, Pace(1, 0.002), "all_reduce", 4096)
+def test_a_wrong_result_stops_a_comparison(capfd):
+    with start_pool("ringcomm", 2) as pool, pytest.raises(RuntimeError, match="failed"):
+        time_all({"max": Contender(pool, {"op": "max"})}, Budget(1, 0.002), "all_reduce", 4096)
     assert "differ from numpy's answer" in capfd.readouterr().err
 
 

@@ -38,7 +38,7 @@ class Trial:
         return int(await self._library.maximum(self._work.count_wrong(result)))
 
     async def warm_up(self, seconds: float) -> None:
-        """Learn how many calls fill `seconds`. The first is slow: it dials peers and plans."""
+        """Learn how many calls fill `seconds`. The first is slow: it connects and prepares."""
         for _ in range(2):
             if self._estimate < seconds:
                 await self.time(seconds / 4)

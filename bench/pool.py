@@ -27,11 +27,11 @@ LIBRARIES = {
     "mpi-shm": "Open MPI, shared memory",
 }
 ENVIRONMENT = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
-_PATIENCE = 300.0
+_TIMEOUT = 300.0
 _WORKER = [sys.executable, "-m", "bench.worker"]
 
 
-class Crew:
+class Pool:
     def __init__(self, library: str) -> None:
         self.library = library
         self.processes: list[subprocess.Popen[bytes]] = []
@@ -56,12 +56,12 @@ class Crew:
         return line
 
     def wait_for(self, sock: socket.socket) -> None:
-        deadline = time.monotonic() + _PATIENCE
+        deadline = time.monotonic() + _TIMEOUT
         while not select.select([sock], [], [], 1.0)[0]:
             if any(process.poll() is not None for process in self.processes):
                 raise RuntimeError(f"a rank of {self.library} failed; its error is above")
             if time.monotonic() > deadline:
-                raise TimeoutError(f"{self.library} gave no answer in {_PATIENCE:.0f} s")
+                raise TimeoutError(f"{self.library} gave no answer in {_TIMEOUT:.0f} s")
 
     def stop(self) -> None:
         """Hanging up tells the ranks to leave. One that is stuck in a call is terminated."""
@@ -77,17 +77,17 @@ class Crew:
 
 
 @contextlib.contextmanager
-def start(
+def start_pool(
     library: str,
     ranks: int | Sequence[Host],
     *,
     imports: Sequence[str] = (),
     **config: Any,
-) -> Iterator[Crew]:
+) -> Iterator[Pool]:
     """Start that many ranks on loopback, or one on each host listed. `config` is ringcomm's."""
     hosts, count = ((), ranks) if isinstance(ranks, int) else (ranks, len(ranks))
     backend = "tcp" if library == "ringcomm-tcp" else "auto"
-    crew = Crew(library)
+    pool = Pool(library)
     with tempfile.TemporaryDirectory() as directory, socket.socket(socket.AF_UNIX) as listener:
         listener.bind(f"{directory}/socket")
         listener.listen(count)
@@ -104,19 +104,19 @@ def start(
             environment["GLOO_SOCKET_IFNAME"] = INTERFACE
         try:
             for command in _commands(library, count, hosts):
-                crew.processes.append(
+                pool.processes.append(
                     subprocess.Popen(
                         command, cwd=REPOSITORY, env=environment, stdin=subprocess.DEVNULL
                     )
                 )
             for _ in range(count):
-                crew.wait_for(listener)
-                crew.sockets.append(listener.accept()[0])
-            crew.answers()
-            yield crew
+                pool.wait_for(listener)
+                pool.sockets.append(listener.accept()[0])
+            pool.answers()
+            yield pool
         finally:
             listener.close()
-            crew.stop()
+            pool.stop()
 
 
 def _commands(library: str, count: int, hosts: Sequence[Host]) -> list[list[str]]:

@@ -1,4 +1,4 @@
-"""How a rank's own chunk enters and leaves a plan without costing a round.
+"""Moving a rank's own chunk from INPUT or to OUTPUT without an extra round.
 
 An all-gather is simplest written as if the rank's chunk already stood in OUTPUT, and a
 reduce-scatter as if its result could stay in SCRATCH. These adapters make both true.
@@ -13,14 +13,14 @@ def span(buffer: Buffer, chunks: range) -> Span:
     return Span(buffer, chunks.start, len(chunks))
 
 
-def keep(chunk: int = 0) -> Copy:
+def copy_input(chunk: int = 0) -> Copy:
     """The step that makes a chunk of the input a chunk of the result."""
     return Copy(Span(Buffer.INPUT, chunk), Span(Buffer.OUTPUT, chunk))
 
 
 def from_input(rank: int, rounds: Rounds) -> Rounds:
     """Copy chunk `rank` to OUTPUT during the first round, which meanwhile sends it from INPUT."""
-    copy = keep(rank)
+    copy = copy_input(rank)
     first = [
         step._replace(source=copy.source)
         if isinstance(step, Send) and step.source == copy.into
@@ -32,12 +32,12 @@ def from_input(rank: int, rounds: Rounds) -> Rounds:
 
 
 def to_output(rank: int, rounds: Iterable[Round]) -> Rounds:
-    """Turn the last write of chunk `rank` in SCRATCH, which must name it alone, to OUTPUT."""
-    plan = [list(steps) for steps in rounds]
+    """Redirect the last write of chunk `rank` from SCRATCH to OUTPUT. It must write no other."""
+    changed = [list(steps) for steps in rounds]
     own = Span(Buffer.SCRATCH, rank)
-    for steps in reversed(plan):
+    for steps in reversed(changed):
         for index, step in enumerate(steps):
             if isinstance(step, Recv | Combine) and step.into == own:
                 steps[index] = step._replace(into=Span(Buffer.OUTPUT, rank))
-                return iter(plan)
-    return iter([[keep(rank)], *plan])
+                return iter(changed)
+    return iter([[copy_input(rank)], *changed])

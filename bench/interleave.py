@@ -6,18 +6,18 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from bench import tasks
-from bench.crew import Crew
+from bench.pool import Pool
 
 
 @dataclass(frozen=True)
-class Entry:
-    crew: Crew
+class Contender:
+    pool: Pool
     options: dict[str, Any] = field(default_factory=dict)
     """Keywords for the call, such as `algorithm`."""
 
 
 @dataclass(frozen=True)
-class Pace:
+class Budget:
     rounds: int
     seconds: float
     """The length of one contender's turn, which has at least one call."""
@@ -26,34 +26,36 @@ class Pace:
     fewest: int = 3
 
     def is_done(self, rounds: int, elapsed: float, contenders: int) -> bool:
-        """Slow calls overrun their turns. Those races stop early, after the `fewest` rounds."""
+        """If slow calls overrun their turns, the comparison stops after the `fewest` rounds."""
         overran = elapsed > 4 * self.rounds * self.seconds * contenders
         return rounds >= self.rounds or (overran and rounds >= self.fewest)
 
 
-def race(
-    entries: dict[str, Entry],
-    pace: Pace,
+def time_all(
+    contenders: dict[str, Contender],
+    budget: Budget,
     collective: str,
     nbytes: int,
     dtype: str = "float32",
     bits: int = 0,
 ) -> dict[str, float]:
     """Check each contender's result, then return the median seconds that its call takes."""
-    for crew in {entry.crew for entry in entries.values()}:
-        crew.ask(tasks.load, collective=collective, nbytes=nbytes, dtype=dtype, bits=bits)
-    return race_loaded(entries, pace)
+    for pool in {contender.pool for contender in contenders.values()}:
+        pool.ask(tasks.load, collective=collective, nbytes=nbytes, dtype=dtype, bits=bits)
+    return time_loaded(contenders, budget)
 
 
-def race_loaded(entries: dict[str, Entry], pace: Pace) -> dict[str, float]:
-    """The same, on the arrays that each crew already holds."""
-    for name, entry in entries.items():
-        entry.crew.ask(tasks.prepare, name=name, seconds=pace.seconds, options=entry.options)
-    times: dict[str, list[float]] = {name: [] for name in entries}
-    order, rounds, start = list(entries), 0, time.monotonic()
-    while not pace.is_done(rounds, time.monotonic() - start, len(order)):
+def time_loaded(contenders: dict[str, Contender], budget: Budget) -> dict[str, float]:
+    """The same, on the arrays that each pool already holds."""
+    for name, contender in contenders.items():
+        contender.pool.ask(
+            tasks.prepare, name=name, seconds=budget.seconds, options=contender.options
+        )
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    order, rounds, start = list(contenders), 0, time.monotonic()
+    while not budget.is_done(rounds, time.monotonic() - start, len(order)):
         for name in order:
-            turn = {"name": name, "seconds": pace.seconds, "typical": pace.typical}
-            times[name].append(entries[name].crew.ask(tasks.time_round, **turn)[0])
+            turn = {"name": name, "seconds": budget.seconds, "typical": budget.typical}
+            times[name].append(contenders[name].pool.ask(tasks.time_round, **turn)[0])
         order, rounds = order[1:] + order[:1], rounds + 1
     return {name: statistics.median(each) for name, each in times.items()}
