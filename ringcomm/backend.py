@@ -72,7 +72,7 @@ class TcpBackend:
     def _assemble(self) -> tuple[ServiceLoop, Membership]:
         return ServiceLoop("ringcomm"), Membership(self.config)
 
-    async def _join(self, ticket: JoinOptions, waiter: Waiter) -> None:
+    async def _join(self, options: JoinOptions, waiter: Waiter) -> None:
         if self._service:
             raise ConfigurationError("this backend is connected already")
         self._service, self._membership = self._assemble()
@@ -83,7 +83,7 @@ class TcpBackend:
                 from ringcomm.gpu import require
 
                 await waiter.result(self._submit(asyncio.to_thread(require, self.config.backend)))
-            await waiter.result(self._submit(self._membership.join_unless_left(ticket)))
+            await waiter.result(self._submit(self._membership.join_unless_left(options)))
             if not self._service:
                 raise NotInitializedError("the group was closed while it was connecting")
         except BaseException as error:

@@ -1,24 +1,22 @@
 """The job's key-value store, which lives on the rendezvous server."""
 
 import asyncio
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from ringcomm.backend import TcpBackend
 from ringcomm.engine.call import check_timeout
 from ringcomm.engine.waiting import Waiter
 from ringcomm.errors import CollectiveTimeoutError
 from ringcomm.operations.common import check_integer
 from ringcomm.support import limits, objects
 
-if TYPE_CHECKING:
-    from ringcomm.backend import TcpBackend
-
 
 class Store:
     """Keys are strings and values plain data. All groups and generations of a job share one."""
 
-    def __init__(self, backend: "TcpBackend", waiter: Waiter) -> None:
+    def __init__(self, backend: TcpBackend, waiter: Waiter) -> None:
         self._backend, self._waiter = backend, waiter
 
     async def set(self, k: str, v: Any, *, timeout: float | None = None) -> None:

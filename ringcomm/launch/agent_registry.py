@@ -7,10 +7,10 @@ So all nodes stop for the same cause, and end with the same code.
 from typing import Any, NamedTuple
 
 from ringcomm.errors import ProtocolError
-from ringcomm.launch.trace import LogCollector
-from ringcomm.rendezvous.member import Member, Request
-from ringcomm.rendezvous.state import Hub
-from ringcomm.transport.channel import Message
+from ringcomm.launch.trace import LogCollector, TraceUpload
+from ringcomm.rendezvous.commands import ClientCommand, Join, Replies, Reply
+from ringcomm.rendezvous.member import Member
+from ringcomm.rendezvous.state import ServerState
 
 
 class Failure(NamedTuple):
@@ -53,7 +53,15 @@ def badge(node: int, serial: int) -> str:
     return f"{node}/{serial}"
 
 
-class AgentRegistry(Hub):
+class AgentReport(ClientCommand):
+    node: int
+    shape: list[int]
+    report: list[Any]
+
+
+class AgentRegistry(ServerState):
+    verbs = ServerState.verbs | {"agent": AgentReport, "trace": TraceUpload}
+
     def __init__(
         self, wildcard: str | None, nodes: int, per_node: int, traces: LogCollector | None
     ) -> None:
@@ -67,44 +75,39 @@ class AgentRegistry(Hub):
         self._cause: Failure | None = None
 
     def agents_connected(self) -> int:
-        return sum(not member.fate for member in self._agents.values())
+        return sum(not member.gone for member in self._agents.values())
 
-    def receive(self, member: Member, message: Message) -> None:
-        match message:
-            case {"do": "agent"}:
-                self._receive_status(member, message)
-            case {"do": "trace", "id": int(id)} if self.traces:
-                self.traces.receive(Request(member, id), message)
-            case {"do": "trace", "id": int(id)}:
-                Request(member, id).refuse("node 0 was started without --trace")
+    def serve(self, member: Member, command: ClientCommand) -> Replies:
+        match command:
+            case AgentReport():
+                yield self._receive_status(member, command)
+            case TraceUpload() if self.traces:
+                yield self.traces.receive(command)
+            case TraceUpload():
+                yield command.refuse("node 0 was started without --trace")
             case _:
-                super().receive(member, message)
-        if message.get("do") == "join" and isinstance(worker := member.card.get("badge"), str):
-            if worker in self._workers and _is_admitted(self._workers[worker]):
+                yield from super().serve(member, command)
+        if isinstance(command, Join) and isinstance(worker := command.info.get("worker_id"), str):
+            if worker in self._workers and self._workers[worker].rank is not None:
                 self._admitted.add(worker)
             self._workers[worker] = member
 
-    def _receive_status(self, member: Member, message: Message) -> None:
-        match message:
-            case {
-                "id": int(id),
-                "node": int(node),
-                "shape": [int(), int()] as shape,
-                "report": [int(alive), bool(busy), None | [str(), int(), bool(), str()] as cause],
-            }:
-                request = Request(member, id)
+    def _receive_status(self, member: Member, request: AgentReport) -> Reply:
+        node, shape = request.node, request.shape
+        match shape, request.report:
+            case [_, _], [int(alive), bool(busy), None | [str(), int(), bool(), str()] as cause]:
+                status = NodeStatus(alive, busy, Failure(*cause) if cause else None)
             case _:
                 raise ProtocolError("an agent's report cannot be read")
         if shape != self._shape or not 0 <= node < len(self._nodes):
-            request.refuse(
+            return request.refuse(
                 f"node {node} was started with --nnodes {shape[0]} -n {shape[1]},"
                 f" but node 0 with --nnodes {self._shape[0]} -n {self._shape[1]}"
             )
-        elif self._agents.setdefault(node, member) is not member:
-            request.refuse(f"another launcher has taken --node-rank {node}")
-        else:
-            self._update(node, NodeStatus(alive, busy, Failure(*cause) if cause else None))
-            request.answer(self._job_status(node))
+        if self._agents.setdefault(node, member) is not member:
+            return request.refuse(f"another launcher has taken --node-rank {node}")
+        self._update(node, status)
+        return request.answer(self._job_status(node))
 
     def _update(self, node: int, report: NodeStatus) -> None:
         cause = report.cause
@@ -123,18 +126,18 @@ class AgentRegistry(Hub):
         if not cause.badge:
             return False
         member = self._workers.get(cause.badge)
-        if member and member.job and _is_admitted(member):
-            return member not in member.job.members
+        if member and member.rank is not None:
+            return member.outlived
         return bool(self._admitted)
 
     def _job_status(self, asking_node: int) -> JobStatus:
         for node, agent in self._agents.items():
-            if agent.fate and self._nodes[node].busy:
+            if agent.gone and self._nodes[node].busy:
                 self._update(
                     node, NodeStatus(0, False, Failure(f"node {node}'s launcher was lost", 1))
                 )
         self._admitted |= {
-            worker for worker, member in self._workers.items() if _is_admitted(member)
+            worker for worker, member in self._workers.items() if member.rank is not None
         }
         own = {t: m for t, m in self._workers.items() if t.startswith(f"{asking_node}/")}
         return JobStatus(
@@ -144,9 +147,7 @@ class AgentRegistry(Hub):
             started=bool(self._admitted),
             running=any(job.generation >= 0 for jobs in self.jobs.values() for job in jobs),
             admitted=[worker for worker in own if worker in self._admitted],
-            frozen=[worker for worker, m in own.items() if m.fate and m.silence > m.patience],
+            frozen=[
+                worker for worker, m in own.items() if m.gone and m.silence > m.heartbeat_timeout
+            ],
         )
-
-
-def _is_admitted(member: Member) -> bool:
-    return member.job is not None and member.job.generation >= 0 and member.rank is not None

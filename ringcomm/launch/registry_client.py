@@ -75,30 +75,30 @@ class RegistryClient:
 
     async def _open(self) -> None:
         config, ports = self._config, TcpConfig.from_backend_config(self._config).ports
-        signpost = PortMapper(f"the job with --master-port {self._port}", self._host, ports)
+        port_mapper = PortMapper(f"the job with --master-port {self._port}", self._host, ports)
         deadline = asyncio.get_running_loop().time() + config.timeout
         if self._layout.node:
-            self._address = await signpost.read(config.timeout)
+            self._address = await port_mapper.look_up(config.timeout)
         else:
-            self._address = await self._host_server(signpost, ports)
+            self._address = await self._host_server(port_mapper, ports)
         self._client = await joining.reach(
             self._address, self._credentials, config.heartbeat_timeout, deadline
         )
         self._resources.push_async_callback(self._client.close)
 
-    async def _host_server(self, signpost: PortMapper, ports: range | None) -> Address:
+    async def _host_server(self, port_mapper: PortMapper, ports: range | None) -> Address:
         single_node = self._layout.nodes == 1
         server = joining.host_anywhere(
             "127.0.0.1" if single_node else self._host, ports, self._credentials
         )
         wildcard = server.address.host if is_wildcard(server.address.host) else None
         registry = AgentRegistry(wildcard, self._layout.nodes, self._layout.per_node, self._traces)
-        server.hub = registry
+        server.state = registry
         self._resources.push_async_callback(server.close)
         self._resources.push_async_callback(_wait_for_agents, registry)
         if not single_node:
-            await signpost.point_to(server.address)
-            self._resources.push_async_callback(signpost.close)
+            await port_mapper.publish(server.address)
+            self._resources.push_async_callback(port_mapper.close)
         return server.address._replace(host="127.0.0.1") if wildcard else server.address
 
     def world(self, rank: int) -> WorldInfo:

@@ -14,11 +14,10 @@ from typing import Any, NamedTuple
 import msgpack
 
 from ringcomm.errors import ConfigurationError, RendezvousError
-from ringcomm.rendezvous.member import Request
+from ringcomm.rendezvous.commands import ClientCommand, Reply
 from ringcomm.support import limits
 from ringcomm.tracing import VARIABLE, chrome, clock
 from ringcomm.tracing.timeline import Timeline, Track
-from ringcomm.transport.channel import Message
 
 Rpc = Callable[..., Any]
 _ROUND_TRIPS = 32
@@ -54,6 +53,15 @@ class NodeLogs(NamedTuple):
         return time + first.offset + drift * (time - first.time)
 
 
+class TraceUpload(ClientCommand):
+    """A piece of one `log`, or a node's `logs`, or neither. The answer is node 0's clock."""
+
+    log: list[int] | None = None
+    data: bytes = b""
+    node: int = 0
+    logs: list[Any] | None = None
+
+
 class LogCollector:
     """The logs on this node: its own and, on node 0, those that the others send."""
 
@@ -67,15 +75,15 @@ class LogCollector:
         folder.mkdir(exist_ok=True)
         return folder
 
-    def receive(self, request: Request, message: Message) -> None:
+    def receive(self, upload: TraceUpload) -> Reply:
         self.last_received = time.monotonic()
-        match message:
-            case {"log": [int(node), int(process), int(number)], "data": bytes(data)}:
+        match upload:
+            case TraceUpload(log=[node, process, number]):
                 with (self.folder(node, process) / str(number)).open("ab") as file:
-                    file.write(data)
-            case {"node": int(node), "logs": [[*ranks], [*first], [*last]]}:
+                    file.write(upload.data)
+            case TraceUpload(node=node, logs=[[*ranks], [*first], [*last]]):
                 self.nodes[node] = NodeLogs(ranks, ClockSample(*first), ClockSample(*last))
-        request.answer(clock())
+        return upload.answer(clock())
 
 
 class TraceSession:

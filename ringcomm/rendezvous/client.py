@@ -12,15 +12,14 @@ from ringcomm.errors import (
     printable,
 )
 from ringcomm.rendezvous import wire
-from ringcomm.rendezvous.member import Connection
 from ringcomm.support import limits
 from ringcomm.transport.address import Address
 from ringcomm.transport.channel import Channel, Message
 from ringcomm.transport.handshake import Credentials
-from ringcomm.transport.service import Tasks, see_through
+from ringcomm.transport.service import Tasks, run_to_end
 
 
-class Audience(Protocol):
+class NoticeHandler(Protocol):
     def notified(self, notice: Message) -> None: ...
 
     def server_lost(self, reason: str) -> None: ...
@@ -29,28 +28,30 @@ class Audience(Protocol):
 class Client:
     """The protocol, over any connection. Lives on one loop."""
 
-    def __init__(self, connection: Connection, address: Address, patience: float) -> None:
+    def __init__(
+        self, connection: wire.Connection, address: Address, heartbeat_timeout: float
+    ) -> None:
         self.address = address
         self.lost: str | None = None
         """Why there is no connection any more."""
         self.worth_retrying = False
-        """Whether it was the server that went away, so that another may take its place."""
-        self._connection, self._patience = connection, patience
+        """Whether the server went away, in which case another may take its place."""
+        self._connection, self._heartbeat_timeout = connection, heartbeat_timeout
         self._requests: dict[int, asyncio.Future[Any]] = {}
         self._ids = itertools.count(1)
         self._silence = 0.0
-        self._audience: Audience | None = None
-        self._unheard: list[Message] = []
+        self._handler: NoticeHandler | None = None
+        self._notices: list[Message] = []
         self.tasks = Tasks()
-        self.tasks.start(self._beat)
+        self.tasks.start(self._send_heartbeats)
 
-    def listen(self, audience: Audience | None) -> None:
-        """Notices are kept while there is no audience, since they can outrun a roster's reader."""
-        self._audience = audience
-        while audience and self._unheard:
-            audience.notified(self._unheard.pop(0))
-        if audience and self.lost:
-            audience.server_lost(self.lost)
+    def set_handler(self, handler: NoticeHandler | None) -> None:
+        """Notices are queued while there is no handler, as between a roster and its generation."""
+        self._handler = handler
+        while handler and self._notices:
+            handler.notified(self._notices.pop(0))
+        if handler and self.lost:
+            handler.server_lost(self.lost)
 
     def send(self, verb: str, **fields: Any) -> None:
         if not self.lost:
@@ -66,11 +67,11 @@ class Client:
             return await future
         finally:
             if self._requests.pop(id, None) and do == "store":
-                self.send("forget", request=id)
+                self.send("cancel", request=id)
 
-    async def seat(self, verb: str, timeout: float, **fields: Any) -> Message:
-        """Wait for a place in a generation. The server judges a timeout, so that both agree."""
-        timer = asyncio.get_running_loop().call_later(timeout, self.send, "give up")
+    async def request_roster(self, verb: str, timeout: float, **fields: Any) -> Message:
+        """Join or regroup. The server decides whether that has timed out, so both ends agree."""
+        timer = asyncio.get_running_loop().call_later(timeout, self.send, "expire")
         try:
             roster: Message = await self.request(verb, **fields)
             return roster
@@ -80,11 +81,11 @@ class Client:
     def receive(self, message: Message) -> None:
         self._silence = 0.0
         match message:
-            case {"notice": "beat"}:
+            case {"notice": "heartbeat"}:
                 pass
             case {"notice": str(kind)}:
-                self._unheard.append(message)
-                self.listen(self._audience)
+                self._notices.append(message)
+                self.set_handler(self._handler)
                 if kind == "evicted":
                     self.lose(f"this rank was evicted from its job: it {message.get('text')}")
             case {"id": int(id)}:
@@ -101,20 +102,20 @@ class Client:
             case {"error": str(text)}:
                 self.worth_retrying = bool(reply.get("retry"))
                 future.set_exception(RendezvousError(printable(text)))
-            case {"value": {"seal": _} as roster}:
-                self._audience = None  # what follows is for the generation that is not built yet
+            case {"value": {"nonce": _} as roster}:
+                self._handler = None  # what follows is for the generation that is not built yet
                 future.set_result(roster)
             case _:
                 future.set_result(reply.get("value"))
 
-    async def _beat(self) -> None:
+    async def _send_heartbeats(self) -> None:
         while not self.lost:
-            passed = await wire.tick(min(1.5, self._patience / 5))
+            passed = await wire.tick(min(1.5, self._heartbeat_timeout / 5))
             self._silence += passed  # read only now: a message may have reset it meanwhile
-            self.send("beat")
-            if self._silence > self._patience:
-                self.send("forsake")  # should it wake, it learns that the fault was its own
-                self.server_gone(f"has not answered for {self._patience:g} s")
+            self.send("heartbeat")
+            if self._silence > self._heartbeat_timeout:
+                self.send("abandon")  # if the server wakes, it learns that it was at fault
+                self.server_gone(f"has not answered for {self._heartbeat_timeout:g} s")
 
     def server_gone(self, how: str) -> None:
         self.worth_retrying = True
@@ -125,33 +126,33 @@ class Client:
             return
         self.lost = printable(reason)
         self._connection.close()
-        self.listen(self._audience)
+        self.set_handler(self._handler)
         while self._requests:
             future = self._requests.popitem()[1]
             if not future.done():
                 future.set_exception(RendezvousError(self.lost))
 
     async def close(self) -> None:
-        self._audience = None
+        self._handler = None
         self.lose("this rank has left its job")
         await self.tasks.close()
 
 
 class SocketClient(Client):
-    def __init__(self, channel: Channel, address: Address, patience: float) -> None:
-        outbox = wire.Outbox(channel)
-        super().__init__(outbox, address, patience)
+    def __init__(self, channel: Channel, address: Address, heartbeat_timeout: float) -> None:
+        queue = wire.SendQueue(channel)
+        super().__init__(queue, address, heartbeat_timeout)
         self._channel = channel
         self.local_ip: str = channel.sock.getsockname()[0]
         self.server_ip: str = channel.sock.getpeername()[0]
         self.wildcard: str | None = None
         """The server's listening address, if that is every address of its host."""
-        self.tasks.start(outbox.drain)
+        self.tasks.start(queue.drain)
         self.tasks.start(self._read)
 
     @classmethod
     async def dial(
-        cls, address: Address, credentials: Credentials, patience: float
+        cls, address: Address, credentials: Credentials, heartbeat_timeout: float
     ) -> "SocketClient":
         """Try once. Raises `OSError` if it is worth trying again, or else `RendezvousError`."""
         async with asyncio.timeout(limits.HANDSHAKE_SECONDS):
@@ -159,8 +160,10 @@ class SocketClient(Client):
             client: SocketClient | None = None
             try:
                 await _introduce(channel, address, credentials)
-                client = cls(channel, address, patience)
-                client.wildcard = (await client.request("hello", patience=patience))["wildcard"]
+                client = cls(channel, address, heartbeat_timeout)
+                client.wildcard = (
+                    await client.request("hello", heartbeat_timeout=heartbeat_timeout)
+                )["wildcard"]
             except BaseException as error:
                 if not client:
                     channel.close()
@@ -180,7 +183,7 @@ class SocketClient(Client):
 
     async def close(self) -> None:
         try:
-            await see_through(super().close())
+            await run_to_end(super().close())
         finally:
             self._channel.close()
 

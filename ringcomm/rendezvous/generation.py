@@ -56,7 +56,7 @@ class Dialler(Protocol):
     def close(self) -> None: ...
 
 
-def card(contact: Contact, config: BackendConfig, hosts_server: bool) -> Message:
+def rank_info(contact: Contact, config: BackendConfig, hosts_server: bool) -> Message:
     """What a rank tells the others about itself."""
     return {
         "contact": contact,
@@ -73,7 +73,7 @@ def card(contact: Contact, config: BackendConfig, hosts_server: bool) -> Message
 
 def _settings(roster: Message, config: BackendConfig, streams: int) -> Settings:
     """Where the ranks must agree but are configured differently, the smallest value holds."""
-    cards = roster["cards"]
+    cards = roster["infos"]
     contacts = [Contact(*each["contact"]) for each in cards]
     processes = [(contact.host, each["pid"]) for contact, each in zip(contacts, cards, strict=True)]
     return Settings(
@@ -106,7 +106,7 @@ class Generation:
         self.rank: int = roster["rank"]
         self.previous_ranks: list[int | None] = roster["previous"]
         self.waiting: int = roster["waiting"]
-        self.cards: list[Message] = roster["cards"]
+        self.cards: list[Message] = roster["infos"]
         self.regrouping: float | None = None
         """When this rank began to wait for the next generation."""
         self._loop = asyncio.get_running_loop()
@@ -115,7 +115,7 @@ class Generation:
         """By context, for those that have seen a GPU tensor."""
         self._client, self._dialler = client, dialler
         self.engine = Engine(self.rank, _settings(roster, config, streams), poller, self)
-        self.engine.tap = Recorder.if_asked(self.rank, self.number, roster["seal"])
+        self.engine.tap = Recorder.if_asked(self.rank, self.number, roster["nonce"])
         self.context = self.engine.context(ROOT)
         self.context.open(range(len(self.cards)))
         self._monitor = Monitor(self.engine, client, self.number, config.heartbeat_timeout)

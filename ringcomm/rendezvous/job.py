@@ -1,17 +1,18 @@
 """One job: who is in it, what has failed, and the decisions that its ranks must share.
 
-The server is the only judge of membership. That is why survivors always agree on it, and why at
-most one side of a partition goes on.
+The server alone decides membership. That is why survivors always agree on it, and why at most one
+side of a partition goes on.
 """
 
-import os
-from collections.abc import Callable
+import hashlib
 from dataclasses import dataclass, field
 from typing import Any
 
 from ringcomm.errors import name_ranks
-from ringcomm.rendezvous.key_value import Table
-from ringcomm.rendezvous.member import Member, Request
+from ringcomm.rendezvous.commands import Join, Regroup, Replies, Status, Survey, Vote
+from ringcomm.rendezvous.key_value import KeyValueStore
+from ringcomm.rendezvous.member import ACTIVE, LATE, Member
+from ringcomm.transport.channel import Message
 
 _SURVEY_SECONDS = 0.4
 Question = tuple[int | None, int]
@@ -19,216 +20,257 @@ Question = tuple[int | None, int]
 
 
 @dataclass
-class _Survey:
-    number: int
-    silent: set[Member]
-    reports: list[Any]
-    askers: list[Callable[[list[Any]], None]] = field(default_factory=list)
-    age: float = 0.0
+class StatusQuery:
+    """A status request, which is answered once every job has added its summary."""
+
+    request: Status
+    summaries: "dict[Job, Message | None]"
 
 
 @dataclass
-class _Ballot:
-    ranks: list[int]
-    votes: list[Request] = field(default_factory=list)
+class _OpenSurvey:
+    number: int
+    silent: set[Member]
+    reports: list[Any]
+    askers: list[Survey | StatusQuery] = field(default_factory=list)
+    age: float = 0.0
 
 
 class Job:
-    def __init__(self, name: str, size: int) -> None:
-        self.name, self.size = name, size
+    def __init__(self, name: str, size: int, seed: bytes) -> None:
+        self.name, self.size, self._seed = name, size, seed
         self.generation = -1
-        """-1 while the first ranks gather."""
+        """-1 until the first ranks have all joined."""
         self.members: list[Member] = []
-        """By rank, the departed included. Before generation 0: whoever is there, by arrival."""
-        self.newcomers: list[Member] = []
-        self.table = Table()
-        self._claimed: dict[int, Member] = {}
+        """By rank, including those that are gone. Before generation 0, in order of arrival."""
+        self.late: list[Member] = []
+        self.store = KeyValueStore()
+        self._claimed: dict[int, Member | None] = {}
+        """By the rank that each joined as. `None` where one left before generation 0."""
         self._failed: set[int] = set()
         self._lost: set[int] = set()
-        self._ballots: dict[tuple[int, int], _Ballot] = {}
-        self._surveys: dict[Question, _Survey] = {}
+        self._votes: dict[tuple[int, int], list[Vote]] = {}
+        self._surveys: dict[Question, _OpenSurvey] = {}
         self._surveyed = 0
-        self._leavers: list[int] = []
-        """Told at the next tick: by then most of a job that is ending has gone too."""
+        self._leavers: list[Member] = []
+        """Announced at the next tick. By then most ranks of a job that is ending have gone too."""
 
     def present(self) -> list[Member]:
-        return [member for member in self.members if not member.fate]
+        return [member for member in self.members if not member.gone]
 
-    def tell_all(self, notice: str, **fields: Any) -> None:
-        for member in self.members:
-            member.tell(notice, generation=self.generation, **fields)
+    def _notify_all(self, notice: str, **fields: Any) -> Replies:
+        for member in self.present():
+            yield member.notify(notice, generation=self.generation, **fields)
 
     # Membership
 
     def holder(self, rank: int) -> Member | None:
         """The member that joined as `rank`, if it is still here."""
         member = self._claimed.get(rank)
-        return member if member and not member.fate else None
+        return member if member and not member.gone else None
 
-    def missing(self) -> list[int]:
+    def _missing(self) -> list[int]:
         """The ranks that keep the first generation from beginning."""
         empty = [rank for rank in range(self.size) if not self.holder(rank)]
-        return empty[sum(each.rank is None for each in self.members) :]
+        return empty[sum(_rank_of(each) is None for each in self.members) :]
 
-    def gather(self, member: Member) -> None:
-        member.job = self
+    def add(self, member: Member) -> Replies:
+        if member.state is LATE:
+            self.late.append(member)
+            yield from self._announce_late()
+            yield from self._try_regroup()
+            return
         self.members.append(member)
-        if member.rank is not None:
-            self._claimed[member.rank] = member
+        if (rank := _rank_of(member)) is not None:
+            self._claimed[rank] = member
         if len(self.members) == self.size:
-            anonymous = (each for each in self.members if each.rank is None)
-            seated = [self.holder(rank) or next(anonymous) for rank in range(self.size)]
-            self._claimed = dict(enumerate(seated))
-            self._begin(seated, [None] * self.size)
+            anonymous = (each for each in self.members if _rank_of(each) is None)
+            ranked = [self.holder(rank) or next(anonymous) for rank in range(self.size)]
+            self._claimed = dict(enumerate(ranked))
+            yield from self._begin(ranked)
 
-    def regroup(self, member: Member) -> None:
-        if not any(other.seat for other in self.members if other is not member):
-            self.tell_all("regrouping")
-        self.try_regroup()
+    def regroup(self, member: Member) -> Replies:
+        if not any(other.pending for other in self.members if other is not member):
+            yield from self._notify_all("regrouping")
+        yield from self._try_regroup()
 
-    def try_regroup(self) -> None:
+    def _try_regroup(self) -> Replies:
         survivors = self.present() if self.generation >= 0 else []
-        if survivors and all(member.seat for member in survivors):
-            members = survivors + self.newcomers
-            if len(members) >= max(member.min_size for member in survivors):
-                previous = [each.rank for each in survivors] + [None] * len(self.newcomers)
-                self.newcomers = []
-                self._begin(members, previous)
+        ready = survivors and all(member.pending for member in survivors)
+        if ready and len(members := survivors + self.late) >= self._min_size():
+            self.late = []
+            yield from self._begin(members)
 
-    def _begin(self, members: list[Member], previous: list[int | None]) -> None:
-        self._refuse_ballots(lambda _: True, None)
+    def _min_size(self) -> int:
+        return max(m.pending.min_size for m in self.members if isinstance(m.pending, Regroup))
+
+    def _begin(self, members: list[Member]) -> Replies:
+        for key in list(self._votes):
+            yield from self._decide(key, False, None)
         for question in list(self._surveys):
-            self._conclude(question)
+            yield from self._conclude(question)
+        for member in self.members:
+            member.outlived = member.gone
         self.generation += 1
         self.members, self.size = members, len(members)
         self._failed, self._lost, self._leavers = set(), set(), []
         roster = {
             "generation": self.generation,
-            "cards": [member.card for member in members],
-            "previous": previous,
-            "waiting": len(self.newcomers),
-            "seal": os.urandom(16),
+            "infos": [member.info for member in members],
+            "previous": [member.rank for member in members],
+            "waiting": len(self.late),
+            "nonce": hashlib.blake2b(b"%d" % self.generation, key=self._seed).digest()[:16],
         }
         for rank, member in enumerate(members):
-            assert member.seat
-            member.seat.answer({"rank": rank, **roster})
-            member.job, member.rank, member.seat = self, rank, None
+            assert member.pending
+            yield member.pending.answer({"rank": rank, **roster})
+            member.rank = rank
+            member.move(ACTIVE)
 
-    def admit_newcomer(self, member: Member) -> None:
-        member.job = self
-        self.newcomers.append(member)
-        self._count_newcomers()
-        self.try_regroup()
-
-    def _count_newcomers(self) -> None:
+    def _announce_late(self) -> Replies:
         if self.generation >= 0:
-            self.tell_all("waiting", count=len(self.newcomers))
+            yield from self._notify_all("waiting", count=len(self.late))
 
-    def holdup(self, member: Member) -> str:
-        """What `member`'s seat is waiting for."""
-        if member in self.newcomers:
+    def awaited_by(self, member: Member) -> str:
+        """What `member`'s join or regroup is waiting for."""
+        if member.state is LATE:
             return f"job {self.name!r} to regroup"
         if self.generation >= 0:
-            if late := [each.rank or 0 for each in self.present() if not each.seat]:
-                return f"{name_ranks(late)} to call regroup"
-            wanted = max(each.min_size for each in self.present())
-            return f"min_size={wanted} ranks: there are {len(self.present() + self.newcomers)}"
+            if absent := [each.rank or 0 for each in self.present() if not each.pending]:
+                return f"{name_ranks(absent)} to call regroup"
+            return f"min_size={self._min_size()} ranks: there are {len(self.present() + self.late)}"
         text = f"job {self.name!r}, which {len(self.members)} of {self.size} ranks have joined"
         empty = [rank for rank in range(self.size) if not self.holder(rank)]
         if never := [rank for rank in empty if rank not in self._claimed]:
-            by_arrival = sum(each.rank is None for each in self.members)
+            by_arrival = sum(_rank_of(each) is None for each in self.members)
             return f"{text}; missing: {name_ranks(never[by_arrival:] or empty)}"
         return f"{text}; {name_ranks(empty)} joined and then left"
 
-    def depart(self, member: Member, loss: str | None) -> None:
-        """`member` is gone: cleanly, or else as the text `loss` tells."""
-        if member in self.newcomers:
-            self.newcomers.remove(member)
-            self._count_newcomers()
-        elif self.generation < 0:
+    def remove(self, member: Member, loss: str | None) -> Replies:
+        """`loss` tells how the member was lost, unless it went of its own accord."""
+        if member in self.late:
+            self.late.remove(member)
+            yield from self._announce_late()
+        elif member.rank is None:
             self.members.remove(member)
+            self._claimed |= {r: None for r, each in self._claimed.items() if each is member}
         else:
-            assert member.rank is not None
             if loss:
-                self.fail(None, ["lost", [member.rank], loss])
+                yield from self.fail(None, ["lost", [member.rank], loss])
             else:
-                self._leavers.append(member.rank)
-                self._refuse_ballots(lambda ballot: member.rank in ballot.ranks, member.rank)
+                self._leavers.append(member)
+                yield from self._refuse_votes(member.rank)
             for survey in list(self._surveys.values()):
-                self.report(member, survey.number, None)
-            self.try_regroup()
+                yield from self.report(member, survey.number, None)
+            yield from self._try_regroup()
 
     # Failure and agreement
 
-    def fail(self, context: int | None, fault: list[Any]) -> None:
-        """Pass on the first news of a context's failure or, with none, of a rank's loss."""
+    def fail(self, context: int | None, fault: list[Any]) -> Replies:
+        """Pass on the first news that a context has failed or, with none, that a rank is lost."""
         known, subject = (self._lost, fault[1][0]) if context is None else (self._failed, context)
         if subject in known:
             return
         known.add(subject)
-        self.tell_all("failed", context=context, fault=fault)
+        yield from self._notify_all("failed", context=context, fault=fault)
         if context is None:
-            self.table.abandon(subject, fault[2])
-            self._refuse_ballots(lambda ballot: subject in ballot.ranks, subject)
-        for key in [key for key in self._ballots if key[0] == context]:
-            self._decide(key, False, None)
+            yield from self.store.fail_readers(subject, fault[2])
+            yield from self._refuse_votes(subject)
+        for key in [key for key in self._votes if key[0] == context]:
+            yield from self._decide(key, False, None)
 
-    def blame_host(self, seconds: float) -> None:
+    def blame_host(self, seconds: float) -> Replies:
         """A member has had no answer from this server. If a rank hosts it, that rank was stuck."""
         for rank, member in enumerate(self.members):
-            if self.generation >= 0 and member.card.get("hosts_server"):
+            if self.generation >= 0 and member.info.get("hosts_server"):
                 text = f"was lost: its rendezvous server did not answer for {seconds:g} s"
-                self.fail(None, ["lost", [rank], text])
+                yield from self.fail(None, ["lost", [rank], text])
 
-    def vote(self, request: Request, context: int, call: int, ranks: list[int]) -> None:
-        """Agreed once all of `ranks` have voted; refused for all if a failure comes first."""
-        ballot = self._ballots.setdefault((context, call), _Ballot(ranks))
-        ballot.votes.append(request)
-        gone = next((r for r in ranks if r in self._lost or self.members[r].fate), None)
-        if gone is not None or context in self._failed:
-            self._decide((context, call), False, gone)
-        elif len(ballot.votes) == len(ranks):
-            self._decide((context, call), True, None)
+    def vote(self, vote: Vote) -> Replies:
+        """Agreed once all of its ranks have voted, and refused for all if a failure comes first."""
+        key = vote.context, vote.call
+        self._votes.setdefault(key, []).append(vote)
+        gone = next((r for r in vote.ranks if r in self._lost or self.members[r].gone), None)
+        if gone is not None or vote.context in self._failed:
+            yield from self._decide(key, False, gone)
+        elif len(self._votes[key]) == len(vote.ranks):
+            yield from self._decide(key, True, None)
 
-    def _refuse_ballots(self, doomed: Callable[[_Ballot], bool], gone: int | None) -> None:
-        for key in [key for key, ballot in self._ballots.items() if doomed(ballot)]:
-            self._decide(key, False, gone)
+    def _refuse_votes(self, gone: int) -> Replies:
+        for key in [key for key, votes in self._votes.items() if gone in votes[0].ranks]:
+            yield from self._decide(key, False, gone)
 
-    def _decide(self, key: tuple[int, int], agreed: bool, gone: int | None) -> None:
-        for vote in self._ballots.pop(key).votes:
-            vote.answer({"agreed": agreed, "gone": gone})
+    def _decide(self, key: tuple[int, int], agreed: bool, gone: int | None) -> Replies:
+        for vote in self._votes.pop(key):
+            yield vote.answer({"agreed": agreed, "gone": gone})
 
     # Surveys
 
-    def survey(self, question: Question, asker: Callable[[list[Any]], None]) -> None:
+    def survey(self, question: Question, asker: Survey | StatusQuery) -> Replies:
         """Ask every rank what it is doing. Those who ask the same at once share the answers."""
+        if self.generation < 0:
+            yield from self._tell_asker(asker, [None] * len(self.members))
+            return
         if question not in self._surveys:
-            self._surveyed += 1
-            silent = set(self.present())
-            self._surveys[question] = _Survey(self._surveyed, silent, [None] * self.size)
-            self.tell_all("survey", number=self._surveyed, context=question[0], call=question[1])
+            number = self._surveyed = self._surveyed + 1
+            self._surveys[question] = _OpenSurvey(number, set(self.present()), [None] * self.size)
+            yield from self._notify_all(
+                "survey", number=number, context=question[0], call=question[1]
+            )
         self._surveys[question].askers.append(asker)
 
-    def report(self, member: Member, number: int, report: Any) -> None:
+    def report(self, member: Member, number: int, report: Any) -> Replies:
         for question, survey in list(self._surveys.items()):
             if survey.number == number and member in survey.silent:
                 survey.silent.remove(member)
                 survey.reports[member.rank or 0] = report
                 if not survey.silent:
-                    self._conclude(question)
+                    yield from self._conclude(question)
 
-    def tick(self, seconds: float) -> None:
-        while self._leavers:
-            leaver = self.members[self._leavers.pop(0)]
-            for member in self.members:
-                wrote = member.rank in leaver.wrote_to
-                member.tell("left", generation=self.generation, rank=leaver.rank, wrote=wrote)
+    def tick(self, seconds: float) -> Replies:
+        leavers, self._leavers = self._leavers, []
+        for leaver in leavers:
+            wrote_to = set(leaver.wrote_to)
+            for each in self.present():
+                wrote = each.rank in wrote_to
+                yield each.notify("left", generation=self.generation, rank=leaver.rank, wrote=wrote)
         for question, survey in list(self._surveys.items()):
             survey.age += seconds
             if survey.age >= _SURVEY_SECONDS:
-                self._conclude(question)
+                yield from self._conclude(question)
 
-    def _conclude(self, question: Question) -> None:
+    def _conclude(self, question: Question) -> Replies:
         survey = self._surveys.pop(question)
         for asker in survey.askers:
-            asker(survey.reports)
+            yield from self._tell_asker(asker, survey.reports)
+
+    def _tell_asker(self, asker: Survey | StatusQuery, reports: list[Any]) -> Replies:
+        if isinstance(asker, Survey):
+            yield asker.answer(reports)
+            return
+        asker.summaries[self] = {
+            "name": self.name,
+            "generation": self.generation,
+            "world_size": self.size,
+            "waiting": len(self.late),
+            "missing": self._missing() if self.generation < 0 else [],
+            "ranks": [_summary(*each) for each in zip(self.members, reports, strict=True)],
+        }
+        if all(asker.summaries.values()):
+            yield asker.request.answer(list(asker.summaries.values()))
+
+
+def _rank_of(member: Member) -> int | None:
+    """The rank that it has, or that it asks for."""
+    return member.pending.rank if isinstance(member.pending, Join) else member.rank
+
+
+def _summary(member: Member, report: Any) -> Message:
+    return {
+        "rank": _rank_of(member),
+        "hostname": member.info.get("hostname"),
+        "pid": member.info.get("pid"),
+        "fate": member.state.name.lower() if member.gone else None,
+        "silence": member.silence,
+        "report": report,
+    }

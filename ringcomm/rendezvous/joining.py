@@ -11,7 +11,7 @@ from ringcomm.errors import AuthenticationError, RendezvousError
 from ringcomm.rendezvous import wire
 from ringcomm.rendezvous.client import SocketClient
 from ringcomm.rendezvous.port_mapper import PortMapper
-from ringcomm.rendezvous.server import Service
+from ringcomm.rendezvous.server import SocketServer
 from ringcomm.transport import interface
 from ringcomm.transport.address import Address
 from ringcomm.transport.handshake import Credentials
@@ -39,8 +39,8 @@ class JoinOptions:
     world_size: int | None
     late: bool = False
     launch_id: str | None = None
-    """If given, the server takes any port, and a signpost leads to it."""
-    badge: str | None = None
+    """If given, the server takes any port, which the other ranks look up with a port mapper."""
+    worker_id: str | None = None
     announce: Callable[[Address], None] | None = None
     """If given, this process hosts the server on any port, and tells the others through this."""
 
@@ -59,7 +59,7 @@ class JoinOptions:
         place = world.rank, world.world_size, world.late
         return cls(address, hosting, name, *place, launch_id, world.badge)
 
-    def signpost(self, ports: range | None) -> PortMapper:
+    def port_mapper(self, ports: range | None) -> PortMapper:
         """A script that connects again gets a new server, so its joins are counted in the name."""
         earlier = _joined[self.launch_id, self.name]
         return PortMapper(f"job {self.launch_id}/{self.name}/{earlier}", self.address.host, ports)
@@ -69,27 +69,27 @@ class JoinOptions:
             _joined[self.launch_id, self.name] += 1
 
 
-def host_anywhere(host: str, ports: range | None, credentials: Credentials) -> Service:
+def host_anywhere(host: str, ports: range | None, credentials: Credentials) -> SocketServer:
     """A server on any free port, for ranks that know this host as `host`."""
     ip = interface.address_behind(host)
     credentials.check_may_listen(ip)
-    return Service(bind_first_free(ip, ports or [0], wire.tune), credentials)
+    return SocketServer(bind_first_free(ip, ports or [0], wire.tune), credentials)
 
 
-async def host(ticket: JoinOptions, credentials: Credentials) -> Service | None:
+async def host(options: JoinOptions, credentials: Credentials) -> SocketServer | None:
     """The server that this process is to host, if any."""
-    if ticket.hosting is Hosting.NO:
+    if options.hosting is Hosting.NO:
         return None
-    address = ticket.address
+    address = options.address
     may_open = credentials.token or credentials.insecure
-    if ticket.hosting is Hosting.UNLESS_RUNNING and may_open:
+    if options.hosting is Hosting.UNLESS_RUNNING and may_open:
         address = address._replace(host=interface.address_behind(address.host))
     try:
-        return await Service.start(address, credentials)
+        return await SocketServer.start(address, credentials)
     except RendezvousError as error:
         in_use = getattr(error.__cause__, "errno", None) == errno.EADDRINUSE
-        optional = in_use and ticket.hosting is Hosting.UNLESS_RUNNING
-        if optional and await _is_server(ticket.address, credentials):
+        optional = in_use and options.hosting is Hosting.UNLESS_RUNNING
+        if optional and await _is_server(options.address, credentials):
             return None
         raise
 
@@ -106,7 +106,7 @@ async def _is_server(address: Address, credentials: Credentials) -> bool:
 
 
 async def reach(
-    address: Address, credentials: Credentials, patience: float, deadline: float
+    address: Address, credentials: Credentials, heartbeat_timeout: float, deadline: float
 ) -> SocketClient:
     """Keep dialling until `deadline`, in the loop's time: ranks may start before their server."""
     pause, trouble = 0.005, "no answer"
@@ -114,7 +114,7 @@ async def reach(
         async with asyncio.timeout_at(deadline):
             while True:
                 try:
-                    return await SocketClient.dial(address, credentials, patience)
+                    return await SocketClient.dial(address, credentials, heartbeat_timeout)
                 except OSError as error:
                     trouble = str(error) or trouble
                 await asyncio.sleep(pause)

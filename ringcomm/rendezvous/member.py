@@ -1,56 +1,66 @@
-"""The server's view of one client, and of a request that it has yet to answer."""
+"""The server's record of one client, and the states that it goes through."""
 
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Any
 
+from ringcomm.errors import ProtocolError
+from ringcomm.rendezvous.commands import Join, Regroup, Reply
 from ringcomm.transport.channel import Message
 
-if TYPE_CHECKING:
-    from ringcomm.rendezvous.job import Job
+
+class MemberState(Enum):
+    CONNECTED = auto()  # in no job
+    JOINING = auto()  # waits for its job's first generation
+    LATE = auto()  # waits for the job's ranks to regroup
+    ACTIVE = auto()  # has a rank
+    REGROUPING = auto()  # has a rank, and waits for the next generation
+    LEFT = auto()
+    LOST = auto()
 
 
-class Connection(Protocol):
-    def send(self, message: Message) -> None: ...
+CONNECTED, JOINING, LATE, ACTIVE, REGROUPING, LEFT, LOST = MemberState
+TRANSITIONS = {
+    CONNECTED: {JOINING, LATE, LEFT, LOST},
+    JOINING: {ACTIVE, CONNECTED, LEFT, LOST},
+    LATE: {ACTIVE, CONNECTED, LEFT, LOST},
+    ACTIVE: {REGROUPING, LEFT, LOST},
+    REGROUPING: {ACTIVE, LEFT, LOST},
+    LEFT: set(),
+    LOST: set(),
+}
 
-    def close(self) -> None:
-        """Hang up, once what was sent has gone."""
 
-
+@dataclass(eq=False)
 class Member:
-    def __init__(self, connection: Connection) -> None:
-        self.connection = connection
-        self.job: Job | None = None
-        self.name: str | None = None
-        self.rank: int | None = None
-        self.card: Message = {}
-        """What the other ranks are told about it."""
-        self.seat: Request | None = None
-        """Its wait for a place in the next generation."""
-        self.min_size = 1
-        self.patience = 30.0
-        self.silence = 0.0
-        self.fate: str | None = None
-        """'left' or 'lost', once it is no longer here."""
-        self.wrote_to: set[int] = set()
-        """Once it has left, the ranks that must have had its goodbye."""
-
-    def tell(self, notice: str, **fields: Any) -> None:
-        if not self.fate:
-            self.connection.send({"notice": notice, **fields})
-
-    def unseat(self, reason: str, **fields: Any) -> None:
-        if self.seat:
-            self.seat.refuse(reason, **fields)
-            self.seat = None
-
-
-class Request(NamedTuple):
-    member: Member
     id: int
+    seed: bytes = field(repr=False)
+    state: MemberState = CONNECTED
+    pending: Join | Regroup | None = None
+    """The request that a roster will answer, in the three states that wait for one."""
+    info: Message = field(default_factory=dict)
+    """What the other ranks are told about it."""
+    rank: int | None = None
+    """In the last generation that it was part of."""
+    outlived: bool = False
+    """Whether its job has begun a generation without it."""
+    heartbeat_timeout: float = 30.0
+    silence: float = 0.0
+    wrote_to: Sequence[int] = ()
+    """Once it has left, the ranks that it had sent data to."""
 
-    def answer(self, value: Any = None) -> None:
-        if not self.member.fate:
-            self.member.connection.send({"id": self.id, "value": value})
+    @property
+    def gone(self) -> bool:
+        return self.state is LEFT or self.state is LOST
 
-    def refuse(self, reason: str, **fields: Any) -> None:
-        if not self.member.fate:
-            self.member.connection.send({"id": self.id, "error": reason, **fields})
+    def move(self, state: MemberState, pending: Join | Regroup | None = None) -> None:
+        """The only function that changes a member's state."""
+        if state not in TRANSITIONS[self.state]:
+            raise ProtocolError(f"a member that is {self.state.name} cannot become {state.name}")
+        self.state, self.pending = state, pending
+        if pending:
+            self.info = pending.info
+
+    def notify(self, notice: str, **fields: Any) -> Reply:
+        return Reply(self.id, {"notice": notice, **fields})

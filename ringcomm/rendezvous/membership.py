@@ -9,19 +9,19 @@ from ringcomm.config import BackendConfig, TcpConfig
 from ringcomm.errors import RendezvousError
 from ringcomm.rendezvous import joining
 from ringcomm.rendezvous.client import Client, SocketClient
-from ringcomm.rendezvous.generation import Generation, card
+from ringcomm.rendezvous.generation import Generation, rank_info
 from ringcomm.rendezvous.joining import Hosting, JoinOptions
 from ringcomm.rendezvous.port_mapper import PortMapper
-from ringcomm.rendezvous.server import Service
+from ringcomm.rendezvous.server import SocketServer
 from ringcomm.transport import interface
 from ringcomm.transport.address import Address, is_loopback, is_wildcard
 from ringcomm.transport.channel import Message
 from ringcomm.transport.connector import Connector, Contact
 from ringcomm.transport.handshake import Credentials
 from ringcomm.transport.poller import new_poller
-from ringcomm.transport.service import see_through
+from ringcomm.transport.service import run_to_end
 
-_HASTY_EXIT = 1.0
+_QUICK_EXIT = 1.0
 
 
 class Membership:
@@ -33,33 +33,33 @@ class Membership:
         self.config = config
         self.tcp = TcpConfig.from_backend_config(config)
         self._credentials = Credentials(config.token, config.tls, config.insecure)
-        self._server: Service | None = None
+        self._server: SocketServer | None = None
         self._client: Client | None = None
-        self._signpost: PortMapper | None = None
-        self._seating: asyncio.Task[None] | None = None
+        self._port_mapper: PortMapper | None = None
+        self._entering: asyncio.Task[None] | None = None
         self._name = ""
-        self._badge: str | None = None
+        self._worker_id: str | None = None
 
     @property
     def client(self) -> Client:
         assert self._client
         return self._client
 
-    async def join_unless_left(self, ticket: JoinOptions) -> None:
-        await self._unless_left(self.join(ticket))
+    async def join_unless_left(self, options: JoinOptions) -> None:
+        await self._unless_left(self.join(options))
 
-    async def _unless_left(self, seating: Coroutine[Any, Any, None]) -> None:
+    async def _unless_left(self, entering: Coroutine[Any, Any, None]) -> None:
         """Only `leave` cancels a join or a regroup, once, so that it always gets to clean up."""
-        self._seating = task = asyncio.create_task(seating)
+        self._entering = task = asyncio.create_task(entering)
         await asyncio.wait([task])
         if not task.cancelled():
             task.result()
 
-    async def join(self, ticket: JoinOptions) -> None:
+    async def join(self, options: JoinOptions) -> None:
         loop = asyncio.get_running_loop()
         deadline = loop.time() + self.config.timeout
-        self._name, self._badge = ticket.name, ticket.badge
-        self.address = await self._locate(ticket)
+        self._name, self._worker_id = options.name, options.worker_id
+        self.address = await self._locate(options)
         earlier: RendezvousError | None = None
         while True:
             try:
@@ -69,9 +69,11 @@ class Membership:
             except RendezvousError as error:
                 raise earlier or error from None
             try:
-                request = {"name": ticket.name, "rank": ticket.rank, "size": ticket.world_size}
-                await self._seat("join", deadline - loop.time(), late=ticket.late, **request)
-                ticket.count_join()
+                request = {"name": options.name, "rank": options.rank, "size": options.world_size}
+                await self._enter_generation(
+                    "join", deadline - loop.time(), late=bool(options.late), **request
+                )
+                options.count_join()
                 return
             except RendezvousError as error:
                 if not self._client.worth_retrying or loop.time() >= deadline:
@@ -79,21 +81,23 @@ class Membership:
                 earlier = error  # its host may be about to start the next job's server
                 await self._client.close()
 
-    async def _locate(self, ticket: JoinOptions) -> Address:
-        """The server's address, once it is hosted here or looked up, if the ticket says so."""
-        if ticket.announce:
-            host, ports = ticket.address.host, self.tcp.ports
+    async def _locate(self, options: JoinOptions) -> Address:
+        """The server's address, once it is hosted here or looked up, as `options` say."""
+        if options.announce:
+            host, ports = options.address.host, self.tcp.ports
             self._server = joining.host_anywhere(host, ports, self._credentials)
-            ticket.announce(self._server.address)
+            options.announce(self._server.address)
             return self._server.address
-        if not ticket.launch_id:
-            self._server = await joining.host(ticket, self._credentials)
-            return self._server.address if self._server else ticket.address
-        self._signpost = ticket.signpost(self.tcp.ports)
-        if ticket.hosting is Hosting.NO:
-            return await self._signpost.read(self.config.timeout)
-        self._server = joining.host_anywhere(ticket.address.host, self.tcp.ports, self._credentials)
-        await self._signpost.point_to(self._server.address)
+        if not options.launch_id:
+            self._server = await joining.host(options, self._credentials)
+            return self._server.address if self._server else options.address
+        self._port_mapper = options.port_mapper(self.tcp.ports)
+        if options.hosting is Hosting.NO:
+            return await self._port_mapper.look_up(self.config.timeout)
+        self._server = joining.host_anywhere(
+            options.address.host, self.tcp.ports, self._credentials
+        )
+        await self._port_mapper.publish(self._server.address)
         return self._server.address
 
     def _dialable(self) -> Address:
@@ -107,15 +111,17 @@ class Membership:
     async def _regroup(self, min_size: int, timeout: float) -> None:
         old = self.generation
         try:
-            await self._seat("regroup", timeout, generation=old.number, min_size=min_size)
+            await self._enter_generation(
+                "regroup", timeout, generation=old.number, min_size=min_size
+            )
         finally:
             old.regrouping = None
             if self.generation is not old:
                 why = "the group has regrouped: use the one that `regroup` returned"
-                await see_through(old.close(why))
+                await run_to_end(old.close(why))
 
-    async def _seat(self, verb: str, timeout: float, **request: Any) -> None:
-        """Listen afresh, wait for a place in the next generation, and build it."""
+    async def _enter_generation(self, verb: str, timeout: float, **request: Any) -> None:
+        """Open new listeners, wait for the next roster, and build its generation."""
         client = self._client
         assert isinstance(client, SocketClient)
         # A rank that reached the server over loopback must still be open to whoever can reach that.
@@ -124,16 +130,16 @@ class Membership:
         )
         if self.tcp.interface:
             ip = interface.address_of(self.tcp.interface, like=ip)
-        # At no address in particular, a rank is taken to be on the server's host.
+        # A rank that gives the others no address is dialled at the server's host.
         known_as = client.local_ip if is_wildcard(ip) and not is_loopback(client.local_ip) else None
         connector = Connector(self.config.backend, self.tcp, self._credentials, ip, known_as)
         try:
-            mine = card(connector.contact, self.config, self._server is not None)
-            mine["badge"] = self._badge
-            roster = await client.seat(verb, timeout, card=mine, **request)
+            info = rank_info(connector.contact, self.config, self._server is not None)
+            info["worker_id"] = self._worker_id
+            roster = await client.request_roster(verb, timeout, info=info, **request)
         except BaseException:
             with contextlib.closing(connector):
-                await see_through(connector.stop())
+                await run_to_end(connector.stop())
             raise
         self._begin(roster, client, connector)
 
@@ -142,23 +148,23 @@ class Membership:
             roster, self.config, self.tcp.streams, client, connector, new_poller()
         )
         generation.engine.progress.start()
-        client.listen(generation)
-        contacts = [Contact(*each["contact"]) for each in roster["cards"]]
-        connector.start(roster["rank"], contacts, roster["seal"], client.server_ip, generation)
+        client.set_handler(generation)
+        contacts = [Contact(*each["contact"]) for each in roster["infos"]]
+        connector.start(roster["rank"], contacts, roster["nonce"], client.server_ip, generation)
 
     async def leave(self, error: BaseException | None) -> None:
         """Safe at any point. With an `error`, the others are told of it, and quickly."""
-        if self._seating:
+        if self._entering:
             await asyncio.sleep(0)  # lets it take its first step
-            self._seating.cancel()
-            await asyncio.gather(self._seating, return_exceptions=True)
-        timeout = _HASTY_EXIT if error else self.config.timeout
+            self._entering.cancel()
+            await asyncio.gather(self._entering, return_exceptions=True)
+        timeout = _QUICK_EXIT if error else self.config.timeout
         async with contextlib.AsyncExitStack() as stack:
             if self._server:
                 stack.push_async_callback(self._server.close)
-                stack.push_async_callback(self._outstay_guests, self._server, timeout)
-            if self._signpost:
-                stack.push_async_callback(self._signpost.close)
+                stack.push_async_callback(self._await_other_ranks, self._server, timeout)
+            if self._port_mapper:
+                stack.push_async_callback(self._port_mapper.close)
             if self._client:
                 stack.push_async_callback(self._client.close)
             if hasattr(self, "generation"):
@@ -167,11 +173,11 @@ class Membership:
                 with contextlib.suppress(RendezvousError, TimeoutError):
                     await asyncio.sleep(0)  # news of a failure goes first
                     request = self.client.request("leave", wrote_to=self.generation.wrote_to())
-                    await asyncio.wait_for(request, _HASTY_EXIT)
+                    await asyncio.wait_for(request, _QUICK_EXIT)
 
-    async def _outstay_guests(self, server: Service, timeout: float) -> None:
-        """The host's rank may finish first, but the others still need the server."""
-        jobs = [job for job in server.hub.jobs.get(self._name, ()) if job.generation >= 0]
+    async def _await_other_ranks(self, server: SocketServer, timeout: float) -> None:
+        """The rank that hosts the server may finish first, while the others still need it."""
+        jobs = [job for job in server.state.jobs.get(self._name, ()) if job.generation >= 0]
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(timeout):
                 while jobs and hasattr(self, "generation") and jobs[0].present():

@@ -1,9 +1,9 @@
 """Finding a job's rendezvous when all that its ranks share is a host and a name for the job.
 
-The server takes any free port, and a signpost tells every caller the name's digest and that port.
-Within one Linux host the signpost is a local socket named by the digest. Otherwise the name hashes
-to a few ports, the signpost takes the first that is free, and the other ranks call at those few
-until they read their own digest. Callers send nothing; a signpost admits nobody, so has no token.
+The server takes any free port, and the port mapper tells every caller the name's digest and that
+port. Within one Linux host it is a local socket named by the digest. Otherwise the name hashes to a
+few ports, the mapper takes the first that is free, and the other ranks try those few until they
+read their own digest. Callers send nothing and gain no access, so the mapper needs no token.
 """
 
 import asyncio
@@ -25,52 +25,52 @@ from ringcomm.transport.service import Tasks
 PORTS = range(20000, 29000)
 """Below the ports that systems hand out, and below torch's and ringcomm's defaults."""
 _CANDIDATES = 8
-_SIGN = struct.Struct("<32sH")
+_ANSWER = struct.Struct("<32sH")
 _READ_SECONDS = 5.0
 
 
 class PortMapper:
-    """One end puts it up with `point_to`; the others `read` it."""
+    """The server's host calls `publish`, and the other ranks call `look_up`."""
 
     def __init__(self, name: str, host: str, ports: range | None = None) -> None:
         self._name, self._host = name, host
-        self._digest = hashlib.sha256(b"ringcomm signpost " + os.fsencode(name)).digest()
+        self._digest = hashlib.sha256(b"ringcomm port mapper " + os.fsencode(name)).digest()
         self._local = None
         if system.HAS_LOCAL_ADDRESSES and host == "127.0.0.1":
             self._local = system.local_address(self._digest.hex())
         ports = ports or PORTS
         start = int.from_bytes(self._digest[:8]) % max(1, len(ports) - _CANDIDATES + 1)
         self.ports = ports[start : start + _CANDIDATES]
-        self._standing: tuple[socket.socket, Tasks] | None = None
+        self._serving: tuple[socket.socket, Tasks] | None = None
         self._error = "no answer"
 
-    async def point_to(self, server: Address) -> None:
-        """Stand beside a server that listens on this host, until closed."""
+    async def publish(self, server: Address) -> None:
+        """Give out the port of a server on this host, until closed."""
         if self._local:
             sock = self._bind_locally()
         else:
             sock = bind_first_free(server.host, self.ports)
             try:
-                await self._refuse_twin(sock)
+                await self._refuse_duplicate(sock)
             except BaseException:
                 sock.close()
                 raise
         sock.setblocking(False)
         tasks = Tasks()
-        tasks.start(_answer, system.private(sock), _SIGN.pack(self._digest, server.port))
-        self._standing = sock, tasks
+        tasks.start(_answer, system.private(sock), _ANSWER.pack(self._digest, server.port))
+        self._serving = sock, tasks
 
-    async def _refuse_twin(self, sock: socket.socket) -> None:
-        """Raise if a port that was passed over holds a signpost with this name."""
+    async def _refuse_duplicate(self, sock: socket.socket) -> None:
+        """Raise if a port that was passed over holds a port mapper with this name."""
         ip, port = sock.getsockname()[:2]
         host = "127.0.0.1" if is_wildcard(ip) else ip
         dials = [partial(Channel.dial, Address(host, p)) for p in range(self.ports.start, port)]
         async with asyncio.TaskGroup() as group:  # at once, since each may be silent
             answers = [group.create_task(self._ask(dial)) for dial in dials]
         if any(answer.result() for answer in answers):
-            raise self._twin()
+            raise self._duplicate()
 
-    def _twin(self) -> RendezvousError:
+    def _duplicate(self) -> RendezvousError:
         return RendezvousError(f"{self._name} is already running on this host")
 
     def _bind_locally(self) -> socket.socket:
@@ -79,18 +79,18 @@ class PortMapper:
             sock.bind(self._local or "")
         except OSError:
             sock.close()
-            raise self._twin() from None
+            raise self._duplicate() from None
         sock.listen(socket.SOMAXCONN)
         return sock
 
     async def close(self) -> None:
-        if self._standing:
-            (sock, tasks), self._standing = self._standing, None
+        if self._serving:
+            (sock, tasks), self._serving = self._serving, None
             await tasks.close()
             sock.close()
 
-    async def read(self, seconds: float) -> Address:
-        """The server's address, once the signpost is up."""
+    async def look_up(self, seconds: float) -> Address:
+        """The server's address, once it has been published."""
         dials: list[Callable[[], Awaitable[Channel]]]
         if self._local:
             dials, where = [self._dial_locally], "this host"
@@ -98,13 +98,13 @@ class PortMapper:
             addresses = [Address(self._host, port) for port in self.ports]
             dials = [partial(Channel.dial, address) for address in addresses]
             where = f"{addresses[0]}-{self.ports[-1]}"
-        calls = [asyncio.create_task(self._call(dial)) for dial in dials]
+        polls = [asyncio.create_task(self._poll(dial)) for dial in dials]
         try:
-            done, _ = await asyncio.wait(calls, timeout=seconds, return_when="FIRST_COMPLETED")
+            done, _ = await asyncio.wait(polls, timeout=seconds, return_when="FIRST_COMPLETED")
         finally:
-            for call in calls:
-                call.cancel()
-            await asyncio.wait(calls)
+            for poll in polls:
+                poll.cancel()
+            await asyncio.wait(polls)
         if not done:
             raise RendezvousError(
                 f"Timed out after {seconds:g} s looking for rank 0 on {where}: {self._error}"
@@ -118,7 +118,7 @@ class PortMapper:
             raise PermissionError("another user's process has taken the job's name")
         return channel
 
-    async def _call(self, dial: Callable[[], Awaitable[Channel]]) -> int:
+    async def _poll(self, dial: Callable[[], Awaitable[Channel]]) -> int:
         pause = 0.01
         while not (port := await self._ask(dial)):
             await asyncio.sleep(pause)
@@ -129,18 +129,18 @@ class PortMapper:
         try:
             async with asyncio.timeout(_READ_SECONDS):
                 with contextlib.closing(await dial()) as channel:
-                    digest, port = _SIGN.unpack(await channel.read(_SIGN.size))
+                    digest, port = _ANSWER.unpack(await channel.read(_ANSWER.size))
         except OSError as error:
             self._error = str(error) or self._error
             return None
         return port if digest == self._digest else None
 
 
-async def _answer(sock: socket.socket, sign: bytes) -> None:
+async def _answer(sock: socket.socket, answer: bytes) -> None:
     while True:
         await ready(sock)
         try:
             with sock.accept()[0] as caller:
-                caller.send(sign)
+                caller.send(answer)
         except OSError:
             await asyncio.sleep(0.01)

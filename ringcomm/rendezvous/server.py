@@ -1,16 +1,17 @@
-"""The rendezvous server: sockets and a clock around the `Hub`."""
+"""The rendezvous server: connections and a clock around its `ServerState`."""
 
 import asyncio
 import errno
+import itertools
+import os
 import socket
 from typing import Self
 
 from ringcomm.config import Tls
 from ringcomm.config.checks import check_integer, check_token
 from ringcomm.errors import NotInitializedError, RendezvousError
-from ringcomm.rendezvous import wire
-from ringcomm.rendezvous.member import Member
-from ringcomm.rendezvous.state import Hub
+from ringcomm.rendezvous import commands, wire
+from ringcomm.rendezvous.state import ServerState
 from ringcomm.transport.address import Address, is_wildcard
 from ringcomm.transport.channel import Channel, Message
 from ringcomm.transport.handshake import Credentials
@@ -18,22 +19,50 @@ from ringcomm.transport.listener import Listener, bind_tcp
 from ringcomm.transport.service import ServiceLoop, Tasks
 
 _TICK = 0.1
-_LAST_WORDS = 1.0
+_LINGER = 1.0
+"""Seconds for which a closing connection may go on sending what is queued."""
 
 
-class Service:
+class Server:
+    """Turns what arrives on connections of any kind into commands, and sends out the replies."""
+
+    def __init__(self, state: ServerState) -> None:
+        self.state = state
+        self._connections: dict[int, wire.Connection] = {}
+        self._ids = itertools.count()
+
+    def accept(self, connection: wire.Connection) -> int:
+        """Returns the new member's id."""
+        self._connections[member := next(self._ids)] = connection
+        self.apply(commands.Connect(member, os.urandom(32)))
+        return member
+
+    def receive(self, member: int, message: Message) -> None:
+        self.apply(commands.parse(member, message, self.state.verbs))
+
+    def apply(self, command: commands.Command) -> None:
+        for member, message in self.state.apply(command):
+            if member not in self._connections:
+                continue
+            if message:
+                self._connections[member].send(message)
+            else:
+                self._connections.pop(member).close()
+
+
+class SocketServer(Server):
     """Serves on the running loop."""
 
     def __init__(self, sock: socket.socket, credentials: Credentials) -> None:
         self.address = Address(*sock.getsockname()[:2])
-        self.hub = Hub(self.address.host if is_wildcard(self.address.host) else None)
+        super().__init__(ServerState(self.address.host if is_wildcard(self.address.host) else None))
         self._listener = Listener(sock, credentials, self._serve)
         self._writers: set[asyncio.Task[None]] = set()
         self._tasks = Tasks()
         self._tasks.start(self._keep_time)
 
     @classmethod
-    async def start(cls, address: Address, credentials: Credentials) -> "Service":
+    async def start(cls, address: Address, credentials: Credentials) -> "SocketServer":
         try:
             family, target = (await address.resolve())[0]
             credentials.check_may_listen(target[0])
@@ -45,17 +74,17 @@ class Service:
 
     async def _keep_time(self) -> None:
         while True:
-            self.hub.tick(await wire.tick(_TICK))
+            self.apply(commands.Tick(await wire.tick(_TICK)))
 
     async def _serve(self, channel: Channel, first: Message) -> bool:
-        outbox = wire.Outbox(channel)
-        member = self.hub.connect(outbox)
-        writer = asyncio.create_task(outbox.drain())
+        queue = wire.SendQueue(channel)
+        member = self.accept(queue)
+        writer = asyncio.create_task(queue.drain())
         self._writers.add(writer)
         reader = asyncio.create_task(self._read(channel, member, first))
         try:
-            await outbox.closed.wait()
-            await asyncio.wait([writer], timeout=_LAST_WORDS)
+            await queue.closed.wait()
+            await asyncio.wait([writer], timeout=_LINGER)
         finally:
             self._writers.remove(writer)
             reader.cancel()
@@ -63,19 +92,19 @@ class Service:
             await asyncio.gather(reader, writer, return_exceptions=True)
         return False
 
-    async def _read(self, channel: Channel, member: Member, message: Message) -> None:
+    async def _read(self, channel: Channel, member: int, message: Message) -> None:
         try:
             while True:
-                self.hub.receive(member, message)
+                self.receive(member, message)
                 message = await channel.receive()
         finally:  # on the end of the stream, or on anything that a client should not have sent
-            self.hub.disconnect(member)
+            self.apply(commands.Disconnect(member))
 
     async def close(self) -> None:
         await self._tasks.close()
-        self.hub.shut_down()
+        self.apply(commands.ShutDown())
         if self._writers:
-            await asyncio.wait(self._writers, timeout=_LAST_WORDS)
+            await asyncio.wait(self._writers, timeout=_LINGER)
         await self._listener.close()
 
 
@@ -99,7 +128,7 @@ class RendezvousServer:
         check_token(token)
         self._wanted = Address(host.removeprefix("[").removesuffix("]") or "0.0.0.0", port)
         self._credentials = Credentials(token, tls, insecure)
-        self._running: tuple[ServiceLoop, Service] | None = None
+        self._running: tuple[ServiceLoop, SocketServer] | None = None
 
     @property
     def address(self) -> str:
@@ -113,7 +142,7 @@ class RendezvousServer:
             raise RendezvousError("the server is running already")
         thread = ServiceLoop("ringcomm-server")
         try:
-            service = thread.submit(Service.start(self._wanted, self._credentials)).result()
+            service = thread.submit(SocketServer.start(self._wanted, self._credentials)).result()
         except BaseException:
             thread.stop()
             raise

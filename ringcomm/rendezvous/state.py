@@ -1,189 +1,188 @@
-"""The rendezvous server without its I/O: messages and ticks of the clock in, messages out."""
+"""The rendezvous server's state: plain data with no I/O, changed only by `apply`."""
 
-from functools import partial
 from typing import Any
 
 from ringcomm.errors import FAULTS, ProtocolError
-from ringcomm.rendezvous.job import Job
-from ringcomm.rendezvous.member import Connection, Member, Request
+from ringcomm.rendezvous import commands
+from ringcomm.rendezvous.commands import ClientCommand, Command, Join, Replies, Reply
+from ringcomm.rendezvous.job import Job, StatusQuery
+from ringcomm.rendezvous.member import (
+    ACTIVE,
+    CONNECTED,
+    JOINING,
+    LATE,
+    LEFT,
+    LOST,
+    REGROUPING,
+    Member,
+)
 from ringcomm.support import limits
-from ringcomm.transport.channel import Message
 
 
-class Hub:
+class ServerState:
+    verbs = commands.VERBS
+    """The messages that it understands. A subclass may add to them."""
+
     def __init__(self, wildcard: str | None = None) -> None:
         """`wildcard` is the address listened on, if that is every address of the host."""
         self._wildcard = wildcard
-        self._members: dict[Member, None] = {}  # ordered, so that simulations replay
+        self.members: dict[int, Member] = {}
         self.jobs: dict[str, list[Job]] = {}
-        """By name, oldest first: a name is free again as soon as its ranks begin to leave."""
-        self._early_newcomers: list[Member] = []
+        """By name, oldest first. A name is free again as soon as its ranks begin to leave."""
+        self._job_of: dict[Member, Job] = {}
 
-    def connect(self, connection: Connection) -> Member:
-        member = Member(connection)
-        self._members[member] = None
-        return member
+    def apply(self, command: Command) -> list[Reply]:
+        """Raises `ProtocolError`, and changes nothing, for a command that no client would send."""
+        match command:
+            case ClientCommand(member=id) if id in self.members:
+                member = self.members[id]
+                replies = list(self.serve(member, command))
+                member.silence = 0.0
+                return replies
+            case commands.Connect(id, seed):
+                self.members[id] = Member(id, seed)
+            case commands.Disconnect(id) if id in self.members:
+                loss = "was lost: it has died, or dropped its connection to the rendezvous"
+                return list(self._remove(self.members[id], loss))
+            case commands.Tick(seconds):
+                return list(self._tick(seconds))
+            case commands.ShutDown():
+                return list(self._shut_down())
+        return []
 
-    def receive(self, member: Member, message: Message) -> None:
-        """Raises `ProtocolError` for a message that no client sends."""
-        if member.fate:
-            return
-        member.silence = 0.0
-        if type(id := message.get("id", 0)) is not int:
-            raise ProtocolError("a request's number is not an integer")
-        request = Request(member, id)
-        match message:
-            case {"do": "beat"}:
-                member.tell("beat")
-            case {"do": "hello", "patience": int() | float() as patience} if patience > 0:
-                member.patience = patience
-                request.answer({"wildcard": self._wildcard})
-            case {"do": "join", "name": str(name), "card": dict(card)} if member.name is None:
-                member.name, member.card, member.seat = name, card, request
-                self._join(member, name, message)
-            case {"do": "give up"}:
-                what = member.job.holdup(member) if member.job and member.seat else "the job"
-                member.unseat(f"Timed out waiting for {what}")
-                if member.job and (member in member.job.newcomers or member.job.generation < 0):
-                    self._remove(member, None)
-            case {"do": "leave"} if isinstance(ranks := message.get("wrote_to", []), list):
-                member.wrote_to = {rank for rank in ranks if type(rank) is int}
-                request.answer()
-                self._remove(member, None)
-            case {"do": "forsake"}:
-                if member.job:
-                    member.job.blame_host(member.patience)
-                self._remove(member, "was lost: it gave up on a silent rendezvous server")
-            case {"do": "status"}:
-                self._status(request)
-            case _ if member.job and member.job.generation >= 0 and member.rank is not None:
-                self._receive_in_job(member.job, request, message)
+    def serve(self, member: Member, command: ClientCommand) -> Replies:
+        """The part of `apply` that a subclass extends."""
+        job = self._job_of.get(member)
+        match command:
+            case commands.Heartbeat():
+                yield member.notify("heartbeat")
+            case commands.Hello() if command.heartbeat_timeout > 0:
+                member.heartbeat_timeout = command.heartbeat_timeout
+                yield command.answer({"wildcard": self._wildcard})
+            case Join() if member.state is CONNECTED:
+                yield from self._join(member, command)
+            case commands.Expire():
+                awaited = job.awaited_by(member) if job and member.pending else "the job"
+                yield from self._refuse(member, f"Timed out waiting for {awaited}")
+            case commands.Leave():
+                member.wrote_to = command.wrote_to
+                yield command.answer()
+                yield from self._remove(member, None)
+            case commands.Abandon():
+                yield from job.blame_host(member.heartbeat_timeout) if job else ()
+                yield from self._remove(
+                    member, "was lost: it gave up on a silent rendezvous server"
+                )
+            case commands.Status():
+                jobs = [each for named in self.jobs.values() for each in named]
+                query = StatusQuery(command, dict.fromkeys(jobs))
+                for each in jobs:
+                    yield from each.survey((None, 0), query)
+                if not jobs:
+                    yield command.answer([])
+            case _ if job and member.rank is not None:
+                yield from self._serve_rank(job, member, command)
             case _:
                 raise ProtocolError("a request cannot be read, or comes before joining")
 
-    def _receive_in_job(self, job: Job, request: Request, message: Message) -> None:
-        member = request.member
-        match message:
-            case {"do": "store", "key": str(key)}:
-                job.table.handle(request, key, message)
-            case {"do": "forget", "request": int(id)}:
-                job.table.forget(Request(member, id))
-            case {"generation": int(generation)} if generation != job.generation:
-                request.refuse(f"generation {generation} has ended")
-            case {"do": "regroup", "card": dict(card), "min_size": int(min_size)}:
-                member.card, member.min_size, member.seat = card, min_size, request
-                job.regroup(member)
-            case {
-                "do": "fail",
-                "context": int() | None as context,
-                "fault": [str(kind), [*ranks], str()] as fault,
-            } if (
+    def _serve_rank(self, job: Job, member: Member, command: ClientCommand) -> Replies:
+        match command:
+            case commands.StoreAccess():
+                yield from job.store.access(command)
+            case commands.CancelGet():
+                job.store.cancel(command)
+            case commands.Report():
+                yield from job.report(member, command.number, command.report)
+            case commands.InGeneration() if command.generation != job.generation:
+                yield command.refuse(f"generation {command.generation} has ended")
+            case commands.Regroup():
+                member.move(REGROUPING, command)
+                yield from job.regroup(member)
+            case commands.Fail(context=context, fault=[str(kind), [*ranks], str()]) if (
                 kind in FAULTS
                 and _are_ranks(ranks, job)
                 and (len(ranks) == 1 or context is not None)
             ):
-                job.fail(context, list(fault))
-            case {"do": "vote", "context": int(context), "call": int(call), "ranks": [*ranks]} if (
-                _are_ranks(ranks, job)
-            ):
-                job.vote(request, context, call, ranks)
-            case {"do": "survey", "context": int(context), "call": int(call)}:
-                job.survey((context, call), request.answer)
-            case {"do": "report", "number": int(number), "report": dict(report)}:
-                job.report(member, number, report)
+                yield from job.fail(context, command.fault)
+            case commands.Vote() if _are_ranks(command.ranks, job):
+                yield from job.vote(command)
+            case commands.Survey():
+                yield from job.survey((command.context, command.call), command)
             case _:
                 raise ProtocolError("a request cannot be read")
 
-    def _join(self, member: Member, name: str, message: Message) -> None:
-        jobs = self.jobs.get(name, [])
-        match message:
-            case {"late": True} if jobs:
-                jobs[-1].admit_newcomer(member)
-            case {"late": True}:
-                self._early_newcomers.append(member)
-            case {"size": int(size), "rank": int() | None as rank} if (
-                0 <= (rank or 0) < size <= limits.WORLD_SIZE
-            ):
-                if objection := _objection(jobs, rank, size):
-                    member.unseat(f"cannot join job {name!r}: {objection}")
-                else:
-                    member.rank = rank
-                    self._gathering(name, size).gather(member)
-            case _:
-                raise ProtocolError("a request to join cannot be read")
-
-    def _gathering(self, name: str, size: int) -> Job:
-        jobs = self.jobs.setdefault(name, [])
-        if not jobs or jobs[-1].generation >= 0:
-            jobs.append(Job(name, size))
-            for member in [each for each in self._early_newcomers if each.name == name]:
-                self._early_newcomers.remove(member)
-                if member.seat:
-                    jobs[-1].admit_newcomer(member)
-        return jobs[-1]
-
-    def disconnect(self, member: Member) -> None:
-        self._remove(member, "was lost: it has died, or dropped its connection to the rendezvous")
-
-    def _remove(self, member: Member, loss: str | None) -> None:
-        if member.fate:
+    def _join(self, member: Member, join: Join) -> Replies:
+        jobs = self.jobs.get(join.name, [])
+        if join.late:
+            member.move(LATE, join)
+        elif not (join.size and 0 <= (join.rank or 0) < join.size <= limits.WORLD_SIZE):
+            raise ProtocolError("a request to join cannot be read")
+        elif objection := _objection(jobs, join.rank, join.size):
+            yield join.refuse(f"cannot join job {join.name!r}: {objection}")
             return
-        member.fate, member.seat = "lost" if loss else "left", None
-        member.connection.close()
-        del self._members[member]
-        if member in self._early_newcomers:
-            self._early_newcomers.remove(member)
-        if job := member.job:
-            job.depart(member, loss)
-            if not job.present():
-                self._end(job)
+        else:
+            member.move(JOINING, join)
+            if not jobs or jobs[-1].generation >= 0:
+                jobs = self.jobs[join.name] = [*jobs, Job(join.name, join.size, member.seed)]
+                for early in self.members.values():  # a late joiner may come before its job
+                    match early.pending:
+                        case Join(late=True, name=join.name) if early not in self._job_of:
+                            yield from self._add(jobs[-1], early)
+        if jobs:
+            yield from self._add(jobs[-1], member)
 
-    def _end(self, job: Job) -> None:
-        self.jobs[job.name].remove(job)
-        if not self.jobs[job.name]:
-            del self.jobs[job.name]
-        for member in job.newcomers:
-            member.job = None
-            member.unseat(f"job {job.name!r} ended without a regroup")
+    def _add(self, job: Job, member: Member) -> Replies:
+        self._job_of[member] = job
+        return job.add(member)
 
-    def tick(self, seconds: float) -> None:
-        for member in list(self._members):
+    def _refuse(self, member: Member, reason: str) -> Replies:
+        """End the member's wait for a roster, if it is waiting."""
+        if member.pending:
+            yield member.pending.refuse(reason)
+            member.move(ACTIVE if member.state is REGROUPING else CONNECTED)
+            if member.state is CONNECTED:
+                yield from self._detach(member, None)
+
+    def _remove(self, member: Member, loss: str | None) -> Replies:
+        member.move(LOST if loss else LEFT)
+        del self.members[member.id]
+        yield Reply(member.id, None)
+        yield from self._detach(member, loss)
+
+    def _detach(self, member: Member, loss: str | None) -> Replies:
+        """Take the member out of its job. The job ends with its last rank."""
+        if not (job := self._job_of.pop(member, None)):
+            return
+        yield from job.remove(member, loss)
+        if all(each.gone for each in job.members):
+            self.jobs[job.name].remove(job)
+            if not self.jobs[job.name]:
+                del self.jobs[job.name]
+            for late in job.late:
+                del self._job_of[late]
+                yield from self._refuse(late, f"job {job.name!r} ended without a regroup")
+
+    def _tick(self, seconds: float) -> Replies:
+        for member in list(self.members.values()):
             member.silence += seconds
-            if member.silence > member.patience:
+            if member.silence > member.heartbeat_timeout:
                 text = (
-                    f"was lost: it sent no heartbeat for {member.patience:g} s,"
+                    f"was lost: it sent no heartbeat for {member.heartbeat_timeout:g} s,"
                     " so it is frozen or its host is cut off"
                 )
-                member.tell("evicted", text=text)
-                self._remove(member, text)
+                yield member.notify("evicted", text=text)
+                yield from self._remove(member, text)
         for jobs in self.jobs.values():
             for job in jobs:
-                job.tick(seconds)
+                yield from job.tick(seconds)
 
-    def shut_down(self) -> None:
+    def _shut_down(self) -> Replies:
         """Tell those who wait what they were waiting for. Another server may take over."""
-        for member in self._members:
-            if member.job and member.seat:
-                waited = member.job.holdup(member)
-                member.unseat(f"the server closed while waiting for {waited}", retry=True)
-            member.connection.close()
-
-    def _status(self, request: Request) -> None:
-        jobs = [job for each in self.jobs.values() for job in each]
-        summaries: dict[Job, Message] = {}
-
-        def summarise(job: Job, reports: list[Any]) -> None:
-            summaries[job] = _summary(job, reports)
-            if len(summaries) == len(jobs):
-                request.answer([summaries[job] for job in jobs])
-
-        for job in jobs:
-            if job.generation < 0:
-                summarise(job, [None] * len(job.members))
-            else:
-                job.survey((None, 0), partial(summarise, job))
-        if not jobs:
-            request.answer([])
+        for member in self.members.values():
+            if member.pending and (job := self._job_of.get(member)):
+                reason = f"the server closed while waiting for {job.awaited_by(member)}"
+                yield member.pending.refuse(reason, retry=True)
+            yield Reply(member.id, None)
 
 
 def _are_ranks(ranks: list[Any], job: Job) -> bool:
@@ -193,7 +192,7 @@ def _are_ranks(ranks: list[Any], job: Job) -> bool:
 def _objection(jobs: list[Job], rank: int | None, size: int) -> str | None:
     for job in jobs:
         if rank is not None and (holder := job.holder(rank)):
-            owner = f"pid {holder.card.get('pid')} on {holder.card.get('hostname')}"
+            owner = f"pid {holder.info.get('pid')} on {holder.info.get('hostname')}"
             return f"duplicate rank {rank}, already taken by {owner}; give each job its own name="
     if jobs and jobs[-1].generation < 0 and jobs[-1].size != size:
         return (
@@ -204,25 +203,3 @@ def _objection(jobs: list[Job], rank: int | None, size: int) -> str | None:
             f"it is running with its full world size of {jobs[-1].size}; late=True joins it later"
         )
     return None
-
-
-def _summary(job: Job, reports: list[Any]) -> Message:
-    ranks = [
-        {
-            "rank": member.rank,
-            "hostname": member.card.get("hostname"),
-            "pid": member.card.get("pid"),
-            "fate": member.fate,
-            "silence": member.silence,
-            "report": report,
-        }
-        for member, report in zip(job.members, reports, strict=True)
-    ]
-    return {
-        "name": job.name,
-        "generation": job.generation,
-        "world_size": job.size,
-        "waiting": len(job.newcomers),
-        "missing": job.missing() if job.generation < 0 else [],
-        "ranks": ranks,
-    }

@@ -1,8 +1,9 @@
-"""What both ends of a control connection need: an ordered outbox, and a clock for silences."""
+"""What both ends of a control connection need: a send queue, and a clock for heartbeats."""
 
 import asyncio
 import contextlib
 import socket
+from typing import Protocol
 
 from ringcomm.transport.channel import Channel, Message
 
@@ -11,7 +12,14 @@ def tune(sock: socket.socket) -> None:
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
 
-class Outbox:
+class Connection(Protocol):
+    def send(self, message: Message) -> None: ...
+
+    def close(self) -> None:
+        """Disconnect, once what was sent has gone."""
+
+
+class SendQueue:
     """Takes messages without waiting. `drain` writes them, and returns after `close`."""
 
     def __init__(self, channel: Channel) -> None:

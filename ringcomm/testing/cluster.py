@@ -10,7 +10,7 @@ from ringcomm.config import BackendConfig
 from ringcomm.engine.call import Call
 from ringcomm.group import ProcessGroup
 from ringcomm.testing.network import Host, Network, Node
-from ringcomm.testing.rank import Server, SimulatedBackend
+from ringcomm.testing.rank import SimulatedBackend, SimulatedServer
 
 Program = Callable[[ProcessGroup], Awaitable[Any]]
 
@@ -93,7 +93,7 @@ class Cluster:
         self, network: Network, bandwidth: float, config: BackendConfig, faults: list[Fault]
     ) -> None:
         self.network, self._bandwidth, self._config = network, bandwidth, config
-        self.server = Server(network, Node(-1, Host("server", bandwidth)))
+        self.server = SimulatedServer(network, Node(-1, Host("server", bandwidth)))
         self.processes: dict[int, Process] = {}
         self.failed: list[Process] = []
         """In the order that they raised."""

@@ -1,4 +1,4 @@
-"""A simulated process: the real group, session and engine, with no thread and no socket."""
+"""A simulated process: the real group, membership and engine, with no thread and no socket."""
 
 import asyncio
 import math
@@ -15,10 +15,12 @@ from ringcomm.engine.goal import Goal
 from ringcomm.engine.waiting import LoopWaiter
 from ringcomm.group import ProcessGroup
 from ringcomm.rendezvous.client import Client
-from ringcomm.rendezvous.generation import Generation, card
+from ringcomm.rendezvous.commands import Disconnect, Tick
+from ringcomm.rendezvous.generation import Generation, rank_info
 from ringcomm.rendezvous.joining import Hosting, JoinOptions
 from ringcomm.rendezvous.membership import Membership
-from ringcomm.rendezvous.state import Hub
+from ringcomm.rendezvous.server import Server
+from ringcomm.rendezvous.state import ServerState
 from ringcomm.testing.network import Network, Node, Pipe
 from ringcomm.testing.transport import MemoryDialler
 from ringcomm.transport.address import Address
@@ -35,39 +37,38 @@ class Actor(Tap, Protocol):
         """The process begins an operation that is no call of the engine's."""
 
 
-class Server:
-    """The real hub, on a node of its own."""
+class SimulatedServer(Server):
+    """The real server, on a node of its own."""
 
     def __init__(self, network: Network, node: Node) -> None:
+        super().__init__(ServerState())
         self.network, self.node = network, node
         self.diallers: list[MemoryDialler] = []
-        """By the port on their cards."""
-        self._hub = Hub()
-        self._cards: tuple[object, Any, int] = None, None, 0
+        """By the port in their ranks' infos."""
+        self._infos: tuple[object, Any, int] = None, None, 0
         network.loop.call_later(_TICK, self._tick)
 
     def _tick(self) -> None:
         if not self.node.dead:
-            self._hub.tick(_TICK)
+            self.apply(Tick(_TICK))
             self.network.loop.call_later(_TICK, self._tick)
 
-    def connect(self, node: Node, patience: float) -> Client:
-        hub = self._hub
+    def connect(self, node: Node, heartbeat_timeout: float) -> Client:
         up = Pipe(self.network, node, self.node, data=False)
         down = Pipe(self.network, self.node, node, data=False)
-        member = hub.connect(_Connection(self, down))
-        client = Client(_Connection(self, up), _ADDRESS, patience)
-        up.receiver = lambda got: hub.receive(member, got) if got else hub.disconnect(member)
+        id = self.accept(_Connection(self, down))
+        client = Client(_Connection(self, up), _ADDRESS, heartbeat_timeout)
+        up.receiver = lambda got: self.receive(id, got) if got else self.apply(Disconnect(id))
         down.receiver = lambda got: client.receive(got) if got else client.server_gone("is gone")
         return client
 
     def transcribe(self, message: Message) -> tuple[Message, int]:
-        """What msgpack makes of a message, and its size. All ranks share one copy of the cards."""
+        """What msgpack makes of a message, and its size. All ranks share one copy of the infos."""
         match message:
-            case {"value": {"seal": _, "cards": cards} as roster}:
-                if self._cards[0] is not cards:
-                    self._cards = cards, *_transcribe(cards)
-                return {**message, "value": {**roster, "cards": self._cards[1]}}, self._cards[2]
+            case {"value": {"nonce": _, "infos": infos} as roster}:
+                if self._infos[0] is not infos:
+                    self._infos = infos, *_transcribe(infos)
+                return {**message, "value": {**roster, "infos": self._infos[1]}}, self._infos[2]
         return _transcribe(message)
 
 
@@ -77,7 +78,7 @@ def _transcribe(value: Any) -> tuple[Any, int]:
 
 
 class _Connection:
-    def __init__(self, server: Server, pipe: Pipe) -> None:
+    def __init__(self, server: SimulatedServer, pipe: Pipe) -> None:
         self._server, self._pipe = server, pipe
 
     def send(self, message: Message) -> None:
@@ -88,35 +89,37 @@ class _Connection:
 
 
 class _Membership(Membership):
-    def __init__(self, config: BackendConfig, server: Server, node: Node, tap: Actor) -> None:
+    def __init__(
+        self, config: BackendConfig, server: SimulatedServer, node: Node, tap: Actor
+    ) -> None:
         super().__init__(config)
         self._simulated, self._node, self._tap = server, node, tap
         self.address = _ADDRESS
 
-    async def join(self, ticket: JoinOptions) -> None:
-        patience = self.config.heartbeat_timeout
-        self._client = self._simulated.connect(self._node, patience)
-        await self._client.request("hello", patience=patience)
-        request = {"name": ticket.name, "rank": ticket.rank, "size": ticket.world_size}
-        await self._seat("join", self.config.timeout, late=ticket.late, **request)
+    async def join(self, options: JoinOptions) -> None:
+        heartbeat_timeout = self.config.heartbeat_timeout
+        self._client = self._simulated.connect(self._node, heartbeat_timeout)
+        await self._client.request("hello", heartbeat_timeout=heartbeat_timeout)
+        request = {"name": options.name, "rank": options.rank, "size": options.world_size}
+        await self._enter_generation("join", self.config.timeout, late=options.late, **request)
 
     async def regroup(self, min_size: int, timeout: float) -> None:
         self._tap.reach("regroup")
         await super().regroup(min_size, timeout)
 
-    async def _seat(self, verb: str, timeout: float, **request: Any) -> None:
+    async def _enter_generation(self, verb: str, timeout: float, **request: Any) -> None:
         node, diallers = self._node, self._simulated.diallers
         dialler = MemoryDialler(self._simulated.network, node)
-        mine = card(Contact(node.host.name, None, len(diallers), None), self.config, False)
-        mine |= {"hostname": node.host.name, "pid": node.number, "cores": 1}
+        info = rank_info(Contact(node.host.name, None, len(diallers), None), self.config, False)
+        info |= {"hostname": node.host.name, "pid": node.number, "cores": 1}
         diallers.append(dialler)
-        roster = await self.client.seat(verb, timeout, card=mine, **request)
+        roster = await self.client.request_roster(verb, timeout, info=info, **request)
         self.generation = Generation(roster, self.config, 1, self.client, dialler, dialler.poller)
         self.generation.engine.tap = self._tap
         dialler.poller.turn = self.generation.engine.turn
-        others = [diallers[each["contact"][2]] for each in roster["cards"]]
+        others = [diallers[each["contact"][2]] for each in roster["infos"]]
         dialler.start(roster["rank"], others, self.generation)
-        self.client.listen(self.generation)
+        self.client.set_handler(self.generation)
 
 
 class _SharedLoop(ServiceLoop):
@@ -157,7 +160,9 @@ class _Waiter(LoopWaiter):
 
 
 class SimulatedBackend(TcpBackend):
-    def __init__(self, config: BackendConfig, server: Server, node: Node, tap: Actor) -> None:
+    def __init__(
+        self, config: BackendConfig, server: SimulatedServer, node: Node, tap: Actor
+    ) -> None:
         super().__init__(config)
         self._parts = server, node, tap
 
@@ -167,8 +172,8 @@ class SimulatedBackend(TcpBackend):
     async def connect(self, rank: int | None, world_size: int | None) -> ProcessGroup:
         """With no `rank`, as a late joiner."""
         waiter = _Waiter()
-        ticket = JoinOptions(_ADDRESS, Hosting.NO, "default", rank, world_size, late=rank is None)
-        await self._join(ticket, waiter)
+        options = JoinOptions(_ADDRESS, Hosting.NO, "default", rank, world_size, late=rank is None)
+        await self._join(options, waiter)
         group = ProcessGroup(self)
         group._waiter = waiter
         return group

@@ -37,9 +37,9 @@ class Connection:
     def __init__(self, store: Any, rank: int, size: int, timeout: float) -> None:
         config = BackendConfig(timeout=timeout)
         config.validate()
-        ticket = meeting.meet(store, rank, size, config)
+        options = meeting.meet(store, rank, size, config)
         self._backend = TcpBackend(config)
-        complete(self._backend._join(ticket, BLOCKING))
+        complete(self._backend._join(options, BLOCKING))
         self._job = sync.ProcessGroup(self._backend)
         self.background = Background(self._job._open.engine)
         self._hosted_store = store if rank == 0 and private.store_host(store) else None

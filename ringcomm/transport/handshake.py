@@ -4,7 +4,7 @@
     dialler   HMAC(token, "dialler" + both greetings)
     acceptor  HMAC(token, "acceptor" + both greetings), or zeros to refuse
 
-The acceptor proves nothing until the dialler has, so a stranger gets no digest to guess from.
+The acceptor proves nothing until the dialler has, so an outsider gets no digest to guess from.
 """
 
 import hmac
@@ -18,7 +18,7 @@ from ringcomm.errors import AuthenticationError, ConfigurationError, ProtocolErr
 from ringcomm.transport.address import is_loopback
 from ringcomm.transport.channel import Channel
 
-WIRE_VERSION = 1
+WIRE_VERSION = 2
 _MAGIC = b"RINGCOMM"
 _GREETING = struct.Struct("<8sH?32s")
 _REFUSED = bytes(32)

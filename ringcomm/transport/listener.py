@@ -63,21 +63,21 @@ class Listener:
         self.sock = system.private(sock)
         self._credentials, self._serve = credentials, serve
         self._pending: dict[asyncio.Timeout, None] = {}  # oldest first
-        self._accepting, self._screening = Tasks(), Tasks()
+        self._accepting, self._serving = Tasks(), Tasks()
         self._accepting.start(self._accept)
 
     async def _accept(self) -> None:
         while True:
             await ready(self.sock)
             try:
-                self._screening.start(self._screen, Channel(self.sock.accept()[0]))
+                self._serving.start(self._authenticate_and_serve, Channel(self.sock.accept()[0]))
             except (BlockingIOError, ConnectionError):
                 continue
             except OSError as error:  # out of descriptors: the connection waits in the backlog
                 log.warning("cannot accept a connection: %s", error)
                 await asyncio.sleep(0.5)
 
-    async def _screen(self, channel: Channel) -> None:
+    async def _authenticate_and_serve(self, channel: Channel) -> None:
         kept = False
         try:
             kept = await self._serve(channel, await self._first_message(channel))
@@ -90,7 +90,7 @@ class Listener:
     async def _first_message(self, channel: Channel) -> Message:
         async with asyncio.timeout(limits.HANDSHAKE_SECONDS) as deadline:
             if len(self._pending) >= limits.PENDING_CONNECTIONS:
-                # Members are quick, so the oldest goes: silent strangers cannot lock them out.
+                # Drop the oldest, so that idle connections cannot lock members out.
                 oldest = next(iter(self._pending))
                 del self._pending[oldest]
                 if not oldest.expired():
@@ -103,6 +103,6 @@ class Listener:
                 self._pending.pop(deadline, None)
 
     async def close(self) -> None:
-        await self._accepting.close()  # first, or its last connection would find no task
-        await self._screening.close()
+        await self._accepting.close()  # first, so that no connection is left without a task
+        await self._serving.close()
         self.sock.close()

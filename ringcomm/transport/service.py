@@ -11,7 +11,7 @@ from ringcomm.support import system
 T = TypeVar("T")
 
 
-async def see_through(clean_up: Coroutine[Any, Any, None]) -> None:
+async def run_to_end(clean_up: Coroutine[Any, Any, None]) -> None:
     """Run `clean_up` to its end. A cancellation takes effect after that."""
     task = asyncio.create_task(clean_up)
     try:

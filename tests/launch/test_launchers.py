@@ -146,18 +146,18 @@ def test_plain_variables_as_in_an_indexed_job(nodes, tmp_path):
     findings(results[2:], 2, 29501)
 
 
-def test_a_signpost_steps_past_another_jobs(nodes, tmp_path):
-    """With a range no wider than the ports it may take, every job's signpost wants the same one."""
+def test_a_port_mapper_steps_past_another_jobs(nodes, tmp_path):
+    """With a range no wider than the ports it may take, every job's mapper wants the same one."""
     source = """
         import asyncio
         from ringcomm.transport.address import Address
         from ringcomm.rendezvous.port_mapper import PortMapper
         async def main():
-            posts = [PortMapper(f"job {i}", "n01", range(30000, 30004)) for i in range(4)]
+            mappers = [PortMapper(f"job {i}", "n01", range(30000, 30004)) for i in range(4)]
             for i in range(3):
-                await posts[i].point_to(Address("0.0.0.0", 100 + i))
-            print([(await post.read(10)).port for post in posts[:3]])
-            await posts[3].read(0.2)
+                await mappers[i].publish(Address("0.0.0.0", 100 + i))
+            print([(await mapper.look_up(10)).port for mapper in mappers[:3]])
+            await mappers[3].look_up(0.2)
         asyncio.run(main())
     """
     [done] = together(([*nodes[0], sys.executable, write_script(tmp_path, source)], {}))
@@ -165,7 +165,7 @@ def test_a_signpost_steps_past_another_jobs(nodes, tmp_path):
     assert "looking for rank 0 on n01:30000-30003" in done.stderr
 
 
-def test_a_signpost_calls_at_all_the_taken_ports_at_once(nodes, tmp_path):
+def test_a_port_mapper_tries_all_the_taken_ports_at_once(nodes, tmp_path):
     """The strangers there say nothing, and hang up only once each of them has been called."""
     source = """
         import asyncio
@@ -179,9 +179,9 @@ def test_a_signpost_calls_at_all_the_taken_ports_at_once(nodes, tmp_path):
                 writer.close()
             for port in range(30000, 30003):
                 await asyncio.start_server(stranger, "0.0.0.0", port)
-            post = port_mapper.PortMapper("job", "n01", range(30000, 30004))
-            await asyncio.wait_for(post.point_to(Address("0.0.0.0", 100)), 20)
-            print((await post.read(20)).port)
+            mapper = port_mapper.PortMapper("job", "n01", range(30000, 30004))
+            await asyncio.wait_for(mapper.publish(Address("0.0.0.0", 100)), 20)
+            print((await mapper.look_up(20)).port)
         asyncio.run(main())
     """
     [done] = together(([*nodes[0], sys.executable, write_script(tmp_path, source)], {}))

@@ -42,7 +42,7 @@ async def member(address, size, rank=None, value=1, settings=None, **options):
 
 async def waiting(server, size, rank=None, **options):
     """A member's task, once the server has counted it."""
-    jobs = server._running[1].hub.jobs
+    jobs = server._running[1].state.jobs
 
     def count():
         return sum(len(job.members) for job in jobs.get("default", ()))

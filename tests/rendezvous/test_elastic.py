@@ -91,13 +91,13 @@ def test_survivors_agree_although_more_are_lost_during_the_regroup(mode):
         return await regroup_and_call_the_roll(group)
 
     with Job(mode, heartbeat_timeout=HEARTBEAT) as job:
-        first, a, seated, tardy, b = ranks = job.ranks(5, body)
+        first, a, regrouping, tardy, b = ranks = job.ranks(5, body)
         hear(ranks)
         first.kill()
-        hear([a, seated, b])
+        hear([a, regrouping, b])
         tardy.freeze()
         time.sleep(0.1)
-        seated.kill()
+        regrouping.kill()
         assert hear([a, b]) == [(1, [1, 4], pids(a, b))] * 2
 
 

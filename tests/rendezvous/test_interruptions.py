@@ -89,6 +89,6 @@ async def test_a_join_is_cancelled_while_it_drops_a_server_that_hung_up(held_in,
         await cancel(connect(server.address, world_size=1), held_in(Client, "close"))
 
 
-async def test_a_signpost_is_cancelled_while_it_looks_for_a_twin(held_in):
-    pointing = PortMapper("job", "localhost").point_to(Address("127.0.0.1", 1))
-    await cancel(pointing, held_in(PortMapper, "_refuse_twin"))
+async def test_a_port_mapper_is_cancelled_while_it_looks_for_a_duplicate(held_in):
+    publishing = PortMapper("job", "localhost").publish(Address("127.0.0.1", 1))
+    await cancel(publishing, held_in(PortMapper, "_refuse_duplicate"))

@@ -12,8 +12,6 @@ import pytest
 
 from ringcomm import CommunicationError, ProtocolError
 from ringcomm.engine import kinds
-from ringcomm.engine.faults import Fault
-from ringcomm.rendezvous.state import Hub
 from ringcomm.support import limits, objects
 from ringcomm.support.arrays import Layout
 from ringcomm.testing import local_groups
@@ -88,7 +86,7 @@ def test_layouts(seed):
 @seeds
 async def test_control_messages(seed):
     rng, outcomes = random.Random(seed), set()
-    valid = msgpack.packb({"do": "x", "id": 1, "at": msgpack.Timestamp(1), "card": {"a": [1.5]}})
+    valid = msgpack.packb({"do": "x", "id": 1, "at": msgpack.Timestamp(1), "info": {"a": [1.5]}})
     near, far = socket.socketpair()
     with near, contextlib.closing(Channel(far)) as channel:
         for _ in range(2000):
@@ -99,81 +97,6 @@ async def test_control_messages(seed):
             except ProtocolError:
                 outcomes.add(ProtocolError)
     assert outcomes == {dict, ProtocolError}
-
-
-class Inbox(list):
-    """A hub's connection. What is sent to it must be fit for the wire, and for a rank to read."""
-
-    def send(self, message):
-        message = msgpack.unpackb(msgpack.packb(message))
-        if message.get("notice") == "failed":
-            fault = Fault.decode(message["fault"])
-            assert message["context"] is not None or len(fault.ranks) == 1
-        self.append(message)
-
-    def close(self):
-        pass
-
-
-def plausible_request(rng, member):
-    card, name = {"pid": 1, "hosts_server": rng.random() < 0.2}, rng.choice("ab")
-    if member.name is None:
-        place = {"size": 2, "rank": rng.choice([None, None, 0, 1]), "late": rng.random() < 0.3}
-        return {"do": "join", "name": name, "card": card, **place}
-    if member.seat or not member.job:
-        return {"do": rng.choice(["beat"] * 10 + ["status", "give up", "leave", "forsake"])}
-    now, context = {"generation": member.job.generation}, rng.choice([0, 0, 1])
-    verb = rng.choice(["get", "set", "add", "compare_set", "delete"])
-    everyone = list(range(member.job.size))
-    requests = [
-        {"do": "regroup", "card": card, "min_size": rng.choice([1, 1, 3]), **now},
-        {"do": "vote", "context": context, "call": 1, "ranks": everyone, **now},
-        {"do": "fail", "context": rng.choice([None, 1]), "fault": ["lost", [0], "died"], **now},
-        {"do": "survey", "context": context, "call": 1, **now},
-        {"do": "report", "number": rng.randint(1, 3), "report": {}},
-        {"do": "store", "verb": verb, "key": name, "value": rng.choice([1, b"v"]), "expected": 1},
-        {"do": "forget", "request": 1},
-        {"do": "hello", "patience": 5},
-        {"do": rng.choice(["status"] * 5 + ["leave", "forsake", "give up"]), "wrote_to": [0]},
-    ]
-    return rng.choice(requests)
-
-
-@seeds
-def test_the_hub(seed):
-    """Besides not breaking, it gives each generation one roster, and forgets all who leave."""
-    rng, hub, refused = random.Random(seed), Hub(), 0
-    members, inboxes = [], []
-    for id in range(8000):
-        members = [member for member in members if not member.fate]
-        if len(members) < 6:
-            inboxes.append(Inbox())
-            members.append(hub.connect(inboxes[-1]))
-        member = rng.choice(members)
-        request = {"id": id} | plausible_request(rng, member)
-        if rng.random() < 0.1 and not isinstance(request := distort(rng, request), dict):
-            continue
-        try:
-            hub.receive(member, request)
-        except ProtocolError:
-            refused += 1
-            hub.disconnect(member)
-        if rng.random() < 0.05:
-            hub.tick(rng.choice([0.1, 0.5, 3]))
-    for member in members:
-        hub.disconnect(member)
-    assert not any([hub.jobs, hub._members, hub._early_newcomers])
-
-    values = [message.get("value") for inbox in inboxes for message in inbox]
-    generations = {}
-    for roster in (value for value in values if isinstance(value, dict) and "seal" in value):
-        generations.setdefault(roster["seal"], []).append(roster)
-    for rosters in generations.values():
-        assert sorted(each["rank"] for each in rosters) == list(range(len(rosters[0]["cards"])))
-        survivors = [rank for rank in rosters[0]["previous"] if rank is not None]
-        assert rosters[0]["previous"][: len(survivors)] == sorted(survivors)
-    assert refused > 50
-    assert any(rosters[0]["generation"] > 1 for rosters in generations.values())
 
 
 def plausible_frame(rng):

@@ -111,7 +111,7 @@ async def test_a_control_message_past_the_limit_is_refused_on_its_length(groups,
     with contextlib.closing(channel), allocates_little():
         await handshake.Credentials("secret").introduce(channel, "127.0.0.1")
         if not first:
-            await channel.send({"do": "hello", "patience": 1000})
+            await channel.send({"do": "hello", "heartbeat_timeout": 1000})
             await channel.receive()
         await channel.write(
             struct.pack("<I", (64 * limits.KIB if first else limits.CONTROL_MESSAGE) + 1)

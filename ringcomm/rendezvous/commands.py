@@ -1,0 +1,171 @@
+"""What the server's state is told, what it replies, and the parser of clients' messages."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, fields
+from types import UnionType
+from typing import Any, NamedTuple, dataclass_transform, get_args, get_origin
+
+from ringcomm.errors import ProtocolError
+from ringcomm.transport.channel import Message
+
+
+class Reply(NamedTuple):
+    member: int
+    message: Message | None
+    """`None` closes the member's connection."""
+
+
+Replies = Iterator[Reply]
+
+
+@dataclass_transform()
+class Command:
+    """Every subclass is a dataclass."""
+
+    def __init_subclass__(cls) -> None:
+        dataclass(cls, eq=False)
+
+
+class Connect(Command):
+    member: int
+    seed: bytes
+    """Random bytes. A job that this member starts derives its generations' nonces from them."""
+
+
+class Disconnect(Command):
+    member: int
+
+
+class Tick(Command):
+    seconds: float
+
+
+class ShutDown(Command):
+    """The server is closing."""
+
+
+class ClientCommand(Command):
+    """A client's message. `parse` checks the message's fields against those of the subclass."""
+
+    member: int
+    id: int
+
+    def answer(self, value: Any = None) -> Reply:
+        return Reply(self.member, {"id": self.id, "value": value})
+
+    def refuse(self, reason: str, **more: Any) -> Reply:
+        return Reply(self.member, {"id": self.id, "error": reason, **more})
+
+
+class Hello(ClientCommand):
+    heartbeat_timeout: int | float
+
+
+class Heartbeat(ClientCommand):
+    """The client is alive, and wants to hear that the server is."""
+
+
+class Join(ClientCommand):
+    name: str
+    info: dict[str, Any]
+    rank: int | None = None
+    size: int | None = None
+    late: bool = False
+
+
+class Expire(ClientCommand):
+    """The client's join or regroup has timed out."""
+
+
+class Leave(ClientCommand):
+    wrote_to: list[int]
+
+
+class Abandon(ClientCommand):
+    """The client has heard nothing from the server for its heartbeat timeout, and disconnects."""
+
+
+class Status(ClientCommand):
+    """Asks what every job's ranks are doing."""
+
+
+class StoreAccess(ClientCommand):
+    verb: str
+    key: str
+    value: int | bytes | None = None
+    expected: int | bytes | None = None
+
+
+class CancelGet(ClientCommand):
+    request: int
+
+
+class Report(ClientCommand):
+    number: int
+    report: dict[str, Any]
+
+
+class InGeneration(ClientCommand):
+    """Refused once its generation has ended."""
+
+    generation: int
+
+
+class Regroup(InGeneration):
+    info: dict[str, Any]
+    min_size: int
+
+
+class Fail(InGeneration):
+    context: int | None
+    fault: list[Any]
+
+
+class Vote(InGeneration):
+    context: int
+    call: int
+    ranks: list[int]
+
+
+class Survey(InGeneration):
+    context: int
+    call: int
+
+
+VERBS: dict[str, type[ClientCommand]] = {
+    "hello": Hello,
+    "heartbeat": Heartbeat,
+    "join": Join,
+    "expire": Expire,
+    "leave": Leave,
+    "abandon": Abandon,
+    "status": Status,
+    "store": StoreAccess,
+    "cancel": CancelGet,
+    "report": Report,
+    "regroup": Regroup,
+    "fail": Fail,
+    "vote": Vote,
+    "survey": Survey,
+}
+
+
+def parse(member: int, message: Message, verbs: Mapping[str, type[ClientCommand]]) -> ClientCommand:
+    """Raises `ProtocolError` for a message that no client sends."""
+    if not isinstance(verb := message.get("do"), str) or verb not in verbs:
+        raise ProtocolError("a request is of no known kind")
+    given, values = {"id": 0, **message, "member": member}, []
+    for field in fields(verbs[verb]):
+        values.append(given.get(field.name, field.default))
+        if not _fits(values[-1], field.type):
+            raise ProtocolError(f"the field {field.name!r} of a {verb!r} request cannot be read")
+    return verbs[verb](*values)
+
+
+def _fits(value: Any, kind: Any) -> bool:
+    origin = get_origin(kind)
+    if origin is UnionType:
+        return any(_fits(value, each) for each in get_args(kind))
+    if origin is list and type(value) is list and (item := get_args(kind)[0]) is not Any:
+        return set(map(type, value)) <= {item}
+    return type(value) is (origin or kind)
