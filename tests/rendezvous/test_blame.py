@@ -131,7 +131,7 @@ def test_a_busy_rank_is_no_error_and_one_warning_names_it(mode):
         await done(group.commit())
         monitor.WARN_AFTER = 1.0
         while group.rank == 2 and not line.pipe.poll():
-            sum(range(10_000))  # its loop is blocked, and it competes for the interpreter
+            sum(range(1_000_000))  # its loop is blocked, and it competes for the interpreter
         x = await done(group.all_reduce(np.ones(9), algorithm="ring"))
         return x[0], warnings
 
