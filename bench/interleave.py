@@ -21,8 +21,6 @@ class Budget:
     rounds: int
     seconds: float
     """The length of one contender's turn, which has at least one call."""
-    typical: bool = False
-    """A turn's figure is its median call, instead of the mean."""
     fewest: int = 3
 
     def is_done(self, rounds: int, elapsed: float, contenders: int) -> bool:
@@ -39,7 +37,7 @@ def time_all(
     dtype: str = "float32",
     bits: int = 0,
 ) -> dict[str, float]:
-    """Check each contender's result, then return the median seconds that its call takes."""
+    """The seconds that each contender's median call takes. A wrong result raises."""
     for pool in {contender.pool for contender in contenders.values()}:
         pool.ask(tasks.load, collective=collective, nbytes=nbytes, dtype=dtype, bits=bits)
     return time_loaded(contenders, budget)
@@ -55,7 +53,7 @@ def time_loaded(contenders: dict[str, Contender], budget: Budget) -> dict[str, f
     order, rounds, start = list(contenders), 0, time.monotonic()
     while not budget.is_done(rounds, time.monotonic() - start, len(order)):
         for name in order:
-            turn = {"name": name, "seconds": budget.seconds, "typical": budget.typical}
+            turn = {"name": name, "seconds": budget.seconds}
             times[name].append(contenders[name].pool.ask(tasks.time_round, **turn)[0])
         order, rounds = order[1:] + order[:1], rounds + 1
     return {name: statistics.median(each) for name, each in times.items()}

@@ -1,4 +1,4 @@
-"""ringcomm between hosts whose links are the bottleneck. Needs root, to make the hosts."""
+"""ringcomm between hosts with links of limited speed. Needs root, to make the hosts."""
 
 import click
 
@@ -10,25 +10,40 @@ from bench.report import Row, Target
 from ringcomm.cli.benchmark.units import bus_factor, format_time
 from ringcomm.support.limits import MIB
 
-SIZE = 16 * MIB
+HOSTS, SIZE = 4, 16 * MIB
 COLLECTIVES = ("all_reduce", "reduce_scatter", "all_gather", "all_to_all", "broadcast", "reduce")
 
 
-def link(budget: Budget) -> Row:
+def _beside_gloo(budget: Budget, rate: int) -> dict[str, dict[str, float]]:
     with (
-        network(4, rate=GBIT) as hosts,
+        network(HOSTS, rate=rate) as hosts,
         start_pool("ringcomm", hosts) as ours,
         start_pool("gloo", hosts) as gloo,
     ):
         contenders = {"ringcomm": Contender(ours), "gloo": Contender(gloo)}
-        times = {name: time_all(contenders, budget, name, SIZE) for name in COLLECTIVES}
-    rows = []
+        return {name: time_all(contenders, budget, name, SIZE) for name in COLLECTIVES}
+
+
+def link(budget: Budget) -> Row:
+    """At 1 Gbit/s the link is the limit."""
+    times, rows = _beside_gloo(budget, GBIT), []
     for name, pair in times.items():
-        busy = SIZE * bus_factor(name, len(hosts)) * 8 / GBIT
-        share, peer = (100 * busy / pair[library] for library in contenders)
-        rows.append([name, Target(88).beside(share, "%"), f"{report.number(peer)}%"])
-    title = "4 hosts at 1 Gbit/s, 16 MiB: bus bandwidth as a share of the link"
+        busy = SIZE * bus_factor(name, HOSTS) * 8 / GBIT
+        share, peer = (100 * busy / seconds for seconds in pair.values())
+        rows.append([name, Target(90).beside(share, "%"), f"{report.number(peer)}%"])
+    title = f"{HOSTS} hosts at 1 Gbit/s, 16 MiB: bus bandwidth as a share of the link"
     report.table(title, ["collective", "ringcomm (target)", "Gloo"], rows)
+    return {"seconds": times}
+
+
+def fast_link(budget: Budget) -> Row:
+    """At 10 Gbit/s the CPU is the limit."""
+    times, rows = _beside_gloo(budget, 10 * GBIT), []
+    for name, pair in times.items():
+        ours, peer = pair.values()
+        rows.append([name, format_time(ours), format_time(peer), Target(1).beside(peer / ours)])
+    headings = ["collective", "ringcomm", "Gloo", "times faster (target)"]
+    report.table(f"{HOSTS} hosts at 10 Gbit/s, 16 MiB", headings, rows)
     return {"seconds": times}
 
 
@@ -82,13 +97,13 @@ def _show_gain(title: str, times: dict[str, float], target: Target) -> None:
     report.table(title, [*times, "times faster (target)"], [cells])
 
 
-PARTS = {part.__name__: part for part in (link, compress, streams, hierarchy)}
+PARTS = {part.__name__: part for part in (link, fast_link, compress, streams, hierarchy)}
 
 
 @click.command(help=__doc__)
 @report.choices("--parts", PARTS)
 @report.rounds(5)
-@report.seconds(0.4)
+@report.seconds(0.1)
 @report.keep
 def main(parts: list[str], rounds: int, seconds: float, keep: bool) -> None:
     if not available():

@@ -1,38 +1,47 @@
-"""Gloo and Open MPI as the timing loop sees them, each through its fastest public call."""
+"""torch.distributed and Open MPI as the timing loop sees them, through their fastest calls."""
 
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
-from ringcomm.cli.benchmark.timing import Repeat
-from ringcomm.cli.benchmark.workload import ROOT, Workload
-from ringcomm.support import arrays
-
-
-def _repeating(call: Callable[[], object]) -> Repeat:
-    """The calls are plain ones, so that a blocking library pays nothing for coroutines."""
-
-    async def repeat(calls: int) -> None:
-        for _ in range(calls):
-            call()
-
-    return repeat
+from ringcomm.cli.benchmark.workload import ROOT, ROUND_TRIP, Workload
+from ringcomm.support.arrays import to_tensor
 
 
-class Gloo:
+def _round_trip(
+    rank: int, x: Any, out: Any, send: Callable[..., object], recv: Callable[..., object]
+) -> Callable[[], None]:
+    peer = rank ^ 1
+
+    def ping() -> None:
+        send(x, peer)
+        recv(out, peer)
+
+    def pong() -> None:
+        recv(out, peer)
+        send(out, peer)
+
+    return pong if rank % 2 else ping
+
+
+class Torch:
+    """`torch.distributed`, on Gloo or on ringcomm."""
+
+    BACKENDS: ClassVar = {"gloo": "gloo", "ringcomm-torch": "ringcomm"}
     LACKS = ("scan", "exscan")
+    is_async = False
 
-    def __init__(self, directory: Path, rank: int, ranks: int) -> None:
+    def __init__(self, library: str, directory: Path, rank: int, ranks: int) -> None:
         import torch
 
         torch.set_num_threads(1)
         self.torch, self.dist = torch, torch.distributed
         store = (directory / "store").as_uri()
-        self.dist.init_process_group("gloo", init_method=store, rank=rank, world_size=ranks)
+        self.dist.init_process_group(self.BACKENDS[library], store, rank=rank, world_size=ranks)
 
-    def bind(self, work: Workload, **options: Any) -> Repeat:
-        x, out, dist = arrays.to_tensor(work.x), arrays.to_tensor(work.out), self.dist
+    def bind(self, work: Workload, **options: Any) -> Callable[[], object]:
+        x, out, dist = to_tensor(work.x), to_tensor(work.out), self.dist
         is_root = work.rank == ROOT
         calls = {
             "all_reduce": lambda: partial(dist.all_reduce, x),
@@ -44,8 +53,9 @@ class Gloo:
             "gather": lambda: partial(dist.gather, x, list(out) if is_root else None, ROOT),
             "scatter": lambda: partial(dist.scatter, out, list(x) if is_root else None, ROOT),
             "barrier": lambda: dist.barrier,
+            ROUND_TRIP: lambda: _round_trip(work.rank, x, out, dist.send, dist.recv),
         }
-        return _repeating(calls[work.collective]())
+        return calls[work.collective]()
 
     async def barrier(self) -> None:
         self.dist.barrier()
@@ -60,6 +70,8 @@ class Gloo:
 
 
 class Mpi:
+    is_async = False
+
     def __init__(self) -> None:
         import mpi4py
 
@@ -68,10 +80,10 @@ class Mpi:
 
         self.mpi, self.world = MPI, MPI.COMM_WORLD
 
-    def bind(self, work: Workload, **options: Any) -> Repeat:
+    def bind(self, work: Workload, **options: Any) -> Callable[[], object]:
         x, out, world, in_place = work.x, work.out, self.world, self.mpi.IN_PLACE
         if work.collective == "exscan" and work.rank == 0:  # MPI leaves rank 0's result undefined
-            return _repeating(lambda: (world.Exscan(x, out), out.fill(0)))
+            return lambda: (world.Exscan(x, out), out.fill(0))
         calls = {
             "all_reduce": partial(world.Allreduce, in_place, x),
             "reduce": partial(world.Reduce, *((in_place, x) if work.rank == ROOT else (x, None))),
@@ -84,8 +96,9 @@ class Mpi:
             "scan": partial(world.Scan, x, out),
             "exscan": partial(world.Exscan, x, out),
             "barrier": world.Barrier,
+            ROUND_TRIP: _round_trip(work.rank, x, out, world.Send, world.Recv),
         }
-        return _repeating(calls[work.collective])
+        return calls[work.collective]
 
     async def barrier(self) -> None:
         self.world.Barrier()

@@ -21,11 +21,15 @@ REPOSITORY = Path(__file__).parents[1]
 PROGRAMS = Path(sys.executable).parent
 LIBRARIES = {
     "ringcomm": "ringcomm",
+    "ringcomm-empty": "ringcomm, on group.empty",
     "ringcomm-tcp": "ringcomm, TCP only",
+    "ringcomm-torch": "ringcomm, through torch.distributed",
     "gloo": "Gloo",
     "mpi-tcp": "Open MPI, TCP",
     "mpi-shm": "Open MPI, shared memory",
 }
+BASELINES = {f"ringcomm{suffix}": f"baseline{suffix}" for suffix in ("", "-tcp", "-torch")}
+"""What a library is called when it comes from another checkout."""
 ENVIRONMENT = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
 _TIMEOUT = 300.0
 _WORKER = [sys.executable, "-m", "bench.worker"]
@@ -82,9 +86,13 @@ def start_pool(
     ranks: int | Sequence[Host],
     *,
     imports: Sequence[str] = (),
+    checkout: Path | None = None,
     **config: Any,
 ) -> Iterator[Pool]:
-    """Start that many ranks on loopback, or one on each host listed. `config` is ringcomm's."""
+    """Start that many ranks on loopback, or one on each host listed.
+
+    `config` is ringcomm's, and `checkout` is where to import it from, instead of this one.
+    """
     hosts, count = ((), ranks) if isinstance(ranks, int) else (ranks, len(ranks))
     backend = "tcp" if library == "ringcomm-tcp" else "auto"
     pool = Pool(library)
@@ -97,6 +105,7 @@ def start_pool(
             "directory": directory,
             "host": hosts[0].address if hosts else "127.0.0.1",
             "imports": imports,
+            "checkout": checkout and str(checkout),
             "config": {"backend": backend, "token": secrets.token_hex(16), **config},
         }
         environment = os.environ | ENVIRONMENT | {"BENCH_JOB": json.dumps(job)}

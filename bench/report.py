@@ -87,8 +87,8 @@ def _machine() -> dict[str, object]:
     }
 
 
-def choices(flag: str, known: Iterable[str], default: Iterable[str] = ()) -> Decorator:
-    """A flag that takes some of `known`, separated by commas."""
+def choices(flag: str, known: Iterable[str], *, optional: bool = False) -> Decorator:
+    """A flag that takes some of `known`, separated by commas. By default it is all, or `None`."""
     known = list(known)
 
     def parse(text: str) -> list[str]:
@@ -96,7 +96,7 @@ def choices(flag: str, known: Iterable[str], default: Iterable[str] = ()) -> Dec
             raise ValueError(f"{min(unknown)!r} is not one of {', '.join(known)}")
         return [name for name in known if name in text.split(",")]
 
-    return _listing(flag, parse, ",".join(default or known))
+    return _listing(flag, parse, None if optional else ",".join(known))
 
 
 def counts(flag: str, default: str) -> Decorator:
@@ -106,11 +106,11 @@ def counts(flag: str, default: str) -> Decorator:
     return _listing(flag, parse, default)
 
 
-def sizes(default: str) -> Decorator:
+def sizes(default: str | None) -> Decorator:
     return _listing("--sizes", parse_sizes, default)
 
 
-def _listing(flag: str, parse: Callable[[str], object], default: str) -> Decorator:
+def _listing(flag: str, parse: Callable[[str], object], default: str | None) -> Decorator:
     return click.option(flag, type=parse, default=default, metavar="A,B", show_default=True)
 
 

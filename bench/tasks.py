@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import math
 import re
 import time
 from collections.abc import Callable, Iterator
@@ -23,37 +22,39 @@ class Rank:
     library: Any
     rank: int
     ranks: int
+    align: Callable[[], None]
+    shared: bool
+    """Whether the arrays come from `group.empty`."""
     work: Any = None
     trials: dict[str, Trial] = field(default_factory=dict)
-    memory: list[Any] = field(default_factory=lambda: [np.empty(0, np.uint8)] * 2)
-    """Behind the input and the output. Kept, as faulting in new pages takes longer than a call."""
 
 
 async def load(state: Rank, collective: str, nbytes: int, dtype: str, bits: int) -> None:
     """Make the arrays that the next trials share, in place of the last ones."""
     state.trials, state.work = {}, None
-    slots = iter(range(2))
+    work = state.work = Workload(collective, nbytes, dtype, state.rank, state.ranks, bits)
 
-    def empty(shape: tuple[int, ...], kind: np.dtype[Any]) -> Any:
-        slot, size = next(slots), math.prod(shape) * kind.itemsize
-        if len(state.memory[slot]) < size:
-            state.memory[slot] = np.empty(size, np.uint8)
-        return state.memory[slot][:size].view(kind).reshape(shape)
+    async def share(array: Any) -> Any:
+        """Every rank asks for the whole size, though only a root may use all of it."""
+        whole = await state.library.group.empty((work.nbytes // array.itemsize,), array.dtype)
+        return whole[: array.size].reshape(array.shape)
 
-    state.work = Workload(collective, nbytes, dtype, state.rank, state.ranks, bits, empty)
+    if state.shared and nbytes:
+        in_place, work.x = work.out is work.x, await share(work.x)
+        work.out = work.x if in_place else await share(work.out)
 
 
 async def prepare(state: Rank, name: str, seconds: float, options: dict[str, Any]) -> None:
-    library = state.library
-    if "pieces" in options:
-        library = _Pieces(library)
-    trial = state.trials[name] = Trial(library, state.work, **options)
-    _require_right(await trial.check(), f"{name} {state.work.collective}")
+    library = _Pieces(state.library) if "pieces" in options else state.library
+    trial = state.trials[name] = Trial(library, state.work, state.align, **options)
     await trial.warm_up(seconds)
 
 
-async def time_round(state: Rank, name: str, seconds: float, typical: bool = False) -> float:
-    return await state.trials[name].time(seconds, typical=typical)
+async def time_round(state: Rank, name: str, seconds: float) -> float:
+    trial = state.trials[name]
+    median = await trial.time(seconds)
+    _require_right(trial.wrong, f"{name} {state.work.collective}")
+    return median
 
 
 async def chosen_algorithm(state: Rank) -> str:
@@ -63,33 +64,34 @@ async def chosen_algorithm(state: Rank) -> str:
 class _Pieces:
     """All-reduces the array as many small ones: `fused`, `in turn` or `in flight` together."""
 
+    is_async = True
+
     def __init__(self, library: Any) -> None:
         self.group, self.barrier, self.maximum = library.group, library.barrier, library.maximum
 
     def bind(self, work: Workload, *, pieces: int, how: str) -> Any:
         parts, all_reduce = np.array_split(work.x, pieces), self.group.all_reduce
 
-        async def repeat(calls: int) -> None:
-            for _ in range(calls):
-                if how == "fused":
-                    await all_reduce(parts)
-                elif how == "in flight":
-                    await asyncio.gather(*map(all_reduce, parts))
-                else:
-                    for part in parts:
-                        await all_reduce(part)
+        async def call() -> None:
+            if how == "fused":
+                await all_reduce(parts)
+            elif how == "in flight":
+                await asyncio.gather(*map(all_reduce, parts))
+            else:
+                for part in parts:
+                    await all_reduce(part)
 
-        return repeat
+        return call
 
 
 async def watch_call(state: Rank, options: dict[str, Any]) -> dict[str, float]:
     """One call, with the memory that it adds and the longest that it holds up another task."""
     library = _Pieces(state.library) if options else state.library
-    repeat = library.bind(state.work, **options)
+    call = library.bind(state.work, **options)
     state.work.clear()
     await library.barrier()
     with _peak_memory() as added, _ticking() as longest_wait:
-        await repeat(1)
+        await call()
         figures = {"wait": longest_wait(), "memory": added()}
     await library.barrier()
     _require_right(state.work.count_wrong(), state.work.collective)

@@ -1,6 +1,7 @@
-"""The "ringcomm" backend of `torch.distributed` beside Gloo: python -m bench.torch_backend
+"""Training steps on the "ringcomm" backend of `torch.distributed`, beside Gloo.
 
-The same processes hold a group of each, and time them in alternating turns.
+The same processes hold a group of each, and time them in alternating turns. Single collectives
+are in `bench.compare`, as the library "ringcomm-torch".
 """
 
 import copy
@@ -9,6 +10,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import click
@@ -18,36 +20,46 @@ from torch import nn
 
 from bench import report
 from bench.pool import ENVIRONMENT
+from ringcomm.cli.benchmark.units import format_time
+from ringcomm.support.limits import MIB
 
-KIB, MIB = 1 << 10, 1 << 20
-TARGETS = {KIB: 8, 64 * KIB: 8, MIB: 4, 16 * MIB: 3, 128 * MIB: 3}
 Groups = dict[str, Any]
 Steps = dict[str, Callable[[], object]]
 
 
-def time_all(steps: Steps, rounds: int, seconds: float) -> dict[str, dict[str, float]]:
-    """Each step's mean and median time in a turn, on the slower rank: medians over the rounds."""
+def time_steps(steps: Steps, rounds: int, seconds: float) -> dict[str, float]:
+    """Each step's median time in a turn, on the slowest rank, as the median over the rounds."""
 
-    def turn(name: str, calls: int) -> list[float]:
+    def turn(name: str, calls: int) -> float:
         step, times = steps[name], []
         dist.barrier()
         for _ in range(calls):
             start = time.perf_counter()
             step()
             times.append(time.perf_counter() - start)
-        figures = torch.tensor([statistics.fmean(times), statistics.median(times)])
-        dist.all_reduce(figures, dist.ReduceOp.MAX)
-        return figures.tolist()
+        median = torch.tensor(statistics.median(times))
+        dist.all_reduce(median, dist.ReduceOp.MAX)
+        return float(median)
 
-    calls = {name: max(3, int(seconds / turn(name, 3)[0])) for name in steps}
-    turns: dict[str, list[list[float]]] = {name: [] for name in steps}
+    calls = {name: max(3, int(seconds / turn(name, 1))) for name in steps}
+    turns: dict[str, list[float]] = {name: [] for name in steps}
     for number in range(rounds):
         for name in list(steps)[:: -1 if number % 2 else 1]:
             turns[name].append(turn(name, calls[name]))
-    return {
-        kind: {name: statistics.median(t[n] for t in each) for name, each in turns.items()}
-        for n, kind in enumerate(["mean", "median"])
-    }
+    return {name: statistics.median(each) for name, each in turns.items()}
+
+
+def run_ranks(function: Callable[[Groups], None], ranks: int) -> None:
+    """Call `function` in processes of one thread each, with a group of each backend."""
+    os.environ.update(ENVIRONMENT)
+    with tempfile.TemporaryDirectory() as directory:
+        torch.multiprocessing.spawn(_rank, (ranks, f"file://{directory}/store", function), ranks)
+
+
+def _rank(rank: int, ranks: int, store: str, function: Callable[[Groups], None]) -> None:
+    dist.init_process_group("ringcomm", store, rank=rank, world_size=ranks)
+    function({"ringcomm": dist.group.WORLD, "gloo": dist.new_group(backend="gloo")})
+    dist.destroy_process_group()
 
 
 def checked_zeros(groups: Groups, nbytes: int) -> torch.Tensor:
@@ -57,11 +69,6 @@ def checked_zeros(groups: Groups, nbytes: int) -> torch.Tensor:
         dist.all_reduce(x := pattern + dist.get_rank(), group=group)
         assert torch.equal(x, size * pattern + sum(range(size)))
     return pattern.zero_()
-
-
-def all_reduce(groups: Groups, nbytes: int) -> Steps:
-    x = checked_zeros(groups, nbytes)
-    return {name: lambda g=group: dist.all_reduce(x, group=g) for name, group in groups.items()}
 
 
 def busy_caller(groups: Groups) -> Steps:
@@ -115,54 +122,36 @@ def fsdp2(model: nn.Module, group: Any) -> nn.Module:
     return model
 
 
-def _label(nbytes: int) -> str:
-    return f"all_reduce {nbytes // MIB} MiB" if nbytes >= MIB else f"all_reduce {nbytes // KIB} KiB"
+CASES: dict[str, Callable[[Groups], Steps]] = {
+    "ddp": partial(training, wrap=ddp),
+    "fsdp2": partial(training, wrap=fsdp2),
+    "busy": busy_caller,
+}
 
 
-def _rank(rank: int, store: str, parts: list[str], rounds: int, seconds: float, keep: bool) -> None:
-    dist.init_process_group("ringcomm", store, rank=rank, world_size=2)
-    groups = {"ringcomm": dist.group.WORLD, "gloo": dist.new_group(backend="gloo")}
-    cases: dict[str, Callable[[], Steps]] = {
-        **{_label(n): lambda n=n: all_reduce(groups, n) for n in TARGETS},
-        "ddp step": lambda: training(groups, ddp),
-        "fsdp2 step": lambda: training(groups, fsdp2),
-        "busy caller": lambda: busy_caller(groups),
-    }
-    rows = [
-        {"case": case, **time_all(prepare(), rounds, seconds)}
-        for case, prepare in cases.items()
-        if case.split()[0] in parts
-    ]
-    dist.destroy_process_group()
-    if rank == 0:
-        _show(rows)
-        if keep:
-            report.save("torch_backend", rows, ["case"])
-
-
-def _show(rows: list[report.Row]) -> None:
-    floors = {_label(n): floor for n, floor in TARGETS.items()} | {"ddp step": 1, "fsdp2 step": 1}
+def measure(groups: Groups, parts: list[str], rounds: int, seconds: float, keep: bool) -> None:
+    times = {case: time_steps(CASES[case](groups), rounds, seconds) for case in parts}
+    if dist.get_rank() != 0:
+        return
     lines = []
-    for row in rows:
-        floor = floors.get(row["case"])
-        times = (report.number(1e6 * row["mean"][name]) for name in ("ringcomm", "gloo"))
-        ratios = (row[kind]["gloo"] / row[kind]["ringcomm"] for kind in ("mean", "median"))
-        verdicts = map(report.Target(floor).beside if floor else report.number, ratios)
-        lines.append([row["case"], *times, *verdicts])
-    headings = ["Case", "ringcomm, µs", "Gloo, µs", "Times faster", "By the median call"]
-    report.table("torch.distributed at 2 ranks", headings, lines)
+    for case, pair in times.items():
+        ours, peer = pair.values()
+        verdict = report.number if case == "busy" else report.Target(1).beside
+        lines.append([case, format_time(ours), format_time(peer), verdict(peer / ours)])
+    headings = ["case", "ringcomm", "Gloo", "times faster (target)"]
+    report.table("torch.distributed at 2 ranks: the median step", headings, lines)
+    if keep:
+        rows = [{"case": case, "seconds": pair} for case, pair in times.items()]
+        report.save("torch_backend", rows, ["case"])
 
 
 @click.command(help=__doc__)
-@report.choices("--parts", ["all_reduce", "ddp", "fsdp2", "busy"])
+@report.choices("--parts", CASES)
 @report.rounds(7)
 @report.seconds(0.1)
 @report.keep
-def main(parts: list[str], rounds: int, seconds: float, keep: bool) -> None:
-    os.environ.update(ENVIRONMENT)
-    with tempfile.TemporaryDirectory() as directory:
-        settings = f"file://{directory}/store", parts, rounds, seconds, keep
-        torch.multiprocessing.spawn(_rank, settings, 2)
+def main(**flags: Any) -> None:
+    run_ranks(partial(measure, **flags), 2)
 
 
 if __name__ == "__main__":

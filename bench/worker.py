@@ -10,8 +10,8 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Any
 
-import ringcomm
 from bench import peers, tasks
+from bench.barrier import SpinBarrier
 from ringcomm.cli.benchmark.calls import GroupCalls
 from ringcomm.cli.benchmark.timing import Library
 from ringcomm.support import system
@@ -23,9 +23,11 @@ async def _join(job: dict[str, Any], rank: int) -> AsyncIterator[Library]:
     async with contextlib.AsyncExitStack() as stack:
         if job["library"].startswith("mpi"):
             yield peers.Mpi()
-        elif job["library"] == "gloo":
-            yield stack.enter_context(contextlib.closing(peers.Gloo(directory, rank, ranks)))
+        elif job["library"] in peers.Torch.BACKENDS:
+            library = peers.Torch(job["library"], directory, rank, ranks)
+            yield stack.enter_context(contextlib.closing(library))
         else:
+            ringcomm = importlib.import_module("ringcomm")
             config, address = ringcomm.BackendConfig(**job["config"]), directory / "address"
             if rank == 0:
                 server = ringcomm.RendezvousServer(job["host"], token=config.token)
@@ -43,12 +45,25 @@ async def _join(job: dict[str, Any], rank: int) -> AsyncIterator[Library]:
                 await asyncio.sleep(0.02)  # the server outlives its ranks
 
 
+def _switch_to(checkout: str) -> None:
+    """Make later imports of ringcomm come from `checkout`. The timing loop stays this one's."""
+    for name in [name for name in sys.modules if name.partition(".")[0] == "ringcomm"]:
+        del sys.modules[name]
+    sys.path.insert(0, checkout)
+    if not Path(importlib.import_module("ringcomm").__file__).is_relative_to(checkout):
+        raise ImportError(f"ringcomm was not imported from {checkout}")
+
+
 async def serve(job: dict[str, Any], rank: int) -> None:
+    if job["checkout"]:
+        _switch_to(job["checkout"])
     for module in job["imports"]:
         importlib.import_module(module)
     reader, writer = await asyncio.open_unix_connection(f"{job['directory']}/socket")
     async with _join(job, rank) as library:
-        state = tasks.Rank(library, rank, job["ranks"])
+        barrier = SpinBarrier(Path(job["directory"], "barrier"), rank, job["ranks"])
+        shared = job["library"] == "ringcomm-empty"
+        state = tasks.Rank(library, rank, job["ranks"], barrier.wait, shared)
         writer.write(b"null\n")
         async for line in reader:
             task, arguments = json.loads(line)

@@ -20,7 +20,7 @@ import ringcomm
 from ringcomm.algorithms.registry import ALGORITHMS
 from ringcomm.cli.benchmark.sweep import Point, Sweep
 from ringcomm.cli.benchmark.units import format_size, format_time, parse_sizes
-from ringcomm.cli.benchmark.workload import DTYPES, find_dtype
+from ringcomm.cli.benchmark.workload import DTYPES, OPERATIONS, find_dtype
 from ringcomm.support import limits, system
 from ringcomm.world import is_launched
 
@@ -28,7 +28,7 @@ _LARGEST = 64 << 30
 
 
 @click.command(short_help="Time a collective over a range of sizes.")
-@click.argument("collective", type=click.Choice(list(ALGORITHMS)), default="all_reduce")
+@click.argument("collective", type=click.Choice(OPERATIONS), default="all_reduce")
 @click.option(
     "-n",
     "--ranks",
@@ -52,7 +52,7 @@ _LARGEST = 64 << 30
     type=click.IntRange(1),
     default=5,
     show_default=True,
-    help="Timed rounds at each size, of which the median is shown.",
+    help="Timed rounds at each size. The time shown is that of the median call.",
 )
 @click.option(
     "--seconds",
@@ -86,11 +86,10 @@ def command(ranks: int | None, backend: str | None, as_json: bool, **flags: Any)
 
 def _checked(sweep: Sweep) -> Sweep:
     """Refuse what no rank could run, before any is started."""
-    known = ALGORITHMS[sweep.collective]
+    known = ALGORITHMS.get(sweep.collective, {})
     if sweep.algorithm not in (None, *known):
-        raise click.UsageError(
-            f"{sweep.collective} has no algorithm {sweep.algorithm!r}: use {', '.join(known)}"
-        )
+        hint = f"use {', '.join(known)}" if known else "leave --algorithm out"
+        raise click.UsageError(f"{sweep.collective} has no algorithm {sweep.algorithm!r}: {hint}")
     if sweep.sizes[-1] > _LARGEST:
         raise click.UsageError(f"--sizes goes up to {format_size(_LARGEST)}")
     if math.isnan(sweep.seconds):

@@ -1,10 +1,11 @@
 import json
+import shutil
 
 import pytest
 
-from bench import report, tasks
+from bench import compare, report, tasks
 from bench.interleave import Budget, Contender, time_all
-from bench.pool import start_pool
+from bench.pool import REPOSITORY, start_pool
 from bench.report import Target
 
 
@@ -14,10 +15,9 @@ def test_every_contender_is_timed_and_the_ranks_leave_cleanly():
             "whole": Contender(pool, {"algorithm": "ring"}),
             "fused": Contender(pool, {"pieces": 7, "how": "fused"}),
         }
-        for typical in (False, True):
-            times = time_all(contenders, Budget(2, 0.002, typical), "all_reduce", 4096)
-            assert list(times) == ["whole", "fused"]
-            assert min(times.values()) > 0
+        times = time_all(contenders, Budget(2, 0.002), "all_reduce", 4096)
+        assert list(times) == ["whole", "fused"]
+        assert min(times.values()) > 0
         assert len(pool.ask(tasks.watch_call, options={})) == 2
     assert [process.returncode for process in pool.processes] == [0, 0]
 
@@ -26,6 +26,26 @@ def test_a_wrong_result_stops_a_comparison(capfd):
     with start_pool("ringcomm", 2) as pool, pytest.raises(RuntimeError, match="failed"):
         time_all({"max": Contender(pool, {"op": "max"})}, Budget(1, 0.002), "all_reduce", 4096)
     assert "differ from numpy's answer" in capfd.readouterr().err
+
+
+def test_a_baseline_runs_the_other_checkout(tmp_path, capfd):
+    shutil.copytree(REPOSITORY / "ringcomm", tmp_path / "ringcomm")
+    with (tmp_path / "ringcomm" / "__init__.py").open("a") as file:
+        file.write("print('the other checkout', flush=True)\n")
+    (row,) = compare.measure(["ringcomm"], tmp_path, 2, [("send_recv", 64)], Budget(1, 0.002))
+    assert list(row["seconds"]) == ["ringcomm", "baseline"]
+    assert capfd.readouterr().out.count("the other checkout") == 2
+
+
+def test_each_point_is_shown_beside_its_own_target(capsys):
+    seconds = {"ringcomm": 2e-6, "mpi-shm": 1e-6, "baseline": 3e-6}
+    points = [("all_reduce", 1 << 10), ("all_reduce", 1 << 16), ("gather", 1 << 10), ("scan", 1024)]
+    compare.show([{"collective": c, "ranks": 2, "bytes": n, "seconds": seconds} for c, n in points])
+    shown = capsys.readouterr().out
+    assert "all_reduce | ringcomm against mpi-shm | 0.50 (≥ 0.4) | **0.50 (≥ 1.2) missed**" in shown
+    assert "gather | ringcomm against mpi-shm | 0.50 (≥ 0.15) |  |" in shown
+    assert "scan | ringcomm against mpi-shm | 0.50 |" in shown
+    assert "scan | ringcomm against baseline | 1.50 (≥ 1) |" in shown
 
 
 def test_results_merge_by_key_but_not_across_machines(tmp_path, monkeypatch):

@@ -1,9 +1,10 @@
 import asyncio
+import types
 
-import numpy as np
 import pytest
 
 from ringcomm.algorithms.registry import ALGORITHMS
+from ringcomm.cli.benchmark import timing
 from ringcomm.cli.benchmark.calls import GroupCalls
 from ringcomm.cli.benchmark.sweep import Point, Sweep
 from ringcomm.cli.benchmark.timing import Trial
@@ -52,7 +53,7 @@ def test_sizes():
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("ranks", [2, 7, 300])
-def test_sums_are_exact_and_do_not_overflow_when_repeated(dtype, ranks):
+def test_sums_are_exact(dtype, ranks):
     works = [Workload("all_reduce", 4096, dtype, rank, ranks) for rank in range(ranks)]
     for work in works:
         work.clear()
@@ -61,10 +62,6 @@ def test_sums_are_exact_and_do_not_overflow_when_repeated(dtype, ranks):
         work.x += other.x
     assert work.count_wrong() == 0
     assert work.x.any()
-    if "float" in dtype:
-        for _ in range(work.safe_repeats - 1):
-            work.x *= work.dtype.type(ranks)
-        assert np.isfinite(work.x).all()
 
 
 def test_one_wrong_element_or_a_misplaced_segment_is_counted():
@@ -102,15 +99,15 @@ class DoesNothingOnRank(GroupCalls):
             return super().bind(work)
         decoy = Workload(work.collective, work.nbytes, "float32", work.rank, work.ranks)
         decoy.clear()
-        repeat = super().bind(decoy)
+        call = super().bind(decoy)
 
-        async def without_result(calls):
-            await repeat(calls)
+        async def without_result():
+            await call()
 
         return without_result
 
 
-@pytest.mark.parametrize("collective", MOVERS)
+@pytest.mark.parametrize("collective", [*MOVERS, "send_recv"])
 async def test_every_rank_hears_of_one_rank_that_lacks_its_result(collective):
     faulty = 0 if collective in ("reduce", "gather") else 1
     async with local_groups(2) as groups:
@@ -118,5 +115,44 @@ async def test_every_rank_hears_of_one_rank_that_lacks_its_result(collective):
             Trial(DoesNothingOnRank(group, faulty), Workload(collective, 64, "float32", rank, 2))
             for rank, group in enumerate(groups)
         ]
-        first, second = await asyncio.gather(*(trial.check() for trial in trials))
-    assert first == second >= 8
+        await asyncio.gather(*(trial.warm_up(0) for trial in trials))
+    assert trials[0].wrong == trials[1].wrong >= 8
+
+
+async def test_every_timed_call_gets_the_input_anew_and_the_median_is_reported(monkeypatch):
+    work, seen, now = Workload("all_reduce", 64, "float32", 0, 1), [], [0.0]
+    durations = iter([1, 1, 2, 90, 2, 3])
+
+    class Slow:
+        is_async = False
+
+        def bind(self, work):
+            def call():
+                seen.append(work.x.copy())
+                work.x += 1
+                now[0] += next(durations)
+
+            return call
+
+        async def barrier(self):
+            now[0] += 1000
+
+        async def maximum(self, value):
+            return value
+
+    monkeypatch.setattr(timing, "time", types.SimpleNamespace(perf_counter=lambda: now[0]))
+    trial = Trial(Slow(), work)
+    await trial.warm_up(0)
+    assert await trial.time(5 * 2001) == 2
+    assert len(seen) == 6
+    assert all((x == seen[0]).all() for x in seen)
+    assert trial.wrong == 16
+
+
+async def test_a_round_trip_is_checked_on_both_ranks():
+    sweep = Sweep("send_recv", [1000], "int32", None, 1, 0.001)
+    async with local_groups(4) as groups:
+        points = await asyncio.gather(*(sweep.measure(group, 1000) for group in groups))
+    assert [(point.wrong, point.algorithm) for point in points] == [(0, "round trip")] * 4
+    with pytest.raises(ValueError, match="even number of ranks, not 3"):
+        Workload("send_recv", 8, "int32", 0, 3)

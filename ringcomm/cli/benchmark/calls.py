@@ -1,31 +1,41 @@
 """A `ProcessGroup` as the timing loop sees it. Every call goes through the public async API."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from ringcomm.cli.benchmark.timing import Repeat
-from ringcomm.cli.benchmark.workload import ROOT, Workload
+from ringcomm.cli.benchmark.workload import ROOT, ROUND_TRIP, Workload
 from ringcomm.group import ProcessGroup
 
 
 class GroupCalls:
+    is_async = True
+
     def __init__(self, group: ProcessGroup) -> None:
         self.group = group
 
-    def bind(self, work: Workload, **options: Any) -> Repeat:
+    def bind(self, work: Workload, **options: Any) -> Callable[[], Any]:
+        if work.collective == ROUND_TRIP:
+            return self._round_trip(work)
         arguments, keywords = _arguments(work)
-        call = partial(getattr(self.group, work.collective), *arguments, **keywords, **options)
-        returns_new = work.collective in ("scan", "exscan")
+        keywords |= {name: value for name, value in options.items() if value is not None}
+        return partial(getattr(self.group, work.collective), *arguments, **keywords)
 
-        async def repeat(calls: int) -> Any:
-            for _ in range(calls - 1):
-                await call()
-            result = await call()
-            return result if returns_new else None
+    def _round_trip(self, work: Workload) -> Callable[[], Any]:
+        x, out, peer = work.x, work.out, work.rank ^ 1
+        send, recv = self.group.send, self.group.recv
 
-        return repeat
+        async def ping() -> None:
+            await send(x, peer)
+            await recv(peer, out=out)
+
+        async def pong() -> None:
+            await recv(peer, out=out)
+            await send(out, peer)
+
+        return pong if work.rank % 2 else ping
 
     async def barrier(self) -> None:
         await self.group.barrier()

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from ringcomm.cli.benchmark.calls import GroupCalls
 from ringcomm.cli.benchmark.timing import Trial
 from ringcomm.cli.benchmark.units import bus_factor
-from ringcomm.cli.benchmark.workload import Workload
+from ringcomm.cli.benchmark.workload import ROUND_TRIP, Workload
 from ringcomm.group import ProcessGroup
 
 
@@ -40,12 +40,13 @@ class Sweep:
     """How long each round lasts."""
 
     async def measure(self, group: ProcessGroup, nbytes: int) -> Point:
-        """The median of the rounds, with a checked call before and after them."""
+        """The median over the rounds of the median call. Each round's last result is checked."""
         work = Workload(self.collective, nbytes, self.dtype, group.rank, group.world_size)
         trial = Trial(GroupCalls(group), work, algorithm=self.algorithm)
-        wrong = await trial.check()
         await trial.warm_up(self.seconds)
         times = [await trial.time(self.seconds) for _ in range(self.rounds)]
-        wrong = max(wrong, await trial.check())
-        algorithm = self.algorithm or group.algorithm_for(self.collective, work.nbytes)
-        return Point.of(work, algorithm, statistics.median(times), wrong)
+        if self.collective == ROUND_TRIP:
+            algorithm = "round trip"
+        else:
+            algorithm = self.algorithm or group.algorithm_for(self.collective, work.nbytes)
+        return Point.of(work, algorithm, statistics.median(times), trial.wrong)

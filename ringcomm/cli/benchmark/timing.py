@@ -1,20 +1,21 @@
 """The timing loop. It knows a library only through `Library`, so that peers get the same one."""
 
+import math
 import statistics
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from typing import Any, Protocol
 
 from ringcomm.cli.benchmark.workload import Workload
-
-Repeat = Callable[[int], Awaitable[Any]]
-"""Makes a call that many times. Returns the last result if that is a new array, else `None`."""
 
 
 class Library(Protocol):
     """One rank of a collectives library."""
 
-    def bind(self, work: Workload, **options: Any) -> Repeat: ...
+    is_async: bool
+
+    def bind(self, work: Workload, **options: Any) -> Callable[[], Any]:
+        """A function that makes the call on the arrays of `work`."""
 
     async def barrier(self) -> None: ...
 
@@ -23,50 +24,64 @@ class Library(Protocol):
 
 
 class Trial:
-    """A collective on fixed arrays. Every rank calls the same methods and gets the same answers."""
+    """An operation on fixed arrays. Every rank calls the same methods and gets the same answers.
 
-    def __init__(self, library: Library, work: Workload, **options: Any) -> None:
-        self._library, self._work = library, work
-        self._repeat = library.bind(work, **options)
-        self._estimate = float("inf")
+    `align` is a blocking barrier that starts the ranks' clocks together. Without one, the
+    library's own barrier does that.
+    """
 
-    async def check(self) -> int:
-        """Make one call, and return the most wrong elements that any rank has."""
-        self._work.clear()
-        (seconds,), result = await self._burst([1])
-        self._estimate = await self._library.maximum(seconds)
-        return int(await self._library.maximum(self._work.count_wrong(result)))
+    def __init__(
+        self,
+        library: Library,
+        work: Workload,
+        align: Callable[[], None] | None = None,
+        **options: Any,
+    ) -> None:
+        self._library, self._work, self._align = library, work, align
+        self._call = library.bind(work, **options)
+        self._interval = math.inf
+        """The least time yet from one call to the next, with the untimed work between them."""
+        self.wrong = 0
+        """The most wrong elements that any rank has had in the last result of a turn."""
 
     async def warm_up(self, seconds: float) -> None:
-        """Learn how many calls fill `seconds`. The first is slow: it connects and prepares."""
+        """Check a first call, which also connects, and learn how many calls fill `seconds`."""
+        self._work.clear()
+        await self.time(0)
         for _ in range(2):
-            if self._estimate < seconds:
+            if self._interval < seconds:
                 await self.time(seconds / 4)
 
-    async def time(self, seconds: float, *, typical: bool = False) -> float:
-        """Repeat the call for about `seconds`, and return the slowest rank's mean time for it.
+    async def time(self, seconds: float) -> float:
+        """Repeat the call for about `seconds`, and return the slowest rank's median call."""
+        library, calls = self._library, max(1, round(seconds / self._interval))
+        start = time.perf_counter()
+        laps, result = await self._repeat(calls)
+        interval = await library.maximum((time.perf_counter() - start) / calls)
+        self._interval = min(self._interval, interval)  # one stall must not shorten later turns
+        self.wrong = max(self.wrong, int(await library.maximum(self._work.count_wrong(result))))
+        return await library.maximum(statistics.median(laps))
 
-        With `typical`, each call is timed and the median is taken, which leaves out rare stalls.
-        """
-        calls = max(1, round(seconds / self._estimate))
-        laps, stride = [], self._work.safe_repeats
-        for done in range(0, calls, stride):
-            if self._work.grows:
-                self._work.reset()
-            burst = min(stride, calls - done)
-            laps += (await self._burst([1] * burst if typical else [burst]))[0]
-        mean = await self._library.maximum(sum(laps) / calls)
-        self._estimate = min(self._estimate, mean)  # one stall must not shorten the later turns
-        return await self._library.maximum(statistics.median(laps)) if typical else mean
-
-    async def _burst(self, counts: list[int]) -> tuple[list[float], Any]:
-        """The seconds that each count of calls takes, and the last result."""
-        # The second barrier keeps a rank that is done from taking a core with untimed work.
-        await self._library.barrier()
+    async def _repeat(self, calls: int) -> tuple[list[float], Any]:
+        """The seconds that each call takes, and what the last one returned."""
+        library, call, align, clock = self._library, self._call, self._align, time.perf_counter
         laps = []
-        for calls in counts:
-            start = time.perf_counter()
-            result = await self._repeat(calls)
-            laps.append(time.perf_counter() - start)
-        await self._library.barrier()
+        for _ in range(calls):
+            result = None  # freeing it is not timed
+            self._work.reset()  # an input that never changes stays in the other cores' caches
+            if align:
+                align()
+            else:
+                await library.barrier()
+            if library.is_async:
+                start = clock()
+                result = await call()
+                end = clock()
+            else:
+                start = clock()
+                call()
+                end = clock()
+            laps.append(end - start)
+            # A rank that is done must not take a core, or memory bandwidth, for untimed work.
+            await library.barrier()
         return laps, result

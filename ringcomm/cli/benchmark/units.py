@@ -17,6 +17,8 @@ def bus_factor(collective: str, ranks: int) -> float:
     """
     if collective == "all_reduce":
         return 2 * (ranks - 1) / ranks
+    if collective == "send_recv":
+        return 2.0
     return (ranks - 1) / ranks if collective in PARTITIONED else 1.0
 
 
@@ -52,5 +54,5 @@ def format_size(nbytes: int) -> str:
 
 def format_time(seconds: float) -> str:
     if seconds < 1e-3:
-        return f"{seconds * 1e6:.1f} µs"
+        return f"{seconds * 1e6:.{2 if seconds < 1e-5 else 1}f} µs"
     return f"{seconds * 1e3:.2f} ms" if seconds < 1 else f"{seconds:.2f} s"

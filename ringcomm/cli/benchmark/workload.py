@@ -7,29 +7,36 @@ a misplaced chunk or segment shows, yet the answer for a gigabyte is worked out 
 
 import importlib
 import math
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from ringcomm.algorithms.registry import ALGORITHMS
 from ringcomm.cli.benchmark.units import PARTITIONED
+from ringcomm.errors import ConfigurationError
 from ringcomm.support.arrays import Array, Dtype
 
 PERIOD = 65521
 ROOT = 0
+ROUND_TRIP = "send_recv"
+"""Each even rank sends the array to the next rank, which sends it back."""
+OPERATIONS = [*ALGORITHMS, ROUND_TRIP]
+RETURNS_NEW = ("scan", "exscan")
+"""The async API returns their results in a new array."""
 
 DTYPES = {
-    # name: (bits of the whole numbers that it holds exactly, bits before it overflows)
-    "float16": (11, 15),
-    "bfloat16": (8, 127),
-    "float32": (24, 127),
-    "float64": (53, 1023),
-    "int8": (7, None),
-    "uint8": (8, None),
-    "int32": (31, None),
-    "int64": (62, None),
+    "float16": 11,
+    "bfloat16": 8,
+    "float32": 24,
+    "float64": 53,
+    "int8": 7,
+    "uint8": 8,
+    "int32": 31,
+    "int64": 62,
 }
+"""For each, the bits of the whole numbers that it holds exactly."""
 
 
 def find_dtype(name: str) -> Dtype:
@@ -42,7 +49,7 @@ class Workload:
     """The input `x` and the output `out` of a collective on a whole array of about `nbytes`.
 
     An array with a chunk for each rank has a row for each. `out` is `x` where the call works in
-    place. `bits` narrows the values, so that they survive a compressed wire. `empty` allocates.
+    place. `bits` narrows the values, so that they survive a compressed wire.
     """
 
     def __init__(
@@ -53,19 +60,18 @@ class Workload:
         rank: int,
         ranks: int,
         bits: int = 0,
-        empty: Callable[[tuple[int, ...], Dtype], Array] = np.empty,
     ) -> None:
         self.collective, self.rank, self.ranks = collective, rank, ranks
-        self.grows = collective in ("all_reduce", "reduce")  # they sum in place
+        if collective == ROUND_TRIP and ranks % 2:
+            raise ConfigurationError(f"{ROUND_TRIP} needs an even number of ranks, not {ranks}")
         self.dtype = find_dtype(dtype)
-        exact, self._overflow_bits = DTYPES[dtype]
-        self._bits = bits or exact
+        self._bits = bits or DTYPES[dtype]
         rows = ranks if collective in PARTITIONED else 1
         self._count = max(1, nbytes // self.dtype.itemsize // rows) if nbytes else 0
         self.nbytes = rows * self._count * self.dtype.itemsize
         self._period = min(PERIOD, max(1, rows * self._count))
         self._own = self._values(rank).astype(self.dtype)
-        buffers = [empty(shape, self.dtype) for shape in self._shapes()]
+        buffers = [np.empty(shape, self.dtype) for shape in self._shapes()]
         self.x, self.out = buffers[0], buffers[-1]
 
     def _shapes(self) -> tuple[tuple[int, ...], ...]:
@@ -79,19 +85,18 @@ class Workload:
             "all_to_all": (whole, whole),
             "scan": (chunk, chunk),
             "exscan": (chunk, chunk),
+            ROUND_TRIP: (chunk, chunk),
         }.get(self.collective, (chunk,))
-
-    @property
-    def safe_repeats(self) -> int:
-        """How many calls may follow a `reset`: each sum in place can multiply by the ranks."""
-        if not self.grows or not self._overflow_bits or self.ranks == 1:
-            return sys.maxsize
-        return 1 + int((self._overflow_bits - self._bits) / math.log2(self.ranks))
 
     def reset(self) -> None:
         """Put this rank's values in `x`."""
-        for block in _blocks(self.x, self._period):
-            block[...] = self._own[: block.shape[-1]]
+        for block, values in self._resets:
+            block[...] = values
+
+    @cached_property
+    def _resets(self) -> list[tuple[Array, Array]]:
+        blocks = [block for block in _blocks(self.x, self._period) if block.size]
+        return [(block, self._own[: block.shape[-1]]) for block in blocks]
 
     def clear(self) -> None:
         """Reset, and wipe the last result, so that a call which does nothing cannot pass."""
@@ -99,11 +104,12 @@ class Workload:
         self.reset()
 
     def count_wrong(self, result: Any = None) -> int:
-        """The wrong elements after one call, in `result` if it made a new array, or in `out`."""
-        expected = self._expected()
+        """The wrong elements after one call, in `out`, or in `result` if that is a new array."""
+        expected = self._expected
         if not expected:
             return 0
-        rows = np.asarray(self.out if result is None else result)
+        is_new = result is not None and self.collective in RETURNS_NEW
+        rows = np.asarray(result if is_new else self.out)
         if rows.size != len(expected) * self._count:
             return len(expected) * self._count
         return sum(
@@ -112,11 +118,14 @@ class Workload:
             for block in _blocks(row, self._period)
         )
 
+    @cached_property
     def _expected(self) -> list[Array]:
         """One period of each row of this rank's result."""
         name, everyone = self.collective, range(self.ranks)
         if name == "barrier" or (name in ("reduce", "gather") and self.rank != ROOT):
             return []
+        if name == ROUND_TRIP:
+            return [self._values(self.rank & -2)]
         if name in ("all_gather", "gather", "all_to_all"):
             sources = [range(rank, rank + 1) for rank in everyone]
         elif name in ("broadcast", "scatter"):
@@ -130,7 +139,7 @@ class Workload:
         return [np.roll(sum(map(self._values, ranks), zero), -start) for ranks in sources]
 
     def _values(self, rank: int) -> Array:
-        """One period of a rank's values. Where ranks outnumber the exact sums, they take turns."""
+        """One period of a rank's values. With very many ranks, zeros keep the sums exact."""
         largest_sum = (1 << self._bits) - 1
         turns = math.ceil(self.ranks / largest_sum)
         largest = max(1, largest_sum // self.ranks)
