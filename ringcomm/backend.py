@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from ringcomm.config import Backend, Configuration, TcpConfig, resolve
-from ringcomm.engine.waiting import BLOCKING, LoopWaiter, Waiter, complete
+from ringcomm.engine import BLOCKING, LoopWaiter, Waiter, complete
 from ringcomm.errors import ConfigurationError, NotInitializedError
 from ringcomm.rendezvous.generation import Generation
 from ringcomm.rendezvous.joining import JoinOptions
@@ -38,7 +38,7 @@ class TcpBackend:
 
     @property
     def world_size(self) -> int:
-        return self._generation.context.size
+        return self._generation.engine.world.size
 
     async def init(self, world_info: WorldInfo) -> None:
         """Join the job. Rank 0 hosts its rendezvous server, unless one is running there."""
@@ -105,7 +105,7 @@ class TcpBackend:
             await waiter.result(self._leaving)
             self._stopping.join()
         if membership and hasattr(membership, "generation"):
-            membership.generation.engine.progress.unwatch()
+            membership.generation.engine.release_loop()
 
 
 @atexit.register

@@ -5,62 +5,66 @@ import dataclasses
 import inspect
 import sys
 from collections import Counter
-from collections.abc import Callable, Coroutine, Iterable
-from typing import Any, Self, TypeVar, cast
+from collections.abc import Callable, Iterable
+from typing import Any, Self
 
 from ringcomm.algorithms.registry import ALGORITHMS, Order
 from ringcomm.algorithms.selection import choose
 from ringcomm.backend import TcpBackend
 from ringcomm.config import Backend, BackendConfig, Configuration, check_integer
-from ringcomm.engine.call import Call, Spec, check_timeout
-from ringcomm.engine.context import Context
-from ringcomm.engine.faults import Fault, describe_exception
-from ringcomm.engine.goal import Goal
-from ringcomm.engine.waiting import Waiter
+from ringcomm.engine import (
+    WORLD,
+    Communicator,
+    Operation,
+    Plan,
+    Request,
+    Signature,
+    Site,
+    Waiter,
+    check_timeout,
+    describe_exception,
+)
 from ringcomm.errors import (
     CommunicationError,
     ConfigurationError,
     NotInitializedError,
     RendezvousError,
 )
-from ringcomm.operations import ragged, subgroups
-from ringcomm.operations.common import check_rank
-from ringcomm.rendezvous.generation import ROOT, Generation
+from ringcomm.operations import shapes, subgroups
+from ringcomm.operations.checks import check_rank
+from ringcomm.rendezvous.generation import Generation
 from ringcomm.rendezvous.joining import Hosting, JoinOptions
 from ringcomm.support.limits import WORLD_SIZE
 from ringcomm.transport.address import Address
 from ringcomm.world import WorldInfo
 
-T = TypeVar("T")
 
-
-def start(
-    operation: Callable[..., Coroutine[Any, Any, T]],
-    call: Call,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-) -> Coroutine[Any, Any, T]:
-    """`operation(call, ...)`. It is searched for GPU tensors only if there can be any."""
+def route(
+    group: "GroupBase", operation: Operation, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Operation:
+    """What prepares this call: `operation` itself, unless its arguments hold GPU tensors."""
     if getattr(sys.modules.get("torch.cuda"), "_initialized", False):
         from ringcomm.gpu import routing
 
-        return routing.start(operation, call, args, kwargs)
-    return operation(call, *args, **kwargs)
+        return routing.choose(group._generation, operation, args, kwargs)
+    return operation
 
 
 def present_as_method(method: Any, operation: Callable[..., Any]) -> None:
-    """Make `help` show `method` as `operation`, with `self` in the place of its call."""
+    """Make `help` show `method` as `operation`, with `self` in the place of its communicator."""
     signature = inspect.signature(operation)
     _, *rest = signature.parameters.values()
     this = inspect.Parameter("self", inspect.Parameter.POSITIONAL_OR_KEYWORD)
-    method.__signature__ = signature.replace(parameters=[this, *rest])
+    method.__signature__ = inspect.Signature([this, *rest])
     method.__name__ = method.__qualname__ = operation.__name__
     method.__doc__ = operation.__doc__
 
 
 class GroupBase:
     _new_waiter: Callable[[], Waiter]
-    _context: Context | None
+    _comm: Communicator | None
+    _joined: Generation
+    """The generation that `_comm` is of."""
 
     def __init__(
         self,
@@ -72,7 +76,7 @@ class GroupBase:
             backend = TcpBackend(BackendConfig() if backend is None else backend)
         self._set_up(backend)
         if backend._joined:
-            self._context = backend._generation.context
+            self._enter(backend._generation)
         else:
             self._ticket = JoinOptions.of(
                 world_info or WorldInfo.from_env(), backend.config.tcp_port
@@ -80,14 +84,18 @@ class GroupBase:
 
     def _set_up(self, backend: TcpBackend) -> None:
         self._backend, self._waiter = backend, type(self)._new_waiter()
-        self._context = None
+        self._comm = None
         self._derived: Counter[str] = Counter()
 
-    def _relative(self, context: Context) -> Self:
+    def _enter(self, generation: Generation, comm: Communicator | None = None) -> Communicator:
+        self._joined, self._comm = generation, comm or generation.engine.world
+        return self._comm
+
+    def _relative(self, generation: Generation, comm: Communicator | None = None) -> Self:
         group = object.__new__(type(self))
         group._set_up(self._backend)
         group._waiter = self._waiter
-        group._context = context
+        group._enter(generation, comm)
         return group
 
     @classmethod
@@ -132,11 +140,11 @@ class GroupBase:
 
     @property
     def rank(self) -> int:
-        return self._context.rank if self._context else self._promised("rank")
+        return self._comm.rank if self._comm else self._promised("rank")
 
     @property
     def world_size(self) -> int:
-        return self._context.size if self._context else self._promised("world_size")
+        return self._comm.size if self._comm else self._promised("world_size")
 
     def _promised(self, field: str) -> int:
         value: int | None = getattr(self._ticket, field)
@@ -158,7 +166,7 @@ class GroupBase:
     @property
     def ranks(self) -> list[int]:
         """The members' ranks in the whole job."""
-        return [peer.rank for peer in self._open.peers]
+        return list(self._open.members)
 
     @property
     def config(self) -> BackendConfig:
@@ -191,14 +199,7 @@ class GroupBase:
 
     def transport_to(self, rank: int) -> str:
         """'shm' or 'tcp': what carries arrays between this rank and `rank`."""
-        context = self._open
-        peer = context.peers[check_rank(context, "rank", rank)]
-        places = context.engine.settings.places
-        if peer.links:
-            return peer.links[0].transport
-        mine, theirs = places[context.engine.rank], places[peer.rank]
-        shared = mine.shared_memory and theirs.shared_memory and mine.host == theirs.host
-        return "shm" if shared else "tcp"
+        return self._open.transport_to(check_rank(self._open, "rank", rank))
 
     @property
     def device(self) -> Any:
@@ -209,7 +210,7 @@ class GroupBase:
         from ringcomm.gpu import hardware
 
         if self._backend._device is None:
-            job = self._relative(self._generation.context)
+            job = self._relative(self._generation)
             self._backend._device = hardware.current.device_for(job.local_rank)
         return self._backend._device
 
@@ -233,44 +234,39 @@ class GroupBase:
             raise ValueError(f"unknown collective {collective!r}: use {', '.join(ALGORITHMS)}")
         reduces = "reduce" in collective or "scan" in collective
         order = Order.LEFT_FOLD if reduces and self._open.deterministic else Order.ANY
-        nbytes = ragged.TYPICAL if collective in ("scatter", "all_to_all") else nbytes
+        nbytes = shapes.TYPICAL if collective in ("scatter", "all_to_all") else nbytes
         return choose(collective, self._open.topology, nbytes, order).name
 
     def __repr__(self) -> str:
-        if not self._context:
+        if not self._comm:
             return f"<{type(self).__name__}, not connected>"
-        fault = self._context.fault
+        fault = self._comm.fault
         state = "" if not fault else ", closed" if fault.kind == "closed" else ", failed"
         return f"<{type(self).__name__} rank {self.rank} of {self.world_size}{state}>"
 
     @property
-    def _open(self) -> Context:
-        if self._context is None and self._backend._joined:  # by its own `init`
-            self._context = self._backend._generation.context
-        if self._context is None:
-            raise NotInitializedError("the group is not connected yet: await or enter it first")
-        return self._context
+    def _open(self) -> Communicator:
+        return self._comm or self._enter(self._generation)
 
     @property
     def _generation(self) -> Generation:
-        return cast(Generation, self._open.engine.observer)
-
-    def _call(self) -> Call:
-        """A call made by whoever called the method that calls this."""
-        frame = sys._getframe(2)
-        return Call(self._open, self._waiter, (frame.f_code, frame.f_lasti))
+        if self._comm is not None:
+            return self._joined
+        if not self._backend._joined:  # as it may have by its own `init`
+            raise NotInitializedError("the group is not connected yet: await or enter it first")
+        return self._backend._generation
 
     # Its life
 
     async def _connect(self) -> Self:
-        if self._context is None:
+        if self._comm is None:
             if not self._backend._joined:
                 await self._backend._join(self._ticket, self._waiter)
-            self._context = self._backend._generation.context
+            self._enter(self._backend._generation)
         return self
 
-    def _child(self, context: Context | None) -> Self | None:
-        return None if context is None else self._relative(context)
+    def _child(self, comm: Communicator | None) -> Self | None:
+        return None if comm is None else self._relative(self._generation, comm)
 
     def _derive(self, ranks: Iterable[int], label: str) -> Self | None:
         """As `new_group`, unchecked and with no communication. Only members need call it."""
@@ -279,16 +275,13 @@ class GroupBase:
         self._derived[origin] += 1
         return self._child(subgroups.derive(self._open, members, (label, self._derived[origin])))
 
-    async def _commit(self, call: Call, key: str | None, timeout: float | None) -> None:
-        call.collective(Spec.of("commit"), key, timeout)
-        decided = Goal()
-        with call.engine.lock:
-            call.goals.append(decided)
-            if call.context.fault:
-                decided.stop(call.context.fault)
-        decision = self._backend._submit(self._generation.vote(call, decided))
+    async def _commit(self, site: Site, key: str | None, timeout: float | None) -> None:
+        comm = self._open
+        call = comm.begin(Plan(comm, Signature.of("commit")), self._waiter, site, key, timeout)
+        call.add(decided := Request())
+        decision = self._backend._submit(self._generation.vote(comm, call, decided))
         try:
-            # Even if the group fails, the server may have agreed first, and only its word counts.
+            # Even if the group fails, the server may have agreed first, and the server decides.
             with contextlib.suppress(CommunicationError), call:
                 await call.wait(decided)
             agreed = await self._waiter.result(decision)
@@ -300,21 +293,21 @@ class GroupBase:
                     await self._backend._leave(error, self._waiter)
             raise
         if not agreed:
-            fault = call.context.fault
+            fault = comm.fault
             raise fault.error() if fault else RendezvousError("the vote was void")
 
     async def _regroup(self, min_size: int, timeout: float | None) -> Self:
         backend = self._backend
         check_integer("min_size", min_size, 1, WORLD_SIZE)
         seconds = self.config.timeout if timeout is None else check_timeout(timeout)
-        if self._open.id != ROOT:
+        if self._open.id != WORLD:
             raise ValueError("only the whole job regroups: call this on the group that connected")
         regrouping = self._generation.regrouping is not None
         if regrouping or self._generation is not backend._generation:
             raise NotInitializedError(
                 "the group has regrouped: use the one that `regroup` returned"
             )
-        self._generation.regrouping = self._open.engine.clock()
+        self._generation.regrouping = self._generation.engine.clock()
         try:
             await self._waiter.result(backend._submit(backend._member.regroup(min_size, seconds)))
         except RendezvousError:
@@ -323,25 +316,22 @@ class GroupBase:
             await backend._leave(error, self._waiter)
             raise
         finally:
-            if self._open.engine.closed:
-                self._open.engine.progress.unwatch()
+            self._generation.engine.release_loop()
         if not backend._joined:
             raise NotInitializedError("the group was closed while it was regrouping")
-        return self._relative(backend._generation.context)
+        return self._relative(backend._generation)
 
     async def _close(self) -> None:
         backend = self._backend
-        if not (self._context and backend._joined and self._generation is not backend._generation):
+        if not (self._comm and backend._joined and self._generation is not backend._generation):
             await self._exit(None)
 
     async def _exit(self, error: BaseException | None) -> None:
         """Leaving the block that connected ends the membership, whatever generation it is in."""
-        context = self._context
-        if context is None or context.id == ROOT:
+        comm = self._comm
+        if comm is None or comm.id == WORLD:
             await self._backend._leave(error, self._waiter)
-        elif error and not context.fault:
-            text = f"{context.name(context.rank)} left the group on {describe_exception(error)}"
-            with context.engine.lock:
-                context.fail(Fault("aborted", (context.rank,), text))
-        elif not context.fault:
-            await self._waiter.result(self._backend._submit(self._generation.retire([context])))
+        elif error and not comm.fault:
+            comm.abort(f"left the group on {describe_exception(error)}")
+        elif not comm.fault:
+            await self._waiter.result(self._backend._submit(self._generation.retire([comm])))

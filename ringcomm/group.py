@@ -6,11 +6,10 @@ import sys
 from collections.abc import Callable, Coroutine, Generator, Iterable, Mapping
 from typing import Any, Concatenate, NoReturn, ParamSpec, Self, TypeVar
 
-from ringcomm.base import GroupBase, present_as_method, start
+from ringcomm.base import GroupBase, present_as_method, route
 from ringcomm.config import Configuration
-from ringcomm.engine.call import Call
-from ringcomm.engine.waiting import LoopWaiter
-from ringcomm.operations import messages, moving, reducing, subgroups, uneven
+from ringcomm.engine import Communicator, LoopWaiter, Operation, Prepared, Site, call_site
+from ringcomm.operations import data_movement, messages, reducing, subgroups, vcollectives
 from ringcomm.operations.windows import Accumulate, WindowState
 from ringcomm.store import Store
 from ringcomm.window import Window
@@ -19,15 +18,23 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
+async def _run(
+    group: GroupBase, operation: Operation, args: Any, kwargs: dict[str, Any], site: Site
+) -> Any:
+    comm = group._comm or group._open
+    prepared = operation(comm, *args, **kwargs)
+    return await comm.start(prepared, group._waiter, site).complete(prepared)
+
+
 def _method(
-    operation: Callable[Concatenate[Call, P], Coroutine[Any, Any, T]],
+    operation: Callable[Concatenate[Communicator, P], Prepared[T]],
 ) -> Callable[Concatenate[Any, P], Coroutine[Any, Any, T]]:
     """Not an `async def`, since only a plain call can see the line that a new task came from."""
 
     def method(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, T]:
         frame = sys._getframe(1)
-        call = Call(self._context or self._open, self._waiter, (frame.f_code, frame.f_lasti))
-        return start(operation, call, args, kwargs)
+        site = frame.f_code, frame.f_lasti
+        return _run(self, route(self, operation, args, kwargs), args, kwargs, site)
 
     present_as_method(method, operation)
     return _as_coroutine_function(method)
@@ -57,19 +64,19 @@ class ProcessGroup(GroupBase):
     scan = _method(reducing.scan)
     exscan = _method(reducing.exscan)
 
-    broadcast = _method(moving.broadcast)
-    all_gather = _method(moving.all_gather)
-    gather = _method(moving.gather)
-    barrier = _method(moving.barrier)
+    broadcast = _method(data_movement.broadcast)
+    all_gather = _method(data_movement.all_gather)
+    gather = _method(data_movement.gather)
+    barrier = _method(data_movement.barrier)
 
-    all_gather_v = _method(uneven.all_gather_v)
-    gather_v = _method(uneven.gather_v)
-    scatter = _method(uneven.scatter)
-    all_to_all = _method(uneven.all_to_all)
-    broadcast_object = _method(uneven.broadcast_object)
-    all_gather_object = _method(uneven.all_gather_object)
-    gather_object = _method(uneven.gather_object)
-    scatter_object = _method(uneven.scatter_object)
+    all_gather_v = _method(vcollectives.all_gather_v)
+    gather_v = _method(vcollectives.gather_v)
+    scatter = _method(vcollectives.scatter)
+    all_to_all = _method(vcollectives.all_to_all)
+    broadcast_object = _method(vcollectives.broadcast_object)
+    all_gather_object = _method(vcollectives.all_gather_object)
+    gather_object = _method(vcollectives.gather_object)
+    scatter_object = _method(vcollectives.scatter_object)
 
     send = _method(messages.send)
     recv = _method(messages.recv)
@@ -92,7 +99,7 @@ class ProcessGroup(GroupBase):
         timeout: float | None = None,
     ) -> Coroutine[Any, Any, Self | None]:
         """A subgroup of `ranks`, in that order. All ranks call this; those left out get `None`."""
-        return self._subgroup(subgroups.new_group, self._call(), ranks, algorithm, key, timeout)
+        return self._subgroup(subgroups.new_group, call_site(), ranks, algorithm, key, timeout)
 
     @_as_coroutine_function
     def split(
@@ -104,10 +111,10 @@ class ProcessGroup(GroupBase):
         timeout: float | None = None,
     ) -> Coroutine[Any, Any, Self | None]:
         """The subgroup of the ranks that give the same `color`, in the order of their `key`s."""
-        return self._subgroup(subgroups.split, self._call(), color, key, algorithm, timeout)
+        return self._subgroup(subgroups.split, call_site(), color, key, algorithm, timeout)
 
-    async def _subgroup(self, operation: Callable[..., Any], *args: Any) -> Self | None:
-        return self._child(await operation(*args))
+    async def _subgroup(self, operation: Operation, site: Site, *args: Any) -> Self | None:
+        return self._child(await _run(self, operation, args, {}, site))
 
     async def window(
         self,
@@ -121,15 +128,15 @@ class ProcessGroup(GroupBase):
 
         `"deferred"` sums locally and reduces as an epoch ends; `"eager"` sends each sum at once.
         """
-        call = self._call()
-        return Window(await WindowState(call, shards, accumulate).create(call, key, timeout))
+        site, state = call_site(), WindowState(self._open, self._waiter, shards, accumulate)
+        return Window(await self._open.run(state.create(key, timeout), self._waiter, site))
 
     async def commit(self, *, key: str | None = None, timeout: float | None = None) -> None:
         """Return on every survivor or raise on every survivor, so that all apply a step or none.
 
         If this is cancelled too late to stop the others from returning, the rank leaves the job.
         """
-        await self._commit(self._call(), key, timeout)
+        await self._commit(call_site(), key, timeout)
 
     async def regroup(self, min_size: int = 1, *, timeout: float | None = None) -> Self:
         """The next generation: the survivors in their order, then the processes waiting to join.

@@ -6,10 +6,9 @@ from typing import Any
 import numpy as np
 
 from ringcomm.backend import TcpBackend
-from ringcomm.engine.call import check_timeout
-from ringcomm.engine.waiting import Waiter
+from ringcomm.engine import Waiter, check_timeout
 from ringcomm.errors import CollectiveTimeoutError
-from ringcomm.operations.common import check_integer
+from ringcomm.operations.checks import check_integer
 from ringcomm.support import limits, objects
 
 

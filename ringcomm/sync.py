@@ -10,11 +10,19 @@ from collections.abc import Callable, Coroutine, Iterable, Mapping
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from ringcomm import store
-from ringcomm.base import GroupBase, present_as_method, start
+from ringcomm.base import GroupBase, present_as_method, route
 from ringcomm.config import Configuration
-from ringcomm.engine.call import Call
-from ringcomm.engine.waiting import ThreadWaiter, complete
-from ringcomm.operations import messages, moving, reducing, subgroups, uneven
+from ringcomm.engine import (
+    BLOCKING,
+    Communicator,
+    Operation,
+    Prepared,
+    Site,
+    Waiter,
+    call_site,
+    complete,
+)
+from ringcomm.operations import data_movement, messages, reducing, subgroups, vcollectives
 from ringcomm.operations.windows import Accumulate, WindowState
 from ringcomm.window import BlockingWindow
 
@@ -24,13 +32,22 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
+def _run(
+    group: GroupBase, operation: Operation, args: Any, kwargs: dict[str, Any], site: Site
+) -> Any:
+    comm = group._comm or group._open
+    prepared = operation(comm, *args, **kwargs)
+    return complete(comm.start(prepared, BLOCKING, site).complete(prepared))
+
+
 def _method(
-    operation: Callable[Concatenate[Call, P], Coroutine[Any, Any, T]],
+    operation: Callable[Concatenate[Communicator, P], Prepared[T]],
 ) -> Callable[Concatenate[Any, P], T]:
     def method(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> T:
         frame = sys._getframe(1)
-        call = Call(self._context or self._open, self._waiter, (frame.f_code, frame.f_lasti))
-        return complete(start(operation, call, args, kwargs))
+        site = frame.f_code, frame.f_lasti
+        result: T = _run(self, route(self, operation, args, kwargs), args, kwargs, site)
+        return result
 
     present_as_method(method, operation)
     return method
@@ -64,7 +81,7 @@ class Store:
 class ProcessGroup(GroupBase):
     """As `ringcomm.ProcessGroup`, whose methods say what each of these does."""
 
-    _new_waiter = ThreadWaiter
+    _new_waiter = Waiter
 
     all_reduce = _method(reducing.all_reduce)
     reduce = _method(reducing.reduce)
@@ -72,19 +89,19 @@ class ProcessGroup(GroupBase):
     scan = _method(reducing.scan)
     exscan = _method(reducing.exscan)
 
-    broadcast = _method(moving.broadcast)
-    all_gather = _method(moving.all_gather)
-    gather = _method(moving.gather)
-    barrier = _method(moving.barrier)
+    broadcast = _method(data_movement.broadcast)
+    all_gather = _method(data_movement.all_gather)
+    gather = _method(data_movement.gather)
+    barrier = _method(data_movement.barrier)
 
-    all_gather_v = _method(uneven.all_gather_v)
-    gather_v = _method(uneven.gather_v)
-    scatter = _method(uneven.scatter)
-    all_to_all = _method(uneven.all_to_all)
-    broadcast_object = _method(uneven.broadcast_object)
-    all_gather_object = _method(uneven.all_gather_object)
-    gather_object = _method(uneven.gather_object)
-    scatter_object = _method(uneven.scatter_object)
+    all_gather_v = _method(vcollectives.all_gather_v)
+    gather_v = _method(vcollectives.gather_v)
+    scatter = _method(vcollectives.scatter)
+    all_to_all = _method(vcollectives.all_to_all)
+    broadcast_object = _method(vcollectives.broadcast_object)
+    all_gather_object = _method(vcollectives.all_gather_object)
+    gather_object = _method(vcollectives.gather_object)
+    scatter_object = _method(vcollectives.scatter_object)
 
     send = _method(messages.send)
     recv = _method(messages.recv)
@@ -104,8 +121,8 @@ class ProcessGroup(GroupBase):
         key: str | None = None,
         timeout: float | None = None,
     ) -> Self | None:
-        made = subgroups.new_group(self._call(), ranks, algorithm, key, timeout)
-        return self._child(complete(made))
+        arguments = ranks, algorithm, key, timeout
+        return self._child(_run(self, subgroups.new_group, arguments, {}, call_site()))
 
     def split(
         self,
@@ -115,7 +132,8 @@ class ProcessGroup(GroupBase):
         algorithm: str | None = None,
         timeout: float | None = None,
     ) -> Self | None:
-        return self._child(complete(subgroups.split(self._call(), color, key, algorithm, timeout)))
+        arguments = color, key, algorithm, timeout
+        return self._child(_run(self, subgroups.split, arguments, {}, call_site()))
 
     def window(
         self,
@@ -125,12 +143,11 @@ class ProcessGroup(GroupBase):
         key: str | None = None,
         timeout: float | None = None,
     ) -> BlockingWindow:
-        call = self._call()
-        state = WindowState(call, shards, accumulate)
-        return BlockingWindow(complete(state.create(call, key, timeout)))
+        site, state = call_site(), WindowState(self._open, BLOCKING, shards, accumulate)
+        return BlockingWindow(complete(self._open.run(state.create(key, timeout), BLOCKING, site)))
 
     def commit(self, *, key: str | None = None, timeout: float | None = None) -> None:
-        complete(self._commit(self._call(), key, timeout))
+        complete(self._commit(call_site(), key, timeout))
 
     def regroup(self, min_size: int = 1, *, timeout: float | None = None) -> Self:
         return complete(self._regroup(min_size, timeout))

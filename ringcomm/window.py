@@ -1,20 +1,12 @@
 """One-sided access to sharded arrays, so that ranks need not take their steps together."""
 
-import sys
 from collections.abc import Mapping
 from typing import Any
 
-from ringcomm.engine.call import Call
-from ringcomm.engine.waiting import complete
+from ringcomm.engine import call_site, complete
 from ringcomm.operations.windows import Accumulate, EpochError, WindowState
 
 __all__ = ["Accumulate", "BlockingWindow", "EpochError", "Window"]
-
-
-def _call(state: WindowState) -> Call:
-    """A call made by whoever called the method that calls this."""
-    frame = sys._getframe(2)
-    return Call(state.context, state.waiter, (frame.f_code, frame.f_lasti))
 
 
 class _WindowBase:
@@ -46,18 +38,18 @@ class _EpochBase:
 
 class _Epoch(_EpochBase):
     async def __aenter__(self) -> None:
-        await self._state.enter(_call(self._state), *self._options)
+        await self._state.enter(call_site(), *self._options)
 
     async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        await self._state.leave(_call(self._state), error, *self._options)
+        await self._state.leave(call_site(), error, *self._options)
 
 
 class _BlockingEpoch(_EpochBase):
     def __enter__(self) -> None:
-        complete(self._state.enter(_call(self._state), *self._options))
+        complete(self._state.enter(call_site(), *self._options))
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        complete(self._state.leave(_call(self._state), error, *self._options))
+        complete(self._state.leave(call_site(), error, *self._options))
 
 
 class Window(_WindowBase):
@@ -73,14 +65,14 @@ class Window(_WindowBase):
 
     async def gather(self, name: str, *, out: Any = None, timeout: float | None = None) -> Any:
         """The whole array, pulled from its owners. Safe to cancel."""
-        return await self._state.gather(_call(self._state), name, out, timeout)
+        return await self._state.gather(call_site(), name, out, timeout)
 
     async def scatter_accumulate(self, name: str, x: Any, *, timeout: float | None = None) -> None:
         """Add the whole-length `x` to the owners' sums. Returns once `x` may be reused.
 
         If this is cancelled or times out, all of `x` is still added, from a copy.
         """
-        await self._state.scatter_accumulate(_call(self._state), name, x, timeout)
+        await self._state.scatter_accumulate(call_site(), name, x, timeout)
 
 
 class BlockingWindow(_WindowBase):
@@ -90,7 +82,7 @@ class BlockingWindow(_WindowBase):
         return _BlockingEpoch(self._state, key, timeout)
 
     def gather(self, name: str, *, out: Any = None, timeout: float | None = None) -> Any:
-        return complete(self._state.gather(_call(self._state), name, out, timeout))
+        return complete(self._state.gather(call_site(), name, out, timeout))
 
     def scatter_accumulate(self, name: str, x: Any, *, timeout: float | None = None) -> None:
-        complete(self._state.scatter_accumulate(_call(self._state), name, x, timeout))
+        complete(self._state.scatter_accumulate(call_site(), name, x, timeout))

@@ -87,7 +87,7 @@ def test_the_engine_thread_dozes_while_a_caller_blocks_and_takes_over_afterwards
             time.sleep(0.005)
 
     def dozes(engine):
-        with engine.lock:  # it may have gone to sleep on the links before the caller came
+        with engine.progress.lock:  # it may have gone to sleep on the links before the caller came
             engine.progress.interrupt()
         time.sleep(0.1)
         return engine.progress._dozing
@@ -96,7 +96,7 @@ def test_the_engine_thread_dozes_while_a_caller_blocks_and_takes_over_afterwards
         with sync.connect(server.address, rank=number, world_size=2, config=config()) as group:
             groups[number] = group
             if number == 0:
-                until(lambda: 1 in groups and dozes(groups[1]._context.engine))
+                until(lambda: 1 in groups and dozes(groups[1]._generation.engine))
             group.barrier()
             if number == 0:
                 group.send(np.ones(4 << 20), 1)  # far more than fits between the two

@@ -118,7 +118,7 @@ def test_blocking_windows_and_a_prefetch_that_arrives_meanwhile(backend, mode):
         with window.epoch():
             if group.rank == 0:
                 window.prefetch("w")
-                while window._state._traffic.running:  # with no call to drive it
+                while window._state._exposure._running:  # with no call to drive it
                     time.sleep(0.01)
                 window.scatter_accumulate("w", window.gather("w", timeout=0))
             window.prefetch("w")  # and never claimed
@@ -179,13 +179,13 @@ async def test_an_interrupted_call_lets_go_of_its_array_and_still_counts(backend
         x, out = np.ones(8_000_000), np.empty(8_000_000)
         async with window.epoch():
             if group.rank == 0:
-                with (await owner).lock:  # freezes its engine
+                with (await owner).progress.lock:  # freezes its engine
                     try:
                         await interrupt(window, x, out)
                     finally:
                         resumed.set()
             else:
-                owner.set_result(group._context.engine)
+                owner.set_result(group._generation.engine)
                 await resumed.wait()
         assert group.rank or (out == 7).all()
         assert (window.accumulated["w"] == 1).all()

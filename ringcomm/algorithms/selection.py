@@ -64,13 +64,13 @@ class Topology(NamedTuple):
         return 2 * MIB if self.medium is Medium.LOOPBACK and self.oversubscribed else MIB
 
     @property
-    def ticket_from(self) -> int:
-        """The least bytes for which one copy wins. Two ranks make their two side by side."""
+    def cma_from(self) -> int:
+        """The least bytes for which CMA wins. Two ranks make their two copies in parallel."""
         return MIB if len(self.hosts) > 2 else 3 * MIB // 2
 
     @property
-    def ticketed_segment_size(self) -> int:
-        """No slot or cache bounds it, but one from each peer must not hold up a loop for long."""
+    def cma_segment_size(self) -> int:
+        """No cache bounds it, but reading one from each peer must not hold up a loop for long."""
         return max(1, min(4, 16 // len(self.hosts))) * MIB
 
     @property
@@ -96,7 +96,7 @@ def _crossovers(collective: str, topology: Topology) -> Ladder:
     ladder = oversubscribed or _on_one_host(collective, size)
     if collective == "broadcast" and topology.single_copy and size <= _FEW:
         # The root copies nothing, so all the others may as well read from it at once.
-        sent = [(min(limit, topology.ticket_from - 1), name) for limit, name in ladder]
+        sent = [(min(limit, topology.cma_from - 1), name) for limit, name in ladder]
         return [*sent, (_REST, "linear")]
     return ladder
 

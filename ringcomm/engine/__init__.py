@@ -1,6 +1,75 @@
-"""Runs plans over links: matching, progress, flow control and failure.
+"""Runs prepared plans over links: matching, progress, flow control and failure.
 
-The engine is a state machine that never blocks, guarded by one lock and driven by whoever waits.
-A *context* is a group's share of it. A *call* is one operation in a context, and runs *transfers*.
-A transfer runs its plan once per segment, each run in a *lane*, several lanes at a time.
+The engine is a state machine that never blocks. Whoever waits for it makes its progress. Other code
+uses only the names that this module exports, and never the engine's lock, frames or connections.
+
+A `Communicator` caches each `Plan`. Starting one gives a `Call`, which has a place in the
+order. The call launches transfers, and waits for each `Request` through its `Waiter`.
 """
+
+from ringcomm.engine.background import Background, BackgroundCall
+from ringcomm.engine.call import (
+    Body,
+    Call,
+    Operation,
+    Prepared,
+    Site,
+    Tracer,
+    call_site,
+    check_timeout,
+    locate,
+)
+from ringcomm.engine.communicator import Communicator
+from ringcomm.engine.core import WORLD, Engine
+from ringcomm.engine.endpoint import Observer, Settings
+from ringcomm.engine.faults import Fault, describe_exception
+from ringcomm.engine.onesided import Exposed, Exposure
+from ringcomm.engine.plan import ANY, Plan, Signature, digest
+from ringcomm.engine.point_to_point import Envelope
+from ringcomm.engine.request import Request
+from ringcomm.engine.schedule import Pieces, Schedule, adjacent, apart, single, split_evenly
+from ringcomm.engine.schedule import build as build_schedule
+from ringcomm.engine.transfer import Transfer
+from ringcomm.engine.waiting import BLOCKING, LoopWaiter, SimulatedWaiter, Waiter, complete
+
+__all__ = [
+    "ANY",
+    "BLOCKING",
+    "WORLD",
+    "Background",
+    "BackgroundCall",
+    "Body",
+    "Call",
+    "Communicator",
+    "Engine",
+    "Envelope",
+    "Exposed",
+    "Exposure",
+    "Fault",
+    "LoopWaiter",
+    "Observer",
+    "Operation",
+    "Pieces",
+    "Plan",
+    "Prepared",
+    "Request",
+    "Schedule",
+    "Settings",
+    "Signature",
+    "SimulatedWaiter",
+    "Site",
+    "Tracer",
+    "Transfer",
+    "Waiter",
+    "adjacent",
+    "apart",
+    "build_schedule",
+    "call_site",
+    "check_timeout",
+    "complete",
+    "describe_exception",
+    "digest",
+    "locate",
+    "single",
+    "split_evenly",
+]

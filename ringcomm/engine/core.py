@@ -1,260 +1,251 @@
-"""One rank's engine: its peers and contexts, the turn that moves them, and news of failure."""
+"""One rank's engine, as the control plane sees it: links come in, and ranks leave or are lost."""
 
-import contextvars
+import itertools
 import logging
-import threading
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Protocol
+from typing import Any
 
-import msgpack
-import numpy as np
-
-from ringcomm.algorithms.selection import Place
-from ringcomm.engine import kinds
-from ringcomm.engine.call import Call
-from ringcomm.engine.context import Context
+from ringcomm.engine import connection, group
+from ringcomm.engine.call import Call, Record, Tracer
+from ringcomm.engine.communicator import Communicator
+from ringcomm.engine.connection import Connection, Event
+from ringcomm.engine.dispatch import Dispatcher
+from ringcomm.engine.endpoint import Endpoint, Observer, Settings
 from ringcomm.engine.faults import Fault, closed, describe_exception
-from ringcomm.engine.goal import Goal
-from ringcomm.engine.peer import Peer
-from ringcomm.engine.progress import Progress
-from ringcomm.engine.transfer import Transfer
+from ringcomm.engine.progress import locked
+from ringcomm.engine.request import Request
 from ringcomm.errors import ProtocolError
-from ringcomm.transport.cma import Issuer
+from ringcomm.transport import frames
 from ringcomm.transport.frames import Frame
 from ringcomm.transport.link import Link
 from ringcomm.transport.poller import Poller
 
 log = logging.getLogger("ringcomm")
-_DEFERRED_SECONDS = 0.0005
+WORLD = 0
+"""The context id of the whole job."""
 
 
-@dataclass(frozen=True)
-class Settings:
-    places: Sequence[Place]
-    """Where each rank of the job runs."""
-    timeout: float
-    deterministic: bool
-    early_limit: int
-    segment_size: int | None
-    streams: int
-    spin: bool
-    """Whether a waiting caller polls briefly before it sleeps. Useless if peers share its GIL."""
-
-
-class Observer(Protocol):
-    """What the engine asks of the world outside it. Called on any thread; must not block."""
-
-    def dial(self, rank: int) -> None:
-        """Bring about `attach` or `lose` for a rank of the job."""
-
-    def failed(self, context: int | None, fault: Fault) -> None:
-        """Tell every rank that a context has failed or, with no context, that a rank is lost."""
-
-    def suspect(self, loss: Fault) -> None:
-        """A rank has hung up: soon `lose` it, unless it had left before the link was used."""
-
-    def overdue(self, call: Call) -> None:
-        """A collective is past its deadline: soon fail its context, unless it ends first."""
-
-    def disagreement(self, context: Context, call: int, sender: int) -> None:
-        """A frame from `sender` does not fit this rank's call: soon fail the context."""
-
-
-class Tap(Protocol):
-    """Sees the calls that users make, under the engine's lock."""
-
-    def began(self, call: Call) -> None: ...
-    def ended(self, call: Call, error: BaseException | None) -> None: ...
-
-
-class Engine:
-    """Methods need `lock` held, except `turn`."""
-
-    def __init__(self, rank: int, settings: Settings, poller: Poller, observer: Observer) -> None:
-        self.rank, self.settings, self.poller, self.observer = rank, settings, poller, observer
-        self.lock = threading.Lock()
-        self.clock = poller.clock
-        self.tap: Tap | None = None
-        self.peers: dict[int, Peer] = {}
-        self.contexts: dict[int, Context] = {}
+class Engine(Endpoint):
+    def __init__(
+        self,
+        rank: int,
+        settings: Settings,
+        poller: Poller,
+        observer: Observer,
+        tracer: Tracer | None = None,
+    ) -> None:
+        super().__init__(rank, settings, poller, observer)
+        self.progress.crash, self._tracer = self._crash, tracer
+        self.clock, self.poll = poller.clock, self.progress.poll
+        self.communicators: dict[int, Communicator] = {}
         self._freed: set[int] = set()
-        self.losses: dict[int, Fault] = {}
-        self.leaving: Goal | None = None
-        self.closed = False
-        self.progress = Progress(self)
-        self.tickets = Issuer()
-        self._news: list[tuple[Context | None, Fault]] = []
-        self._deferred = _Deferred(poller)
-        poller.add(self._deferred)
-        # Overflow gives inf, as on a GPU, whatever `np.seterr` says on the thread that drives.
-        arithmetic = contextvars.Context()
-        arithmetic.run(np.seterr, all="ignore")
-        self.quietly = arithmetic.run
+        self.leaving: Request | None = None
+        self.world = self.communicator(WORLD)
+        self.world.open(range(len(settings.places)))
 
-    def peer(self, rank: int) -> Peer:
-        if rank not in self.peers:
-            self.peers[rank] = Peer(self, rank)
-        return self.peers[rank]
+    @property
+    def closed(self) -> bool:
+        return self.progress.closed
 
-    def context(self, id: int) -> Context:
-        if id in self._freed:  # a late frame meets a closed stand-in, and gives its credit back
-            stand_in = Context(self, id)
-            stand_in.end(closed("the group has been closed"))
-            return stand_in
-        if id not in self.contexts:
-            self.contexts[id] = Context(self, id)
-        return self.contexts[id]
+    def start(self) -> None:
+        """Start the thread that makes progress while no caller does."""
+        self.progress.start()
 
+    # Communicators
+
+    def communicator(self, id: int) -> Communicator:
+        """Needs the lock."""
+        if comm := self.communicators.get(id):
+            return comm
+        comm = Communicator(self, id, self._tracer, self.communicator)
+        if id in self._freed:  # a late frame meets a closed stand-in, which gives its credit back
+            comm.close()
+        else:
+            self.communicators[id] = comm
+        return comm
+
+    @locked
+    def find(self, id: int) -> Communicator:
+        return self.communicator(id)
+
+    @locked
+    def all_communicators(self) -> list[Communicator]:
+        return list(self.communicators.values())
+
+    @locked
     def free(self, id: int) -> None:
-        """Forget all of a closed context but its number."""
-        self.contexts.pop(id, None)
+        """Forget all of a closed communicator but its context id."""
+        self.communicators.pop(id, None)
         self._freed.add(id)
 
-    def turn(self) -> bool:
-        """Do a bounded amount of whatever can be done now. False if there was nothing."""
-        with self.lock:
-            if self.closed:
-                return False
-            try:
-                if self._deferred.transfers:  # first, or what they are about to need comes early
-                    self._deferred.readable()
-                    self.poller.dispatch()
-                    return True
-                return self.poller.dispatch()
-            except BaseException as error:
-                self.crash(error)
-                if not isinstance(error, Exception):
-                    raise
-                return True
+    # Connections
 
-    def defer(self, transfer: Transfer) -> None:
-        """Go on with `transfer` in a later turn."""
-        self._deferred.transfers[transfer] = None
-        self._deferred.ring()
-
+    @locked
     def attach(self, rank: int, link: Link) -> None:
-        peer = self.peer(rank)
-        if self.closed or peer.severed:
+        peer = self.connection(rank)
+        if self.closed or not peer.change(Event.ATTACH):
             link.stream.close()
             return
-        link.open(peer, self.poller)
-        first = not peer.links
+        link.open(Dispatcher(self, peer), self.progress.poller)
         peer.attach(link)
-        if first:
-            for context, fault in self._news:
-                self._tell(peer, context, fault)
+        if len(peer.links) == 1:
+            self.tell(peer)
         if self.leaving:
-            link.send(Frame(kinds.GOODBYE))
+            link.send(Frame(frames.GOODBYE))
 
-    # Failure. News spreads over the links as well as through the observer, so that it arrives
-    # before the teller's own connections end, and arrives even with no rendezvous server.
+    def link_ended(self, peer: Connection, link: Link, error: Exception | None) -> None:
+        if link not in peer.links:
+            return
+        peer.links.remove(link)
+        if isinstance(error, ProtocolError):
+            self._on(peer, Event.LOSS, f"broke the protocol: {error}", "protocol")
+            return
+        how = f"broke ({error})" if error else "ended without a goodbye"
+        text = f"was lost: it has probably died, since its connection {how}"
+        self._on(peer, Event.GOODBYE if self.leaving else Event.HANG_UP, text)
+        if not peer.links:
+            self._on(peer, Event.DRAINED)
 
-    def announce_fault(self, context: Context | None, fault: Fault) -> None:
-        self._news.append((context, fault))
-        for peer in self.peers.values():
-            if peer.links:
-                self._tell(peer, context, fault)
-        self.observer.failed(context.id if context else None, fault)
+    @locked
+    def peer_left(self, rank: int, wrote: bool) -> None:
+        """The server says that `rank` has left, and whether it `wrote` to this one."""
+        peer = self.connection(rank)
+        if wrote or peer.frames_heard:
+            text = f"was lost: it left, but its last messages may not have reached rank {self.rank}"
+            self._on(peer, Event.LEFT_AFTER_SENDING, text)
+        else:
+            self._on(peer, Event.LEFT_SILENT)
 
-    def _tell(self, peer: Peer, context: Context | None, fault: Fault) -> None:
-        payload = memoryview(msgpack.packb(fault.encode()))
-        if context is None:
-            peer.send(Frame(kinds.LOSS, payload=payload))
-        elif peer in context:
-            peer.send(Frame(kinds.FAULT, context.id, payload=payload))
+    @locked
+    def no_answer(self, rank: int, text: str = "") -> None:
+        """Give up on a rank that hung up, or that could not be dialled as `text` tells."""
+        peer = self.connection(rank)
+        self._on(peer, Event.NO_ANSWER, peer.suspicion or text)
+
+    def _on(self, peer: Connection, event: Event, text: str = "", kind: str = "lost") -> None:
+        """Apply `event`, and act on the new state. `text` tells why, should the peer be lost."""
+        if peer.after(event) is connection.State.LOST:
+            self.lose(Fault(kind, (peer.rank,), text))
+        elif (state := peer.change(event)) is connection.State.SUSPECTED:
+            peer.suspicion = text
+            self.observer.suspect(peer.rank)
+        elif state is connection.State.LEFT:
+            for comm in list(self.communicators.values()):
+                comm.peer_left(peer.rank)
+        self._check_left()
 
     def lose(self, loss: Fault) -> None:
-        """Fail every context that holds the lost rank. The text follows that rank's name."""
+        """Fail every communicator that has the lost rank. The text follows that rank's name."""
         if len(loss.ranks) != 1 or not 0 <= loss.ranks[0] < len(self.settings.places):
             raise ProtocolError("a report of a lost rank names none of this job")
-        rank = loss.ranks[0]
-        if rank in self.losses or self.closed:
-            return
-        if self.rank not in self.losses:  # all hang up on a lost rank, through no fault of theirs
-            self.announce_fault(None, loss)
-        self.losses[rank] = loss
-        for context in list(self.contexts.values()):
-            context.lose(loss)
-        self.peer(rank).cut_off()
-        self._check_left()
+        with self.progress.lock:
+            if (rank := loss.ranks[0]) in self.losses or self.closed:
+                return
+            if self.rank not in self.losses:  # all hang up on a lost rank, so it accuses nobody
+                self.announce(loss, None, None)
+            self.losses[rank] = loss
+            for comm in list(self.communicators.values()):
+                comm.lose(loss)
+            self.connection(rank).change(Event.LOSS)
+            self._check_left()
 
-    def crash(self, error: BaseException) -> None:
-        """An exception cut through the state machine, which cannot be trusted from here on."""
-        if isinstance(error, Exception):
+    def _crash(self, error: BaseException) -> None:
+        if isinstance(error, Exception) and self.rank not in self.losses:
             log.error("rank %d's engine failed", self.rank, exc_info=error)
         self.lose(Fault("aborted", (self.rank,), f"was stopped by {describe_exception(error)}"))
-        for peer in self.peers.values():
-            peer.cut_off()
+        self._disconnect()
+
+    def _disconnect(self) -> None:
+        for peer in self.connections.values():
+            peer.change(Event.CLOSE)
         self._check_left()
+
+    # What the control plane asks
+
+    @locked
+    def unacknowledged(self) -> list[int]:
+        """The ranks that may not know of a message from this one, had their link broken."""
+        return [rank for rank, peer in self.connections.items() if peer.unacknowledged]
+
+    @locked
+    def ping(self) -> dict[int, int]:
+        """Ask the peers in use for a sign of life. Returns how many frames each has sent so far."""
+        dialling = connection.State.DIALLING
+        peers = [each for each in self.connections.values() if each.links or each.state is dialling]
+        for peer in () if self.leaving else peers:
+            peer.send(Frame(frames.PING))
+        return {peer.rank: peer.frames_heard for peer in peers}
+
+    @locked
+    def running(self, most: int) -> list[Call]:
+        """The calls that wait for other ranks: of each communicator, the `most` oldest."""
+        return [
+            call
+            for comm in self.communicators.values()
+            for call in itertools.islice(comm.calls.values(), most)
+            if call.waiter and (call.partner is not None or not all(r.done for r in call.requests))
+        ]
+
+    @locked
+    def report(self, context: int | None, id: int) -> dict[str, Any]:
+        """What this rank is doing, and what it knows of one call. Ranks are those of the job."""
+        comms = self.communicators.values()
+        firsts = (next((c for c in comm.calls.values() if c.waiter), None) for comm in comms)
+        oldest = min(filter(None, firsts), key=lambda call: call.started, default=None)
+        ends = (Record(*comm.history[-1]) for comm in comms if comm.history)
+        latest = max(ends, key=lambda record: record.started, default=None)
+        answer: dict[str, Any] = {"last": latest and latest.describe()}
+        if oldest:
+            answer["doing"] = oldest.describe()
+            answer["seconds"] = self.clock() - oldest.started
+            answer["collective"] = oldest.partner is None
+            answer["awaits"] = [oldest.group.members[rank] for rank in oldest.awaited()]
+            if oldest.partner is None and oldest.key is None:
+                answer["place"] = oldest.group.id, oldest.id
+        if context is None:
+            answer["counts"] = [(comm.id, comm.count) for comm in comms if comm.members]
+        elif comm := self.communicators.get(context):
+            call = comm.find(id)
+            answer["made"] = bool(call) or id <= comm.count
+            answer["closed"] = comm.state is group.State.CLOSED
+            if call:
+                answer["call"], answer["fingerprint"] = call.describe(), call.signature.fingerprint
+        return answer
 
     # Leaving
 
-    def peer_left(self, rank: int) -> None:
-        """A rank has left cleanly. A link that it has used must still end with its goodbye."""
-        peer = self.peer(rank)
-        peer.leaving |= not peer.frames_heard
-        if not (peer.links or peer.gone):
-            peer.cut_off()
-            for context in list(self.contexts.values()):
-                context.peer_left(peer)
-            self._check_left()
-
-    def leave(self) -> Goal:
-        """Say goodbye. Reached once every peer has read all that it was sent, and hung up."""
+    @locked
+    def leave(self) -> Request:
+        """Say goodbye. The request ends once every peer has read all it was sent, and hung up."""
         if not self.leaving:
-            self.leaving = Goal()
-            for peer in list(self.peers.values()):
+            self.leaving = Request()
+            for peer in list(self.connections.values()):
                 for link in peer.links:
-                    link.send(Frame(kinds.GOODBYE))
+                    link.send(Frame(frames.GOODBYE))
             self._check_left()
         return self.leaving
 
     def _check_left(self) -> None:
-        leaving, peers = self.leaving, self.peers.values()
-        if leaving and not (leaving.done or any(peer.links or peer.dialling for peer in peers)):
-            leaving.finish()
+        if self.leaving and not self.leaving.done:
+            peers, dialling = self.connections.values(), connection.State.DIALLING
+            if not any(peer.links or peer.state is dialling for peer in peers):
+                self.leaving.finish()
 
-    def close(self, fault: Fault) -> None:
-        """Drop everything at once. Calls raise `fault`, unless their group had failed already."""
-        if self.closed:
-            return
-        self.closed = True
-        for context in list(self.contexts.values()):
-            context.end(fault)
-        for peer in self.peers.values():
-            peer.cut_off()
-        self._check_left()
-        self.progress.interrupt()
+    @locked
+    def close(self, why: str) -> None:
+        """Drop everything at once. Calls then raise `why`, unless their group had failed."""
+        if not self.closed:
+            self.leave()  # or a peer that is slower to regroup would take this for a death
+            self.progress.closed = True
+            for comm in list(self.communicators.values()):
+                comm.change(group.State.CLOSED, closed(why))
+            self._disconnect()
+            self.progress.interrupt()
 
     def release(self) -> None:
-        """Free the descriptors of a closed engine. Call without the lock; waits for sleepers."""
+        """Free the thread and the descriptors of a closed engine. This waits for its sleepers."""
         self.progress.stop()
-        self._deferred.close()
-        self.poller.close()
 
-
-class _Deferred:
-    """Work that is ready, posing as a ready socket so that every kind of waiter wakes for it."""
-
-    def __init__(self, poller: Poller) -> None:
-        self._alarm, self._clock = poller.new_alarm(), poller.clock
-        self.ring, self.close = self._alarm.ring, self._alarm.close
-        self.transfers: dict[Transfer, None] = {}
-
-    def fileno(self) -> int:
-        return self._alarm.fileno()
-
-    def writable(self) -> None:
-        """It is never polled for writing."""
-
-    def readable(self) -> None:
-        transfers, stop = self.transfers, self._clock() + _DEFERRED_SECONDS
-        batch, self.transfers = iter(transfers), {}
-        for transfer in batch:
-            transfer.resume()
-            if self._clock() > stop:
-                self.transfers = dict.fromkeys(batch) | self.transfers
-                break
-        if not self.transfers:
-            self._alarm.readable()
+    def release_loop(self) -> None:
+        """Take a closed engine's descriptor from the running loop, if that has it."""
+        if self.closed:
+            self.progress.unwatch()

@@ -1,150 +1,185 @@
-"""Who drives the engine: a waiting caller, that caller's event loop, or a thread of last resort.
+"""Making progress: by a waiting caller, by that caller's event loop, or by the engine's thread.
 
-A hand-off between threads costs more than a small collective, so a caller drives the engine
-itself, and polls briefly before it sleeps. The thread stands by, and takes over once no caller has
-driven for a while. That is how a rank that is busy elsewhere still takes in messages.
+A hand-off between threads costs more than a small collective. So a caller makes progress itself,
+and spins briefly before it sleeps. The engine's thread takes over once no caller has done so for a
+while, which is how a rank that is busy elsewhere still takes in messages.
 """
 
 import asyncio
 import contextlib
+import contextvars
+import functools
 import math
 import threading
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import Concatenate, ParamSpec, Protocol, TypeVar
 
-from ringcomm.algorithms.selection import Topology
-from ringcomm.engine.goal import Goal
+import numpy as np
+
+from ringcomm.engine.request import Request
 from ringcomm.support import system
 from ringcomm.support.system import monotonic
-from ringcomm.transport.poller import Doorbell
-
-if TYPE_CHECKING:
-    from ringcomm.engine.core import Engine
+from ringcomm.transport.poller import Doorbell, Poller
 
 SLICE = 0.002
-"""The longest that the engine keeps an event loop from its other tasks, give or take a turn."""
-_HOPS = 2
-"""Turns that the loop gets after a whole slice: a timer or a socket takes two to run its task."""
+"""About the longest that the engine keeps an event loop from its other tasks."""
+_LOOP_ITERATIONS = 2
+"""What the loop gets after a whole slice. A timer or a socket needs two to run its task."""
 _SPIN = 0.0003
 _STAND_BY = 0.02
+_DEFERRED_SECONDS = 0.0005
+
+
+class Resumable(Protocol):
+    def resume(self) -> None: ...
 
 
 class Progress:
-    def __init__(self, engine: "Engine") -> None:
-        self._engine = engine
-        self._sprints = engine.settings.spin and engine.poller.real_time
-        oversubscribed = Topology.of(engine.settings.places).oversubscribed
-        self._spin = _SPIN if self._sprints and not oversubscribed else 0.0
+    def __init__(self, poller: Poller, spins: bool, oversubscribed: bool) -> None:
+        self.poller, self.clock = poller, poller.clock
+        self.lock = threading.RLock()
+        """Guards all of the engine. Callbacks run with it held, and may call its methods."""
+        self.crash: Callable[[BaseException], None] = lambda error: None
+        """Called if an exception interrupts the engine, whose state cannot then be trusted."""
+        self.closed = False
+        # Overflow gives inf, as on a GPU, whatever `np.seterr` says on the calling thread.
+        arithmetic = contextvars.Context()
+        arithmetic.run(np.seterr, all="ignore")
+        self.quietly = arithmetic.run
+        self.spins = spins and poller.real_time
+        self._spin = _SPIN if self.spins and not oversubscribed else 0.0
+        self._deferred: dict[Resumable, None] = {}
+        self._alarm = poller.new_alarm()
+        poller.add(self._alarm)
         self._visits = 0
-        self._turn_due = 0.0
-        self._blocked: set[Goal] = set()
+        self._blocked: set[Request] = set()
         self._pins = 0
         self._dozing = False
-        self._bells: list[Doorbell] = []
-        self._ringing: set[Doorbell] = set()
-        self._idle = threading.Condition(engine.lock)
+        self._doorbells: list[Doorbell] = []
+        self._sleepers: set[Doorbell] = set()
+        self._idle = threading.Condition(self.lock)
         self._kick = threading.Event()
         self._thread: threading.Thread | None = None
         self._loop: asyncio.AbstractEventLoop | None = None
-        self._turns_owed = 0
+        self._iterations_owed = 0
         self.loop_waiters = 0
-        self.woken = Goal()
-        """Reached when a task on the loop has been woken, which should then run without delay."""
+        self.woken = Request()
+        """Ends when a task on the loop has been woken, which should then run without delay."""
 
-    def hurry(self, goal: Goal, until: float) -> bool:
-        """Drive while there is work, and a moment longer. True if `goal` was reached."""
-        turn = self._engine.turn
+    def poll(self) -> bool:
+        """Do a bounded amount of whatever can be done now. False if there was nothing."""
+        with self.lock:
+            if self.closed:
+                return False
+            try:
+                if not self._deferred:
+                    return self.poller.dispatch()
+                self._resume_deferred()  # first, so that their receives are posted in time
+                self.poller.dispatch()
+                if self._deferred:
+                    self._alarm.ring()
+            except BaseException as error:
+                self.crash(error)
+                if not isinstance(error, Exception):
+                    raise
+            return True
+
+    def defer(self, work: Resumable) -> None:
+        """Resume `work` in a later `poll`."""
+        self._deferred[work] = None
+        self._alarm.ring()
+
+    def _resume_deferred(self) -> None:
+        stop = self.clock() + _DEFERRED_SECONDS
+        batch, self._deferred = iter(self._deferred), {}
+        for work in batch:
+            work.resume()
+            if self.clock() > stop:
+                self._deferred = dict.fromkeys(batch) | self._deferred
+                return
+
+    def spin(self, request: Request, until: float) -> bool:
+        """Poll while there is work, and a moment longer. True if `request` has ended."""
+        poll = self.poll
         self._visits += 1
-        patience = monotonic() + self._spin
+        limit = monotonic() + self._spin
         while True:
-            worked = turn()
-            if goal.done:
+            worked = poll()
+            if request.done:
                 return True
             now = monotonic()
             if worked:
-                patience = now + self._spin
-            elif now >= patience:
+                limit = now + self._spin
+            elif now >= limit:
                 return False
             else:
                 system.yield_cpu()
             if now >= until:
-                self._turns_owed = _HOPS
+                self._iterations_owed = _LOOP_ITERATIONS
                 return False
 
-    def may_sprint(self, waiters: int = 0) -> bool:
-        """Whether nobody needs the engine but those `waiters` on the loop. Needs the lock."""
-        return self._sprints and self.loop_waiters <= waiters and not self._pins
-
-    def begin_sprint(self, now: float) -> bool:
-        """As `may_sprint`. A sprint reads only its own links, so the others get a turn at times."""
-        if not self.may_sprint():
-            return False
-        if now > self._turn_due:
-            self._turn_due = now + _STAND_BY / 2
-            self._visits += 1
-            self._engine.poller.dispatch()
-        return True
+    def may_spin_inline(self) -> bool:
+        """Whether a call may wait for one peer alone, because nothing else needs the engine."""
+        self._visits += 1
+        return self.spins and not (self.loop_waiters or self._pins)
 
     # Blocking callers
 
-    def block(self, goal: Goal, deadline: float) -> bool:
-        """Drive on this thread until `goal` is reached, or the deadline."""
-        self._blocked.add(goal)
+    def block(self, request: Request, deadline: float) -> bool:
+        """Make progress on this thread until `request` ends. False if the deadline came first."""
+        self._blocked.add(request)
         try:
-            while not (goal.done or self.hurry(goal, deadline)):
+            while not (request.done or self.spin(request, deadline)):
                 if monotonic() >= deadline:
                     return False
-                self._sleep(goal, deadline)
+                self._sleep(request, deadline)
             return True
         finally:
-            self._blocked.discard(goal)
+            self._blocked.discard(request)
             if self._dozing:
                 self._kick.set()
 
-    def _sleep(self, goal: Goal, deadline: float) -> None:
-        engine = self._engine
-        with engine.lock:
-            if goal.done or engine.closed:
+    def _sleep(self, request: Request, deadline: float) -> None:
+        with self.lock:
+            if request.done or self.closed:
                 return
-            bell = self._bells.pop() if self._bells else Doorbell()
-            self._ringing.add(bell)
-            goal.wake = bell.ring
-            sleep = engine.poller.sleeper(bell)
+            doorbell = self._doorbells.pop() if self._doorbells else Doorbell()
+            self._sleepers.add(doorbell)
+            request.wake = doorbell.ring
+            sleep = self.poller.sleeper(doorbell)
         try:
             sleep(None if deadline == math.inf else max(0.0, deadline - monotonic()))
         finally:
-            with engine.lock:
-                goal.wake = None
-                bell.readable()
-                self._ringing.remove(bell)
-                self._bells.append(bell)
+            with self.lock:
+                request.wake = None
+                doorbell.readable()
+                self._sleepers.remove(doorbell)
+                self._doorbells.append(doorbell)
                 self._idle.notify_all()
 
     # Event loops
 
     def enlist(self, loop: asyncio.AbstractEventLoop) -> bool:
-        """Have `loop` drive until `discharge`. False if it cannot, and so the thread does."""
+        """Have `loop` make progress until `discharge`. False if the thread has to instead."""
         if self._loop is loop or self._watch(loop):
             self.loop_waiters += 1
             return True
-        with self._engine.lock:
-            self.pin(1)
+        self.pin(1)
         return False
 
     def discharge(self, by_loop: bool) -> None:
         if not by_loop:
-            with self._engine.lock:
-                self.pin(-1)
+            self.pin(-1)
             return
         self.loop_waiters -= 1
-        if self._engine.closed:
+        if self.closed:
             self.unwatch()
 
     def _watch(self, loop: asyncio.AbstractEventLoop) -> bool:
-        with self._engine.lock:
-            if self._engine.closed or (self._loop and not self._loop.is_closed()):
+        with self.lock:
+            if self.closed or (self._loop and not self._loop.is_closed()):
                 return False
-            if (fd := self._engine.poller.descriptor()) is None:
+            if (fd := self.poller.descriptor()) is None:
                 return False
             # The loop gets a descriptor of its own, which stays valid until it lets go of it.
             watched = system.Duplicate(fd)
@@ -156,16 +191,16 @@ class Progress:
             return True
 
     def _on_ready(self) -> None:
-        if not self.loop_waiters or self._engine.closed:
+        if not self.loop_waiters or self.closed:
             self.unwatch()
-        elif self._turns_owed:
-            self._turns_owed -= 1
+        elif self._iterations_owed:
+            self._iterations_owed -= 1
         else:
             self.woken.done = False
-            self.hurry(self.woken, monotonic() + SLICE)
+            self.spin(self.woken, monotonic() + SLICE)
 
     def unwatch(self) -> None:
-        """Let the running loop go, if it is the one that drives."""
+        """Let the running loop go, if it is the one that makes progress."""
         if self._loop and self._loop is asyncio._get_running_loop():
             self._loop.remove_reader(self._watched.fileno())
             self._watched.close()
@@ -174,37 +209,27 @@ class Progress:
     # The thread
 
     def start(self) -> None:
-        self._bells.append(Doorbell())  # now, or an idle group would open sockets some time later
+        self._doorbells.append(Doorbell())  # now, or an idle group would open sockets later on
         self._thread = threading.Thread(target=self._stand_by, name="ringcomm-engine", daemon=True)
         self._thread.start()
 
-    @contextlib.contextmanager
-    def pinned(self) -> Iterator[None]:
-        """Have the thread drive meanwhile, without waiting to see whether a caller does."""
-        with self._engine.lock:
-            self.pin(1)
-        try:
-            yield
-        finally:
-            with self._engine.lock:
-                self.pin(-1)
-
     def pin(self, change: int) -> None:
-        """Enter `pinned` with 1 or leave it with -1, for those who hold the lock."""
-        self._pins += change
+        """Between `pin(1)` and `pin(-1)` the thread makes progress, even if a caller does."""
+        with self.lock:
+            self._pins += change
         if change > 0:
             self._kick.set()
 
     def _stand_by(self) -> None:
-        engine, never = self._engine, Goal()
-        while not engine.closed:
+        never = Request()
+        while not self.closed:
             visits = self._visits
             self._kick.wait(_STAND_BY)
             if self._visits == visits and not self._pins:
                 self._doze()
             self._kick.clear()
-            while not engine.closed and (self._pins or self._unattended_since(visits)):
-                if not engine.turn():
+            while not self.closed and (self._pins or self._unattended_since(visits)):
+                if not self.poll():
                     self._sleep(never, math.inf)
 
     def _doze(self) -> None:
@@ -220,13 +245,38 @@ class Progress:
     def interrupt(self) -> None:
         """Wake every sleeper. Needs the lock."""
         self._kick.set()
-        for bell in self._ringing:
-            bell.ring()
+        for doorbell in self._sleepers:
+            doorbell.ring()
 
     def stop(self) -> None:
+        """Free the descriptors, once `closed` is set. Waits for the sleepers to wake."""
         if self._thread:
             self._thread.join()
-        with self._idle:
-            self._idle.wait_for(lambda: not self._ringing)
-            while self._bells:
-                self._bells.pop().close()
+        with self._idle, contextlib.closing(self.poller), contextlib.closing(self._alarm):
+            self._idle.wait_for(lambda: not self._sleepers)
+            while self._doorbells:
+                self._doorbells.pop().close()
+
+
+class HasProgress(Protocol):
+    progress: Progress
+
+
+Owner = TypeVar("Owner", bound=HasProgress)
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def locked(method: Callable[Concatenate[Owner, P], T]) -> Callable[Concatenate[Owner, P], T]:
+    """For the methods by which other code enters the engine. They must not raise on purpose."""
+
+    @functools.wraps(method)
+    def entered(self: Owner, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        with self.progress.lock:
+            try:
+                return method(self, *args, **kwargs)
+            except BaseException as error:
+                self.progress.crash(error)
+                raise
+
+    return entered

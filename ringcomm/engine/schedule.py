@@ -1,40 +1,29 @@
-"""Turning a plan's chunks into places in memory. The result is cached, and run many times."""
+"""Laying an algorithm's chunks out in memory, as the moves that the message executor makes."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from itertools import accumulate
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
-
-from ringcomm.algorithms.selection import Medium
 from ringcomm.algorithms.steps import Buffer, Combine, Copy, Recv, Round, Send, Span, Step
 from ringcomm.reductions import Kernel, Reduction
 from ringcomm.support import limits
-from ringcomm.support.arrays import EMPTY, Array, Dtype
-from ringcomm.support.memory import copy_bytes
-
-if TYPE_CHECKING:
-    from ringcomm.engine.context import Context
-    from ringcomm.engine.peer import Peer
+from ringcomm.support.arrays import EMPTY, Dtype
 
 SCRATCH = -1
-"""The slot of a lane's own scratch array, after those that the caller gives."""
+"""The number of a segment's own scratch array, which follows those that the caller gives."""
 NEVER = limits.FRAME + 1
 """A size that no message reaches."""
-_STAGED = 64 * limits.KIB
 _SCRATCH_BYTES = 16 * limits.MIB
-_ROOTED = {"broadcast": False, "scatter": False, "reduce": True, "gather": True}
-"""Whether the data flows to the root."""
-_WITNESS = (1 << 18) - 1  # the last ordinal
+_FLOWS_TO_ROOT = {"broadcast": False, "scatter": False, "reduce": True, "gather": True}
+_LAST_ORDINAL = (1 << 18) - 1
 
 
 class Piece(NamedTuple):
-    """Where a chunk lies: `size` elements from `start`, in the flat array numbered `slot`."""
+    """Where a chunk lies: `size` elements from `start`, in the flat array with that number."""
 
-    slot: int
+    array: int
     start: int
     size: int
 
@@ -42,20 +31,20 @@ class Piece(NamedTuple):
 Pieces = Sequence[Piece]
 
 
-def row(slot: int, sizes: Sequence[int]) -> Pieces:
+def adjacent(array: int, sizes: Sequence[int]) -> Pieces:
     """Chunks that lie end to end in one array."""
     starts = accumulate(sizes, initial=0)
-    return [Piece(slot, start, size) for start, size in zip(starts, sizes, strict=False)]
+    return [Piece(array, start, size) for start, size in zip(starts, sizes, strict=False)]
 
 
-def single(slot: int, sizes: Sequence[int]) -> Pieces:
-    """An array that is just one of the chunks: whichever the plan names."""
-    return [Piece(slot, 0, size) for size in sizes]
+def single(array: int, sizes: Sequence[int]) -> Pieces:
+    """An array that is just one of the chunks: whichever the algorithm names."""
+    return [Piece(array, 0, size) for size in sizes]
 
 
-def apart(first_slot: int, sizes: Sequence[int]) -> Pieces:
+def apart(first_array: int, sizes: Sequence[int]) -> Pieces:
     """Chunks that each have an array of their own."""
-    return [Piece(first_slot + chunk, 0, size) for chunk, size in enumerate(sizes)]
+    return [Piece(first_array + chunk, 0, size) for chunk, size in enumerate(sizes)]
 
 
 def split_evenly(total: int, parts: int) -> list[int]:
@@ -66,12 +55,12 @@ def split_evenly(total: int, parts: int) -> list[int]:
 
 @dataclass(slots=True, eq=False)
 class Move:
-    """One message, to or from `size` elements at `start` of array `slot`."""
+    """One message, to or from the piece that `array`, `start` and `size` give."""
 
-    peer: "Peer"
+    peer: int
     ordinal: int
-    """How many messages of this plan go the same way between these two ranks before it."""
-    slot: int
+    """How many messages of this schedule go the same way between the two ranks before it."""
+    array: int
     start: int
     size: int
     snapshot: bool = False
@@ -86,144 +75,96 @@ class Stage(NamedTuple):
     receives: list[Move]
 
 
+class Sizes(NamedTuple):
+    """How a transfer is cut up. Every rank of a call must use the same `segment` and `cma_from`."""
+
+    segment: int
+    """The bytes of each chunk that one segment moves."""
+    window: int
+    """How many segments run at once."""
+    cma_from: int = NEVER
+    """Messages of this many bytes or more are read by CMA instead of being sent."""
+
+
 @dataclass(slots=True)
 class Schedule:
     stages: list[Stage]
     dtype: Dtype
-    segment: int
-    """Elements of each chunk that one lane moves."""
-    lanes: int
+    segment_size: int
+    """In elements."""
+    segments: int
     window: int
-    """How many lanes run at once."""
+    cma_from: int
     scratch: int
-    """Elements of scratch that each lane needs."""
+    """The elements of scratch that each segment needs."""
+    reduction: Reduction | None
     kernel: Kernel | None
     averaged: Pieces
-    """Results that are divided by the number of ranks as each lane ends."""
-    reduction: Reduction | None
-    brief: bool
-    """It is one lane, whose messages can be read where they arrive: fit for a sprint."""
-    lockstep: bool
-    """Its many lanes are fit for sprints too: two ranks swap them through shared memory."""
-    paced: bool
-    """After the first lane, a message waits to be invited, since one that came early is copied."""
-    ticket_from: int
-    """Messages of this many bytes or more are not sent, but read where they lie."""
+    """Results that are divided by the number of ranks as each segment ends."""
 
-    def after(self, stage: Stage) -> list[Stage]:
-        return self.stages[self.stages.index(stage) + 1 :]
+    def check_root(self, collective: str, root: int, rank: int, size: int) -> None:
+        """Add an empty message against the flow of data, between the root and the next rank.
 
-    def copy(self, copies: list[tuple[Piece, Piece]], views: Sequence[Array], offset: int) -> None:
-        """Make a stage's copies, in the lane whose `views` start at `offset`."""
-        for (source, start, size), (into, to, _) in copies:
-            if (size := min(size - offset, self.segment)) > 0:
-                target, data = views[into][to : to + size], views[source][start : start + size]
-                copy_bytes(target.data.cast("B"), data.data.cast("B"))
-
-    def absorb(self, move: Move, views: Sequence[Array], size: int, payload: memoryview) -> None:
-        """Store or reduce a message that has arrived."""
-        mine = into = views[move.slot][move.start : move.start + size]
-        if move.mine is None:
-            copy_bytes(into.data.cast("B"), payload)
-            return
-        assert self.kernel
-        slot, start, _ = move.mine
-        if slot != move.slot or start != move.start:
-            mine = views[slot][start : start + size]
-        theirs = np.frombuffer(payload, self.dtype)
-        if move.mine_first:
-            self.kernel(mine, theirs, into)
-        else:
-            self.kernel(theirs, mine, into)
+        Ranks that disagree on the root might otherwise all just send, and return with no error.
+        """
+        ends = [root, (root + 1) % size]
+        if collective in _FLOWS_TO_ROOT and size > 1 and rank in ends:
+            sender, receiver = ends if _FLOWS_TO_ROOT[collective] else ends[::-1]
+            first = self.stages[0]  # both sides start with it, so it cannot deadlock
+            moves, peer = (first.sends, receiver) if rank == sender else (first.receives, sender)
+            moves.append(Move(peer, _LAST_ORDINAL, 1, 0, 0))
 
 
 def build(
-    context: "Context",
-    plan: Iterable[Round],
+    rounds: Iterable[Round],
     places: Mapping[Buffer, Pieces],
+    sizes: Sizes,
     *,
     reduction: Reduction | None = None,
     redundant: bool = False,
     averaged: Pieces = (),
-    ragged: bool = False,
-    eager: bool = False,
+    separate: bool = False,
     ordinals: Counter[tuple[int, bool]] | None = None,
 ) -> Schedule:
-    """Lay `plan` over the chunks in `places`. Sizes count bytes, unless there is a `reduction`.
+    """Lay `rounds` over the chunks in `places`, which count bytes unless there is a `reduction`.
 
     Neighbouring chunks that fit one segment travel as one message. Empty ones are still sent, since
-    they carry the call's fingerprint. In a `ragged` transfer, which follows another of its call and
-    whose chunks lie apart, neither holds. A plan that is built in parts shares its `ordinals`.
-    An `eager` transfer goes as far as its credit, with or without a receiver: no pace, no tickets.
+    they carry the call's fingerprint. With `separate=True`, chunks are not merged, because each has
+    its own array, and empty ones are skipped. Rounds that are built in parts share `ordinals`.
     """
     dtype = reduction.dtype if reduction else EMPTY.dtype
-    # Reducing straight out of the outbox is one copy already.
-    size, ticket_from = _sizes(context, tickets=not (reduction or eager))
-    segment, ticketed = max(1, size // dtype.itemsize), ticket_from != NEVER
-    builder = _Builder(context, [list(steps) for steps in plan], places, segment, ragged)
+    segment = max(1, sizes.segment // dtype.itemsize)
+    builder = _Builder([list(steps) for steps in rounds], places, segment, separate)
     if ordinals is not None:
         builder.ordinals = ordinals
     stages = [stage for stage in map(builder.stage, builder.rounds) if any(stage)]
     longest = max(builder.longest, max((piece.size for piece in averaged), default=0))
-    shared = context.topology.medium is Medium.MEMORY
-    readable = ticket_from - 1 if shared else _STAGED
     lone = any((m.size - 1) % segment == 0 for stage in stages for m in stage.receives)
     affordable = _SCRATCH_BYTES // max(1, builder.scratch * dtype.itemsize)
-    quietly: Callable[..., object] = context.engine.quietly
-    kernel = reduction.kernel(portable=redundant, lone=lone) if reduction else None
-    swaps = context.size == 2 and all(stage.sends and stage.receives for stage in stages)
     return Schedule(
         stages,
         dtype,
         segment,
-        lanes=max(1, -(-longest // segment)),
-        window=max(2, min(context.window, affordable)),
-        # Even an empty reduction needs the slot, for its dtype.
+        segments=max(1, -(-longest // segment)),
+        window=max(2, min(sizes.window, affordable)),
+        cma_from=sizes.cma_from,
+        # Even an empty reduction needs the array, for its dtype.
         scratch=builder.scratch or int(bool(reduction and builder.places[Buffer.SCRATCH])),
-        kernel=partial(quietly, kernel) if kernel else None,
-        averaged=averaged,
         reduction=reduction,
-        brief=longest <= min(segment, readable // dtype.itemsize) and not averaged,
-        lockstep=swaps and longest > segment and shared and not ticketed,
-        paced=shared and context.size > 2 and not (eager or ticketed),
-        ticket_from=ticket_from,
+        kernel=reduction.kernel(portable=redundant, lone=lone) if reduction else None,
+        averaged=averaged,
     )
-
-
-def _sizes(context: "Context", tickets: bool) -> tuple[int, int]:
-    """The bytes of a segment, and those from which a message gets a ticket."""
-    topology, chosen = context.topology, context.engine.settings.segment_size
-    size = chosen or topology.ticketed_segment_size
-    if tickets and topology.single_copy and size >= topology.ticket_from:
-        return size, topology.ticket_from
-    return chosen or topology.segment_size, NEVER
-
-
-def add_witness(context: "Context", schedule: Schedule, collective: str, root: int) -> Schedule:
-    """Add an empty message against the flow, between the root and the rank after it.
-
-    Ranks that disagree on the root might otherwise all just send, and return none the wiser.
-    """
-    ends = [root, (root + 1) % context.size]
-    if collective not in _ROOTED or context.size == 1 or context.rank not in ends:
-        return schedule
-    sender, receiver = ends if _ROOTED[collective] else ends[::-1]
-    first = schedule.stages[0]  # both sides start with it, so it cannot deadlock
-    moves, peer = (first.sends, receiver) if context.rank == sender else (first.receives, sender)
-    moves.append(Move(context.peers[peer], _WITNESS, 1, 0, 0))
-    return schedule
 
 
 class _Builder:
     def __init__(
         self,
-        context: "Context",
         rounds: list[list[Step]],
         places: Mapping[Buffer, Pieces],
         segment: int,
-        ragged: bool,
+        separate: bool,
     ) -> None:
-        self.context, self.rounds, self.segment, self.ragged = context, rounds, segment, ragged
+        self.rounds, self.segment, self.separate = rounds, segment, separate
         self.places: dict[Buffer, Pieces | Mapping[int, Piece]] = dict(places)
         self.ordinals: Counter[tuple[int, bool]] = Counter()
         self.longest = self.scratch = 0
@@ -231,7 +172,7 @@ class _Builder:
             self.places[Buffer.SCRATCH] = self._make_scratch(places[Buffer.OUTPUT])
 
     def _make_scratch(self, like: Pieces) -> dict[int, Piece]:
-        """Room for one segment of each scratch chunk that the plan names."""
+        """Room for one segment of each scratch chunk that the rounds name."""
         spans = (part for steps in self.rounds for step in steps for part in step)
         named = {
             chunk
@@ -268,14 +209,14 @@ class _Builder:
         """For each message that `spans` make, its piece of each span."""
         sides = [[self.places[span.buffer][chunk] for chunk in span.chunks] for span in spans]
         total = sum(piece.size for piece in sides[0])
-        if total <= self.segment and not self.ragged:
+        if total <= self.segment and not self.separate:
             sides = [[side[0]._replace(size=total)] for side in sides]
         for pieces in zip(*sides, strict=True):
-            if pieces[0].size or not self.ragged:
+            if pieces[0].size or not self.separate:
                 self.longest = max(self.longest, pieces[0].size)
                 yield pieces
 
     def _move(self, peer: int, outgoing: bool, piece: Piece) -> Move:
         ordinal = self.ordinals[peer, outgoing]
         self.ordinals[peer, outgoing] += 1
-        return Move(self.context.peers[peer], ordinal, *piece)
+        return Move(peer, ordinal, *piece)

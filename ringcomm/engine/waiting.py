@@ -1,31 +1,109 @@
-"""The ways to wait. Operations are written once, as coroutines; only their waiter differs."""
+"""The ways to wait. Operations are written once, as coroutines, and only their waiter differs."""
 
 import asyncio
 import math
 import threading
 from collections.abc import Coroutine
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
-from ringcomm.engine.goal import Goal
 from ringcomm.engine.progress import SLICE, Progress
+from ringcomm.engine.request import Request
 from ringcomm.support.system import monotonic
-
-if TYPE_CHECKING:
-    from ringcomm.engine.core import Engine
 
 T = TypeVar("T")
 
 
-class Waiter(Protocol):
-    async def wait(self, engine: "Engine", goal: Goal, deadline: float) -> bool:
-        """See that the engine runs until `goal` is reached. False if the deadline came first."""
+class Waiter:
+    """Blocks the calling thread, so a coroutine that uses it never suspends."""
+
+    due = math.inf
+    """When other tasks should next be allowed to run."""
+
+    async def wait(self, progress: Progress, request: Request, deadline: float) -> bool:
+        """Make progress until `request` ends. False if the deadline came first."""
+        return request.done or progress.block(request, deadline)
 
     async def result(self, future: Future[T]) -> T:
         """Wait for work on another thread, and cancel it if interrupted."""
+        try:
+            return future.result()
+        finally:
+            future.cancel()
 
     async def pause(self) -> None:
-        """Between two pieces of local work: let others run, if they have waited for long."""
+        """Between two pieces of local work, let other tasks run if they are `due`."""
+
+
+BLOCKING = Waiter()
+
+
+def complete(coroutine: Coroutine[Any, Any, T]) -> T:
+    """Run a coroutine whose waiter blocks."""
+    try:
+        coroutine.send(None)
+    except StopIteration as stop:
+        result: T = stop.value
+        return result
+    coroutine.close()
+    raise RuntimeError("a blocking call tried to suspend")
+
+
+class LoopWaiter(Waiter):
+    """Waits on the running event loop."""
+
+    def __init__(self) -> None:
+        self.due = 0.0
+
+    async def wait(self, progress: Progress, request: Request, deadline: float) -> bool:
+        if request.done or (not progress.loop_waiters and progress.spin(request, self.due)):
+            return True
+        loop = asyncio.get_running_loop()
+        sleep = _Sleep(loop, progress)
+        with progress.lock:
+            if request.done:
+                return True
+            request.wake = sleep
+        timer = None if deadline == math.inf else loop.call_later(deadline - monotonic(), sleep)
+        by_loop = progress.enlist(loop)
+        try:
+            await sleep.woken
+        finally:
+            progress.discharge(by_loop)
+            request.wake = None
+            if timer:
+                timer.cancel()
+        self.due = monotonic() + SLICE
+        # The deadline may have passed while the loop was blocked. What has arrived still counts.
+        return request.done or progress.spin(request, 0)
+
+    async def result(self, future: Future[T]) -> T:
+        return await asyncio.wrap_future(future)
+
+    async def pause(self) -> None:
+        if monotonic() > self.due:
+            await asyncio.sleep(0)
+            self.due = monotonic() + SLICE
+
+
+class SimulatedWaiter(LoopWaiter):
+    """Only sleeps, by the loop's clock. The simulated poller makes the progress."""
+
+    def __init__(self) -> None:
+        self.due = math.inf  # local work takes no simulated time
+
+    async def wait(self, progress: Progress, request: Request, deadline: float) -> bool:
+        if not request.done:
+            loop = asyncio.get_running_loop()
+            request.wake = sleep = _Sleep(loop, progress)
+            timer = None if deadline == math.inf else loop.call_at(deadline, sleep)
+            try:
+                await sleep.woken
+            finally:
+                request.wake = None
+                if timer:
+                    timer.cancel()
+        return request.done
 
 
 class _Sleep:
@@ -44,73 +122,3 @@ class _Sleep:
         elif not self.woken.done():
             self.woken.set_result(None)
             self._progress.woken.done = True
-
-
-class LoopWaiter:
-    """Waits on the running event loop."""
-
-    def __init__(self) -> None:
-        self._due = 0.0  # when the loop should next get a turn
-
-    async def wait(self, engine: "Engine", goal: Goal, deadline: float) -> bool:
-        progress = engine.progress
-        if goal.done or (not progress.loop_waiters and progress.hurry(goal, self._due)):
-            if monotonic() > self._due:
-                await self.pause()
-            return True
-        loop = asyncio.get_running_loop()
-        sleep = _Sleep(loop, progress)
-        with engine.lock:
-            if goal.done:
-                return True
-            goal.wake = sleep
-        timer = None if deadline == math.inf else loop.call_later(deadline - monotonic(), sleep)
-        by_loop = progress.enlist(loop)
-        try:
-            await sleep.woken
-        finally:
-            progress.discharge(by_loop)
-            goal.wake = None
-            if timer:
-                timer.cancel()
-        self._due = monotonic() + SLICE
-        # A deadline that passed while the loop was blocked must not beat what has arrived since.
-        return goal.done or progress.hurry(goal, 0)
-
-    async def result(self, future: Future[T]) -> T:
-        return await asyncio.wrap_future(future)
-
-    async def pause(self) -> None:
-        if monotonic() > self._due:
-            await asyncio.sleep(0)
-            self._due = monotonic() + SLICE
-
-
-class ThreadWaiter:
-    """Blocks the calling thread, so that a coroutine using it never suspends."""
-
-    async def wait(self, engine: "Engine", goal: Goal, deadline: float) -> bool:
-        return goal.done or engine.progress.block(goal, deadline)
-
-    async def result(self, future: Future[T]) -> T:
-        try:
-            return future.result()
-        finally:
-            future.cancel()
-
-    async def pause(self) -> None:
-        """Other threads run anyway."""
-
-
-BLOCKING = ThreadWaiter()
-
-
-def complete(coroutine: Coroutine[Any, Any, T]) -> T:
-    """Run a coroutine that waits only through `BLOCKING`."""
-    try:
-        coroutine.send(None)
-    except StopIteration as stop:
-        result: T = stop.value
-        return result
-    coroutine.close()
-    raise RuntimeError("a blocking call tried to suspend")

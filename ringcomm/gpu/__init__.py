@@ -1,10 +1,9 @@
 """Tensors in GPU memory: over NCCL or RCCL where they can go, through host memory otherwise.
 
-`routing` takes a call whose arguments hold GPU tensors. The ranks agree on it over their own links
-(`bridge`), and each then hands a *job* to a thread (`worker`), which alone touches the GPU. A job
-runs one of the library's `collectives`, or the copies that `staging` needs. Point-to-point
-`messages` concern two ranks only: their bytes go as `parcels`, which a `courier` keeps track of,
-and which take `turns`.
+`routing` prepares a call whose arguments hold GPU tensors. The ranks agree on it over their own
+links (`bridge`), and each then hands it to a thread (`worker`), which alone touches the GPU. That
+runs one of the library's `collectives`, or the copies that `staging` needs. `messages` concern two
+ranks only. Their two `ends` go through the states in `point_to_point`.
 
 Importing this module does not import torch; importing any other here does.
 """

@@ -1,22 +1,22 @@
-"""The job's store, as torch wants one for making a communicator."""
+"""The job's key-value store, in the form that torch needs for making a library's communicator."""
 
 from concurrent import futures
-from typing import Any, cast
+from typing import Any
 
 from torch._C._distributed_c10d import Store as TorchStore
 
-from ringcomm.engine.context import Context
+from ringcomm.engine import Communicator
 from ringcomm.rendezvous.generation import Generation
 
-_LOOK_UP_EVERY = 0.05
+_POLL_INTERVAL = 0.05
 
 
-class Store(TorchStore):
+class BootstrapStore(TorchStore):
     """Called from C++, which does not keep this object alive. Waits end when the group does."""
 
-    def __init__(self, context: Context, prefix: str) -> None:
+    def __init__(self, generation: Generation, comm: Communicator, prefix: str) -> None:
         super().__init__()
-        self._context, self.prefix = context, prefix
+        self._generation, self._comm, self.prefix = generation, comm, prefix
 
     def set(self, key: str, value: str | bytes) -> None:
         self._ask("set", key, value=value.encode() if isinstance(value, str) else bytes(value))
@@ -33,10 +33,9 @@ class Store(TorchStore):
             self.get(key)
 
     def _ask(self, verb: str, key: str, **fields: Any) -> Any:
-        generation = cast(Generation, self._context.engine.observer)
-        answer = generation.ask("store", verb=verb, key=f"{self.prefix}/{key}", **fields)
-        while not futures.wait([answer], _LOOK_UP_EVERY).done:
-            if fault := self._context.fault:
+        answer = self._generation.ask("store", verb=verb, key=f"{self.prefix}/{key}", **fields)
+        while not futures.wait([answer], _POLL_INTERVAL).done:
+            if fault := self._comm.fault:
                 answer.cancel()
                 raise fault.error()
         return answer.result()

@@ -1,24 +1,24 @@
-"""A group's way to its library: whether a collective may take it, and in which order.
+"""A group's way to its library: whether a collective may use it, and in which order.
 
 NCCL hangs or corrupts memory if ranks differ in a call or in the order of two. So before each
 collective all ranks report to rank 0 over their own links, which checks the call as any other.
-Rank 0 answers with one verdict: a ticket, which is the collective's place in the communicator's
-order, or the reason why it must be staged. No kernel ever waits for a rank that has not come.
+Rank 0 answers with the collective's sequence number on the library, or with the reason why it must
+be staged. No kernel ever waits for a rank that has not made the call.
 """
 
 import asyncio
 import secrets
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
 from ringcomm.config import Backend
-from ringcomm.engine.context import Context
+from ringcomm.engine import Communicator
 from ringcomm.gpu import hardware
-from ringcomm.gpu.courier import Courier
-from ringcomm.gpu.request import Request
+from ringcomm.gpu.invocation import Invocation
+from ringcomm.gpu.point_to_point import Manager
 from ringcomm.gpu.worker import Worker
-from ringcomm.operations import moving
+from ringcomm.operations.data_movement import broadcast, gather
 from ringcomm.rendezvous.generation import Generation
 
 _REASONS = (
@@ -32,71 +32,73 @@ _REASONS = (
 _NO_LIBRARY, _MIXED, _SCATTERED, _SHARED, _MOVED = range(1, 6)
 
 
+def excluded(comm: Communicator, generation: Generation) -> str | None:
+    """The route in words, if a rank has asked for a backend that rules the library out."""
+    for rank, member in enumerate(comm.members):
+        if not (backend := Backend(generation.cards[member]["backend"])).supports_gpu:
+            return f"staged: rank {rank} asked for Backend.{backend.name}"
+    return None
+
+
 class Bridge:
-    def __init__(self, context: Context) -> None:
-        self._context, self._generation = context, cast(Generation, context.engine.observer)
-        self.worker = Worker(context)
-        self.courier = Courier(context, self.worker)
-        self.route: str | None = None
-        """The latest verdict, in words."""
-        self.closed = False
-        """Whether a rank has asked for a backend that rules the library out."""
-        for rank, peer in enumerate(context.peers):
-            backend = Backend(self._generation.cards[peer.rank]["backend"])
-            if not (backend.supports_gpu or self.closed):
-                self.closed, self.route = (
-                    True,
-                    f"staged: rank {rank} asked for Backend.{backend.name}",
-                )
-        self._tickets = 0
+    def __init__(self, generation: Generation, comm: Communicator) -> None:
+        self._comm, self.worker = comm, Worker(generation, comm)
+        self.messages = Manager(generation, comm, self.worker)
+        self.route = excluded(comm, generation)
+        """What the ranks last agreed on, in words."""
+        self.excluded = self.route is not None
+        self._sequence = 0
         self._gpus: list[int] | None = None
-        self._name = secrets.randbits(63)  # rank 0's holds: it sets this communicator's keys apart
+        self._name = secrets.randbits(63)  # all adopt rank 0's, as the prefix of their store keys
+        comm.at_end += self.worker.stop, self.messages.stop
 
     @classmethod
-    def of(cls, context: Context) -> "Bridge":
-        bridges = cast(dict[int, Bridge], cast(Generation, context.engine.observer).bridges)
-        with context.engine.lock:
-            if context.fault:
-                raise context.fault.error()
-            if context.id not in bridges:
-                for spent in [id for id, other in bridges.items() if other._spent()]:
-                    del bridges[spent]
-                bridges[context.id] = bridge = cls(context)
-                context.at_end += bridge.worker.stop, bridge.courier.stop
-            return bridges[context.id]
+    def of(cls, generation: Generation, comm: Communicator) -> "Bridge":
+        """Call this inside the engine."""
+        if comm.fault:
+            raise comm.fault.error()
+        bridges: dict[int, Any] = generation.bridges
+        if comm.id not in bridges:
+            for id in [id for id, other in bridges.items() if other._is_finished()]:
+                del bridges[id]
+            bridges[comm.id] = cls(generation, comm)
+        bridge: Bridge = bridges[comm.id]
+        return bridge
 
     @property
     def _workers(self) -> list[Worker]:
-        return [self.worker, *self.courier.workers]
+        return [self.worker, *self.messages.workers]
 
-    def _spent(self) -> bool:
+    def _is_finished(self) -> bool:
         """Whether its group has been closed, and no thread is left to join."""
-        fault = self._context.fault
+        fault = self._comm.fault
         return bool(fault and fault.kind == "closed") and not any(w.alive for w in self._workers)
 
     def flush(self) -> None:
-        self.courier.flush()
+        self.messages.flush()
 
     async def join(self) -> None:
         await asyncio.gather(*(worker.join() for worker in self._workers))
 
-    async def ticket(self, request: Request) -> int | None:
-        """The same on every rank; `None` if the collective must be staged."""
-        library = hardware.current.library
-        reports = await moving.gather(request.call, request.whereabouts())
-        verdict = np.zeros(5, np.int64)
-        if reports is not None:
-            with self._context.engine.lock:
-                objection = self._objection(*reports.T.tolist())
-                verdict[:] = self._tickets, self._name, *(objection or (0, 0, 0))
-                self._tickets += not objection
-        ticket, self._name, reason, *ranks = (
-            await moving.broadcast(request.call, verdict)
-        ).tolist()
+    async def agree(self, invocation: Invocation) -> int | None:
+        """The collective's sequence number, the same on every rank; `None` if it must be staged."""
+        comm, call, library = self._comm, invocation.call, hardware.current.library
+        locations = await call.perform(gather(comm, invocation.location()))
+        decision = np.zeros(5, np.int64)
+        if locations is not None:
+            decision[:] = comm.execute(self._decide, *locations.T.tolist())
+        await call.perform(broadcast(comm, decision))
+        sequence, self._name, reason, *ranks = decision.tolist()
         self.route = f"staged: {_REASONS[reason].format(*ranks)}" if reason else library
-        return None if reason else int(ticket)
+        return None if reason else int(sequence)
 
-    def _objection(self, libraries: list[int], gpus: list[int]) -> tuple[int, int, int] | None:
+    def _decide(self, libraries: list[int], gpus: list[int]) -> tuple[int, ...]:
+        if obstacle := self._obstacle(libraries, gpus):
+            return 0, self._name, *obstacle
+        self._gpus, self._sequence = gpus, self._sequence + 1
+        return self._sequence - 1, self._name, 0, 0, 0
+
+    def _obstacle(self, libraries: list[int], gpus: list[int]) -> tuple[int, int, int] | None:
         users: dict[int, int] = {}
         for rank, (library, gpu) in enumerate(zip(libraries, gpus, strict=True)):
             if not library:
@@ -109,9 +111,8 @@ class Bridge:
                 return _SHARED, users[gpu], rank
             if self._gpus and gpu != self._gpus[rank]:
                 return _MOVED, rank, 0
-        self._gpus = gpus
         return None
 
-    def communicator(self, request: Request) -> Any:
-        """For the worker, which makes it in the job that holds the first ticket."""
-        return self.worker.connect(self._name, range(self._context.size), request.model.device)
+    def library(self, invocation: Invocation) -> Any:
+        """The library's communicator of the whole group. Call this on the worker's thread."""
+        return self.worker.connect(self._name, range(self._comm.size), invocation.model.device)

@@ -12,7 +12,7 @@ from ringcomm.gpu import variables
 _LONGEST = 1e8  # seconds; torch counts them in nanoseconds
 
 
-def patience(config: BackendConfig) -> timedelta:
+def timeout_of(config: BackendConfig) -> timedelta:
     return timedelta(seconds=min(config.timeout, _LONGEST))
 
 
@@ -57,7 +57,7 @@ class Hardware:
         """Host memory for `model`'s elements, which the GPU can copy to without the CPU."""
         return torch.empty(model.shape, dtype=model.dtype, device="cpu", pin_memory=True)
 
-    def hand_over(self, tensor: torch.Tensor, stream: Any) -> None:
+    def record_stream(self, tensor: torch.Tensor, stream: Any) -> None:
         """Keep the allocator from reusing `tensor`'s memory while `stream` still has work on it."""
         tensor.record_stream(stream)
 
@@ -68,7 +68,7 @@ class Hardware:
         settings = (RcclConfig if torch.version.hip else NcclConfig).from_backend_config(config)
         kind: Any = dist.ProcessGroupNCCL
         options = kind.Options(is_high_priority_stream=settings.high_priority_stream)
-        options._timeout = patience(config)
+        options._timeout = timeout_of(config)
         options.global_ranks_in_group, options.group_name = members, store.prefix
         for name in ("min_ctas", "max_ctas"):
             if (bound := getattr(settings, name)) is not None:
@@ -83,7 +83,7 @@ class Hardware:
 current = Hardware()
 
 
-def mark(stream: Any) -> Any:
+def record(stream: Any) -> Any:
     """An event that is reached once `stream` has done all that it holds now."""
     event = current.streams.Event()
     event.record(stream)

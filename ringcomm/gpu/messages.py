@@ -1,136 +1,108 @@
-"""Point-to-point messages. NCCL has no tags, no any-source and no cancelling, so our own letters
-do the matching, and the library only carries the bytes of a message that has met its receive.
+"""Point-to-point calls. NCCL has no tags, no any-source and no cancelling, so the engine's
+envelopes do the matching, and the library only carries the bytes of a message that has its receive.
 
 A message takes its place in the order at once, before the GPU has handed over its data.
 """
 
 import math
-from functools import partial
-from typing import Any, cast
+from typing import Any
 
 from torch import Tensor
 
-from ringcomm.engine.call import Call, Spec
-from ringcomm.engine.goal import Goal
-from ringcomm.engine.mailbox import ANY, Letter
-from ringcomm.engine.transfer import Transfer
+from ringcomm.engine import ANY, Envelope, Request
 from ringcomm.gpu import hardware, staging, tensors
 from ringcomm.gpu.bridge import Bridge
-from ringcomm.gpu.parcels import Parcel, Pickup
-from ringcomm.gpu.request import Request
-from ringcomm.gpu.worker import Job, Steps, Worker, drain
-from ringcomm.operations import messages
-from ringcomm.operations.held import Line
+from ringcomm.gpu.ends import ReceiveRequest, SendRequest
+from ringcomm.gpu.invocation import Invocation
+from ringcomm.gpu.worker import Steps, Worker, WorkItem, drain
+from ringcomm.operations import gpu_handshake, messages
+from ringcomm.operations.messages import MessagePlan
 from ringcomm.support import arrays, objects
 from ringcomm.support.arrays import Array, Layout
 
 
-async def send(request: Request, spec: Spec, bridge: Bridge) -> None:
-    dst, tag = int(request["dst"]), int(request["tag"])
-    suits = request.name == "send" and request["x"].numel() and dst != request.context.rank
-    with request.call.point_to_point(spec, dst, request["timeout"]):
-        if suits and hardware.current.library and not bridge.closed:
-            await _send_held(request, dst, tag, bridge)
-        else:
-            await _send_staged(request, dst, tag, bridge.worker)
+async def send(plan: MessagePlan, invocation: Invocation, bridge: Bridge) -> None:
+    comm, call, x = plan.comm, invocation.call, invocation["x"]
+    suits = not plan.is_object and x.numel() and plan.peer != comm.rank
+    if not (suits and hardware.current.library) or bridge.excluded:
+        await _send_staged(plan, invocation, bridge.worker)
+        return
+    item, here = WorkItem(call, invocation.events), invocation.location()
+    request = comm.execute(SendRequest, bridge.messages, invocation, plan.peer, plan.tag, here)
+    call.undo.append(request.abandon)
+    await bridge.worker.complete(item, request.copy(x, item))
+    await call.wait(request.buffered)
+    for stream in request.streams:
+        await call.wait(stream)
 
 
-async def _send_held(request: Request, dst: int, tag: int, bridge: Bridge) -> None:
-    call, x, here = request.call, request["x"], request.whereabouts()
-    job = Job(call, request.marks)
-    with call.engine.lock:
-        stream = messages.announce(call, tensors.layout_of(x), dst, tag, False, is_held=True)
-        parcel = Parcel(bridge.courier, request, Line(call, dst, stream), here)
-    try:
-        bridge.worker.submit(job, parcel.pack(x, job))
-        await bridge.worker.outcome(job)
-        await call.wait(parcel.cleared)
-        for transfer in parcel.streams:
-            await call.wait(transfer)
-    except BaseException:
-        with call.engine.lock:
-            parcel.abandon()
-        raise
+async def _send_staged(plan: MessagePlan, invocation: Invocation, worker: Worker) -> None:
+    comm, call = plan.comm, invocation.call
+    described, item = invocation.replaced(tensors.describe), WorkItem(call, invocation.events)
+    layout = Layout.of(_payload(described))
+    if plan.peer == comm.rank:
+        room = arrays.raw(layout.allocate())
+        envelope = Envelope(comm.members[comm.rank], plan.tag, layout, plan.is_object, room)
+        envelope.body = filled = Request()
+        call.add(filled)
+        comm.messages.post(envelope)
+        await worker.complete(item, _fill(invocation, room, filled))
+        return
+    stream, abandoned = comm.execute(comm.unique_id), False
 
+    def start(row: Array) -> None:
+        item.result = comm.stream(stream, plan.peer, row, call.counters, send=True)
+        if not abandoned:
+            comm.messages.track(item.result)
+        comm.messages.untrack(item.released)
+        comm.finish(item.finished)  # at once, since the group may now be closed
 
-async def _send_staged(request: Request, dst: int, tag: int, worker: Worker) -> None:
-    call, context, is_object = request.call, request.context, request.name == "send_object"
-    layout, job = Layout.of(_payload(request.replaced(tensors.blank))), Job(call, request.marks)
-    with call.engine.lock:
-        if dst == context.rank:
-            letter = Letter(context.peers[dst], layout, is_object, arrays.raw(layout.allocate()))
-            letter.body = cast(Transfer, Goal())
-            call.goals.append(letter.body)
-            context.mailbox.post(tag, letter)
-            steps = _fill_letter(request, letter)
-        else:
-            steps = _stream(request, job, messages.announce(call, layout, dst, tag, is_object))
-            context.sending.add(job.released)
-    worker.submit(job, steps)
-    try:
-        if body := await worker.outcome(job):
-            await call.wait(body)
-    except BaseException:
-        with call.engine.lock:  # the message is still delivered, but `close` does not wait
-            context.sending.difference_update((job.released, job.result))
-        raise
+    def steps() -> Steps:
+        comm.execute(start, (yield from _fetch(invocation)))
+        return item.result
+
+    def abandon() -> None:
+        """The message is still delivered, but `close` does not wait for it."""
+        nonlocal abandoned
+        abandoned = True
+        comm.messages.untrack(item.released, item.result)
+
+    call.undo.append(abandon)
+    comm.messages.track(item.released)
+    comm.messages.announce(plan.peer, plan.tag, layout, plan.is_object, stream)
+    await call.wait(await worker.complete(item, steps()))
 
 
 def _payload(arguments: dict[str, Any]) -> Array:
     return arrays.view(arguments["x"]) if "x" in arguments else objects.encode(arguments["obj"])
 
 
-def _fetch(request: Request) -> Steps:
-    copies = yield from staging.download(request)
-    yield from drain(request.streams)
+def _fetch(invocation: Invocation) -> Steps:
+    copies = yield from staging.download(invocation)
+    yield from drain(invocation.streams)
     return arrays.raw(_payload(copies))
 
 
-def _fill_letter(request: Request, letter: Letter) -> Steps:
-    assert letter.data is not None
-    assert letter.body
-    letter.data[:] = yield from _fetch(request)
-    with request.context.engine.lock:
-        letter.body.finish()
+def _fill(invocation: Invocation, room: Array, filled: Request) -> Steps:
+    room[:] = yield from _fetch(invocation)
+    invocation.comm.finish(filled)
 
 
-def _stream(request: Request, job: Job, stream: int) -> Steps:
-    context, row = request.context, (yield from _fetch(request))
-    with context.engine.lock:
-        job.result = body = context.stream(stream, int(request["dst"]), row, send=True)
-        if job.released in context.sending and not body.done:
-            context.sending.add(body)
-        context.sending.discard(job.released)
-        job.finished.finish()  # at once, since the group may now be closed
-    return body
-
-
-async def receive(request: Request, bridge: Bridge) -> Any:
-    out, src = request["out"], ANY if request.name == "recv_any" else int(request["src"])
-    arguments = src, request["tag"], tensors.blank(out), request["timeout"]
-    reader = partial(_read, request, bridge)
-    sender, _ = await messages.receive(request.call, request.name, *arguments, reader)
-    return (sender, out) if src == ANY else out
-
-
-async def _read(
-    request: Request, bridge: Bridge, call: Call, letter: Letter, blank: Array | None
-) -> Array:
-    assert blank is not None
-    if letter.held:
-        here = request.whereabouts()
-        with call.engine.lock:
-            letter.pickup = Pickup(bridge.courier, request, letter, here)
-    if pickup := cast(Pickup | None, letter.pickup):
-        await call.wait(pickup)
-    if pickup and pickup.row is not None:
-        steps = _copy(request["out"], pickup.row)
+async def receive(plan: MessagePlan, invocation: Invocation, bridge: Bridge) -> Any:
+    comm, call, out = plan.comm, invocation.call, invocation["out"]
+    envelope = await messages.match(plan, tensors.layout_of(out), call)
+    if envelope.route == gpu_handshake.ON_GPU:
+        comm.execute(ReceiveRequest, bridge.messages, invocation, envelope, invocation.location())
+    if request := envelope.route:
+        await call.wait(request)
+    if request and request.row is not None:
+        steps = _copy(out, request.row)
     else:
-        steps = staging.deliver(request["out"], await messages.read(call, letter, blank))
+        steps = staging.deliver(out, await messages.read(plan, envelope, None, call))
     call.timeout = math.inf  # the message is here, and only this rank's GPU is waited for
-    await bridge.worker.run(request, steps)
-    letter.pickup = None  # the letter may linger until garbage is collected
-    return blank
+    await bridge.worker.run(invocation, steps)
+    envelope.route = None  # the envelope may stay until garbage is collected
+    return (comm.messages.sender_of(envelope), out) if plan.peer == ANY else out
 
 
 def _copy(out: Tensor, row: Tensor) -> Steps:

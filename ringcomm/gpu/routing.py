@@ -1,53 +1,67 @@
-"""Sending each call down its route: the CPU's own, the library's, or through host memory."""
+"""Choosing each call's route: that of host arrays, the library's, or through host memory."""
 
 import inspect
-from collections.abc import Coroutine
-from functools import cache
+from collections.abc import Awaitable, Callable
+from functools import cache, partial
 from typing import Any
 
-from ringcomm.engine.call import Call, Spec, digest
-from ringcomm.gpu import collectives, messages, scatter, staging, tensors
-from ringcomm.gpu.bridge import Bridge
-from ringcomm.gpu.request import DATA, Operation, Request
+from ringcomm.engine import Call, Communicator, Operation, Plan, Prepared, Signature, digest
+from ringcomm.gpu import collectives, hardware, messages, scatter, staging, tensors
+from ringcomm.gpu.bridge import Bridge, excluded
+from ringcomm.gpu.invocation import DATA, Invocation
+from ringcomm.operations.messages import MessagePlan
+from ringcomm.operations.shapes import LabelledPlan
+from ringcomm.rendezvous.generation import Generation
 
 _signature = cache(inspect.signature)
 
 
-def start(
-    operation: Operation, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Coroutine[Any, Any, Any]:
-    """As `operation(call, *args, **kwargs)`, whose arguments may hold GPU tensors."""
+def choose(
+    generation: Generation, operation: Operation, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Operation:
+    """What prepares this call. Call it on the user's thread, whose current streams it captures."""
     try:
         found = [x for x in tensors.leaves([*args, *kwargs.values()]) if tensors.on_gpu(x)]
     except ValueError:  # the operation refuses it, and says why
         found = []
     if not found:
-        return operation(call, *args, **kwargs)
-    bound = _signature(operation).bind(call, *args, **kwargs)
-    bound.apply_defaults()
-    _, *arguments = bound.arguments.items()
-    given = dict(arguments)
-    if not any(map(tensors.on_gpu, tensors.leaves([given.get(name) for name in DATA]))):
-        return operation(call, *args, **kwargs)
-    return _run(Request(operation, call, given, found))
+        return operation
+    current = hardware.current.streams.current_stream
+    streams = {device: current(device) for device in {each.device for each in found}}
+
+    def prepare(comm: Communicator, /, *args: Any, **kwargs: Any) -> Prepared[Any]:
+        bound = _signature(operation).bind(comm, *args, **kwargs)
+        bound.apply_defaults()
+        given = dict(list(bound.arguments.items())[1:])
+        if not any(map(tensors.on_gpu, tensors.leaves([given.get(name) for name in DATA]))):
+            return operation(comm, *args, **kwargs)
+        return _prepare(generation, Invocation(operation, comm, given, found[0], streams))
+
+    return prepare
 
 
-async def _run(request: Request) -> Any:
-    spec, bridge = request.rehearse(), Bridge.of(request.context)
-    request.mark_streams()
-    if request.name.startswith("send"):
-        return await messages.send(request, spec, bridge)
-    if request.name.startswith("recv"):
-        return await messages.receive(request, bridge)
-    if request.name == "scatter":
-        return await scatter.run(request, spec, bridge)
-    suits = not bridge.closed and collectives.suits(request)
-    if suits:  # its phases are not those of the same call on host arrays
-        spec = Spec(f"{spec.text} on GPUs", digest(f"{spec.fingerprint} on GPUs"))
-    with request.call.collective(spec, request["key"], request["timeout"]):
-        ticket = await bridge.ticket(request) if suits else None
-        if ticket is None:
-            result = await staging.collective(request, bridge.worker)
-        else:
-            result = await collectives.run(request, bridge, ticket)
-    return list(result) if request.name == "all_to_all" and type(result) is not list else result
+def _prepare(generation: Generation, invocation: Invocation) -> Prepared[Any]:
+    comm, name = invocation.comm, invocation.name
+    plan, _, _, key, timeout = invocation.prepare(invocation.replaced(tensors.describe))
+    route: Callable[..., Awaitable[Any]]
+    if isinstance(plan, MessagePlan):
+        route = partial(messages.send if name.startswith("send") else messages.receive, plan)
+    elif comm.plans[excluded, generation] or not collectives.suits(invocation):
+        route = staging.collective
+    elif name == "scatter" and isinstance(plan, LabelledPlan):
+        route = partial(scatter.run, plan)
+    else:
+        route, plan = collectives.run, comm.plans[_plan_on_gpus, plan.signature]
+
+    async def work(call: Call) -> Any:
+        bridge = comm.execute(Bridge.of, generation, comm)
+        invocation.start(call)
+        result: Any = await route(invocation, bridge)
+        return list(result) if name == "all_to_all" and type(result) is not list else result
+
+    return plan, work, None, key, timeout
+
+
+def _plan_on_gpus(comm: Communicator, host: Signature) -> Plan:
+    """Its phases are not those of the same call on host arrays, so the two must not match."""
+    return Plan(comm, Signature(f"{host.text} on GPUs", digest(f"{host.fingerprint} on GPUs")))

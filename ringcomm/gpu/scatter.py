@@ -6,24 +6,21 @@ ranks whether they have a GPU `out`. If so it goes on as any collective of the l
 
 from typing import Any
 
-from ringcomm.engine.call import Spec
 from ringcomm.gpu import collectives, staging, tensors
 from ringcomm.gpu.bridge import Bridge
-from ringcomm.gpu.request import Request
-from ringcomm.operations import moving, ragged
+from ringcomm.gpu.invocation import Invocation
+from ringcomm.operations import shapes
+from ringcomm.operations.data_movement import all_agree
 
 
-async def run(request: Request, spec: Spec, bridge: Bridge) -> Any:
-    context, root, out = request.context, int(request["root"]), request["out"]
-    able = request.fit_for_library() if context.rank == root else tensors.on_gpu(out)
-    with request.call.collective(spec, request["key"], request["timeout"]) as call:
-        if able and not bridge.closed and collectives.suits(request):
-            route = ragged.route(context, "scatter", "scatter", root, None)
-            wanted = {} if context.rank == root else {context.rank: tensors.blank(out)}
-            if arrived := await ragged.exchange(call, route, {}, wanted, None, None, on_gpu=True):
-                await bridge.worker.run(request, staging.deliver(out, *arrived))
-                return out
-            ticket = await bridge.ticket(request) if await moving.poll(call, True) else None
-            if ticket is not None:
-                return await collectives.run(request, bridge, ticket)
-        return await staging.collective(request, bridge.worker)
+async def run(plan: shapes.LabelledPlan, invocation: Invocation, bridge: Bridge) -> Any:
+    comm, call, out = invocation.comm, invocation.call, invocation["out"]
+    is_root = comm.rank == plan.root
+    if invocation.on_one_gpu() if is_root else tensors.on_gpu(out):
+        wanted = {} if is_root else {comm.rank: tensors.layout_of(out).allocate()}
+        if arrived := await shapes.exchange(call, plan, {}, wanted, on_gpu=True):
+            await bridge.worker.run(invocation, staging.deliver(out, *arrived))
+            return out
+        if await all_agree(comm, call, True):
+            return await collectives.run(invocation, bridge)
+    return await staging.collective(invocation, bridge)

@@ -5,36 +5,36 @@ from typing import Any
 from torch import Tensor
 
 from ringcomm.gpu import hardware, tensors
-from ringcomm.gpu.request import Request
-from ringcomm.gpu.worker import Steps, Worker
+from ringcomm.gpu.bridge import Bridge
+from ringcomm.gpu.invocation import Invocation
+from ringcomm.gpu.worker import Steps
 from ringcomm.support import arrays
 from ringcomm.support.arrays import Array, is_tensor
 
 
-async def collective(request: Request, worker: Worker) -> Any:
-    """Inside the request's call, which has its place in the order already."""
-    copies = await worker.run(request, download(request))
-    result = await request.operation(request.call, **copies)
-    if request.name.endswith("_object"):
-        return request["obj"] if result is copies.get("obj") else result
+async def collective(invocation: Invocation, bridge: Bridge) -> Any:
+    copies = await bridge.worker.run(invocation, download(invocation))
+    result = await invocation.call.perform(invocation.prepare(copies))
+    if invocation.name.endswith("_object"):
+        return invocation["obj"] if result is copies.get("obj") else result
     if result is None:
         return None
-    name = "out" if request["out"] is not None else "x" if result is copies.get("x") else None
+    name = "out" if invocation["out"] is not None else "x" if result is copies.get("x") else None
     if name is None:
-        return await worker.run(request, _upload_new(request, result))
-    if not _is_source(request):
-        await worker.run(request, upload(request[name], copies[name]))
-    return request[name]
+        return await bridge.worker.run(invocation, _upload_new(invocation, result))
+    if not _is_source(invocation):
+        await bridge.worker.run(invocation, upload(invocation[name], copies[name]))
+    return invocation[name]
 
 
-def _is_source(request: Request) -> bool:
-    return request.name == "broadcast" and request["root"] == request.context.rank
+def _is_source(invocation: Invocation) -> bool:
+    return invocation.name == "broadcast" and invocation["root"] == invocation.comm.rank
 
 
-def download(request: Request) -> Steps:
+def download(invocation: Invocation) -> Steps:
     """The arguments, with host tensors in the place of those on GPUs."""
-    reads = request.name != "broadcast" or _is_source(request)
-    inputs = [request[name] for name in ("x", "pieces", "obj", "objs")] if reads else []
+    reads = invocation.name != "broadcast" or _is_source(invocation)
+    inputs = [invocation[name] for name in ("x", "pieces", "obj", "objs")] if reads else []
     read = set(map(id, tensors.leaves(inputs)))
 
     def copy(tensor: Tensor) -> Tensor:
@@ -44,7 +44,7 @@ def download(request: Request) -> Steps:
         return host
 
     yield from ()
-    return request.replaced(copy)
+    return invocation.replaced(copy)
 
 
 def upload(targets: Any, copies: Any) -> Steps:
@@ -62,9 +62,9 @@ def pin(host: Tensor) -> Tensor:
     return hardware.current.pinned(host).copy_(host)
 
 
-def _upload_new(request: Request, result: Any) -> Steps:
+def _upload_new(invocation: Invocation, result: Any) -> Steps:
     def move(host: Tensor) -> Tensor:
-        tensor = request.new(host.shape, host.dtype)
+        tensor = invocation.new(host.shape, host.dtype)
         tensor.data.copy_(pin(host), non_blocking=True)
         return tensor
 

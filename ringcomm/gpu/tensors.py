@@ -54,12 +54,13 @@ def layout_of(tensor: Tensor) -> Layout:
     return Layout(arrays.numpy_type(tensor.dtype)[0], tuple(tensor.shape))
 
 
-def blank(tensor: Tensor) -> Array:
-    """A host array like `tensor`. It costs no memory until it is written to.
+def describe(tensor: Tensor) -> Array:
+    """An array of `tensor`'s dtype and shape with room for one element, to prepare a call with.
 
     torch refuses to write to an expanded tensor, so the array for one is read-only.
     """
-    array = layout_of(tensor).allocate()
+    dtype, shape = layout_of(tensor)
+    array: Array = np.ndarray(shape, dtype, bytearray(dtype.itemsize), strides=[0] * len(shape))
     array.flags.writeable = not (array.size and arrays.is_expanded(tensor))
     return array
 

@@ -16,7 +16,6 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
-import ringcomm
 from ringcomm import errors
 from ringcomm.config import BackendConfig
 from ringcomm.support import processes, system
@@ -66,15 +65,16 @@ def _describe(error: BaseException) -> Raised:
 
 
 def _run(fn: Callable[..., Any], args: tuple[Any, ...], config: BackendConfig) -> Any:
+    from ringcomm import sync
+    from ringcomm.group import connect
+
     async def run_async() -> Any:
-        async with ringcomm.connect(config=config) as group:
+        async with connect(config=config) as group:
             return await fn(group, *args)
 
     if inspect.iscoroutinefunction(fn) or inspect.iscoroutinefunction(type(fn).__call__):
         with asyncio.Runner(loop_factory=system.new_event_loop) as runner:
             return runner.run(run_async())
-    from ringcomm import sync
-
     with sync.connect(config=config) as group:
         result = fn(group, *args)
         if inspect.iscoroutine(result):

@@ -1,5 +1,5 @@
-"""Each operation, written once as a coroutine that takes its `Call`.
+"""Each operation, written once as a function that takes a communicator and prepares a call.
 
-They check their arguments before anything is sent, choose an algorithm, and hand the engine flat
-arrays. The async and the blocking group both make their methods from these.
+Preparing checks the arguments, finds the cached plan and has no side effect: it neither sends nor
+touches the arrays' memory. Every route runs what these return: async, blocking, torch and GPU.
 """

@@ -4,8 +4,10 @@ Both go through *buckets*: a bucket is packed and converted while earlier ones a
 Large arrays that need no converting are not copied.
 """
 
+import math
 from collections import deque
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,15 +15,14 @@ from numpy.lib.array_utils import byte_bounds
 
 from ringcomm.algorithms.registry import Order
 from ringcomm.algorithms.selection import choose
-from ringcomm.engine.call import Call, Spec, digest
-from ringcomm.engine.context import Context
-from ringcomm.engine.goal import Goal
-from ringcomm.engine.schedule import Schedule
-from ringcomm.operations.common import check_out, lay_out
-from ringcomm.operations.numeric import Precision, is_direct, numbers, store
+from ringcomm.engine import Call, Communicator, Plan, Prepared, Request, Signature, digest
+from ringcomm.operations.checks import check_out
+from ringcomm.operations.data_movement import plan_barrier
+from ringcomm.operations.planning import lay_out
+from ringcomm.operations.precision import Precision, is_direct, numbers, store
 from ringcomm.reductions import Function, ReduceOp
 from ringcomm.support import arrays, limits
-from ringcomm.support.arrays import Array
+from ringcomm.support.arrays import Array, Layout
 
 _BUCKET = 2 * limits.MIB
 _ALONE = 256 * limits.KIB
@@ -39,12 +40,12 @@ class _Bucket(NamedTuple):
     precision: Precision
     parts: list[tuple[int, int, int]]
     """Which array, from which element to which."""
-    schedule: Schedule
+    plan: Plan
 
 
-async def all_reduce(
-    call: Call, x: Any, out: Any, options: Options, key: str | None, timeout: float | None
-) -> Any:
+def all_reduce(
+    comm: Communicator, x: Any, out: Any, options: Options, key: str | None, timeout: float | None
+) -> Prepared[Any]:
     names, items = _items(x)
     sources = targets = [arrays.view(item, writable=out is None) for item in items]
     if out is not None:
@@ -52,11 +53,10 @@ async def all_reduce(
         if out_names != names or len(outs) != len(items):
             raise ValueError("out must hold the same keys, or as many arrays, as x")
         targets = [check_out(o, s.dtype, s.shape) for o, s in zip(outs, sources, strict=True)]
-    request = "fused", names, tuple((each.dtype, each.shape) for each in sources), options
-    spec, buckets, precisions = call.context.cache.get(request) or call.context.remember(
-        request, _prepare(call.context, names, sources, options)
-    )
-    with call.collective(spec, key, timeout):
+    layouts = tuple((each.dtype, each.shape) for each in sources)
+    plan, buckets, precisions = comm.plans[_plan, names, layouts, options]
+
+    async def work(call: Call) -> Any:
         if out is not None:
             for source, target in zip(sources, targets, strict=True):
                 target[...] = source.view(target.dtype)
@@ -67,7 +67,9 @@ async def all_reduce(
         for target, work, row in zip(targets, works, rows, strict=True):
             if work is not target or not is_direct(target):
                 store(target, row)
-    return x if out is None else out
+        return x if out is None else out
+
+    return plan, work, None, key, timeout
 
 
 def _tied(targets: list[Array]) -> set[int]:
@@ -91,12 +93,16 @@ def _items(x: Any) -> tuple[tuple[Any, ...] | None, list[Any]]:
     return None, items
 
 
-def _prepare(
-    context: Context, names: tuple[Any, ...] | None, sources: list[Array], options: Options
-) -> tuple[Spec, list[_Bucket], list[Precision]]:
+def _plan(
+    comm: Communicator,
+    names: tuple[Any, ...] | None,
+    layouts: tuple[tuple[arrays.Dtype, arrays.Shape], ...],
+    options: Options,
+) -> tuple[Plan, list[_Bucket], list[Precision]]:
+    sources = [Layout(*each) for each in layouts]
     op, compress, deterministic, name = options
     if deterministic is None:
-        deterministic = context.deterministic
+        deterministic = comm.deterministic
     if not isinstance(op, ReduceOp):
         raise ValueError("a custom op takes one array, uncompressed")
     if compress not in (None, "bf16"):
@@ -109,41 +115,41 @@ def _prepare(
             f"compress='bf16' is for float32, not {arrays.dtype_name(sources[0].dtype)}"
         )
     order = Order.LEFT_FOLD if deterministic else Order.ANY
-    choose("all_reduce", context.topology, 0, order, name)
-    buckets = []
+    choose("all_reduce", comm.topology, 0, order, name)
+    described = [str(Layout(s.dtype.newbyteorder("="), s.shape)) for s in sources]
+    if names:
+        described = [f"{n!r}: {each}" for n, each in zip(names, described, strict=True)]
+    text = ", ".join(described)
+    if len(described) > 6:
+        text = f"{', '.join(described[:3])}, ... {len(described)} arrays #{digest(text):x}"
+    named = {"compress": compress, "deterministic": deterministic or None, "algorithm": name}
+    signature, buckets = Signature.of("all_reduce", f"[{text}]", op=op, **named), []
     for precision, parts in _fill(sources, precisions):
-        size = sum(stop - start for _, start, stop in parts)
-        nbytes = size * precision.carried.dtype.itemsize
-        algorithm = choose("all_reduce", context.topology, nbytes, order, name)
-        schedule = lay_out(context, algorithm, size, in_place=True, reduction=precision.carried)
-        buckets.append(_Bucket(precision, parts, schedule))
+        size, reduction = sum(stop - start for _, start, stop in parts), precision.carried
+        algorithm = choose(
+            "all_reduce", comm.topology, size * reduction.dtype.itemsize, order, name
+        )
+        build = partial(lay_out, comm, algorithm, size, in_place=True, reduction=reduction)
+        buckets.append(_Bucket(precision, parts, Plan(comm, signature, build)))
     if not buckets:  # so that the ranks still compare their calls
         precision = Precision.of(ReduceOp.SUM, np.dtype(np.uint8), False, False)
-        schedule = lay_out(context, choose("barrier", context.topology, 0), 0, in_place=True)
-        buckets.append(_Bucket(precision, [], schedule))
-    layouts = [str(arrays.Layout(s.dtype.newbyteorder("="), s.shape)) for s in sources]
-    listed = (
-        [f"{n!r}: {each}" for n, each in zip(names, layouts, strict=True)] if names else layouts
-    )
-    text = ", ".join(listed)
-    if len(listed) > 6:
-        text = f"{', '.join(listed[:3])}, ... {len(listed)} arrays #{digest(text):x}"
-    named = {"compress": compress, "deterministic": deterministic or None, "algorithm": name}
-    return Spec.of("all_reduce", f"[{text}]", op=op, **named), buckets, precisions
+        buckets.append(_Bucket(precision, [], plan_barrier(comm, None, signature)))
+    return buckets[0].plan, buckets, precisions
 
 
 def _fill(
-    sources: list[Array], precisions: list[Precision]
+    sources: list[Layout], precisions: list[Precision]
 ) -> Iterator[tuple[Precision, list[tuple[int, int, int]]]]:
     filling: dict[Precision, tuple[int, list[tuple[int, int, int]]]] = {}
     for number, (source, precision) in enumerate(zip(sources, precisions, strict=True)):
+        size = math.prod(source.shape)
         if source.nbytes >= _ALONE and not precision.converts:
-            yield precision, [(number, 0, source.size)]
+            yield precision, [(number, 0, size)]
             continue
         start = 0
-        while start < source.size:
-            room, parts = filling.pop(precision, (_BUCKET // source.itemsize, []))
-            stop = min(source.size, start + room)
+        while start < size:
+            room, parts = filling.pop(precision, (_BUCKET // source.dtype.itemsize, []))
+            stop = min(size, start + room)
             parts.append((number, start, stop))
             room, start = room - (stop - start), stop
             if room:
@@ -155,21 +161,21 @@ def _fill(
 
 async def _reduce(call: Call, buckets: list[_Bucket], rows: list[Array]) -> None:
     assert call.waiter
-    flying: deque[tuple[Goal, _Bucket, list[Array], Array]] = deque()
+    running: deque[tuple[Request, _Bucket, list[Array], Array]] = deque()
     for bucket in buckets:
         parts = [rows[number][start:stop] for number, start, stop in bucket.parts]
         packed = np.concatenate(parts) if len(parts) > 1 else parts[0] if parts else arrays.EMPTY
         packed = bucket.precision.encode(packed)
-        flying.append((call.launch(bucket.schedule, (packed,)), bucket, parts, packed))
-        if len(flying) == _IN_FLIGHT:
-            await _land(call, *flying.popleft())
+        running.append((call.launch(bucket.plan, (packed,)), bucket, parts, packed))
+        if len(running) == _IN_FLIGHT:
+            await _unpack(call, *running.popleft())
         await call.waiter.pause()
-    while flying:
-        await _land(call, *flying.popleft())
+    while running:
+        await _unpack(call, *running.popleft())
 
 
-async def _land(
-    call: Call, transfer: Goal, bucket: _Bucket, parts: list[Array], packed: Array
+async def _unpack(
+    call: Call, transfer: Request, bucket: _Bucket, parts: list[Array], packed: Array
 ) -> None:
     await call.wait(transfer)
     if len(parts) == 1:

@@ -2,124 +2,135 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 from ringcomm import reductions
-from ringcomm.algorithms.registry import Algorithm, Order
+from ringcomm.algorithms.registry import Order
 from ringcomm.algorithms.selection import choose
-from ringcomm.engine.call import Call, Spec
-from ringcomm.engine.context import Context
-from ringcomm.engine.schedule import Schedule, split_evenly
+from ringcomm.engine import Call, Communicator, Plan, Prepared, Signature, split_evenly
 from ringcomm.operations import custom, fused
-from ringcomm.operations.common import check_integer, check_out, check_rank, lay_out
-from ringcomm.operations.numeric import Precision, is_direct, numbers, store
+from ringcomm.operations.checks import check_integer, check_out, check_rank
+from ringcomm.operations.planning import lay_out
+from ringcomm.operations.precision import Precision, is_direct, numbers, store
 from ringcomm.reductions import Function, Op, ReduceOp
 from ringcomm.support import arrays
 from ringcomm.support.arrays import EMPTY, Array
 
-
-class _Request(NamedTuple):
-    """All that a reduction's recipe depends on."""
-
-    collective: str
-    dtype: arrays.Dtype
-    shape: arrays.Shape
-    op: Op
-    algorithm: str | None
-    deterministic: bool | None
-    in_place: bool = False
-    root: int | None = None
-    rows: tuple[int, ...] | None = None
+_MANY = list, tuple, Mapping
 
 
-class _Recipe(NamedTuple):
-    spec: Spec
-    algorithm: Algorithm
-    op: ReduceOp | Function
-    precision: Precision | None = None
-    """`None`, like `schedule`, for a function of the user's."""
-    schedule: Schedule | None = None
+class _ReducingPlan(Plan):
+    def __init__(
+        self,
+        comm: Communicator,
+        collective: str,
+        dtype: arrays.Dtype,
+        shape: arrays.Shape,
+        given: ReduceOp | str | custom.Named,
+        name: str | None,
+        deterministic: bool | None,
+        in_place: bool = False,
+        root: int | None = None,
+        rows: tuple[int, ...] | None = None,
+    ) -> None:
+        deterministic = comm.deterministic if deterministic is None else deterministic
+        order, size = Order.LEFT_FOLD if deterministic else Order.ANY, math.prod(shape)
+        op = given if isinstance(given, custom.Named) else reductions.resolve(given)
+        self.comm, self.root, self.rows = comm, root or 0, rows
+        self.precision: Precision | None = None
+        """`None` for a function of the user's."""
+        self.dtype: arrays.Dtype | None = None
+        """That of the arrays that the plan runs on, if they need no converting or further work."""
+        self.divisor = 0
+        """For the average of a scan, which the executors do not know to divide by."""
+        build = None
+        if isinstance(op, ReduceOp):
+            self.precision = Precision.of(op, dtype, deterministic, False)
+            self.algorithm = choose(collective, comm.topology, size * dtype.itemsize, order, name)
+            if op is ReduceOp.AVG and collective.endswith("scan"):
+                self.divisor = comm.rank + (collective == "scan")
+            if not (self.precision.converts or self.divisor):
+                self.dtype = self.precision.given.dtype
+            sizes = size if rows is None else [count * math.prod(shape[1:]) for count in rows]
+            build = partial(
+                lay_out,
+                *(comm, self.algorithm, sizes),
+                root=self.root,
+                in_place=in_place,
+                reduction=self.precision.carried,
+            )
+            dtype = dtype.newbyteorder("=")
+        else:  # a user's function gets the bytes as they were sent, so the byte order must agree
+            self.algorithm = custom.choose(comm, collective, order, name)
+        signature = Signature.of(
+            collective,
+            arrays.Layout(dtype, shape),
+            op=op,
+            root=root,
+            counts=rows and list(rows),
+            deterministic=deterministic or None,
+            algorithm=self.algorithm.name,
+        )
+        super().__init__(comm, signature, build)
 
 
-def _recipe(context: Context, request: _Request) -> _Recipe:
-    op = reductions.resolve(request.op)
-    if isinstance(op, ReduceOp) and request in context.cache:
-        cached: _Recipe = context.cache[request]
-        return cached
-    collective, dtype, shape, _, name, deterministic, in_place, root, rows = request
-    if deterministic is None:
-        deterministic = context.deterministic
-    order = Order.LEFT_FOLD if deterministic else Order.ANY
-    size = math.prod(shape)
-    if isinstance(op, ReduceOp):
-        precision = Precision.of(op, dtype, deterministic, False)
-        algorithm = choose(collective, context.topology, size * dtype.itemsize, order, name)
-    else:
-        algorithm = custom.choose(context, collective, order, name)
-    spec = Spec.of(
-        collective,
-        # A user's function gets the bytes as they were sent, so there the byte order must agree.
-        arrays.Layout(dtype.newbyteorder("=") if isinstance(op, ReduceOp) else dtype, shape),
-        op=op if isinstance(op, ReduceOp) else custom.name_of(op),
-        root=root,
-        counts=rows and list(rows),
-        deterministic=deterministic or None,
-        algorithm=algorithm.name,
-    )
-    if not isinstance(op, ReduceOp):
-        return _Recipe(spec, algorithm, op)
-    sizes = size if rows is None else [count * math.prod(shape[1:]) for count in rows]
-    schedule = lay_out(
-        context, algorithm, sizes, root=root or 0, in_place=in_place, reduction=precision.carried
-    )
-    recipe = _Recipe(spec, algorithm, op, precision, schedule)
-    context.remember(request, recipe)
-    return recipe
+def _describe(op: Op) -> ReduceOp | custom.Named:
+    """`op` as a plan depends on it."""
+    resolved = reductions.resolve(op)
+    return resolved if isinstance(resolved, ReduceOp) else custom.Named.of(resolved)
 
 
-async def _run(
-    call: Call,
-    request: _Request,
+def _bind(
+    plan: _ReducingPlan,
+    op: Op,
+    model: Any,
     source: Array,
     target: Array | None,
+    result: Any,
     key: str | None,
     timeout: float | None,
-    model: Any,
-) -> None:
+) -> Prepared[Any]:
     """Reduce `source` into `target`, which is `None` on a rank that gets no result."""
-    spec, algorithm, op, precision, schedule = _recipe(call.context, request)
-    with call.collective(spec, key, timeout):
-        if not isinstance(op, ReduceOp):
-            chunks = np.split(source, np.cumsum(request.rows[:-1])) if request.rows else [source]
-            result = await custom.run(call, algorithm, request.root or 0, op, chunks, model)
-            if target is not None and result is not None:
-                target[...] = result.view(target.dtype)
-            return
+    apart = target is None or target is source or not np.may_share_memory(target, source)
+    direct = apart and (target is None or is_direct(target))
+    if plan.dtype is not None and direct and is_direct(source):
+        row = EMPTY if target is None else numbers(target, plan.dtype)
+        return plan, (numbers(source, plan.dtype), row), result, key, timeout
+
+    async def by_function(call: Call) -> Any:
+        assert callable(op)
+        chunks = np.split(source, np.cumsum(plan.rows[:-1])) if plan.rows else [source]
+        reduced = await custom.run(plan.comm, call, plan.algorithm, plan.root, op, chunks, model)
+        if target is not None and reduced is not None:
+            target[...] = reduced.view(target.dtype)
+        return result
+
+    async def through_copies(call: Call) -> Any:
+        precision = plan.precision
         assert precision
-        assert schedule
-        mine = precision.encode(numbers(source, precision.given.dtype))
-        direct = target is not None and is_direct(target) and not precision.converts
-        if request.in_place:
-            row = mine
-        elif target is None:
+        mine = row = precision.encode(numbers(source, precision.given.dtype))
+        in_target = direct and not precision.converts
+        if target is None:
             row = EMPTY
-        elif direct := direct and not np.may_share_memory(target, source):
-            row = numbers(target, schedule.dtype)
-        else:
-            row = np.empty(target.size, schedule.dtype)
-        await call.run(schedule, (mine, row))
-        if op is ReduceOp.AVG and request.collective.endswith("scan") and target is not None:
-            count = call.context.rank + (request.collective == "scan")
+        elif target is not source:
+            dtype = precision.carried.dtype
+            row = numbers(target, dtype) if in_target else np.empty(target.size, dtype)
+        await call.run(plan, (mine, row))
+        if plan.divisor:
             with np.errstate(all="ignore"):
-                precision.carried.divide(row, count)
-        if target is not None and not direct:
+                precision.carried.divide(row, plan.divisor)
+        if target is not None and not in_target:
             store(target, precision.decode(row))
+        return result
+
+    return plan, through_copies if plan.precision else by_function, None, key, timeout
 
 
-async def all_reduce(
-    call: Call,
+def all_reduce(
+    comm: Communicator,
     x: Any,
     op: Op = "sum",
     *,
@@ -129,35 +140,30 @@ async def all_reduce(
     algorithm: str | None = None,
     key: str | None = None,
     timeout: float | None = None,
-) -> Any:
+) -> Prepared[Any]:
     """Reduce `x` over all ranks, in place or into `out`, and return that.
 
     `x` may be a list or dict of arrays, which are reduced as one call. `compress="bf16"` sends
     float32 as bfloat16. Cancelling this, as any collective, fails the group on every rank.
     """
-    if compress is not None or (
-        type(x) is not np.ndarray and isinstance(x, list | tuple | Mapping)
-    ):
+    if compress is not None or (type(x) is not np.ndarray and isinstance(x, _MANY)):
         options = fused.Options(reductions.resolve(op), compress, deterministic, algorithm)
-        return await fused.all_reduce(call, x, out, options, key, timeout)
+        return fused.all_reduce(comm, x, out, options, key, timeout)
     in_place = out is None or out is x
-    source = target = arrays.view(x, writable=in_place)
-    fields = "all_reduce", source.dtype, source.shape, op, algorithm, deterministic, in_place
-    if in_place and source.flags.c_contiguous and type(op) in (str, ReduceOp):
-        # The commonest call of all, with nothing to convert and its recipe at hand.
-        recipe = call.context.cache.get((*fields, None, None))
-        if recipe and recipe.schedule.dtype is source.dtype:
-            with call.collective(recipe.spec, key, timeout):
-                await call.run(recipe.schedule, (source.ravel(),))
-            return x
+    source = arrays.view(x, writable=in_place)
+    dtype, given = source.dtype, op if type(op) is str else _describe(op)
+    plan = comm.plans[
+        _ReducingPlan, "all_reduce", dtype, source.shape, given, algorithm, deterministic, in_place
+    ]
     if not in_place:
-        target = check_out(out, source.dtype, source.shape)
-    await _run(call, _Request(*fields), source, target, key, timeout, x)
-    return x if in_place else out
+        return _bind(plan, op, x, source, check_out(out, dtype, source.shape), out, key, timeout)
+    if plan.dtype is dtype and source.flags.c_contiguous:
+        return plan, (source.ravel(),), x, key, timeout
+    return _bind(plan, op, x, source, source, x, key, timeout)
 
 
-async def reduce(
-    call: Call,
+def reduce(
+    comm: Communicator,
     x: Any,
     root: int = 0,
     op: Op = "sum",
@@ -167,22 +173,23 @@ async def reduce(
     algorithm: str | None = None,
     key: str | None = None,
     timeout: float | None = None,
-) -> Any:
+) -> Prepared[Any]:
     """As `all_reduce` on `root`. Elsewhere `x` and `out` are untouched, and this is `None`."""
-    root = check_rank(call.context, "root", root)
-    is_root = call.context.rank == root
+    root = check_rank(comm, "root", root)
+    is_root = comm.rank == root
     in_place = is_root and (out is None or out is x)
     source = arrays.view(x, writable=in_place)
-    target = source if in_place else check_out(out, source.dtype, source.shape) if is_root else None
-    request = _Request(
-        "reduce", source.dtype, source.shape, op, algorithm, deterministic, in_place, root
-    )
-    await _run(call, request, source, target, key, timeout, x)
-    return x if in_place else out if is_root else None
+    dtype, shape, given = source.dtype, source.shape, op if type(op) is str else _describe(op)
+    target = source if in_place else check_out(out, dtype, shape) if is_root else None
+    plan = comm.plans[
+        _ReducingPlan, "reduce", dtype, shape, given, algorithm, deterministic, in_place, root
+    ]
+    result = x if in_place else out if is_root else None
+    return _bind(plan, op, x, source, target, result, key, timeout)
 
 
-async def reduce_scatter(
-    call: Call,
+def reduce_scatter(
+    comm: Communicator,
     x: Any,
     op: Op = "sum",
     *,
@@ -192,17 +199,17 @@ async def reduce_scatter(
     algorithm: str | None = None,
     key: str | None = None,
     timeout: float | None = None,
-) -> Any:
+) -> Prepared[Any]:
     """This rank's rows of the reduction: `counts[rank]` of them, or as `np.array_split` cuts."""
-    context, source = call.context, arrays.view(x)
-    rows = _rows(source, counts, context.size)
-    shape = rows[context.rank], *source.shape[1:]
-    target = np.empty(shape, source.dtype) if out is None else check_out(out, source.dtype, shape)
-    request = _Request(
-        "reduce_scatter", source.dtype, source.shape, op, algorithm, deterministic, rows=rows
-    )
-    await _run(call, request, source, target, key, timeout, x)
-    return arrays.like(x, target) if out is None else out
+    source = arrays.view(x)
+    dtype, given = source.dtype, op if type(op) is str else _describe(op)
+    rows = _rows(source, counts, comm.size)
+    shape = rows[comm.rank], *source.shape[1:]
+    target = np.empty(shape, dtype) if out is None else check_out(out, dtype, shape)
+    description = dtype, source.shape, given, algorithm, deterministic, False, None, rows
+    plan = comm.plans[_ReducingPlan, "reduce_scatter", *description]
+    result = arrays.like(x, target) if out is None else out
+    return _bind(plan, op, x, source, target, result, key, timeout)
 
 
 def _rows(source: Array, counts: Sequence[int] | None, ranks: int) -> tuple[int, ...]:
@@ -218,8 +225,8 @@ def _rows(source: Array, counts: Sequence[int] | None, ranks: int) -> tuple[int,
     return rows
 
 
-async def scan(
-    call: Call,
+def scan(
+    comm: Communicator,
     x: Any,
     op: Op = "sum",
     *,
@@ -227,17 +234,17 @@ async def scan(
     algorithm: str | None = None,
     key: str | None = None,
     timeout: float | None = None,
-) -> Any:
+) -> Prepared[Any]:
     """A new array: the reduction over the ranks up to and including this one."""
     source = arrays.view(x)
+    description = source.dtype, source.shape, _describe(op), algorithm, deterministic
+    plan = comm.plans[_ReducingPlan, "scan", *description]
     target = np.empty(source.shape, source.dtype)
-    request = _Request("scan", source.dtype, source.shape, op, algorithm, deterministic)
-    await _run(call, request, source, target, key, timeout, x)
-    return arrays.like(x, target)
+    return _bind(plan, op, x, source, target, arrays.like(x, target), key, timeout)
 
 
-async def exscan(
-    call: Call,
+def exscan(
+    comm: Communicator,
     x: Any,
     op: Op = "sum",
     *,
@@ -245,16 +252,17 @@ async def exscan(
     algorithm: str | None = None,
     key: str | None = None,
     timeout: float | None = None,
-) -> Any:
+) -> Prepared[Any]:
     """A new array: the reduction over the ranks before this one; on rank 0, the op's identity."""
     source = arrays.view(x)
-    target = np.empty(source.shape, source.dtype)
     identity = _identity(reductions.resolve(op), source.dtype)
-    request = _Request("exscan", source.dtype, source.shape, op, algorithm, deterministic)
-    await _run(call, request, source, target if call.context.rank else None, key, timeout, x)
-    if not call.context.rank:
+    description = source.dtype, source.shape, _describe(op), algorithm, deterministic
+    plan = comm.plans[_ReducingPlan, "exscan", *description]
+    target = np.empty(source.shape, source.dtype)
+    if not comm.rank:
         target[...] = identity
-    return arrays.like(x, target)
+    result = arrays.like(x, target)
+    return _bind(plan, op, x, source, target if comm.rank else None, result, key, timeout)
 
 
 def _identity(op: ReduceOp | Function, dtype: arrays.Dtype) -> Any:

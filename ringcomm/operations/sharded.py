@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 
 from ringcomm import reductions
-from ringcomm.engine.core import Engine
-from ringcomm.engine.onesided import Exposed
-from ringcomm.operations.numeric import numbers
+from ringcomm.engine import Exposed, Exposure
+from ringcomm.operations.precision import numbers
 from ringcomm.reductions import ReduceOp
 from ringcomm.support import arrays, limits
 from ringcomm.support.arrays import Array
@@ -65,13 +64,11 @@ class Sharded:
         self.total[:] = 0
         return Exposed(arrays.raw(shard), self.total, self.reduction)
 
-    def add_own(self, engine: Engine, row: Array) -> None:
-        """The engine adds to `total` too, so this takes its lock, a piece at a time."""
+    def add_own(self, exposure: Exposure, row: Array) -> None:
+        """This goes a piece at a time, so that the engine can answer other ranks in between."""
         step = _ADDED_AT_ONCE // row.itemsize
         for start in range(0, len(row), step):
-            total = self.total[start : start + step]
-            with engine.lock:
-                engine.quietly(self._kernel, total, row[start : start + step], total)
+            exposure.accumulate_locally(self.index, start, row[start : start + step])
 
     def defer(self, row: Array) -> None:
         with self._deferring, np.errstate(all="ignore"):
@@ -79,6 +76,10 @@ class Sharded:
                 self._kernel(self._buffer(), row, self._buffer())
             else:
                 self._buffer()[:] = row
+            self.contributions += 1
+
+    def count_contribution(self) -> None:
+        with self._deferring:
             self.contributions += 1
 
     def deferred(self) -> Array:

@@ -1,18 +1,15 @@
 """Working out whose fault a stall is, from what every rank says it is doing.
 
-The rank that a call waits for is usually only waiting too. So a stalled rank has all the others
-`report` on that call, and the pure functions here read the answers.
+The rank that a call waits for is usually only waiting too. So a stalled rank asks all the others
+for their `Engine.report` on that call, and the pure functions here read the answers.
 """
 
 from collections import Counter
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from ringcomm.engine.faults import Fault
+from ringcomm.engine import Fault
 from ringcomm.errors import name_ranks
-
-if TYPE_CHECKING:
-    from ringcomm.engine.core import Engine
 
 Report = Mapping[str, Any]
 Reports = Mapping[int, Report | None]
@@ -20,33 +17,6 @@ Reports = Mapping[int, Report | None]
 Namer = Callable[[int], str]
 _DETAILED = 8
 _STRAGGLING = 1.0
-
-
-def report(engine: "Engine", context_id: int | None, call_id: int) -> dict[str, Any]:
-    """What this rank is doing, and what it knows of one call. Needs the lock."""
-    contexts = engine.contexts.values()
-    firsts = (next((c for c in each.calls.values() if c.waiter), None) for each in contexts)
-    oldest = min(filter(None, firsts), key=lambda call: call.started, default=None)
-    ends = (each.history[-1] for each in contexts if each.history)
-    latest = max(ends, key=lambda call: call.started, default=None)
-    answer: dict[str, Any] = {"last": latest and latest.describe()}
-    if oldest:
-        peers = oldest.context.peers
-        answer["doing"] = oldest.describe()
-        answer["seconds"] = engine.clock() - oldest.started
-        answer["collective"] = oldest.partner is None
-        answer["awaits"] = [peers[rank].rank for rank in oldest.awaited()]
-        if oldest.partner is None and oldest.key is None:
-            answer["place"] = oldest.context.id, oldest.id
-    if context_id is None:
-        answer["counts"] = [(each.id, each.count) for each in contexts if each.peers]
-    elif context := engine.contexts.get(context_id):
-        call = context.find(call_id)
-        answer["made"] = bool(call) or call_id <= context.count
-        answer["closed"] = bool(context.fault and context.fault.kind == "closed")
-        if call:
-            answer["call"], answer["fingerprint"] = call.describe(), call.spec.fingerprint
-    return answer
 
 
 def mismatch(reports: Reports) -> Fault | None:

@@ -10,19 +10,22 @@ import logging
 import os
 import socket
 from collections import deque
-from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, Protocol
 
-from ringcomm.algorithms.selection import Place
+from ringcomm.algorithms.selection import Place, Topology
 from ringcomm.config import BackendConfig
-from ringcomm.engine import faults
-from ringcomm.engine.call import Call
-from ringcomm.engine.context import Context
-from ringcomm.engine.core import Engine, Settings
-from ringcomm.engine.faults import Fault
-from ringcomm.engine.goal import Goal
-from ringcomm.rendezvous import diagnosis
+from ringcomm.engine import (
+    WORLD,
+    Call,
+    Communicator,
+    Engine,
+    Fault,
+    Request,
+    Settings,
+    Tracer,
+    describe_exception,
+)
 from ringcomm.rendezvous.client import Client
 from ringcomm.rendezvous.monitor import Monitor
 from ringcomm.support import memory, system
@@ -37,8 +40,6 @@ log = logging.getLogger("ringcomm")
 _AWAIT_VERDICT = 0.5
 _CLOSED_KEPT = 16
 """Closed subgroups that can still tell a stalled rank what they did. Older ones are freed."""
-ROOT = 0
-"""The context of the whole job."""
 
 
 class Bridge(Protocol):
@@ -76,11 +77,13 @@ def _settings(roster: Message, config: BackendConfig, streams: int) -> Settings:
     cards = roster["infos"]
     contacts = [Contact(*each["contact"]) for each in cards]
     processes = [(contact.host, each["pid"]) for contact, each in zip(contacts, cards, strict=True)]
+    places = [
+        Place(contact.host, each["cores"], contact.local is not None, each["readers"])
+        for contact, each in zip(contacts, cards, strict=True)
+    ]
     return Settings(
-        places=[
-            Place(contact.host, each["cores"], contact.local is not None, each["readers"])
-            for contact, each in zip(contacts, cards, strict=True)
-        ],
+        places=places,
+        topology=Topology.of(places),
         timeout=config.timeout,
         deterministic=config.deterministic,
         early_limit=min(each["early_limit"] for each in cards),
@@ -101,6 +104,7 @@ class Generation:
         client: Client,
         dialler: Dialler,
         poller: Poller,
+        tracer: Tracer | None = None,
     ) -> None:
         self.number: int = roster["generation"]
         self.rank: int = roster["rank"]
@@ -114,10 +118,8 @@ class Generation:
         self.bridges: dict[int, Bridge] = {}
         """By context, for those that have seen a GPU tensor."""
         self._client, self._dialler = client, dialler
-        self.engine = Engine(self.rank, _settings(roster, config, streams), poller, self)
-        self.engine.tap = Recorder.if_asked(self.rank, self.number, roster["nonce"])
-        self.context = self.engine.context(ROOT)
-        self.context.open(range(len(self.cards)))
+        tracer = tracer or Recorder.if_asked(self.rank, self.number, roster["nonce"])
+        self.engine = Engine(self.rank, _settings(roster, config, streams), poller, self, tracer)
         self._monitor = Monitor(self.engine, client, self.number, config.heartbeat_timeout)
         self._closed: deque[int] = deque()
         self._tasks = Tasks()
@@ -135,23 +137,23 @@ class Generation:
     def _tell_server(self, context: int | None, fault: Fault) -> None:
         self._client.send("fail", generation=self.number, context=context, fault=fault.encode())
 
-    def suspect(self, loss: Fault) -> None:
-        self._tasks.start_threadsafe(self._lose_unless_excused, loss)
+    def suspect(self, rank: int) -> None:
+        self._tasks.start_threadsafe(self._await_verdict, rank, "")
 
-    async def _lose_unless_excused(self, loss: Fault) -> None:
-        """The server's word comes first. It tells of a death at once, and it knows whether the
-        peer has left, or has hung up on an earlier failure whose news was stuck behind data."""
-        if not self._client.lost:
+    async def _await_verdict(self, rank: int, text: str) -> None:
+        """Give the server time to explain why a rank does not answer.
+
+        It reports a death at once. It also knows whether the rank has left, or has hung up because
+        of an earlier failure whose news was stuck behind data.
+        """
+        if text or not self._client.lost:
             await asyncio.sleep(_AWAIT_VERDICT)
-        with self.engine.lock:
-            peer = self.engine.peer(loss.ranks[0])
-            if peer.frames_heard or not peer.gone:  # or it answered as it left, and owed nothing
-                self.engine.lose(loss)
+        self.engine.no_answer(rank, text)
 
-    def overdue(self, call: Call) -> None:
-        self._tasks.start_threadsafe(self._monitor.judge_timeout, call)
+    def overdue(self, context: int, call: int) -> None:
+        self._tasks.start_threadsafe(self._monitor.judge_timeout, context, call)
 
-    def disagreement(self, context: Context, call: int, sender: int) -> None:
+    def disagreement(self, context: int, call: int, sender: int) -> None:
         self._tasks.start_threadsafe(self._monitor.judge_disagreement, context, call, sender)
 
     def ask(self, verb: str, /, **fields: Any) -> Future[Any]:
@@ -161,19 +163,11 @@ class Generation:
     # From the connector
 
     def attach(self, rank: int, link: Link) -> None:
-        with self.engine.lock:
-            self.engine.attach(rank, link)
+        self.engine.attach(rank, link)
 
     def unreachable(self, rank: int, reason: str) -> None:
-        self._tasks.start(self._give_up_on, rank, reason)
-
-    async def _give_up_on(self, rank: int, reason: str) -> None:
-        await asyncio.sleep(_AWAIT_VERDICT)  # usually it has died or left, as the server will say
-        with self.engine.lock:
-            peer = self.engine.peer(rank)
-            if not (peer.gone or peer.links):
-                text = f"cannot be reached from rank {self.rank}, which dialled {reason}"
-                self.engine.lose(Fault("lost", (rank,), text))
+        text = f"cannot be reached from rank {self.rank}, which dialled {reason}"
+        self._tasks.start(self._await_verdict, rank, text)
 
     # From the rendezvous server
 
@@ -181,125 +175,99 @@ class Generation:
         engine = self.engine
         if notice.get("generation", self.number) != self.number:
             return
-        with engine.lock:
-            match notice:
-                case {"notice": "failed", "context": None, "fault": fault}:
-                    engine.lose(Fault.decode(fault))
-                case {"notice": "failed", "context": int(context), "fault": fault}:
-                    engine.context(context).fail(Fault.decode(fault))
-                case {"notice": "evicted", "text": str(text)}:
-                    engine.lose(Fault("lost", (self.rank,), text))
-                case {"notice": "left", "rank": int(rank)}:
-                    self._heard_of_leaving(rank, bool(notice.get("wrote")))
-                case {"notice": "waiting", "count": int(count)}:
-                    self.waiting = count
-                case {"notice": "regrouping"}:
-                    self._monitor.regroup_began()
-                case {"notice": "survey", "number": number, "context": about, "call": int(call)}:
-                    self._client.send("report", number=number, report=self._report(about, call))
-
-    def _heard_of_leaving(self, rank: int, wrote: bool) -> None:
-        """The server's word excuses no rank that wrote to this one: only its goodbye does."""
-        peer = self.engine.peer(rank)
-        if not wrote:
-            self.engine.peer_left(rank)
-        elif not (peer.links or peer.gone):  # so that has not come, and cannot
-            text = f"was lost: it left, but its last messages may not have reached rank {self.rank}"
-            self.engine.lose(Fault("lost", (rank,), text))
+        match notice:
+            case {"notice": "failed", "context": None, "fault": fault}:
+                engine.lose(Fault.decode(fault))
+            case {"notice": "failed", "context": int(context), "fault": fault}:
+                engine.find(context).fail(Fault.decode(fault))
+            case {"notice": "evicted", "text": str(text)}:
+                engine.lose(Fault("lost", (self.rank,), text))
+            case {"notice": "left", "rank": int(rank)}:
+                engine.peer_left(rank, bool(notice.get("wrote")))
+            case {"notice": "waiting", "count": int(count)}:
+                self.waiting = count
+            case {"notice": "regrouping"}:
+                self._monitor.regroup_began()
+            case {"notice": "survey", "number": number, "context": about, "call": int(call)}:
+                self._client.send("report", number=number, report=self._report(about, call))
 
     def _report(self, context: int | None, call: int) -> Message:
-        report = diagnosis.report(self.engine, context, call)
+        report, fault = self.engine.report(context, call), self.engine.world.fault
         if self.regrouping is not None:
             seconds = self.engine.clock() - self.regrouping
             report |= {"regrouping": True, "doing": "regroup", "seconds": seconds, "awaits": []}
-            report["cause"] = self.context.fault and self.context.fault.text[:1000]
+            report["cause"] = fault and fault.text[:1000]
         return report
 
     def server_lost(self, reason: str) -> None:
         hosts = [rank for rank, each in enumerate(self.cards) if each["hosts_server"]]
-        with self.engine.lock:
-            if self.engine.leaving or self.rank in self.engine.losses:
-                return
-            if hosts and hosts[0] != self.rank and not self.engine.peer(hosts[0]).gone:
-                self.engine.lose(Fault("lost", (hosts[0],), f"was lost: it hosted {reason}"))
-            else:
-                log.warning("%s; collectives go on without it", reason)
+        engine = self.engine
+        if engine.leaving or self.rank in engine.losses:
+            return
+        if hosts and hosts[0] != self.rank and not engine.world.has_left(hosts[0]):
+            engine.lose(Fault("lost", (hosts[0],), f"was lost: it hosted {reason}"))
+        else:
+            log.warning("%s; collectives go on without it", reason)
 
     # Agreement
 
-    async def vote(self, call: Call, decided: Goal) -> bool:
-        """Whether every rank of the call's group voted. All that hear an answer hear the same."""
-        context = call.context
+    async def vote(self, comm: Communicator, call: Call, decided: Request) -> bool:
+        """Whether every rank of `comm` voted. All that hear an answer hear the same."""
         try:
-            ranks = [peer.rank for peer in context.peers]
+            ranks = list(comm.members)
             outcome = await self._client.request(
-                "vote", generation=self.number, context=context.id, call=call.id, ranks=ranks
+                "vote", generation=self.number, context=comm.id, call=call.id, ranks=ranks
             )
             if outcome["gone"] is not None:
-                with self.engine.lock:
-                    call.deserted_by(self.engine.peer(outcome["gone"]))
+                comm.fail(call.desertion(ranks.index(outcome["gone"])))
             return bool(outcome["agreed"])
         finally:
-            with self.engine.lock:
-                decided.finish()
+            comm.finish(decided)
 
     # The end
 
     async def leave(self, error: BaseException | None, timeout: float) -> None:
         """Flush what was sent and say goodbye; or, given an `error`, tell all the reason."""
         engine = self.engine
-        with engine.lock:
-            if error:
-                reason = faults.describe_exception(error)
-                engine.lose(Fault("aborted", (self.rank,), f"left the group on {reason}"))
-            contexts = list(engine.contexts.values())
-        with engine.progress.pinned(), contextlib.suppress(TimeoutError):
+        if error:
+            text = f"left the group on {describe_exception(error)}"
+            engine.lose(Fault("aborted", (self.rank,), text))
+        engine.world.keep_progressing(1)  # for good, since the engine is about to close
+        with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(timeout):
-                await self.retire(contexts)
-                await self._reached(engine.leave)
+                await self.retire(engine.all_communicators())
+                await _until_ended(engine.leave())
 
-    def wrote_to(self) -> list[int]:
-        """The ranks that may not know of a message from this one, had their link broken."""
-        with self.engine.lock:
-            return [rank for rank, peer in self.engine.peers.items() if peer.holds_credit]
-
-    async def retire(self, contexts: list[Context]) -> None:
-        """Close groups on this rank, once the sends that are under way in them have ended."""
-        engine = self.engine
+    async def retire(self, comms: list[Communicator]) -> None:
+        """Close communicators on this rank, once their sends that are under way have ended."""
         try:
-            while any(context.sending for context in contexts):
-                with engine.lock:
-                    for context in contexts:
-                        if bridge := self.bridges.get(context.id):
-                            bridge.flush()
+            while any(comm.messages.sending for comm in comms):
+                for comm in comms:
+                    if bridge := self.bridges.get(comm.id):
+                        comm.execute(bridge.flush)
                 await asyncio.sleep(0.002)
         finally:
-            with engine.lock:
-                for context in contexts:
-                    context.close()
-                self._closed += (context.id for context in contexts if context.id != ROOT)
-                while len(self._closed) > _CLOSED_KEPT:
-                    engine.free(self._closed.popleft())
-
-    async def _reached(self, start: Callable[[], Goal]) -> None:
-        loop, event = asyncio.get_running_loop(), asyncio.Event()
-        with self.engine.lock:
-            goal = start()
-            if goal.done:
-                return
-            goal.wake = lambda: loop.call_soon_threadsafe(event.set)
-        try:
-            await event.wait()
-        finally:
-            goal.wake = None
+            for comm in comms:
+                comm.close()
+            self._closed += (comm.id for comm in comms if comm.id != WORLD)
+            while len(self._closed) > _CLOSED_KEPT:
+                self.engine.free(self._closed.popleft())
 
     async def close(self, why: str) -> None:
-        with self.engine.lock:
-            self.engine.leave()  # lest a peer that is slower to regroup take this for a death
-            self.engine.close(faults.closed(why))
+        self.engine.close(why)
         await self._dialler.stop()
         await self._tasks.close()
         for bridge in self.bridges.values():
             await bridge.join()
         self.engine.release()
         self._dialler.close()
+
+
+async def _until_ended(request: Request) -> None:
+    loop, ended = asyncio.get_running_loop(), asyncio.Event()
+    request.wake = lambda: loop.call_soon_threadsafe(ended.set)
+    try:
+        if not request.done:
+            await ended.wait()
+    finally:
+        request.wake = None

@@ -147,7 +147,7 @@ class Membership:
         self.generation = generation = Generation(
             roster, self.config, self.tcp.streams, client, connector, new_poller()
         )
-        generation.engine.progress.start()
+        generation.engine.start()
         client.set_handler(generation)
         contacts = [Contact(*each["contact"]) for each in roster["infos"]]
         connector.start(roster["rank"], contacts, roster["nonce"], client.server_ip, generation)
@@ -172,7 +172,9 @@ class Membership:
                 await self.generation.leave(error, timeout)
                 with contextlib.suppress(RendezvousError, TimeoutError):
                     await asyncio.sleep(0)  # news of a failure goes first
-                    request = self.client.request("leave", wrote_to=self.generation.wrote_to())
+                    request = self.client.request(
+                        "leave", wrote_to=self.generation.engine.unacknowledged()
+                    )
                     await asyncio.wait_for(request, _QUICK_EXIT)
 
     async def _await_other_ranks(self, server: SocketServer, timeout: float) -> None:

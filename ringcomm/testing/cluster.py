@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ringcomm.config import BackendConfig
-from ringcomm.engine.call import Call
+from ringcomm.engine import Call
 from ringcomm.group import ProcessGroup
 from ringcomm.testing.network import Host, Network, Node
 from ringcomm.testing.rank import SimulatedBackend, SimulatedServer
@@ -82,7 +82,7 @@ class Process:
 
     def began(self, call: Call) -> None:
         self.last_call = call
-        self.reach(call.spec.text.partition("(")[0].partition("[")[0])
+        self.reach(call.signature.text.partition("(")[0].partition("[")[0])
 
     def ended(self, call: Call, error: BaseException | None) -> None:
         """Only the start of a call triggers a fault."""

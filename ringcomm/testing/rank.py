@@ -1,7 +1,6 @@
 """A simulated process: the real group, membership and engine, with no thread and no socket."""
 
 import asyncio
-import math
 from collections.abc import Coroutine
 from concurrent.futures import Future
 from typing import Any, Protocol
@@ -10,9 +9,7 @@ import msgpack
 
 from ringcomm.backend import TcpBackend
 from ringcomm.config import BackendConfig
-from ringcomm.engine.core import Engine, Tap
-from ringcomm.engine.goal import Goal
-from ringcomm.engine.waiting import LoopWaiter
+from ringcomm.engine import SimulatedWaiter, Tracer
 from ringcomm.group import ProcessGroup
 from ringcomm.rendezvous.client import Client
 from ringcomm.rendezvous.commands import Disconnect, Tick
@@ -32,7 +29,7 @@ _ADDRESS = Address("simulation", 0)
 _TICK = 0.1
 
 
-class Actor(Tap, Protocol):
+class Actor(Tracer, Protocol):
     def reach(self, operation: str) -> None:
         """The process begins an operation that is no call of the engine's."""
 
@@ -90,10 +87,10 @@ class _Connection:
 
 class _Membership(Membership):
     def __init__(
-        self, config: BackendConfig, server: SimulatedServer, node: Node, tap: Actor
+        self, config: BackendConfig, server: SimulatedServer, node: Node, tracer: Actor
     ) -> None:
         super().__init__(config)
-        self._simulated, self._node, self._tap = server, node, tap
+        self._simulated, self._node, self._tracer = server, node, tracer
         self.address = _ADDRESS
 
     async def join(self, options: JoinOptions) -> None:
@@ -104,7 +101,7 @@ class _Membership(Membership):
         await self._enter_generation("join", self.config.timeout, late=options.late, **request)
 
     async def regroup(self, min_size: int, timeout: float) -> None:
-        self._tap.reach("regroup")
+        self._tracer.reach("regroup")
         await super().regroup(min_size, timeout)
 
     async def _enter_generation(self, verb: str, timeout: float, **request: Any) -> None:
@@ -114,9 +111,10 @@ class _Membership(Membership):
         info |= {"hostname": node.host.name, "pid": node.number, "cores": 1}
         diallers.append(dialler)
         roster = await self.client.request_roster(verb, timeout, info=info, **request)
-        self.generation = Generation(roster, self.config, 1, self.client, dialler, dialler.poller)
-        self.generation.engine.tap = self._tap
-        dialler.poller.turn = self.generation.engine.turn
+        self.generation = Generation(
+            roster, self.config, 1, self.client, dialler, dialler.poller, self._tracer
+        )
+        dialler.poller.poll = self.generation.engine.poll
         others = [diallers[each["contact"][2]] for each in roster["infos"]]
         dialler.start(roster["rank"], others, self.generation)
         self.client.set_handler(self.generation)
@@ -138,40 +136,19 @@ class _SharedLoop(ServiceLoop):
         """There is no thread."""
 
 
-class _Waiter(LoopWaiter):
-    """Only sleeps: the poller drives the engine."""
-
-    async def wait(self, engine: Engine, goal: Goal, deadline: float) -> bool:
-        if not goal.done:
-            woken = asyncio.Event()
-            goal.wake = woken.set
-            loop = asyncio.get_running_loop()
-            timer = None if deadline == math.inf else loop.call_at(deadline, woken.set)
-            try:
-                await woken.wait()
-            finally:
-                goal.wake = None
-                if timer:
-                    timer.cancel()
-        return goal.done
-
-    async def pause(self) -> None:
-        """Local work takes no time, so nobody has waited for long."""
-
-
 class SimulatedBackend(TcpBackend):
     def __init__(
-        self, config: BackendConfig, server: SimulatedServer, node: Node, tap: Actor
+        self, config: BackendConfig, server: SimulatedServer, node: Node, tracer: Actor
     ) -> None:
         super().__init__(config)
-        self._parts = server, node, tap
+        self._parts = server, node, tracer
 
     def _assemble(self) -> tuple[ServiceLoop, Membership]:
         return _SharedLoop(), _Membership(self.config, *self._parts)
 
     async def connect(self, rank: int | None, world_size: int | None) -> ProcessGroup:
         """With no `rank`, as a late joiner."""
-        waiter = _Waiter()
+        waiter = SimulatedWaiter()
         options = JoinOptions(_ADDRESS, Hosting.NO, "default", rank, world_size, late=rank is None)
         await self._join(options, waiter)
         group = ProcessGroup(self)
@@ -179,4 +156,4 @@ class SimulatedBackend(TcpBackend):
         return group
 
     async def disconnect(self, error: BaseException | None) -> None:
-        await self._leave(error, _Waiter())
+        await self._leave(error, SimulatedWaiter())

@@ -17,9 +17,9 @@ _STAGING = 4 * limits.KIB
 
 
 class MemoryPoller:
-    """Nobody has to wait on it: it has the loop run `turn` whenever a source is ready."""
+    """Nobody has to wait on it: it has the loop run `poll` whenever a source is ready."""
 
-    turn: Callable[[], object]
+    poll: Callable[[], object]
     real_time = False
 
     def __init__(self) -> None:
@@ -38,7 +38,7 @@ class MemoryPoller:
     def stir(self, number: int) -> None:
         """Have a look at a source soon."""
         if not self._stirred:
-            self._loop.call_soon(lambda: self.turn())
+            self._loop.call_soon(lambda: self.poll())
         self._stirred[number] = None
 
     def new_alarm(self) -> "_Alarm":
@@ -75,7 +75,7 @@ class MemoryPoller:
     def descriptor(self) -> None:
         return None
 
-    def sleeper(self, bell: Doorbell) -> NoReturn:
+    def sleeper(self, doorbell: Doorbell) -> NoReturn:
         raise RuntimeError("a simulated rank cannot block: use the async API")
 
     def close(self) -> None:

@@ -37,7 +37,7 @@ class RendezvousError(errors.RendezvousError, dist.DistNetworkError):
     pass
 
 
-class AbsenceError(errors.RendezvousError, dist.DistStoreError):
+class StoreTimeoutError(errors.RendezvousError, dist.DistStoreError):
     """Some ranks never reported to torch's store."""
 
 
@@ -45,17 +45,17 @@ class DistributedError(errors.DistributedError, dist.DistBackendError):
     pass
 
 
-_TWINS = (
+_COUNTERPARTS = (
     *(PeerLostError, MismatchError, CollectiveTimeoutError, AbortedError, ProtocolError),
     *(NotInitializedError, ConfigurationError, RendezvousError, DistributedError),
 )
 
 
 def translate(error: BaseException) -> BaseException:
-    """The twin of one of ringcomm's errors, with its text and ranks; any other as it is."""
+    """The counterpart of one of ringcomm's errors, with its text and ranks; any other as it is."""
     if not isinstance(error, errors.DistributedError) or isinstance(error, dist.DistError):
         return error
-    twin = next(kind for kind in _TWINS if isinstance(error, kind.__bases__[0]))
-    translated = twin(f"ringcomm: {error}")
+    counterpart = next(kind for kind in _COUNTERPARTS if isinstance(error, kind.__bases__[0]))
+    translated = counterpart(f"ringcomm: {error}")
     vars(translated).update(vars(error))
     return translated

@@ -3,27 +3,22 @@
 from collections import deque
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import Any, Self
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ringcomm.engine.background import Flight
-from ringcomm.engine.call import Call, Spec
-from ringcomm.engine.faults import Fault
-from ringcomm.engine.waiting import BLOCKING, Waiter, complete
+from ringcomm.engine import BLOCKING, BackgroundCall, Prepared, complete
 from ringcomm.errors import DistributedError
-from ringcomm.torch import moving, private, reducing
-from ringcomm.torch.connection import Connection
+from ringcomm.torch import data_movement, private, reducing
 from ringcomm.torch.errors import translate
 from ringcomm.torch.reducing import SUM, Op
-from ringcomm.torch.rows import Running
+from ringcomm.torch.runtime import Runtime
 from ringcomm.torch.work import Work
 
 Tensors = list[Tensor]
-Operation = Callable[..., Running]
-_MESSAGES = (moving.send, moving.recv)
+Prepare = Callable[..., Prepared[Any]]
 
 
 def create(options: Any, backend_options: Any) -> "ProcessGroupRingcomm":
@@ -53,11 +48,11 @@ def _root(opts: Any) -> int:
     return int(getattr(opts, "rootRank", opts or 0))
 
 
-class _TimedCall(Call):
-    """A call that is given its timeout before it starts."""
-
-    def collective(self, spec: Spec, key: str | None, timeout: float | None) -> Self:
-        return super().collective(spec, key, self.timeout)
+def _with_timeout(prepared: Prepared[Any], opts: Any) -> Prepared[Any]:
+    timeout = getattr(opts, "timeout", opts)
+    if type(timeout) is not timedelta or timeout.days < 0:  # torch's "unset" is -1 ms
+        return prepared
+    return *prepared[:4], timeout.total_seconds()
 
 
 @private.uncompiled
@@ -67,71 +62,52 @@ class ProcessGroupRingcomm(dist.ProcessGroup):
     def __init__(self, options: Any, parent: object) -> None:
         rank, size, timeout = options.group_rank, options.group_size, options.timeout
         super().__init__(rank, size)  # type: ignore[call-arg]
-        self._owns_connection = not isinstance(parent, ProcessGroupRingcomm)
+        self._owns_runtime = not isinstance(parent, ProcessGroupRingcomm)
         if isinstance(parent, ProcessGroupRingcomm):
-            self._connection: Connection = parent._connection
+            self._runtime: Runtime = parent._runtime
             members = options.global_ranks_in_group
         else:
-            self._connection = Connection(options.store, rank, size, timeout.total_seconds())
+            self._runtime = Runtime(options.store, rank, size, timeout.total_seconds())
             members = range(size)
         self._name, self._description, self._store = options.group_id, "", options.store
-        self._group = self._connection.derive(members, options.group_id)
-        self._context = self._group._open
+        self._group = self._runtime.derive(members, options.group_id)
+        self._comm = self._group._open
         self._coalescing: list[Work] | None = None
         self._kept: deque[Work] = deque(maxlen=256)
         self.set_timeout(timeout)
 
     # Running a call
 
-    def _run(
-        self, name: str, outputs: Tensors, opts: Any, operation: Operation, *args: Any
-    ) -> Work:
+    def _run(self, name: str, outputs: Tensors, opts: Any, prepare: Prepare, *args: Any) -> Work:
         """Block on this thread if `opts` says that the caller is about to wait anyway."""
         with private.profiled(name, outputs):
+            prepared = _with_timeout(prepare(self._group, *args), opts)
             if getattr(opts, "asyncOp", opts is not False):
-                return self._track(Work(outputs, [self._fly(name, opts, operation, args, 3)]))
-            work = Work(outputs)
+                return self._start(outputs, [prepared])
             try:
-                result = complete(operation(self._call(BLOCKING, opts, 2), *args))
+                call = self._comm.start(prepared, BLOCKING, private.call_site(2))
+                result: Any = complete(call.complete(prepared)) if call else prepared[2]
             except DistributedError as error:
                 raise translate(error) from None
-        if operation is moving.recv:
+        work = Work(outputs)
+        if prepare is data_movement.recv:
             work.sender = result
         return work
 
     def _run_each(
-        self, name: str, outputs: Tensors, opts: Any, operation: Operation, calls: list[Any]
+        self, name: str, outputs: Tensors, opts: Any, prepare: Prepare, calls: list[Any]
     ) -> Work:
-        """Several calls, all in flight at once."""
-        flights = []
+        """Start several calls, which then run at the same time."""
         with private.profiled(name, outputs):
-            for args in calls:
-                flights.append(self._fly(name, opts, operation, args, 3))
-        return self._track(Work(outputs, flights))
+            prepared = [_with_timeout(prepare(self._group, *args), opts) for args in calls]
+            return self._start(outputs, prepared)
 
-    def _fly(self, name: str, opts: Any, operation: Operation, args: Any, depth: int) -> Flight:
-        background = self._connection.background
-        call = self._call(background, opts, depth)
-        call.spec, call.key, call.partner = Spec(name), None, -1 if operation in _MESSAGES else None
-        flight = Flight(background, call, operation(call, *args))
-        if flight.error and not isinstance(flight.error, DistributedError):
-            raise flight.error  # a bad argument, which is the caller's to hear of now
-        return flight
-
-    def _call(self, waiter: Waiter, opts: Any, depth: int) -> Call:
-        """`depth` of this class's methods lie between this one and torch."""
-        site = private.call_site(depth + 1)
-        timeout = getattr(opts, "timeout", opts)
-        if type(timeout) is not timedelta or timeout.days < 0:  # torch's "unset" is -1 ms
-            return Call(self._context, waiter, site)
-        call = _TimedCall(self._context, waiter, site)
-        call.timeout = timeout.total_seconds()
-        return call
-
-    def _track(self, work: Work) -> Work:
+    def _start(self, outputs: Tensors, calls: list[Prepared[Any]]) -> Work:
+        background, site = self._runtime.background, private.call_site(3)
+        work = Work(outputs, [BackgroundCall(background, self._comm, each, site) for each in calls])
         if self._coalescing is not None:
             self._coalescing.append(work)
-        if work.flights and private.outlives_its_handle(work.flights[0].call.site):
+        if private.outlives_its_handle(site):
             self._kept.append(work)
         return work
 
@@ -173,15 +149,19 @@ class ProcessGroupRingcomm(dist.ProcessGroup):
             "reduce_scatter", outputs, opts, reducing.reduce_scatter_single, calls
         )
 
-    # Moving
+    # Moving data
 
     def broadcast(self, tensors: Any, opts: Any = None, *, root: int = 0) -> Work:  # type: ignore[override]
         tensor = _only(tensors)
-        return self._run("broadcast", [tensor], opts, moving.broadcast, tensor, _root(opts or root))
+        return self._run(
+            "broadcast", [tensor], opts, data_movement.broadcast, tensor, _root(opts or root)
+        )
 
     def allgather(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
         tensors = _inner(outputs)
-        return self._run("all_gather", tensors, opts, moving.gather, tensors, _only(inputs), None)
+        return self._run(
+            "all_gather", tensors, opts, data_movement.gather, tensors, _only(inputs), None
+        )
 
     def allgather_coalesced(
         self, outputs: list[Tensors], inputs: Tensors, opts: Any = None
@@ -190,56 +170,60 @@ class ProcessGroupRingcomm(dist.ProcessGroup):
             raise ValueError(f"the outputs must be {self.size()} lists of {len(inputs)} tensors")
         calls = [([each[n] for each in outputs], input, None) for n, input in enumerate(inputs)]
         tensors = [tensor for each in outputs for tensor in each]
-        return self._run_each("all_gather", tensors, opts, moving.gather, calls)
+        return self._run_each("all_gather", tensors, opts, data_movement.gather, calls)
 
     def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
-        return self._run("all_gather", [output], opts, moving.all_gather_single, output, input)
+        return self._run(
+            "all_gather", [output], opts, data_movement.all_gather_single, output, input
+        )
 
     def all_gather_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: Any = None
     ) -> Work:
         calls = list(zip(outputs, inputs, strict=True))
-        return self._run_each("all_gather", outputs, opts, moving.all_gather_single, calls)
+        return self._run_each("all_gather", outputs, opts, data_movement.all_gather_single, calls)
 
     def gather(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:  # type: ignore[override]
         tensors = _inner(outputs)
         return self._run(
-            "gather", tensors, opts, moving.gather, tensors, _only(inputs), _root(opts)
+            "gather", tensors, opts, data_movement.gather, tensors, _only(inputs), _root(opts)
         )
 
     def scatter(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:  # type: ignore[override]
         output, tensors = _only(outputs), _inner(inputs)
-        return self._run("scatter", [output], opts, moving.scatter, output, tensors, _root(opts))
+        return self._run(
+            "scatter", [output], opts, data_movement.scatter, output, tensors, _root(opts)
+        )
 
     def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
-        return self._run("all_to_all", outputs, opts, moving.all_to_all, outputs, inputs)
+        return self._run("all_to_all", outputs, opts, data_movement.all_to_all, outputs, inputs)
 
     def all_to_all_single(
         self, output: Tensor, input: Tensor, received: Any, sent: Any, opts: Any = None
     ) -> Work:
         arguments = output, input, list(received), list(sent)
-        return self._run("all_to_all", [output], opts, moving.all_to_all_single, *arguments)
+        return self._run("all_to_all", [output], opts, data_movement.all_to_all_single, *arguments)
 
     def barrier(self, opts: Any = None, timeout: timedelta | None = None) -> Work:  # type: ignore[override]
-        return self._run("barrier", [], opts or timeout, moving.barrier)
+        return self._run("barrier", [], opts or timeout, data_movement.barrier)
 
     def monitored_barrier(
         self, timeout: timedelta | None = None, wait_all_ranks: bool = False
     ) -> None:
         """A barrier with a timeout. As with any call, the error names all the missing ranks."""
-        self._run("barrier", [], timeout, moving.barrier).wait()
+        self._run("barrier", [], timeout, data_movement.barrier).wait()
 
     def send(self, tensors: Tensors, dst: int, tag: int = 0) -> Work:
         later = not private.waits_at_once()
-        return self._run("send", tensors, later, moving.send, _only(tensors), dst, tag)
+        return self._run("send", tensors, later, data_movement.send, _only(tensors), dst, tag)
 
     def recv(self, tensors: Tensors, src: int, tag: int = 0) -> Work:
         later = not private.waits_at_once()
-        return self._run("recv", tensors, later, moving.recv, _only(tensors), src, tag)
+        return self._run("recv", tensors, later, data_movement.recv, _only(tensors), src, tag)
 
     def recv_anysource(self, tensors: Tensors, tag: int = 0) -> Work:
         later = not private.waits_at_once()
-        return self._run("recv", tensors, later, moving.recv, _only(tensors), None, tag)
+        return self._run("recv", tensors, later, data_movement.recv, _only(tensors), None, tag)
 
     # The names of torch 2.12 and before
     _allgather_base = all_gather_single
@@ -254,28 +238,25 @@ class ProcessGroupRingcomm(dist.ProcessGroup):
     def _end_coalescing(self, device: torch.device) -> Work:
         works, self._coalescing = self._coalescing or [], None
         outputs = [tensor for work in works for tensor in work.outputs]
-        return Work(outputs, [flight for work in works for flight in work.flights])
+        return Work(outputs, [call for work in works for call in work.calls])
 
-    # Its life
+    # Timeouts and shutdown
 
     def set_timeout(self, timeout: timedelta) -> None:
-        self._context.timeout = timeout.total_seconds()
+        self._comm.timeout = timeout.total_seconds()
 
     def abort(self) -> None:
-        """Fail this group's calls, those in flight included, on every rank."""
-        context = self._context
-        text = f"{context.name(context.rank)} aborted the group"
-        with context.engine.lock:
-            context.fail(Fault("aborted", (context.rank,), text))
+        """Fail this group's calls, running ones included, on every rank."""
+        self._comm.abort("aborted the group")
         self.shutdown()
 
     def shutdown(self) -> None:
-        """Let the collectives in flight end, then leave. Safe to call twice."""
+        """Wait for the running collectives, then leave. Safe to call twice."""
         self._store = None
-        if self._owns_connection:
-            self._connection.close()
+        if self._owns_runtime:
+            self._runtime.close()
         else:
-            self._connection.drain(self._context)
+            self._runtime.drain(self._comm)
             self._group.close()
 
     # What torch asks about it

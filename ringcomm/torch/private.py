@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch.distributed import c10d_logger, distributed_c10d
 
-from ringcomm.engine.call import Site
+from ringcomm.engine import Site
 
 T = TypeVar("T", bound=type)
 _C: Any = torch._C

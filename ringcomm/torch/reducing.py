@@ -1,4 +1,4 @@
-"""torch's reducing collectives, as ringcomm's operations. Each returns the coroutine to run."""
+"""torch's reducing collectives, each prepared as one of ringcomm's operations."""
 
 from typing import Any, NamedTuple
 
@@ -6,13 +6,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ringcomm.base import start
-from ringcomm.engine.call import Call
-from ringcomm.operations import reducing, uneven
+from ringcomm.base import GroupBase
+from ringcomm.engine import Prepared
+from ringcomm.operations import reducing, vcollectives
 from ringcomm.reductions import ReduceOp
 from ringcomm.support import arrays
-from ringcomm.torch import rows
-from ringcomm.torch.rows import Outputs, Running
+from ringcomm.torch import flat
+from ringcomm.torch.flat import Flat, Outputs, prepare
 
 _OPS = {int(getattr(dist.ReduceOp, op.name)): op for op in ReduceOp}
 _PREMULTIPLIED = int(dist.ReduceOp.RedOpType.PREMUL_SUM)  # type: ignore[attr-defined]
@@ -34,20 +34,20 @@ class Op(NamedTuple):
             raise ValueError(f"{given} is not a reduction")
         return _PLAIN[number]
 
-    def input(self, tensor: Tensor) -> rows.Row:
+    def input(self, tensor: Tensor) -> Flat:
         if self.factor is None and _working_type(tensor) is tensor.dtype:
-            return rows.read(tensor)
+            return flat.read(tensor)
         values = tensor.detach().to(_working_type(tensor))
         if self.factor is not None:
             if not (values.is_floating_point() or values.is_complex()):
                 raise TypeError(f"PREMUL_SUM needs floating-point tensors, not {tensor.dtype}")
             values = (values * self.factor).to(values.dtype)
-        return rows.read(values)
+        return flat.read(values)
 
-    def in_place(self, tensor: Tensor, outputs: Outputs) -> tuple[rows.Row, rows.Row]:
-        """The operation's input and output, for a result that replaces `tensor`."""
-        target = outputs.row(tensor, _working_type(tensor))
-        return target if self.factor is None else self.input(tensor), target
+    def in_place(self, tensor: Tensor, outputs: Outputs) -> tuple[Flat, Flat | None]:
+        """The operation's input, and its `out` if that differs, for a result in `tensor`."""
+        target = outputs.add(tensor, _working_type(tensor))
+        return (target, None) if self.factor is None else (self.input(tensor), target)
 
 
 _PLAIN = {number: Op(op) for number, op in _OPS.items()}
@@ -60,80 +60,79 @@ def _working_type(tensor: Tensor) -> torch.dtype:
     return torch.float32 if dtype.itemsize == 1 and dtype.is_floating_point else dtype
 
 
-def all_reduce(call: Call, tensor: Tensor, op: Op) -> Running:
+def all_reduce(group: GroupBase, tensor: Tensor, op: Op) -> Prepared[Any]:
     if tensor.is_sparse:
-        return _all_reduce_sparse(call, tensor, op)
-    if op.factor is None and tensor.itemsize > 1 and rows.is_direct(tensor):
-        return start(reducing.all_reduce, call, (rows.row(tensor), op.op), {})
+        return _all_reduce_sparse(group, tensor, op)
+    if op.factor is None and tensor.itemsize > 1 and flat.is_direct(tensor):
+        return prepare(group, reducing.all_reduce, flat.view(tensor), op.op)
     outputs = Outputs()
-    source, target = op.in_place(tensor, outputs)
-    out = {} if source is target else {"out": target}
-    return outputs.after(start(reducing.all_reduce, call, (source, op.op), out))
+    source, out = op.in_place(tensor, outputs)
+    return outputs.filled_by(prepare(group, reducing.all_reduce, source, op.op, out=out))
 
 
-def all_reduce_many(call: Call, tensors: list[Tensor], op: Op) -> Running:
+def all_reduce_many(group: GroupBase, tensors: list[Tensor], op: Op) -> Prepared[Any]:
     outputs = Outputs()
     pairs = [op.in_place(tensor, outputs) for tensor in tensors]
-    sources, targets = [source for source, _ in pairs], [target for _, target in pairs]
-    out = {} if op.factor is None else {"out": targets}
-    return outputs.after(start(reducing.all_reduce, call, (sources, op.op), out))
+    sources = [source for source, _ in pairs]
+    out = None if op.factor is None else [target for _, target in pairs]
+    return outputs.filled_by(prepare(group, reducing.all_reduce, sources, op.op, out=out))
 
 
-async def _all_reduce_sparse(call: Call, tensor: Tensor, op: Op) -> None:
+def _all_reduce_sparse(group: GroupBase, tensor: Tensor, op: Op) -> Prepared[Any]:
     """Every rank gets every rank's entries, and adds them up in the same order."""
     if op.op not in (ReduceOp.SUM, ReduceOp.AVG):
         raise ValueError(f"a sparse all-reduce sums or averages; it cannot do {op.op.name}")
     mine = tensor.detach().coalesce().cpu()
     if op.op is ReduceOp.AVG and not (mine.is_floating_point() or mine.is_complex()):
         raise ValueError(f"AVG of {mine.dtype} would be rounded: convert to a float type first")
+
+    def add_up(shared: list[Any]) -> None:
+        places = [arrays.to_tensor(each.copy()).view(mine.sparse_dim(), -1) for each, _ in shared]
+        indices = torch.cat(places, 1)
+        values = torch.cat([arrays.to_tensor(each.copy()) for _, each in shared]).view(mine.dtype)
+        values = values.view(indices.shape[1], *mine.shape[mine.sparse_dim() :])
+        total = torch.sparse_coo_tensor(indices, values, mine.shape, check_invariants=True)
+        total = total.coalesce()
+        if op.op is ReduceOp.AVG:
+            total /= len(shared)
+        with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+            tensor.copy_(total.to(tensor.device))
+        flat.synchronize(tensor)
+
     values = mine.values() if op.factor is None else (mine.values() * op.factor).to(mine.dtype)
     what = f"all_reduce[{op.op}] of {mine.dtype}{list(mine.shape)}, {mine.sparse_dim()} sparse"
-    entries = [rows.read(mine.indices()), rows.read(values).view("u1")]
-    shared = await uneven.share(call, what, entries, None, None, None)
-    places = [arrays.to_tensor(each.copy()).view(mine.sparse_dim(), -1) for each, _ in shared]
-    indices = torch.cat(places, 1)
-    values = torch.cat([arrays.to_tensor(each.copy()) for _, each in shared]).view(mine.dtype)
-    values = values.view(indices.shape[1], *mine.shape[mine.sparse_dim() :])
-    total = torch.sparse_coo_tensor(indices, values, mine.shape, check_invariants=True).coalesce()
-    if op.op is ReduceOp.AVG:
-        total /= call.context.size
-    with torch.inference_mode(tensor.is_inference()), torch.no_grad():
-        tensor.copy_(total.to(tensor.device))
-    rows.settle(tensor)
+    entries = [flat.read(mine.indices()), flat.read(values).view("u1")]
+    return flat.then(vcollectives.share(group._open, what, entries, None, None, None), add_up)
 
 
-def reduce(call: Call, tensor: Tensor, root: int, op: Op) -> Running:
-    if call.context.rank != root:
-        return start(reducing.reduce, call, (op.input(tensor), root, op.op), {})
+def reduce(group: GroupBase, tensor: Tensor, root: int, op: Op) -> Prepared[Any]:
     outputs = Outputs()
-    source, target = op.in_place(tensor, outputs)
-    out = {} if source is target else {"out": target}
-    return outputs.after(start(reducing.reduce, call, (source, root, op.op), out))
+    source, out = op.in_place(tensor, outputs) if group.rank == root else (op.input(tensor), None)
+    return outputs.filled_by(prepare(group, reducing.reduce, source, root, op.op, out=out))
 
 
-def reduce_scatter(call: Call, output: Tensor, inputs: list[Tensor], op: Op) -> Running:
-    context, counts = call.context, [each.numel() for each in inputs]
-    if len(inputs) != context.size:
-        raise ValueError(f"input_list has {len(inputs)} tensors for {context.size} ranks")
+def reduce_scatter(group: GroupBase, output: Tensor, inputs: list[Tensor], op: Op) -> Prepared[Any]:
+    if len(inputs) != group.world_size:
+        raise ValueError(f"input_list has {len(inputs)} tensors for {group.world_size} ranks")
     whole = torch.cat([each.detach().reshape(-1) for each in inputs])
-    return _reduce_scatter(call, output, whole, counts, op)
+    return _reduce_scatter(group, output, whole, [each.numel() for each in inputs], op)
 
 
-def reduce_scatter_single(call: Call, output: Tensor, input: Tensor, op: Op) -> Running:
-    size = call.context.size
-    if input.numel() != size * output.numel():
+def reduce_scatter_single(group: GroupBase, output: Tensor, input: Tensor, op: Op) -> Prepared[Any]:
+    if input.numel() != group.world_size * output.numel():
         raise ValueError(
-            f"the input must have {size} times the output's {output.numel()} elements,"
+            f"the input must have {group.world_size} times the output's {output.numel()} elements,"
             f" but has {input.numel()}"
         )
-    return _reduce_scatter(call, output, input, None, op)
+    return _reduce_scatter(group, output, input, None, op)
 
 
 def _reduce_scatter(
-    call: Call, output: Tensor, input: Tensor, counts: list[int] | None, op: Op
-) -> Running:
+    group: GroupBase, output: Tensor, input: Tensor, counts: list[int] | None, op: Op
+) -> Prepared[Any]:
     if output.dtype != input.dtype:
         raise TypeError(f"the output is {output.dtype}, but the input is {input.dtype}")
     outputs = Outputs()
-    options = {"counts": counts, "out": outputs.row(output, _working_type(output))}
-    return outputs.after(start(reducing.reduce_scatter, call, (op.input(input), op.op), options))
+    source, out = op.input(input), outputs.add(output, _working_type(output))
+    prepared = prepare(group, reducing.reduce_scatter, source, op.op, counts=counts, out=out)
+    return outputs.filled_by(prepared)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ringcomm.engine.background import Flight
+from ringcomm.engine import BackgroundCall, Call
 from ringcomm.errors import CollectiveTimeoutError, name_ranks
 from ringcomm.support.system import monotonic
 from ringcomm.torch import private
@@ -20,38 +20,38 @@ _making_future = threading.Lock()
 
 @private.uncompiled
 class Work(dist.Work):
-    """Ends when all its flights have. A call that blocked has none."""
+    """Ends when all its background calls have. A call that blocked has none."""
 
     _future: "torch.futures.Future[list[torch.Tensor]] | None" = None
     sender = -1
-    """Of the message, once a receive has ended."""
+    """The rank that sent the message, once a blocking receive has ended."""
 
-    def __init__(self, outputs: list[torch.Tensor], flights: Sequence[Flight] = ()) -> None:
+    def __init__(self, outputs: list[torch.Tensor], calls: Sequence[BackgroundCall] = ()) -> None:
         super().__init__()
-        self.outputs, self.flights = outputs, flights
+        self.outputs, self.calls = outputs, calls
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         """If `timeout` passes first, this raises, but the call goes on."""
-        if not self.flights:
+        if not self.calls:
             return True
         seconds = timeout.total_seconds() if timeout else 0
         until = monotonic() + seconds if seconds > 0 else math.inf
         with private.profiled("wait", []):
-            for flight in self.flights:
-                if not flight.join(until):
-                    raise translate(_overdue(flight, seconds))
+            for each in self.calls:
+                if not each.join(until) and each.call:
+                    raise translate(_timed_out(each.call, seconds))
         if error := self.exception():
             raise error
         return True
 
     def is_completed(self) -> bool:
-        return all(flight.join(0) for flight in self.flights)
+        return all(call.join(0) for call in self.calls)
 
     def is_success(self) -> bool:
         return self.exception() is None
 
     def exception(self) -> BaseException | None:
-        return next((translate(flight.error) for flight in self.flights if flight.error), None)
+        return next((translate(call.error) for call in self.calls if call.error), None)
 
     def result(self) -> list[torch.Tensor]:
         self.wait()
@@ -59,7 +59,7 @@ class Work(dist.Work):
 
     def _source_rank(self) -> int:
         self.wait()
-        return int(self.flights[0].value) if self.flights else self.sender
+        return int(self.calls[0].value) if self.calls else self.sender
 
     source_rank = _source_rank
 
@@ -71,16 +71,18 @@ class Work(dist.Work):
                 return self._future
             ended: torch.futures.Future[Any] = torch.futures.Future(devices=_gpus(self.outputs))
             self._future = ended.then(_outcome)
-        _finish(ended, self.outputs, self.flights, 0)
+        _finish(ended, self.outputs, self.calls, 0)
         return self._future
 
 
-def _finish(ended: Any, outputs: list[torch.Tensor], flights: Sequence[Flight], done: int) -> None:
-    """Give `ended` the outputs, or the first error, once the flights from `done` on have ended."""
-    if done < len(flights):
-        flights[done].when_done(lambda: _finish(ended, outputs, flights, done + 1))
+def _finish(
+    ended: Any, outputs: list[torch.Tensor], calls: Sequence[BackgroundCall], done: int
+) -> None:
+    """Give `ended` the outputs, or the first error, once the calls from `done` on have ended."""
+    if done < len(calls):
+        calls[done].when_done(lambda: _finish(ended, outputs, calls, done + 1))
     else:
-        ended.set_result(next((translate(f.error) for f in flights if f.error), outputs))
+        ended.set_result(next((translate(c.error) for c in calls if c.error), outputs))
 
 
 def _outcome(ended: Any) -> Any:
@@ -93,9 +95,8 @@ def _gpus(tensors: list[torch.Tensor]) -> list[Any]:
     return list({tensor.device for tensor in tensors if tensor.is_cuda})
 
 
-def _overdue(flight: Flight, seconds: float) -> CollectiveTimeoutError:
-    with flight.call.engine.lock:
-        ranks = flight.call.awaited()
+def _timed_out(call: Call, seconds: float) -> CollectiveTimeoutError:
+    ranks = call.awaited()
     whom = name_ranks(ranks) if ranks else "the other ranks"
-    text = f"Timed out after {seconds:g} s waiting for {whom} in {flight.call.describe()}"
+    text = f"Timed out after {seconds:g} s waiting for {whom} in {call.describe()}"
     return CollectiveTimeoutError(text, ranks=ranks)

@@ -9,8 +9,7 @@ import weakref
 
 import msgpack
 
-from ringcomm.engine.call import Call, Site
-from ringcomm.engine.faults import describe_exception
+from ringcomm.engine import Call, Site, describe_exception, locate
 from ringcomm.support import limits
 from ringcomm.tracing import VARIABLE, clock
 
@@ -19,7 +18,7 @@ _LONGEST_ERROR = 2000
 
 
 class Recorder:
-    """An engine's tap."""
+    """The tracer of one engine."""
 
     def __init__(self, folder: str) -> None:
         self._fd, _ = tempfile.mkstemp(dir=folder)
@@ -43,21 +42,21 @@ class Recorder:
         return recorder
 
     def began(self, call: Call) -> None:
-        context = call.context
+        group = call.group
         if not self._room:
             self._stop(f"it has made {limits.TRACED_CALLS:,} calls")
         self._room -= 1
-        if context.id not in self._contexts:
-            self._contexts.add(context.id)
-            self._write("group", context.id, [peer.rank for peer in context.peers])
+        if group.id not in self._contexts:
+            self._contexts.add(group.id)
+            self._write("group", group.id, list(group.members))
         if call.site not in self._sites:
-            self._sites[call.site] = call.where().removeprefix(" at ")
+            self._sites[call.site] = locate(call.site)
         site = self._sites[call.site]
-        self._write("began", context.id, call.id, call.spec.text, site, call.partner is None)
+        self._write("began", group.id, call.id, call.signature.text, site, call.partner is None)
 
     def ended(self, call: Call, error: BaseException | None) -> None:
         text = None if error is None else describe_exception(error)[:_LONGEST_ERROR]
-        self._write("ended", call.context.id, call.id, text)
+        self._write("ended", call.group.id, call.id, text)
 
     def _write(self, kind: str, *fields: object) -> None:
         if self._fd >= 0:

@@ -1,22 +1,53 @@
-"""The unit that links carry."""
+"""The unit that links carry: its kinds and its header. docs/architecture.md has their fields."""
 
 import struct
 from typing import Final, Protocol
 
-HEADER: Final = struct.Struct("<HHI6Q8x")
-"""kind, flags, length, context, call, step, fingerprint, credit, slots.
-
-`flags` and `slots` belong to shared memory and are zero over TCP. At 64 bytes, the header
-leaves the payload behind it aligned for any dtype.
-"""
-
-NOTHING: Final = memoryview(b"")
 RELEASE: Final = 0
-"""The kind of a frame that only gives slots back. Every other kind is the engine's to define."""
+"""Only gives blocks of shared memory back. It never reaches the engine."""
+EAGER: Final = 1
+"""One message of a transfer, sent on credit."""
+RTS: Final = 2
+"""Request to send: stands for a message that there was no credit for, or that CMA can read."""
+CTS: Final = 3
+"""Clear to send: the receive for an RTS is posted."""
+DATA: Final = 4
+"""The message that a CTS asked for."""
+FIN: Final = 5
+"""The message of an RTS has been read by CMA, so it need not be sent."""
+CREDIT: Final = 6
+"""Only gives credit back, as any frame can."""
+MESSAGE: Final = 7
+"""A whole point-to-point message, sent on credit."""
+ENVELOPE: Final = 8
+"""The start of a point-to-point message whose data follows as a stream."""
+GET: Final = 9
+ACCUMULATE: Final = 10
+"""These two start a one-sided transfer, with no call on the receiver's side."""
+FAULT: Final = 11
+"""A communicator has failed."""
+LOSS: Final = 12
+"""A rank is lost."""
+PING: Final = 13
+"""Asks for any frame in return."""
+GOODBYE: Final = 14
+"""The last frame from a rank that leaves cleanly."""
+
+OF_TRANSFERS: Final = frozenset({EAGER, RTS, DATA})
+ON_CREDIT: Final = frozenset({EAGER, MESSAGE})
+
+HEADER: Final = struct.Struct("<HHI6Q8x")
+"""kind, flags, length, context, call, tag, fingerprint, credit, blocks.
+
+`flags` and `blocks` belong to shared memory, and are zero over TCP. At 64 bytes, the header leaves
+the payload behind it aligned for any dtype.
+"""
+_pack, _unpack = HEADER.pack, HEADER.unpack_from
+NOTHING: Final = memoryview(b"")
 
 
 class Sender(Protocol):
-    def step_done(self) -> None:
+    def sent(self) -> None:
         """A frame that had to wait has left, so its payload may be reused."""
 
 
@@ -24,19 +55,19 @@ class Frame:
     """A payload, and the numbers by which the receiver knows what it is for."""
 
     __slots__ = (
-        *("call", "context", "credit", "fingerprint", "kind", "step"),
+        *("call", "context", "credit", "fingerprint", "kind", "tag"),
         *("header", "payload", "sender"),
     )
 
     header: bytes
-    """While the frame is queued on a socket, the part of its header that is still to write."""
+    """While the frame is queued on a link, the part of its header that is still to be written."""
 
     def __init__(
         self,
         kind: int,
         context: int = 0,
         call: int = 0,
-        step: int = 0,
+        tag: int = 0,
         fingerprint: int = 0,
         payload: memoryview = NOTHING,
         credit: int = 0,
@@ -44,18 +75,30 @@ class Frame:
         self.kind = kind
         self.context = context
         self.call = call
-        self.step = step
+        self.tag = tag
         self.fingerprint = fingerprint
         self.payload = payload
         self.credit = credit
         self.sender: Sender | None = None
 
+    def pack(self, flags: int = 0, blocks: int = 0) -> bytes:
+        f = self
+        return _pack(
+            f.kind, flags, len(f.payload), f.context, f.call, f.tag, f.fingerprint, f.credit, blocks
+        )
+
     def unpin(self) -> None:
         """Copy the payload, so that the memory it lay in is never read again."""
         self.payload = memoryview(self.payload.tobytes())
 
-    def left(self) -> None:
+    def sent(self) -> None:
         """Tell whoever waits that the frame is on its way."""
         sender, self.sender = self.sender, None
         if sender:
-            sender.step_done()
+            sender.sent()
+
+
+def unpack(data: memoryview, position: int) -> tuple[Frame, int, int, int]:
+    """The frame whose header is at `position`, still empty; and its length, flags and blocks."""
+    kind, flags, length, context, call, tag, fingerprint, credit, blocks = _unpack(data, position)
+    return Frame(kind, context, call, tag, fingerprint, NOTHING, credit), length, flags, blocks

@@ -11,15 +11,13 @@ from typing import Protocol
 import numpy as np
 
 from ringcomm.errors import ProtocolError
-from ringcomm.support import limits, system
-from ringcomm.support.system import monotonic
-from ringcomm.transport.frames import HEADER, NOTHING, RELEASE, Frame
+from ringcomm.support import limits
+from ringcomm.transport.frames import HEADER, RELEASE, Frame, unpack
 from ringcomm.transport.poller import Poller
 from ringcomm.transport.streams import Stream
 
-_HEADER_SIZE, _unpack = HEADER.size, HEADER.unpack_from
+_HEADER_SIZE = HEADER.size
 _WRITE_BUDGET = limits.MIB
-_PATIENCE = 0.0002
 
 
 class Sink(Protocol):
@@ -37,7 +35,6 @@ class Sink(Protocol):
 
 class Link:
     transport = "tcp"
-    _largest_inline = limits.FRAME
     _sink: Sink
     _poller: Poller
 
@@ -72,11 +69,7 @@ class Link:
 
     def send(self, frame: Frame) -> bool:
         """True if the frame has left already. If not, its `sender` is told when it does."""
-        f = frame
-        header = HEADER.pack(
-            f.kind, 0, len(f.payload), f.context, f.call, f.step, f.fingerprint, f.credit, 0
-        )
-        return self._write(header, frame)
+        return self._write(frame.pack(), frame)
 
     def _write(self, header: bytes, frame: Frame) -> bool:
         if self._queue:
@@ -110,56 +103,23 @@ class Link:
             queue.popleft()
             if not queue:
                 self._poller.want_write(self, False)
-            frame.left()
+            frame.sent()
 
     # Reading
 
-    def readable(self) -> None:
+    def poll(self) -> bool:
+        """Read what has arrived, and deliver the whole frames in it. False if there was nothing."""
         try:
             while self._read() and self._buffered and not self.closed and self._buffered():
                 pass
         except BlockingIOError:
-            pass
+            return False
         except (OSError, ProtocolError) as error:
             self._end(error)
+        return True
 
-    def take(self, expected: tuple[int, int, int, int, int, int]) -> tuple[memoryview, int] | None:
-        """Poll briefly for one frame, and return its payload and credit. Call `settle` after use.
-
-        `expected` is its kind, length, context, call, step and fingerprint. If it is late or
-        something else comes first, that goes to the sink as usual, and this returns `None`.
-        """
-        length = expected[1]
-        needed = _HEADER_SIZE + (length if length <= self._largest_inline else 0)
-        staging, have, patience = self._staging, self._staged, 0.0
-        if self._arriving or self._buffered or needed > len(staging):
-            return None
-        try:
-            while have < needed:
-                try:
-                    count = self.stream.recv_into(staging[have:needed])
-                except BlockingIOError:
-                    patience = patience or monotonic() + _PATIENCE
-                    if monotonic() > patience:
-                        break
-                    system.yield_cpu()
-                    continue
-                if not count:
-                    break  # the poller will report the end
-                have += count
-                if have >= _HEADER_SIZE:
-                    kind, flags, size, context, call, step, mark, credit, slots = _unpack(staging)
-                    if (kind, size, context, call, step, mark) != expected:
-                        break
-                    if have == (_HEADER_SIZE if slots else _HEADER_SIZE + length):
-                        self._staged = 0
-                        if slots:
-                            return self._in_slots(flags, slots, length), credit
-                        return staging[_HEADER_SIZE:have], credit
-            self._parse(have)
-        except (OSError, ProtocolError) as error:
-            self._end(error)
-        return None
+    def readable(self) -> None:
+        self.poll()
 
     def _end(self, error: Exception | None) -> None:
         self.close()
@@ -188,16 +148,13 @@ class Link:
     def _parse(self, end: int) -> None:
         staging, position = self._staging, 0
         while end - position >= _HEADER_SIZE and not self.closed:
-            kind, flags, length, context, call, step, mark, credit, slots = _unpack(
-                staging, position
-            )
+            frame, length, flags, blocks = unpack(staging, position)
             position += _HEADER_SIZE
-            frame = Frame(kind, context, call, step, mark, NOTHING, credit)
-            if slots:
-                frame.payload = self._in_slots(flags, slots, length)
-                if kind != RELEASE:
+            if blocks:
+                frame.payload = self._in_blocks(flags, blocks, length)
+                if frame.kind != RELEASE:
                     self._sink.deliver(self, frame, False)
-                self.settle()
+                self._release_blocks()
             elif length <= end - position:
                 frame.payload = staging[position : position + length]
                 position += length
@@ -229,14 +186,14 @@ class Link:
         if (frame := self._arriving) and self._placed:
             self._aim(frame, None, len(frame.payload), frame.payload[: self._arrived])
 
-    def redeem(self, ticket: memoryview, target: memoryview) -> bool:
-        """Fill `target` from the peer's own memory, as its `ticket` says, if that can be done."""
+    def read(self, descriptor: memoryview, target: memoryview) -> bool:
+        """Fill `target` from the peer's own memory by CMA, if that can be done."""
         return False
 
-    def settle(self) -> None:
-        """The last payload has been used."""
+    def _release_blocks(self) -> None:
+        """The last payload that lay in shared memory has been used."""
 
-    def _in_slots(self, flags: int, slots: int, length: int) -> memoryview:
+    def _in_blocks(self, flags: int, blocks: int, length: int) -> memoryview:
         raise ProtocolError("a frame on a TCP link speaks of shared memory")
 
 

@@ -43,8 +43,8 @@ class Poller(Protocol):
     def descriptor(self) -> int | None:
         """One descriptor that is readable whenever a source is ready, if this system has such."""
 
-    def sleeper(self, bell: "Doorbell") -> Callable[[float | None], None]:
-        """A function, to call with no lock held, that waits for a source or for `bell`."""
+    def sleeper(self, doorbell: "Doorbell") -> Callable[[float | None], None]:
+        """A function, to call with no lock held, that waits for a source or for `doorbell`."""
 
 
 def new_poller() -> Poller:
@@ -75,7 +75,7 @@ class Doorbell:
                 self._rung = False
 
     def writable(self) -> None:
-        """A bell is never polled for writing."""
+        """A doorbell is never polled for writing."""
 
     def close(self) -> None:
         self._in.close()
@@ -123,8 +123,8 @@ class _Epoll(_Real):
                 sources[fd].writable()
         return bool(events)
 
-    def sleeper(self, bell: Doorbell) -> Callable[[float | None], None]:
-        return partial(system.wait_for_io, (self.fileno(), bell.fileno()), ())
+    def sleeper(self, doorbell: Doorbell) -> Callable[[float | None], None]:
+        return partial(system.wait_for_io, (self.fileno(), doorbell.fileno()), ())
 
     def close(self) -> None:
         self._epoll.close()
@@ -135,7 +135,7 @@ class _Select(_Real):
 
     def __init__(self) -> None:
         self._selector = selectors.DefaultSelector()
-        self._bells: set[Doorbell] = set()
+        self._doorbells: set[Doorbell] = set()
 
     def descriptor(self) -> int | None:
         return None
@@ -154,8 +154,8 @@ class _Select(_Real):
         self._changed()
 
     def _changed(self) -> None:
-        while self._bells:
-            self._bells.pop().ring()
+        while self._doorbells:
+            self._doorbells.pop().ring()
 
     def dispatch(self) -> bool:
         events, sources = self._selector.select(0), self._selector.get_map()
@@ -166,11 +166,11 @@ class _Select(_Real):
                 key.data.writable()
         return bool(events)
 
-    def sleeper(self, bell: Doorbell) -> Callable[[float | None], None]:
-        self._bells.add(bell)
+    def sleeper(self, doorbell: Doorbell) -> Callable[[float | None], None]:
+        self._doorbells.add(doorbell)
         keys = self._selector.get_map().values()
         writers = [key.fd for key in keys if key.events & selectors.EVENT_WRITE]
-        return partial(system.wait_for_io, [bell.fileno(), *(key.fd for key in keys)], writers)
+        return partial(system.wait_for_io, [doorbell.fileno(), *(key.fd for key in keys)], writers)
 
     def close(self) -> None:
         self._selector.close()

@@ -223,7 +223,7 @@ class _Run:
         """Start a step, and return the sender and receiver that it concerns."""
         if isinstance(step, Copy):
             rank.write(step.into, rank.read(step.source))
-            self._step_done(rank)
+            self._sent(rank)
             return None
         if isinstance(step, Send):
             values = [] if self._empty else rank.read(step.source)
@@ -245,10 +245,10 @@ class _Run:
         if not self._empty:
             rank.write(step.into, values)
         rank.heard |= heard
-        self._step_done(sender)
-        self._step_done(rank)
+        self._sent(sender)
+        self._sent(rank)
 
-    def _step_done(self, rank: _Rank) -> None:
+    def _sent(self, rank: _Rank) -> None:
         rank.unfinished -= 1
         if not rank.unfinished:
             self._ready.append(rank)

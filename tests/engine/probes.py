@@ -12,7 +12,7 @@ from ringcomm.transport.shared import SharedLink
 from tests.processes import PATIENCE, hear
 
 SEGMENT = 16 * 1024
-"""Large enough to travel in slots, while a short tail goes over the socket."""
+"""Large enough to travel in blocks, while a short tail goes over the socket."""
 
 needs_single_copy = pytest.mark.skipif(
     not (memory.HAS_MEMFD and memory.readers()), reason="processes may not read each other here"
@@ -30,22 +30,16 @@ def watch(owner, name, before):
     setattr(owner, name, watched)
 
 
-def count_sprints():
-    """Counts the lanes after the first that were `tried` as sprints, and that `ended` as such."""
-    counts, original = Counter(), transfer.sprint
-
-    def counted(call, schedule, views, step, offset):
-        rest = original(call, schedule, views, step, offset)
-        counts.update(tried=offset > 0, ended=offset > 0 and rest is None)
-        return rest
-
-    transfer.sprint = counted
+def count_segments():
+    """Counts the segments after the first that this rank has `started`."""
+    counts = Counter()
+    watch(transfer.Segment, "__init__", lambda _, owner: counts.update(started=owner.started > 0))
     return counts
 
 
 def midway(action):
-    """Call `action`, under the engine's lock, as each lane from the twentieth on starts."""
-    watch(transfer.Lane, "__init__", lambda _, owner: owner.started >= 20 and action())
+    """Call `action`, inside the engine, as each segment from the twentieth on starts."""
+    watch(transfer.Segment, "__init__", lambda _, owner: owner.started >= 20 and action())
 
 
 def inputs(seed, ranks, size):
@@ -55,18 +49,18 @@ def inputs(seed, ranks, size):
 
 def show_books(group, line):
     """Answer `assert_books_balance`."""
-    engine = group._context.engine
+    engine = group._generation.engine
     line.say()
     while line.hear():
-        with engine.lock:
-            peers = [peer for peer in engine.peers.values() if peer.rank != engine.rank]
+        with engine.progress.lock:
+            peers = [peer for peer in engine.connections.values() if peer.rank != engine.rank]
             books = {peer.rank: _account(peer) for peer in peers}
         line.say(books)
 
 
 def _account(peer):
-    account = Counter(credit=peer._credit, owed=peer._owed)
-    account["left over"] = len(peer._offered) + len(peer._invitations)
+    account = Counter(credit=peer.credit, owed=peer._owed)
+    account["left over"] = len(peer._awaiting_cts)
     for link in peer.links:
         if isinstance(link, SharedLink):
             account.update(lent=link._lent, borrowed=link._borrowed, free=link._outbox.free)
@@ -75,7 +69,7 @@ def _account(peer):
 
 
 def assert_books_balance(job, ranks):
-    """Once the last frames have landed, all credit and every slot is in exactly one place."""
+    """Once the last frames have landed, all credit and every block is in exactly one place."""
     hear(ranks)
     deadline = time.monotonic() + PATIENCE / 8
     while True:

@@ -1,4 +1,4 @@
-"""Pacing, credit and slots, between real processes."""
+"""Credit, RTS and CTS, and the outbox's blocks, between real processes."""
 
 import asyncio
 import time
@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 
 from ringcomm import AbortedError, MismatchError, PeerLostError
-from ringcomm.engine import kinds
-from ringcomm.engine.context import Context
-from ringcomm.engine.faults import Fault
+from ringcomm.engine import Fault
+from ringcomm.engine.dispatch import Dispatcher
+from ringcomm.engine.matching import Matching
 from ringcomm.testing import local_groups
+from ringcomm.transport import frames
 from ringcomm.transport.frames import HEADER, RELEASE, Frame
 from ringcomm.transport.link import Link
 from tests.engine.probes import SEGMENT, assert_books_balance, inputs, midway, show_books, watch
@@ -31,10 +32,6 @@ from tests.ranks import config, each
 FLOATS = SEGMENT // 4
 
 
-def lane_of(frame):
-    return frame.step >> 18 & (1 << 26) - 1
-
-
 async def all_reduces(group, xs):
     x, total = xs[group.rank], xs.sum(0)
     for algorithm in "ring", "tree", "recursive_doubling":
@@ -44,60 +41,54 @@ async def all_reduces(group, xs):
 
 
 async def collectives(group, xs):
-    """Ragged sizes and a custom op each build their schedules in their own way."""
+    """Uneven sizes and a custom op each build their schedules in their own way."""
     rank, size, total = group.rank, group.world_size, xs.sum(0)
     x = xs[rank]
     assert np.array_equal(await done(group.all_reduce(x.copy(), lambda a, b: b)), xs[-1])
     assert np.array_equal(await done(group.broadcast(x.copy(), 1)), xs[1])
     assert np.array_equal(await done(group.all_gather(x, algorithm="star")), xs)
     assert np.array_equal(await done(group.reduce_scatter(x)), np.array_split(total, size)[rank])
-    ragged = [row[: len(row) * n // (size - 1)] for n, row in enumerate(xs)]
-    assert all(map(np.array_equal, await done(group.all_gather_v(ragged[rank])), ragged))
-    piece = await done(group.scatter(None if rank else ragged, algorithm="tree"))
-    assert np.array_equal(piece, ragged[rank])
-    swapped = await done(group.all_to_all([x[: len(each) // (1 + rank)] for each in ragged]))
-    expected = [row[: len(ragged[rank]) // (1 + n)] for n, row in enumerate(xs)]
+    uneven = [row[: len(row) * n // (size - 1)] for n, row in enumerate(xs)]
+    assert all(map(np.array_equal, await done(group.all_gather_v(uneven[rank])), uneven))
+    piece = await done(group.scatter(None if rank else uneven, algorithm="tree"))
+    assert np.array_equal(piece, uneven[rank])
+    swapped = await done(group.all_to_all([x[: len(each) // (1 + rank)] for each in uneven]))
+    expected = [row[: len(uneven[rank]) // (1 + n)] for n, row in enumerate(xs)]
     assert all(map(np.array_equal, swapped, expected))
 
 
 @shared_modes
 @pytest.mark.parametrize("size", [3, 4])
-def test_nothing_comes_early_after_the_first_lane(mode, size):
+def test_ranks_that_are_late_and_differ_in_settings_hold_no_more_than_the_limit(mode, size):
     async def body(group, line):
-        early, frames, rng = set(), Counter(), np.random.default_rng(group.rank)
+        most, rng = Counter(), np.random.default_rng(group.rank)
 
-        def note(context, peer, frame, placed):
-            frames[frame.kind, lane_of(frame) > 0] += 1
-            call = context.calls.get(frame.call)
-            if not call or (peer.rank, frame.step) not in call.posted:
-                early.add(lane_of(frame))
+        def note(matching, key, frame):
+            held = [each for call in matching.unexpected.values() for each in call.items()]
+            total = sum(len(f.payload) for k, f in [*held, (key, frame)] if k[1] == key[1])
+            most[key[1]] = max(most[key[1]], total)
 
-        watch(Context, "arrived", note)
+        watch(Matching, "hold", note)
         midway(lambda: rng.random() < 0.1 and time.sleep(0.001))
         for seed in range(2):
             time.sleep(0.05 * (group.rank == seed))
             await collectives(group, inputs(seed, size, 25 * FLOATS + seed))
-        assert frames[kinds.INVITED, True] > 50
-        assert not frames[kinds.DATA, True] + frames[kinds.OFFER, True]
-        paced = set(early), frames[kinds.INVITED, True]
-        await done(group.barrier())
         await all_reduces(group, inputs(2, size, 25 * FLOATS))
-        assert frames[kinds.INVITED, True] == paced[1]
         show_books(group, line)
-        return paced[0]
+        return max(most.values(), default=0)
 
-    with Job(mode) as job:
+    with Job(mode, early_limit=8 * SEGMENT) as job:
         ranks = []
         for rank in range(size):  # the smallest segment holds for all; the streams may differ
             streams = {"tcp_streams": str(1 + rank)}
             job.config.update(segment_size=SEGMENT * (1 + rank), parameters=streams)
             ranks.append(job.join(body, rank=rank, world_size=size))
         assert_books_balance(job, ranks)
-        assert set().union(*hear(ranks)) == {0}
+        assert SEGMENT < max(hear(ranks)) <= 8 * SEGMENT
 
 
 @opposite_modes
-def test_a_peer_that_is_killed_while_others_wait_to_be_invited_is_named(mode):
+def test_a_peer_that_is_killed_while_others_wait_for_it_is_named(mode):
     async def body(group, line):
         await done(group.barrier())
         if group.rank == 1:
@@ -113,7 +104,7 @@ def test_a_peer_that_is_killed_while_others_wait_to_be_invited_is_named(mode):
 @pytest.mark.parametrize("mode", MODES[::2], ids=str)
 @pytest.mark.parametrize("cause", ["cancelled", "mismatch"])
 @pytest.mark.usefixtures("patient")
-def test_a_failed_group_leaves_no_invitation_and_loses_no_credit(mode, cause):
+def test_a_failed_group_leaves_no_rts_and_loses_no_credit(mode, cause):
     async def body(group, line):
         doomed, odd = await group.new_group([0, 1, 2]), group.rank == 1
         x = np.ones(2000 * FLOATS + (odd and cause == "mismatch"), np.float32)
@@ -136,42 +127,42 @@ def test_a_failed_group_leaves_no_invitation_and_loses_no_credit(mode, cause):
 
 
 @pytest.mark.parametrize("leaver", [1, 2])
-async def test_a_call_that_finds_a_peer_gone_keeps_no_offer_for_the_others(leaver):
+async def test_a_call_that_finds_a_peer_gone_keeps_no_rts_for_the_others(leaver):
     async with local_groups(3, config=config(early_limit=0)) as groups:
         await each(groups, lambda group: group.all_to_all(np.ones((3, 1))))
         await groups[leaver].close()
-        peers = groups[0]._context.peers
+        peers = groups[0]._comm.peers
         while not peers[leaver].gone:
             await asyncio.sleep(0.001)
         error = await failure(groups[0].broadcast, np.ones(FLOATS), algorithm="linear")
         assert_blames([error], PeerLostError, [leaver])
-        assert not any(peer._offered for peer in peers)
+        assert not any(peer._awaiting_cts for peer in peers.values())
 
 
-async def test_a_group_that_fails_before_this_rank_has_opened_it_keeps_no_invitation():
+async def test_a_group_that_fails_before_this_rank_has_opened_it_keeps_no_frame():
     async with local_groups(2, config=config()) as groups:
         await each(groups, lambda group: group.barrier())
-        engine, unopened = groups[0]._context.engine, 12345
-        with engine.lock:
-            peer = engine.peer(1)
-            peer.deliver(peer.links[0], Frame(kinds.INVITE, unopened, 1, 1 << 18), False)
-            assert peer._invitations
-            engine.context(unopened).fail(Fault("aborted", (1,), "rank 1 cancelled"))
-            assert not peer._invitations
+        engine, unopened = groups[0]._generation.engine, 12345
+        with engine.progress.lock:
+            peer = engine.connection(1)
+            Dispatcher(engine, peer).deliver(peer.links[0], Frame(frames.RTS, unopened, 1), False)
+            assert engine.find(unopened).matching.unexpected
+            engine.find(unopened).fail(Fault("aborted", (1,), "rank 1 cancelled"))
+            assert not engine.find(unopened).matching.unexpected
 
 
 @opposite_modes
 @pytest.mark.parametrize(("size", "segment"), [(2, 4 << 20), (3, 1 << 20), (3, 200_000)])
-def test_credit_and_slots_are_all_back_after_traffic_both_ways(mode, size, segment):
+def test_credit_and_blocks_are_all_back_after_traffic_both_ways(mode, size, segment):
     async def body(group, line):
         seen, rng = set(), np.random.default_rng(size)
 
         def note_header(link, header, frame):
-            kind, _, length, *_, credit, slots = HEADER.unpack(header)
-            if credit and kind != kinds.CREDIT:
+            kind, _, length, *_, credit, blocks = HEADER.unpack(header)
+            if credit and kind != frames.CREDIT:
                 seen.add("credit in passing")
-            if slots and not length:
-                seen.add("slots alone" if kind == RELEASE else "slots in passing")
+            if blocks and not length:
+                seen.add("blocks alone" if kind == RELEASE else "blocks in passing")
 
         watch(Link, "_write", note_header)
         right, left = (group.rank + 1) % size, (group.rank - 1) % size
@@ -191,4 +182,4 @@ def test_credit_and_slots_are_all_back_after_traffic_both_ways(mode, size, segme
         assert_books_balance(job, ranks := job.ranks(size, body))
         seen = set().union(*hear(ranks))
         assert "credit in passing" in seen
-        assert mode.backend == "tcp" or segment < 1 << 20 or "slots in passing" in seen
+        assert mode.backend == "tcp" or segment < 1 << 20 or "blocks in passing" in seen

@@ -1,4 +1,4 @@
-"""Long exchanges between two processes that share memory, which run as one sprint after another."""
+"""Long exchanges between two processes that share memory."""
 
 import asyncio
 import threading
@@ -11,7 +11,7 @@ from ringcomm import AbortedError, MismatchError, PeerLostError
 from tests.engine.probes import (
     SEGMENT,
     assert_books_balance,
-    count_sprints,
+    count_segments,
     inputs,
     midway,
     show_books,
@@ -81,31 +81,30 @@ CASES = [
 @pytest.mark.parametrize("early_limit", [64 << 20, 2 * SEGMENT, 0])
 def test_results_equal_numpys_whoever_is_late(mode, early_limit):
     async def body(group, line):
-        sprints, rng = count_sprints(), np.random.default_rng(group.rank)
+        segments, rng = count_segments(), np.random.default_rng(group.rank)
         midway(lambda: rng.random() < 0.05 and time.sleep(0.001))
         for seed, case in enumerate(CASES):
-            sprints["tried"] = 0
+            segments["started"] = 0
             for size in 44 * FLOATS, 44 * FLOATS + 1, 45 * FLOATS + 2500:
                 time.sleep(0.003 * rng.integers(2))
                 await case(group, inputs(seed, 2, size))
-            assert sprints["tried"], seed
+            assert segments["started"], seed
         show_books(group, line)
-        return sprints["ended"]
 
     with Job(mode, segment_size=SEGMENT, early_limit=early_limit) as job:
         assert_books_balance(job, ranks := job.ranks(2, body))
-        assert any(hear(ranks)) or not early_limit  # with no credit, every sprint hands over
+        hear(ranks)
 
 
 @shared_modes
 def test_a_peer_that_is_killed_midway_is_named(mode):
     async def body(group, line):
-        sprints = count_sprints()
+        segments = count_segments()
         await done(group.barrier())
         if group.rank:
             midway(die)
         error = await failure(group.all_reduce, np.ones(LONG, np.float32))
-        assert sprints["tried"]
+        assert segments["started"]
         return error
 
     with Job(mode, segment_size=SEGMENT) as job:
@@ -117,7 +116,7 @@ def test_a_peer_that_is_killed_midway_is_named(mode):
 @shared_modes
 def test_after_a_cancellation_midway_no_buffer_is_touched(mode):
     async def body(group, line):
-        sprints, x = count_sprints(), inputs(0, 2, LONG)[group.rank]
+        segments, x = count_segments(), inputs(0, 2, LONG)[group.rank]
 
         def cancel():
             if not mode.blocking:
@@ -140,7 +139,7 @@ def test_after_a_cancellation_midway_no_buffer_is_touched(mode):
         line.say()
         line.hear()
         time.sleep(0.05)  # for the engine's thread to read what was still on its way
-        assert sprints["tried"]
+        assert segments["started"]
         assert (x == 7).all()
         return outcome
 
@@ -158,7 +157,7 @@ def test_after_a_cancellation_midway_no_buffer_is_touched(mode):
 def test_a_call_that_starts_midway_ends_first(mode, same_group):
     async def body(group, line):
         other = group if same_group else await done(group.new_group([0, 1]))
-        sprints, begin, ended = count_sprints(), threading.Event(), threading.Event()
+        segments, begin, ended = count_segments(), threading.Event(), threading.Event()
         long, short = inputs(0, 2, LONG), inputs(1, 2, 4 * FLOATS + 1)
         x, y = long[group.rank].copy(), short[group.rank].copy()
 
@@ -188,7 +187,7 @@ def test_a_call_that_starts_midway_ends_first(mode, same_group):
         await done(group.all_reduce(x))
         overtaken = ended.is_set()
         await second
-        assert sprints["tried"]
+        assert segments["started"]
         assert overtaken
         assert np.array_equal(x, long.sum(0))
         assert np.array_equal(y, short.sum(0))

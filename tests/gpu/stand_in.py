@@ -140,11 +140,11 @@ class StandIn(hardware.Hardware):
     def pinned(self, model):
         return torch.empty(model.shape, dtype=model.dtype)
 
-    def hand_over(self, tensor, stream):
+    def record_stream(self, tensor, stream):
         pass
 
     def connect(self, store, members, rank, device, config):
-        timeout = hardware.patience(config)
+        timeout = hardware.timeout_of(config)
         library = Library(store, members, rank, timeout, lambda it: self.before_call(it))
         self.libraries.append(library)
         return library
@@ -164,7 +164,7 @@ def install(setattr=setattr):
 
 def install_patiently():
     """For a spawned rank, whose library fails because a peer dies: news of that may be slow."""
-    worker._AWAIT_VERDICT = 20
+    worker._AWAIT_CAUSE = 20
     return install()
 
 

@@ -16,7 +16,7 @@ import torch
 
 import ringcomm
 from ringcomm import AbortedError, CollectiveTimeoutError, MismatchError, PeerLostError
-from ringcomm.gpu.turns import goes_first
+from ringcomm.gpu.transfer_lock import goes_first
 from ringcomm.testing import local_groups
 from tests.gpu import stand_in, tour
 from tests.gpu.stand_in import CARD, carried, gpu, host, on_own_card
@@ -115,7 +115,7 @@ def test_every_second_rank_of_a_ring_goes_first(stride):
 
 
 @pytest.mark.parametrize("src", [0, 1])
-async def test_a_group_that_fails_gives_its_turn_to_the_others(cards, src):
+async def test_a_group_that_fails_gives_its_transfer_lock_to_the_others(cards, src):
     gate = Gate(cards)
     async with local_groups(2, config=config()) as groups:
         doomed = await each(groups, lambda group: group.split(0))
@@ -191,10 +191,10 @@ async def test_random_traffic_keeps_its_order_through_timeouts(cards, seed):
                 assert out.tolist() == expected.tolist()
                 n += 1
 
-        lanes = [(rank, tag) for rank in range(3) for tag in range(2)]
+        flows = [(rank, tag) for rank in range(3) for tag in range(2)]
         async with asyncio.timeout(100), asyncio.TaskGroup() as tasks:  # readers retry for ever
-            for lane, step in itertools.product(lanes, (write, read)):
-                tasks.create_task(step(*lane))
+            for flow, step in itertools.product(flows, (write, read)):
+                tasks.create_task(step(*flow))
 
     await on_ranks(3, on_own_card(body), early_limit=50_000)
     assert sum(len(library.calls) for library in cards.libraries) > 20

@@ -25,8 +25,8 @@ def strided(tensor):
 async def test_every_operation(cards, size, put):
     body = on_own_card(lambda group: tour.everything(group, put, host))
     assert await on_ranks(size, body) == ["gloo"] * size
-    channel_ends = 2 * size * (size > 1)
-    assert [library.ended for library in cards.libraries] == ["shut down"] * (size + channel_ends)
+    pair_ends = 2 * size * (size > 1)
+    assert [library.ended for library in cards.libraries] == ["shut down"] * (size + pair_ends)
     assert not torch.distributed.is_initialized()
 
 

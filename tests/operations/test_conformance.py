@@ -182,13 +182,13 @@ async def test_every_algorithm_agrees_with_numpy(size, hosts, settings, monkeypa
 
 @needs_single_copy
 @pytest.mark.parametrize("size", [2, 3, 5])
-async def test_so_they_do_with_a_ticket_for_all_but_the_least_messages(size, monkeypatch):
-    monkeypatch.setattr(Topology, "ticket_from", 16)
-    monkeypatch.setattr(cma, "redeem", redeem := Mock(wraps=cma.redeem))
+async def test_so_they_do_with_cma_for_all_but_the_least_messages(size, monkeypatch):
+    monkeypatch.setattr(Topology, "cma_from", 16)
+    monkeypatch.setattr(cma, "read", read := Mock(wraps=cma.read))
     settings = {"backend": "cpu", "segment_size": 256}
     async with local_groups(size, config=config(**settings)) as groups:
         await check_all(groups, settings, seed=size * 1000, repeats=3)
-    assert redeem.call_count > 100
+    assert read.call_count > 100
 
 
 @pytest.mark.parametrize(("size", "backend"), [(2, "cpu"), (3, "tcp")])

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from ringcomm import CollectiveTimeoutError, MismatchError, PeerLostError
-from ringcomm.engine.peer import Peer
+from ringcomm.engine.dispatch import Dispatcher
 from ringcomm.testing import local_groups
 from tests.operations.cases import (
     NUMERIC,
@@ -139,14 +139,14 @@ async def test_what_was_sent_before_closing_arrives(backend, count, streams):
 
 
 @pytest.mark.parametrize("count", [100, 30_000])
-async def test_early_data_is_bounded_while_other_messages_flow(backend, count, monkeypatch):
-    arrived, deliver = [], Peer.deliver
+async def test_unexpected_data_is_bounded_while_other_messages_flow(backend, count, monkeypatch):
+    arrived, deliver = [], Dispatcher.deliver
 
-    def counting(peer, link, frame, placed):
-        arrived.append(len(frame.payload) * (peer.rank == 0))
-        deliver(peer, link, frame, placed)
+    def counting(dispatcher, link, frame, placed):
+        arrived.append(len(frame.payload) * (dispatcher._peer.rank == 0))
+        deliver(dispatcher, link, frame, placed)
 
-    monkeypatch.setattr(Peer, "deliver", counting)
+    monkeypatch.setattr(Dispatcher, "deliver", counting)
     limit, total = 1 << 20, 3 * (1 << 20) // (8 * count)
     async with pair(backend, early_limit=limit) as (a, b):
         sends = asyncio.gather(*(a.send(np.arange(count) + n, 1) for n in range(total)))

@@ -19,7 +19,7 @@ async def close_many(group):
 async def test_closed_subgroups_are_freed():
     async def body(group):
         async with await group.new_group([0, 1]) as first:
-            context = weakref.ref(first._context)
+            context = weakref.ref(first._comm)
         del first
         await close_many(group)
         gc.collect()
@@ -45,7 +45,7 @@ async def test_what_comes_for_a_freed_subgroup_is_dropped_and_costs_no_credit(ba
                 await first.all_reduce(np.ones(256), timeout=0.1)
         await group.barrier()
         if group.rank:
-            assert first._context.id not in group._context.engine.contexts
+            assert first._comm.id not in group._generation.engine.communicators
             with pytest.raises(NotInitializedError):
                 await first.barrier()
 

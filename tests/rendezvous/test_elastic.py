@@ -289,7 +289,7 @@ async def test_past_generations_are_not_kept_in_memory():
         engines = weakref.WeakSet()
         for _ in range(5):
             group = await group.regroup()
-            engines.add(group._open.engine)
+            engines.add(group._generation.engine)
             await failure(group.all_reduce, np.ones(10_000 + group.rank))
         group = await group.regroup()
         await group.commit()

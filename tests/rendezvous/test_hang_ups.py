@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from ringcomm import PeerLostError
-from ringcomm.engine.faults import Fault
+from ringcomm.engine import Fault
+from ringcomm.engine.connection import Event
 from ringcomm.rendezvous import generation
 from ringcomm.testing import local_groups
 from tests.processes import assert_blames, failure
@@ -36,10 +37,10 @@ async def test_a_rank_that_is_cut_off_before_it_is_told_why_names_itself(backend
         await link_up([a, b])
         waiting = asyncio.create_task(failure(a.recv, 1))
         ours, theirs = a._generation.engine, b._generation.engine
-        with theirs.lock:
-            theirs.peer(0).cut_off()
-        await until(lambda: not ours.peer(1).links)
-        with theirs.lock:
+        with theirs.progress.lock:
+            theirs.connection(0).change(Event.CLOSE)
+        await until(lambda: not ours.connection(1).links)
+        with theirs.progress.lock:
             theirs.lose(FROZEN)
         assert_blames([await waiting], PeerLostError, [0], "frozen")
 
@@ -50,7 +51,7 @@ async def test_a_lost_rank_accuses_nobody(backend):
         pair = (await each(groups, lambda group: group.new_group([1, 2])))[1:]
         await link_up(groups)
         engine = groups[0]._generation.engine
-        with engine.lock:
+        with engine.progress.lock:
             engine.lose(FROZEN)
             engine.lose(Fault("lost", (1,), "was lost: it hung up"))
         await groups[0].store.set("so the server has heard all", b"")
@@ -64,13 +65,13 @@ async def test_no_message_overtakes_those_that_a_broken_stream_swallowed(monkeyp
     async with local_groups(2, config=striped) as (a, b):
         await link_up([a, b])
         ours, theirs = a._generation.engine, b._generation.engine
-        await until(lambda: len(ours.peer(1).links) == len(theirs.peer(0).links) == 2)
+        await until(lambda: len(ours.connection(1).links) == len(theirs.connection(0).links) == 2)
         waiting = asyncio.create_task(failure(b.recv, 0))
-        with ours.lock:
-            ours.peer(1).links[0]._end(ConnectionResetError())
+        with ours.progress.lock:
+            ours.connection(1).links[0]._end(ConnectionResetError())
         sending = asyncio.create_task(a.send(np.ones(1), 1))
-        await until(lambda: not theirs.peer(0).links)
-        with ours.lock:
+        await until(lambda: not theirs.connection(0).links)
+        with ours.progress.lock:
             ours.lose(Fault("lost", (1,), "was lost: its link broke"))
         assert_blames([await waiting], PeerLostError, [1])
         await asyncio.gather(sending, return_exceptions=True)
@@ -101,8 +102,8 @@ async def test_a_rank_that_leaves_as_its_link_breaks_is_lost_all_the_same(backen
         if server_first:
             groups[1]._generation.notified({"notice": "left", "rank": 0})
         engine = groups[0]._generation.engine
-        with engine.lock:
-            engine.peer(1).cut_off()
+        with engine.progress.lock:
+            engine.connection(1).change(Event.CLOSE)
         await groups[0].close()
         assert_blames([await waiting], PeerLostError, [0], "was lost")
 
@@ -119,7 +120,7 @@ async def test_so_is_one_whose_very_first_message_went_with_the_link(
         waiting = asyncio.create_task(failure(b.recv_any))
         await a.send(np.ones(1), 1)
         await until(lambda: unread)
-        with engine.lock:
+        with engine.progress.lock:
             if attached:
                 engine.attach(0, unread[0])
                 unread[0]._end(ConnectionResetError())
@@ -138,8 +139,8 @@ async def test_a_link_that_breaks_unread_after_the_server_s_word_is_a_loss_too(b
         waiting = asyncio.create_task(failure(b.recv_any))
         await a.send(np.ones(1), 1)
         await until(lambda: unread)
-        with engine.lock:
+        with engine.progress.lock:
             engine.attach(0, unread[0])
-            b._generation._heard_of_leaving(0, wrote=True)
+            engine.peer_left(0, wrote=True)
             unread[0]._end(ConnectionResetError())
         assert_blames([await waiting], PeerLostError, [0], "was lost")

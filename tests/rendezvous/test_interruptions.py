@@ -56,7 +56,7 @@ async def test_a_regroup_is_cancelled_while_the_old_generation_closes(held_in):
     async with local_groups(1, config=config()) as (group,):
         await group.commit()  # its loop now watches the generation's engine
         await cancel(group.regroup(), held_in(Connector, "stop"))
-    assert group._open.engine.progress._loop is None
+    assert group._generation.engine.progress._loop is None
 
 
 async def test_a_group_is_closed_as_its_next_generation_forms(held_in):

@@ -6,7 +6,7 @@ import msgpack
 import pytest
 
 from ringcomm import ProtocolError
-from ringcomm.engine.faults import Fault
+from ringcomm.engine import Fault
 from ringcomm.rendezvous import commands
 from ringcomm.rendezvous.member import TRANSITIONS, Member, MemberState
 from ringcomm.rendezvous.state import ServerState

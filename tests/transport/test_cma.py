@@ -12,11 +12,11 @@ import numpy as np
 import pytest
 
 from ringcomm import AbortedError, PeerLostError, ProtocolError
-from ringcomm.engine import kinds
-from ringcomm.engine.peer import Peer
+from ringcomm.engine.dispatch import Dispatcher
 from ringcomm.support import memory
 from ringcomm.testing import local_groups
-from ringcomm.transport.cma import Issuer, redeem
+from ringcomm.transport import cma, frames
+from ringcomm.transport.cma import Descriptors
 from ringcomm.transport.frames import Frame
 from tests.engine.probes import (
     assert_books_balance,
@@ -39,21 +39,21 @@ from tests.ranks import config, each
 
 pytestmark = needs_single_copy
 ONE_SEGMENT = 500_000
-"""Floats that get one ticket."""
+"""Floats that get one descriptor."""
 
 
 def count_kinds():
     heard = Counter()
-    watch(Peer, "deliver", lambda peer, link, frame, placed: heard.update([frame.kind]))
+    watch(Dispatcher, "deliver", lambda _, link, frame, placed: heard.update([frame.kind]))
     return heard
 
 
-STAMP, PAYLOAD = range(2)
-"""The reads that redeem a ticket."""
+GUARD, PAYLOAD = range(2)
+"""The reads that use a descriptor."""
 
 
 def before_read(number, action):
-    """Call `action` when this rank has its first ticket in hand, and is about to make that read."""
+    """Call `action` when this rank has its first descriptor, and is about to make that read."""
     reads = itertools.count()
     watch(memory, "read_process", lambda *_: next(reads) == number and action())
 
@@ -83,8 +83,8 @@ def test_large_moves_are_read_where_they_lie(mode, size):
     with Job(mode) as job:
         assert_books_balance(job, ranks := job.ranks(size, body))
         for heard in hear(ranks):
-            assert heard[kinds.TAKEN] > 5
-            assert not heard[kinds.INVITED]
+            assert heard[frames.FIN] > 5
+            assert not heard[frames.DATA]
 
 
 @pytest.mark.parametrize("reason", ["setting", "yama", "filter"])
@@ -92,7 +92,7 @@ def test_one_rank_that_cannot_read_keeps_all_to_the_outbox(reason, tmp_path, mon
     async def body(group, line):
         heard = count_kinds()
         await moves(group)
-        return heard[kinds.OFFER]
+        return heard[frames.RTS]
 
     def barred(*_):
         ctypes.set_errno(errno.ENOSYS)
@@ -127,15 +127,15 @@ def test_when_the_kernel_refuses_after_all_the_data_is_sent_and_that_is_logged_o
     with Job(MODES[3]) as job:
         assert_books_balance(job, ranks := job.ranks(2, body))
         for heard, (warning,) in hear(ranks):
-            assert heard[kinds.INVITED] > 5
-            assert not heard[kinds.TAKEN]
+            assert heard[frames.DATA] > 5
+            assert not heard[frames.FIN]
             assert "single_copy=False" in warning
 
 
 @pytest.mark.parametrize("victim", ["this", "another"])
-@pytest.mark.parametrize("read", [STAMP, PAYLOAD])
+@pytest.mark.parametrize("read", [GUARD, PAYLOAD])
 def test_an_array_that_is_reused_after_a_cancellation_is_never_taken_for_the_payload(victim, read):
-    """The reader has its ticket before the cancellation, and cannot hear of that while it reads."""
+    """The reader has its descriptor before the cancellation, and cannot hear of it as it reads."""
 
     async def body(group, line):
         other, x = await group.new_group([0, 1]), np.full(ONE_SEGMENT, 1 - group.rank, np.float32)
@@ -143,7 +143,7 @@ def test_an_array_that_is_reused_after_a_cancellation_is_never_taken_for_the_pay
             before_read(read, lambda: (line.say(), line.hear()))
             heard = count_kinds()
             (outcome,) = await asyncio.gather(group.broadcast(x), return_exceptions=True)
-            return outcome, heard[kinds.INVITED], x.any()
+            return outcome, heard[frames.DATA], x.any()
         calls = {"this": asyncio.create_task(group.broadcast(x))}
         if victim == "another":
             calls[victim] = asyncio.create_task(other.broadcast(x := x.copy()))
@@ -170,7 +170,7 @@ def test_an_array_that_is_reused_after_a_cancellation_is_never_taken_for_the_pay
 
 @shared_modes
 @pytest.mark.parametrize("victim", [0, 1])
-def test_a_rank_that_is_killed_with_a_ticket_outstanding_is_named(mode, victim):
+def test_a_rank_that_is_killed_with_a_descriptor_outstanding_is_named(mode, victim):
     async def body(group, line):
         await done(group.barrier())
         if group.rank:
@@ -186,20 +186,20 @@ def test_a_rank_that_is_killed_with_a_ticket_outstanding_is_named(mode, victim):
         assert_blames([ranks[1 - victim].hear()], PeerLostError, [victim])
 
 
-async def test_failing_many_calls_copies_no_payload_and_voids_once(monkeypatch):
+async def test_failing_many_calls_copies_no_payload_and_revokes_once(monkeypatch):
     async with local_groups(2, config=config()) as groups:
         await each(groups, lambda group: group.barrier())
         x, copied = np.ones(ONE_SEGMENT, np.float32), []
         calls = [asyncio.create_task(failure(groups[0].broadcast, x)) for _ in range(50)]
-        while len(groups[0]._context.peers[1]._offered) < len(calls):
+        while len(groups[0]._comm.peers[1]._awaiting_cts) < len(calls):
             await asyncio.sleep(0.001)
-        engine, unpin = groups[0]._context.engine, Frame.unpin
-        stamp = engine.tickets._stamp[0]
+        engine, unpin = groups[0]._generation.engine, Frame.unpin
+        guard = engine.descriptors._guard[0]
         monkeypatch.setattr(Frame, "unpin", lambda f: (copied.append(len(f.payload)), unpin(f)))
         calls[0].cancel()
         assert_blames(await asyncio.gather(*calls[1:]), AbortedError, [0])
         assert sum(copied) < x.nbytes
-        assert engine.tickets._stamp[0] == stamp + 1
+        assert engine.descriptors._guard[0] == guard + 1
 
 
 @pytest.mark.parametrize("single_copy", [True, False])
@@ -209,20 +209,20 @@ async def test_all_read_a_large_broadcast_from_its_root_if_they_can(single_copy)
         assert (group.algorithm_for("broadcast", 1 << 20) == "linear") is single_copy
 
 
-def test_a_ticket_holds_until_it_is_void():
-    issuer, source, target = Issuer(), memoryview(b"payload"), memoryview(bytearray(7))
-    ticket = issuer.issue(source)
-    assert redeem(os.getpid(), ticket, target)
+def test_a_descriptor_holds_until_it_is_revoked():
+    descriptors, source, target = Descriptors(), memoryview(b"payload"), memoryview(bytearray(7))
+    descriptor = descriptors.issue(source)
+    assert cma.read(os.getpid(), descriptor, target)
     assert target == source
-    issuer.void()
-    assert not redeem(os.getpid(), ticket, target)
-    assert redeem(os.getpid(), issuer.issue(source), target)
+    descriptors.revoke()
+    assert not cma.read(os.getpid(), descriptor, target)
+    assert cma.read(os.getpid(), descriptors.issue(source), target)
 
 
-def test_a_bad_ticket_writes_nothing():
-    ticket, room = Issuer().issue(memoryview(b"payload")), memoryview(bytearray(7))
-    for bad, target in (ticket[:-1], room), (ticket, room[:6]):
-        with pytest.raises(ProtocolError, match="ticket"):
-            redeem(os.getpid(), bad, target)
-    assert not redeem(os.getpid(), memoryview(bytes(8) + ticket[8:]), room)
+def test_a_bad_descriptor_writes_nothing():
+    descriptor, room = Descriptors().issue(memoryview(b"payload")), memoryview(bytearray(7))
+    for bad, target in (descriptor[:-1], room), (descriptor, room[:6]):
+        with pytest.raises(ProtocolError, match="descriptor"):
+            cma.read(os.getpid(), bad, target)
+    assert not cma.read(os.getpid(), memoryview(bytes(8) + descriptor[8:]), room)
     assert not any(room)

@@ -11,10 +11,10 @@ import numpy as np
 import pytest
 
 from ringcomm import CommunicationError, ProtocolError
-from ringcomm.engine import kinds
 from ringcomm.support import limits, objects
 from ringcomm.support.arrays import Layout
 from ringcomm.testing import local_groups
+from ringcomm.transport import frames
 from ringcomm.transport.channel import Channel
 from ringcomm.transport.frames import HEADER
 from tests.ranks import config, each
@@ -103,15 +103,18 @@ def plausible_frame(rng):
     layout = Layout(np.dtype("<f4"), (2,)).encode()
     kind, payload = rng.choice(
         [
-            (rng.randrange(14), rng.randbytes(rng.choice([0, 8, 100]))),
-            (rng.choice([kinds.DATA, kinds.OFFER, kinds.INVITE, kinds.CREDIT, kinds.PING]), b""),
-            (kinds.LETTER, layout + bytes(8)),
-            (rng.choice([kinds.FAULT, kinds.LOSS]), msgpack.packb(distort(rng, ["lost", [1], ""]))),
+            (rng.randrange(16), rng.randbytes(rng.choice([0, 8, 100]))),
+            (rng.choice([frames.EAGER, frames.RTS, frames.CTS, frames.CREDIT, frames.PING]), b""),
+            (frames.MESSAGE, struct.pack("<I?", len(layout), False) + layout + bytes(8)),
+            (
+                rng.choice([frames.FAULT, frames.LOSS]),
+                msgpack.packb(distort(rng, ["lost", [1], ""])),
+            ),
         ]
     )
-    slots = rng.choice([0] * 6 + [1, 1 << 63, rng.getrandbits(64)])
+    blocks = rng.choice([0] * 6 + [1, 1 << 63, rng.getrandbits(64)])
     fields = rng.randrange(4), len(payload), rng.choice([0, 0, 7]), rng.randrange(3)
-    data = HEADER.pack(kind, *fields, rng.randrange(3), len(layout), 0, slots) + payload
+    data = HEADER.pack(kind, *fields, rng.randrange(3), 0, 0, blocks) + payload
     return mutate(rng, data) if rng.random() < 0.3 else data
 
 
@@ -126,7 +129,7 @@ async def test_frames(backend, caplog, monkeypatch):
             waiting = asyncio.create_task(groups[0].all_reduce(np.ones(2, "f4")))
             await asyncio.sleep(0)
             (link,) = groups[1]._open.peers[0].links
-            with groups[1]._open.engine.lock:
+            with groups[1]._generation.engine.progress.lock:
                 link.stream.sendall(b"".join(plausible_frame(rng) for _ in range(4)))
                 link.stream.shutdown(socket.SHUT_WR)
             with pytest.raises(CommunicationError) as caught:

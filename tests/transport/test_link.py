@@ -16,17 +16,17 @@ class Pipe:
     """Moves at most `step` bytes a call."""
 
     def __init__(self, step, data=b""):
-        self.step, self.data, self.ended = step, bytearray(data), False
+        self.tag, self.data, self.ended = step, bytearray(data), False
 
     def sendmsg(self, buffers):
-        taken = b"".join(buffers)[: self.step]
+        taken = b"".join(buffers)[: self.tag]
         self.data += taken
         return len(taken)
 
     def recv_into(self, buffer):
         if not (self.data or self.ended):
             raise BlockingIOError
-        count = min(self.step, len(buffer), len(self.data))
+        count = min(self.tag, len(buffer), len(self.data))
         buffer[:count] = self.data[:count]
         del self.data[:count]
         return count
@@ -47,7 +47,7 @@ class Sink:
 
     def deliver(self, link, f, placed):
         payload = bytes(self.rooms[-1] if placed else f.payload)
-        self.frames.append((f.kind, f.context, f.call, f.step, f.fingerprint, payload))
+        self.frames.append((f.kind, f.context, f.call, f.tag, f.fingerprint, payload))
 
     def disconnected(self, link, error):
         self.ends.append(error)
@@ -66,7 +66,7 @@ def encode(frames, step=10**6):
         frame = Frame(*numbers, memoryview(payload))
         if not link.send(frame):
             frame.sender, waiting = sender, waiting + 1
-    while sender.step_done.call_count < waiting:
+    while sender.sent.call_count < waiting:
         link.writable()
     return bytes(pipe.data)
 

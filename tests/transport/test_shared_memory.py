@@ -68,7 +68,7 @@ async def test_a_late_reader_is_not_overwritten_and_holds_up_nobody():
         await each([a, late, c], transports)
         others = (await each([a, late, c], lambda group: group.new_group([0, 2])))[::2]
         x = np.arange(40_000)
-        with late._context.engine.lock:  # so it reads nothing
+        with late._generation.engine.progress.lock:  # so it reads nothing
             for _ in range(3):
                 await a.send(x, 1)
                 x += 1

@@ -16,7 +16,11 @@ MIB = 1 << 20
 
 
 def links(group):
-    return {peer.rank: peer.links for peer in group._context.peers if peer.links}
+    return {
+        rank: peer.links
+        for rank, peer in group._generation.engine.connections.items()
+        if peer.links
+    }
 
 
 @pytest.mark.parametrize("on", [True, False])

@@ -11,11 +11,10 @@ import pytest
 
 import ringcomm
 from ringcomm import ProtocolError, RendezvousError
-from ringcomm.engine import kinds
 from ringcomm.support import limits, objects
 from ringcomm.support.arrays import Layout
 from ringcomm.testing import local_groups
-from ringcomm.transport import handshake
+from ringcomm.transport import frames, handshake
 from ringcomm.transport.channel import Channel
 from ringcomm.transport.frames import HEADER
 from tests.ranks import config, each
@@ -126,7 +125,7 @@ async def test_a_frame_past_the_limit_is_refused_on_its_header_and_its_sender_na
     (link,) = groups[1]._open.peers[0].links
     with allocates_little():
         rest = [0] * (len(HEADER.unpack(bytes(HEADER.size))) - 3)
-        link.stream.send(HEADER.pack(kinds.DATA, 0, limits.FRAME + 1, *rest))
+        link.stream.send(HEADER.pack(frames.EAGER, 0, limits.FRAME + 1, *rest))
         with pytest.raises(ProtocolError, match=f"past the limit of {limits.FRAME}") as caught:
             await groups[0].recv(1)
     assert caught.value.ranks == [1]

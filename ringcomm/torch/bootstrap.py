@@ -1,9 +1,9 @@
 """Finding the other ranks through the store that torch hands over.
 
 A store outlives a group, and under torchrun even its processes, so any key with a fixed name may be
-stale. Rank 0 therefore *offers* a random name. Each other rank answers the newest offer it sees
-with a random name of its own, and under that name gets its *invitation*: where rank 0 hosts the
-rendezvous, and the token. An answer to a stale offer is simply never read.
+stale. Rank 0 therefore publishes a random nonce. Each other rank writes a request under the newest
+nonce that it sees, and names a random key for the reply. Rank 0 replies with the address of its
+rendezvous server and the token. A request under a stale nonce is never read.
 """
 
 import json
@@ -19,62 +19,62 @@ from ringcomm.errors import name_ranks
 from ringcomm.rendezvous.joining import Hosting, JoinOptions
 from ringcomm.support import system
 from ringcomm.torch import private
-from ringcomm.torch.errors import AbsenceError
+from ringcomm.torch.errors import StoreTimeoutError
 from ringcomm.transport import interface
 from ringcomm.transport.address import Address, is_loopback
 
-_OFFER = "ringcomm/offer"
+_NONCE = "ringcomm/nonce"
 _JOB = "torch"
 
 
-def meet(store: Any, rank: int, size: int, config: BackendConfig) -> JoinOptions:
-    """This rank's ticket. Unless `config` has a token, which is kept secret, it gets the job's."""
+def join_options(store: Any, rank: int, size: int, config: BackendConfig) -> JoinOptions:
+    """How this rank joins. `config` gets the job's token, unless it has one, which stays secret."""
     if rank == 0:
         return _host(store, size, config)
-    host, port, token = _await_invitation(store, rank, config.timeout)
+    host, port, token = _await_reply(store, rank, config.timeout)
     config.token = token or config.token
     address = Address(host or str(private.store_host(store)), port)
     return JoinOptions(address, Hosting.NO, _JOB, rank, size)
 
 
 def _host(store: Any, size: int, config: BackendConfig) -> JoinOptions:
-    answers = _collect_answers(store, size, config.timeout)
+    requests = _collect_requests(store, size, config.timeout)
     token = None if config.token else secrets.token_hex(32)
     config.token = config.token or token
-    if {host for _, host in answers} <= {system.host_identity()}:
+    if {host for _, host in requests} <= {system.host_identity()}:
         listen = dial = "127.0.0.1"
     else:
-        listen, dial = _whereabouts(store, TcpConfig.from_backend_config(config))
+        listen, dial = _server_hosts(store, TcpConfig.from_backend_config(config))
 
-    def invite(address: Address) -> None:
-        for name, _ in answers:
+    def reply(address: Address) -> None:
+        for name, _ in requests:
             store.set(f"ringcomm/{name}", json.dumps([dial, address.port, token]))
 
-    return JoinOptions(Address(listen, 0), Hosting.YES, _JOB, 0, size, announce=invite)
+    return JoinOptions(Address(listen, 0), Hosting.YES, _JOB, 0, size, announce=reply)
 
 
-def _collect_answers(store: Any, size: int, timeout: float) -> list[list[str]]:
-    offer = secrets.token_hex(8)
-    keys = {rank: f"ringcomm/{offer}/{rank}" for rank in range(1, size)}
-    store.set(_OFFER, offer)
-    patience = _Patience(timeout)
+def _collect_requests(store: Any, size: int, timeout: float) -> list[list[str]]:
+    nonce = secrets.token_hex(8)
+    keys = {rank: f"ringcomm/{nonce}/{rank}" for rank in range(1, size)}
+    store.set(_NONCE, nonce)
+    backoff = _Backoff(timeout)
     while keys and not store.check(list(keys.values())):
-        if not patience.pause():
-            absent = [rank for rank, key in keys.items() if not store.check([key])]
-            if absent:
-                raise _absence(absent, timeout)
+        if not backoff.pause():
+            missing = [rank for rank, key in keys.items() if not store.check([key])]
+            if missing:
+                raise _timed_out(missing, timeout)
     return [json.loads(_take(store, key)) for key in keys.values()]
 
 
-def _await_invitation(store: Any, rank: int, timeout: float) -> Any:
-    name, answered = secrets.token_hex(8), None
-    patience = _Patience(timeout)
+def _await_reply(store: Any, rank: int, timeout: float) -> Any:
+    name, requested = secrets.token_hex(8), None
+    backoff = _Backoff(timeout)
     while not store.check([f"ringcomm/{name}"]):
-        if store.check([_OFFER]) and (offer := store.get(_OFFER).decode()) != answered:
-            store.set(f"ringcomm/{offer}/{rank}", json.dumps([name, system.host_identity()]))
-            answered, patience.seconds = offer, _Patience.seconds
-        if not patience.pause():
-            raise _absence([0], timeout, ", or for a rank that it waits for" if answered else "")
+        if store.check([_NONCE]) and (nonce := store.get(_NONCE).decode()) != requested:
+            store.set(f"ringcomm/{nonce}/{rank}", json.dumps([name, system.host_identity()]))
+            requested, backoff.seconds = nonce, _Backoff.seconds
+        if not backoff.pause():
+            raise _timed_out([0], timeout, ", or for a rank that it waits for" if requested else "")
     return json.loads(_take(store, f"ringcomm/{name}"))
 
 
@@ -84,7 +84,7 @@ def _take(store: Any, key: str) -> bytes:
     return value
 
 
-class _Patience:
+class _Backoff:
     """Pauses that grow with the wait. A store's own `wait` cannot watch for a key to change."""
 
     seconds = 0.001
@@ -98,13 +98,13 @@ class _Patience:
         return time.monotonic() < self._deadline
 
 
-def _absence(ranks: list[int], timeout: float, more: str = "") -> dist.DistStoreError:
-    return AbsenceError(
+def _timed_out(ranks: list[int], timeout: float, more: str = "") -> dist.DistStoreError:
+    return StoreTimeoutError(
         f"ringcomm: Timed out after {timeout:g} s waiting for {name_ranks(ranks)} to join{more}"
     )
 
 
-def _whereabouts(store: Any, tcp: TcpConfig) -> tuple[str, Any]:
+def _server_hosts(store: Any, tcp: TcpConfig) -> tuple[str, Any]:
     """Where rank 0 listens, and what the other hosts dial: `None` for the store's host."""
     name = socket.gethostname()
     if tcp.interface:

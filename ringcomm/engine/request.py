@@ -1,12 +1,12 @@
-"""Something to wait for."""
+"""Something that is in progress, and that a caller can wait for."""
 
 from collections.abc import Callable
 
 from ringcomm.engine.faults import Fault
 
 
-class Goal:
-    """Ends once, well or with a fault. Changed only under the engine's lock."""
+class Request:
+    """Ends once, either well or with a fault. It is only changed inside the engine."""
 
     __slots__ = ("done", "fault", "wake")
 
@@ -14,7 +14,7 @@ class Goal:
         self.done = False
         self.fault: Fault | None = None
         self.wake: Callable[[], object] | None = None
-        """Set by a waiter as it goes to sleep. Called on any thread, with the lock held."""
+        """Called as the request ends: inside the engine, on whichever thread makes progress."""
 
     def finish(self) -> None:
         self.done = True
@@ -25,3 +25,7 @@ class Goal:
         if not self.done:
             self.fault = fault
             self.finish()
+
+    def awaited(self) -> set[int]:
+        """The ranks of its group that it cannot go on without."""
+        return set()

@@ -1,0 +1,199 @@
+"""This rank's connection to another: its state, its links, and the flow control between the two.
+
+A sender spends *credit* on each eager message, and gets it back once the message has met its
+receive. That bounds the unexpected messages that a receiver holds. With no credit left, the sender
+sends an RTS instead, and the data once a CTS comes back. Only that one message waits.
+
+An RTS may carry a CMA descriptor. The receiver then reads the data in place, and answers with FIN.
+"""
+
+from collections.abc import Callable
+from enum import Enum, auto
+
+from ringcomm.transport import frames
+from ringcomm.transport.frames import NOTHING, Frame
+from ringcomm.transport.link import Link
+
+_OVERHEAD = 512
+"""The credit that a message costs besides its payload: about what holding a frame takes."""
+
+
+class State(Enum):
+    IDLE = auto()
+    DIALLING = auto()
+    OPEN = auto()
+    DRAINING = auto()
+    """The peer is leaving, but some of its links may still have frames to read."""
+    SUSPECTED = auto()
+    """A link ended without a GOODBYE. The rendezvous server may know why."""
+    LEFT = auto()
+    LOST = auto()
+    CLOSED = auto()
+    """This rank's own engine has closed."""
+
+
+class Event(Enum):
+    DIAL = auto()
+    ATTACH = auto()
+    GOODBYE = auto()
+    """A link ended with a GOODBYE frame, or in answer to this rank's own."""
+    DRAINED = auto()
+    """The last link has ended."""
+    HANG_UP = auto()
+    """A link ended or broke without a GOODBYE."""
+    LEFT_SILENT = auto()
+    """The server says that the peer has left, and the peer never sent this rank anything."""
+    LEFT_AFTER_SENDING = auto()
+    """The same, but it did send something. Its exit is then clean only once its GOODBYE arrives."""
+    NO_ANSWER = auto()
+    """Dialling failed or a link hung up, and the server has not said that the peer left."""
+    LOSS = auto()
+    """The server or some rank says that the peer is lost."""
+    CLOSE = auto()
+
+
+TRANSITIONS: dict[State, dict[Event, State]] = {
+    State.IDLE: {
+        Event.DIAL: State.DIALLING,
+        Event.ATTACH: State.OPEN,
+        Event.LEFT_SILENT: State.LEFT,
+        Event.LEFT_AFTER_SENDING: State.LOST,
+    },
+    State.DIALLING: {
+        Event.ATTACH: State.OPEN,
+        Event.LEFT_SILENT: State.LEFT,
+        Event.LEFT_AFTER_SENDING: State.LOST,
+        Event.NO_ANSWER: State.LOST,
+    },
+    State.OPEN: {
+        Event.ATTACH: State.OPEN,
+        Event.GOODBYE: State.DRAINING,
+        Event.LEFT_SILENT: State.DRAINING,
+        Event.HANG_UP: State.SUSPECTED,
+    },
+    State.DRAINING: {Event.ATTACH: State.DRAINING, Event.DRAINED: State.LEFT},
+    State.SUSPECTED: {
+        Event.LEFT_SILENT: State.LEFT,
+        Event.LEFT_AFTER_SENDING: State.LOST,
+        Event.NO_ANSWER: State.LOST,
+    },
+    State.LEFT: {},
+    State.LOST: {},
+    State.CLOSED: {},
+}
+"""Whether a peer has left, is lost or is suspected. An event that is not listed changes nothing."""
+for _row in TRANSITIONS.values():
+    _row |= {Event.LOSS: State.LOST, Event.CLOSE: State.CLOSED}
+
+
+class Connection:
+    def __init__(self, rank: int, limit: int, dial: Callable[[int], None]) -> None:
+        """`rank` is the peer's in the job, and `limit` the credit that each side starts with."""
+        self.rank, self._limit, self._dial = rank, limit, dial
+        self.state = State.IDLE
+        self.gone = False
+        """Nothing more will come from the peer, and the reason is known."""
+        self.links: list[Link] = []
+        self.frames_heard = 0
+        self.suspicion = ""
+        """Why the peer is lost, if its hang-up is not explained."""
+        self.credit = limit
+        self._owed = 0
+        self._repay_at = max(1, limit // 8)
+        self._backlog: list[Frame] = []
+        self._awaiting_cts: dict[tuple[int, int, int], tuple[Frame, int]] = {}
+
+    def after(self, event: Event) -> State | None:
+        return TRANSITIONS[self.state].get(event)
+
+    def change(self, event: Event) -> State | None:
+        """Apply `event`. Returns the new state, or `None` if the event does not apply."""
+        if (state := self.after(event)) is None:
+            return None
+        self.state = state
+        if state in (State.LEFT, State.LOST, State.CLOSED):
+            self.gone = True
+            self._backlog.clear()
+            self._awaiting_cts.clear()
+        # A suspect's other links close too, or their frames would overtake those that were dropped.
+        while self.links and (self.gone or state is State.SUSPECTED):
+            self.links.pop().close()
+        return state
+
+    def dial(self) -> None:
+        if self.change(Event.DIAL):
+            self._dial(self.rank)
+
+    def attach(self, link: Link) -> None:
+        self.links.append(link)
+        backlog, self._backlog = self._backlog, []
+        for frame in [frame for frame in backlog if link.send(frame)]:
+            frame.sent()
+
+    @property
+    def unacknowledged(self) -> bool:
+        """Whether the peer has yet to say that some message has met its receive."""
+        return self.credit < self._limit
+
+    # Sending
+
+    def send(self, frame: Frame, stripe: int = 0) -> bool:
+        """Send outside flow control. True if the frame has left. One stripe keeps its order."""
+        if links := self.links:
+            return links[stripe % len(links)].send(frame)
+        if not self.gone:
+            self._backlog.append(frame)
+            self.dial()
+        return False
+
+    def spend(self, frame: Frame) -> bool:
+        """Pay for an eager frame, if there is the credit. The frame then also repays the peer."""
+        cost = len(frame.payload) + _OVERHEAD
+        if cost > self.credit:
+            return False
+        self.credit -= cost
+        frame.credit, self._owed = self._owed, 0
+        return True
+
+    def request_to_send(self, frame: Frame, stripe: int, descriptor: memoryview = NOTHING) -> None:
+        key = frame.context, frame.call, frame.tag
+        self._awaiting_cts[key] = frame, stripe
+        self.send(Frame(frames.RTS, *key, frame.fingerprint, descriptor))
+
+    def answered(self, answer: Frame) -> None:
+        """Take the CTS or FIN for an earlier RTS."""
+        if waiting := self._awaiting_cts.pop((answer.context, answer.call, answer.tag), None):
+            frame, stripe = waiting
+            frame.kind = frames.DATA
+            if answer.kind == frames.FIN or self.send(frame, stripe):
+                frame.sent()
+
+    def withdraw(self, context: int) -> None:
+        """Never send the messages of `context` that still wait for their CTS."""
+        for key in [key for key in self._awaiting_cts if key[0] == context]:
+            frame, _ = self._awaiting_cts.pop(key)
+            frame.payload = NOTHING  # or stopping its transfer would copy it
+
+    # Receiving
+
+    def accept(self, rts: Frame, target: memoryview | None) -> bool:
+        """Read the data of `rts` into `target` by CMA and return True; or else ask for it."""
+        key = rts.context, rts.call, rts.tag
+        if rts.payload and target and self.links and self.links[0].read(rts.payload, target):
+            self.send(Frame(frames.FIN, *key))
+            return True
+        owed, self._owed = self._owed, 0
+        self.send(Frame(frames.CTS, *key, credit=owed))
+        return False
+
+    def consumed(self, frame: Frame) -> None:
+        """A frame from the peer is no longer held, so the credit that it cost is owed."""
+        if frame.kind in frames.ON_CREDIT:
+            self._owed += len(frame.payload) + _OVERHEAD
+            if self._owed >= self._repay_at:  # no data has gone the other way for a long time
+                owed, self._owed = self._owed, 0
+                self.send(Frame(frames.CREDIT, credit=owed))
+
+    def unplace(self) -> None:
+        for link in self.links:
+            link.unplace()

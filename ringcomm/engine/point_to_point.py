@@ -1,0 +1,296 @@
+"""Point-to-point messages: sending them, and matching them in order for each sender and tag.
+
+A message starts with an *envelope*. A small message has its data in the same frame. The data of a
+larger one follows as a stream, which is a transfer that goes on whether or not a call waits for it.
+"""
+
+import struct
+from collections import deque
+from functools import lru_cache
+from typing import Any, Protocol
+
+import numpy as np
+
+from ringcomm.engine.call import Call
+from ringcomm.engine.connection import Connection
+from ringcomm.engine.group import Group
+from ringcomm.engine.plan import ANY
+from ringcomm.engine.progress import locked
+from ringcomm.engine.request import Request
+from ringcomm.engine.stats import Counters
+from ringcomm.engine.transfer import Transfer
+from ringcomm.errors import ProtocolError
+from ringcomm.support import arrays, limits
+from ringcomm.support.arrays import Array, Layout
+from ringcomm.transport.frames import ENVELOPE, MESSAGE, Frame
+
+_SMALL = 32 * limits.KIB
+"""Up to this size, a copy into the envelope's frame is cheaper than a stream."""
+_HEAD = struct.Struct("<I?")
+"""The length of the layout that follows, and whether the message is an object."""
+
+
+@lru_cache(1024)
+def _describe(layout: Layout, is_object: bool) -> bytes:
+    encoded = layout.encode()
+    return _HEAD.pack(len(encoded), is_object) + encoded
+
+
+class Envelope:
+    """A message that has arrived, or has begun to."""
+
+    __slots__ = (
+        *("arrival", "is_object", "layout", "sender", "tag"),
+        *("body", "data", "frame", "route", "stream"),
+    )
+
+    arrival: int
+
+    def __init__(
+        self, sender: int, tag: int, layout: Layout, is_object: bool, data: Array | None
+    ) -> None:
+        self.sender, self.tag, self.layout, self.is_object = sender, tag, layout, is_object
+        """`sender` is a rank of the job, since the communicator may not be open yet."""
+        self.data = data
+        self.stream = 0
+        """The number of the stream that brings the data, if the envelope did not."""
+        self.body: Request | None = None
+        """What fills `data`, once a receive has started it."""
+        self.frame: Frame | None = None
+        """The frame whose credit is still to be given back."""
+        self.route: Any = None
+        """Opaque to the engine. It arrives as the bytes that the sender gave to `announce`."""
+
+
+class PostedReceive(Request):
+    """Ends when it has its envelope."""
+
+    __slots__ = ("call", "envelope", "order", "source", "tag")
+
+    def __init__(self, call: Call, source: int, tag: int, order: int) -> None:
+        self.done, self.fault, self.wake = False, None, None
+        self.call, self.source, self.tag, self.order = call, source, tag, order
+        self.envelope: Envelope | None = None
+
+
+class Streams(Protocol):
+    """The communicator, as point-to-point messages see it."""
+
+    def unique_id(self) -> int: ...
+
+    def stream(
+        self, id: int, rank: int, array: Array, counters: Counters, *, send: bool
+    ) -> Transfer: ...
+
+
+class Messages:
+    def __init__(self, group: Group, streams: Streams) -> None:
+        self._group, self.progress, self._streams = group, group.progress, streams
+        self._unexpected: dict[int, dict[int, deque[Envelope]]] = {}  # by tag, then sender
+        self._posted: dict[tuple[int, int], dict[PostedReceive, None]] = {}  # by tag and source
+        self._order = 0
+        self.sending: set[Request] = set()
+        """The sends that closing the communicator waits for."""
+
+    # Sending
+
+    @locked
+    def send(
+        self, call: Call, dst: int, tag: int, layout: Layout, is_object: bool, row: Array
+    ) -> Request | None:
+        """Send the bytes in `row`. Returns what to wait for before they may change, if anything."""
+        group, peer = self._group, self._group.peers[dst]
+        if dst == group.rank:
+            self.post(Envelope(peer.rank, tag, layout, is_object, row.copy()))
+            return None
+        if len(row) <= _SMALL and not peer.gone:
+            payload = memoryview(_describe(layout, is_object) + row.data)
+            if peer.spend(frame := Frame(MESSAGE, group.id, 0, tag, 0, payload)):
+                peer.send(frame)
+                call.counters.sent[dst] += len(row)
+                return None
+        stream = self._streams.unique_id()
+        self.announce(dst, tag, layout, is_object, stream)
+        body = self._streams.stream(stream, dst, row, call.counters, send=True)
+        if body.fault and not group.fault:
+            body.fault = call.desertion(dst)
+        elif not body.done:
+            self.sending.add(body)
+            call.undo += body.detach, lambda: self.sending.discard(body)
+        return body
+
+    @locked
+    def announce(
+        self, dst: int, tag: int, layout: Layout, is_object: bool, stream: int, route: bytes = b""
+    ) -> None:
+        """Send an envelope whose data is to follow as the stream with that number."""
+        payload = memoryview(_describe(layout, is_object) + route)
+        self._group.peers[dst].send(Frame(ENVELOPE, self._group.id, stream, tag, 0, payload))
+
+    @locked
+    def track(self, request: Request) -> None:
+        """Have closing wait for `request`: a stream until it ends, another until `untrack`."""
+        if not request.done:
+            self.sending.add(request)
+
+    @locked
+    def untrack(self, *requests: Request) -> None:
+        self.sending.difference_update(requests)
+
+    # Arriving
+
+    def arrived(self, peer: Connection, frame: Frame) -> None:
+        payload = frame.payload.tobytes()
+        if len(payload) < _HEAD.size:
+            raise ProtocolError("a message's envelope cannot be read")
+        length, is_object = _HEAD.unpack_from(payload)
+        layout, start = (
+            Layout.decode(payload[_HEAD.size : _HEAD.size + length]),
+            _HEAD.size + length,
+        )
+        envelope = Envelope(peer.rank, frame.tag, layout, is_object, None)
+        if frame.kind == ENVELOPE:
+            envelope.stream, envelope.route = frame.call, payload[start:]
+        elif len(payload) - start != layout.nbytes:
+            raise ProtocolError(f"a message of {layout} has {len(payload) - start} bytes")
+        else:
+            envelope.data = np.frombuffer(payload, np.uint8, layout.nbytes, start)
+            envelope.frame, frame.payload = frame, memoryview(payload)
+        self.post(envelope)
+
+    def post(self, envelope: Envelope) -> None:
+        """Take in a message, which may be from this rank itself."""
+        with self.progress.lock:
+            envelope.arrival = self._order = self._order + 1
+            if not self._match(envelope):
+                self._queue(envelope).append(envelope)
+
+    def _queue(self, envelope: Envelope) -> deque[Envelope]:
+        return self._unexpected.setdefault(envelope.tag, {}).setdefault(envelope.sender, deque())
+
+    def _match(self, envelope: Envelope) -> bool:
+        """Give `envelope` to the oldest posted receive that fits it, if there is one."""
+        oldest = None
+        for source in envelope.sender, ANY:
+            if queue := self._posted.get((envelope.tag, source)):
+                first = next(iter(queue))
+                oldest = first if oldest is None or first.order < oldest.order else oldest
+        if oldest:
+            self._withdraw(oldest)
+            self._give(oldest, envelope)
+        return oldest is not None
+
+    def _give(self, receive: PostedReceive, envelope: Envelope) -> None:
+        call, sender = receive.call, self.sender_of(envelope)
+        if envelope.frame:
+            self._group.peers[sender].consumed(envelope.frame)
+            call.counters.received[sender] += envelope.layout.nbytes
+            envelope.frame = None
+        call.waited_for(sender)
+        receive.envelope = envelope
+        receive.finish()
+
+    def sender_of(self, envelope: Envelope) -> int:
+        if (sender := self._group.rank_of(envelope.sender)) is None:
+            raise ProtocolError("a message is for a group that its sender is not in")
+        return sender
+
+    # Receiving
+
+    @locked
+    def receive(self, call: Call, src: int, tag: int) -> PostedReceive:
+        """Ask for the next envelope with `tag` from the rank `src`, or from `ANY`.
+
+        If the call is abandoned, the message goes back to its place in the order.
+        """
+        source = ANY if src == ANY else self._group.members[src]
+        self._order += 1
+        receive = PostedReceive(call, source, tag, self._order)
+        call.undo.append(lambda: self._cancel(receive))
+        call.add(receive)
+        if receive.done:
+            return receive
+        if envelope := self._take(tag, source):
+            self._give(receive, envelope)
+            return receive
+        self._posted.setdefault((tag, source), {})[receive] = None
+        if src != ANY and not self._group.peers[src].links:
+            self._group.peers[src].dial()
+        self._stop_if_hopeless(receive)
+        return receive
+
+    @locked
+    def read(self, call: Call, envelope: Envelope, target: Array | None) -> bool:
+        """Start the stream of a matched message. True if it fills the contiguous `target`."""
+        direct = target is not None and target.flags.c_contiguous
+        room = target if target is not None and direct else envelope.layout.allocate()
+        envelope.data, sender = arrays.raw(room), self.sender_of(envelope)
+        body = self._streams.stream(
+            envelope.stream, sender, envelope.data, call.counters, send=False
+        )
+        envelope.body = body
+
+        def leave_target() -> None:
+            envelope.data = arrays.raw(room).copy()
+            body.rebind(envelope.data)
+
+        if direct:
+            call.undo.append(leave_target)
+        return direct
+
+    def _take(self, tag: int, source: int) -> Envelope | None:
+        queues = self._unexpected.get(tag)
+        if queues and source == ANY:
+            source = min(queues, key=lambda sender: queues[sender][0].arrival)
+        if not queues or source not in queues:
+            return None
+        envelope = queues[source].popleft()
+        if not queues[source]:
+            del queues[source]
+            if not queues:
+                del self._unexpected[tag]
+        return envelope
+
+    def _withdraw(self, receive: PostedReceive) -> None:
+        key = receive.tag, receive.source
+        if queue := self._posted.get(key):
+            queue.pop(receive, None)
+            if not queue:
+                del self._posted[key]
+
+    def _cancel(self, receive: PostedReceive) -> None:
+        self._withdraw(receive)
+        envelope = receive.envelope
+        if not envelope or self._group.fault or (envelope.body and envelope.body.fault):
+            return
+        if not self._match(envelope):
+            queue = self._queue(envelope)
+            later = (i for i, other in enumerate(queue) if other.arrival > envelope.arrival)
+            queue.insert(next(later, len(queue)), envelope)
+
+    # Ending
+
+    def peer_left(self) -> None:
+        for receive in [receive for queue in self._posted.values() for receive in queue]:
+            self._stop_if_hopeless(receive)
+
+    def _stop_if_hopeless(self, receive: PostedReceive) -> None:
+        """Stop `receive` if every rank that could send to it has left."""
+        group, partner = self._group, receive.call.partner
+        assert partner is not None
+        last = None
+        for rank in range(group.size) if partner == ANY else (partner,):
+            if rank != group.rank and not group.peers[last := rank].gone:
+                return
+        if last is not None:
+            self._withdraw(receive)
+            receive.call.deserted_by(last)
+
+    def clear(self) -> None:
+        for queues in self._unexpected.values():
+            for envelope in (each for queue in queues.values() for each in queue):
+                if envelope.frame:
+                    self._group.endpoint.connection(envelope.sender).consumed(envelope.frame)
+        self._unexpected.clear()
+        self._posted.clear()
+        self.sending.clear()

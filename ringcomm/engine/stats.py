@@ -1,0 +1,56 @@
+"""Counters of what a communicator's calls have moved and waited for."""
+
+from collections import defaultdict
+from typing import Any
+
+
+class Counters:
+    """Those of one operation. The maps are by rank in the communicator."""
+
+    __slots__ = ("calls", "received", "seconds", "sent", "waited")
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self.calls, self.seconds = 0, 0.0
+        self.sent: defaultdict[int, int] = defaultdict(int)
+        self.received: defaultdict[int, int] = defaultdict(int)
+        self.waited: defaultdict[int, float] = defaultdict(float)
+
+
+class Stats(dict[str, Counters]):
+    """The counters by operation."""
+
+    def __missing__(self, operation: str) -> Counters:
+        counters = self[operation] = Counters()
+        return counters
+
+    def read(self, reset: bool) -> dict[str, Any]:
+        used = {name: c for name, c in sorted(self.items()) if c.calls or c.sent or c.received}
+        operations = {
+            name: {
+                "calls": counters.calls,
+                "seconds": counters.seconds,
+                "bytes_sent": sum(counters.sent.values()),
+                "bytes_received": sum(counters.received.values()),
+                "peers": _by_peer([counters]),
+            }
+            for name, counters in used.items()
+        }
+        stats = {"operations": operations, "peers": _by_peer(list(used.values()))}
+        for counters in used.values() if reset else ():
+            counters.reset()  # in place, because plans and running calls hold them
+        return stats
+
+
+def _by_peer(counters: list[Counters]) -> dict[int, dict[str, float]]:
+    ranks = {rank for c in counters for rank in (*c.sent, *c.received, *c.waited)}
+    return {
+        rank: {
+            "bytes_sent": sum(c.sent.get(rank, 0) for c in counters),
+            "bytes_received": sum(c.received.get(rank, 0) for c in counters),
+            "seconds_waited": sum(c.waited.get(rank, 0.0) for c in counters),
+        }
+        for rank in sorted(ranks)
+    }

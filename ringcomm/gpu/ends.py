@@ -1,0 +1,143 @@
+"""The sender's and the receiver's end of a message, which follow `operations.gpu_handshake`.
+
+The library only ever sees memory of our own: a copy at the sender, fresh memory at the receiver.
+So either call can be given up at any moment, and the transfer never has to be.
+"""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from ringcomm.engine import Call, Envelope, Fault, Request
+from ringcomm.gpu import hardware, tensors
+from ringcomm.gpu.invocation import Invocation
+from ringcomm.gpu.point_to_point import End, Manager, Pair, State
+from ringcomm.gpu.worker import Steps, WorkItem, drain
+from ringcomm.operations import gpu_handshake as parts
+from ringcomm.support import arrays
+from ringcomm.support.arrays import EMPTY, Array
+
+_BLOCK = 512  # the least that torch allocates on a GPU
+
+
+class SendRequest(End):
+    def __init__(self, manager: Manager, invocation: Invocation, dst: int, tag: int, here: Array):
+        comm, call, x = manager.comm, invocation.call, invocation["x"]
+        stream, destination = parts.reserve(comm), parts.nothing()
+        comm.messages.announce(dst, tag, tensors.layout_of(x), False, stream, parts.ON_GPU)
+        super().__init__(manager, call, parts.Handshake(comm, call, dst, stream), State.OFFERED)
+        self._row: Tensor | None = None
+        self._copied, self._abandoned, self._buffer = Request(), False, manager.buffers[dst]
+        self.streams: list[Request] = []
+        """What takes it through host memory, if it goes that way and its `send` must wait."""
+        self._asked = self.handshake.receive(parts.DESTINATION, destination)
+        self.buffered = self._buffer.reserve(max(_BLOCK, x.nbytes))
+        """Ends once the message may wait here for its receiver, or has left the GPU."""
+        self.start(self._send(here, destination))
+
+    def copy(self, x: Tensor, item: WorkItem) -> Steps:
+        row = tensors.raw(x)
+        row = row.clone() if tensors.shares_memory(row, x) else row
+        yield from drain([x.device])
+        self.comm.execute(self._keep, row, item)
+
+    def _keep(self, row: Tensor, item: WorkItem) -> None:
+        self._row = None if self.done else row
+        self.comm.finish(item.finished)  # at once, since the group may now be closed
+        self._copied.finish()
+
+    def abandon(self) -> None:
+        """It is still delivered, but `close` no longer waits for its receiver."""
+        self._abandoned = True
+        self.comm.messages.untrack(*self.streams)
+
+    def flush(self) -> None:
+        if self.change(State.STAGING):
+            self._asked.stop(Fault("closed", (), "its sender is closing"))
+
+    def _send(self, here: Array, destination: Array) -> Iterator[Request]:
+        yield self._asked
+        yield self._copied  # before answering, so that no lock waits for the caller's stream
+        dst, row = self.handshake.partner, self._row
+        assert row is not None
+        if self.comm.has_left(dst):
+            self.stop(self.call.desertion(dst))
+        elif self.state is State.OFFERED and (pair := self.manager.pair_to(dst, here, destination)):
+            yield from self._by_library(row, pair)
+        else:
+            yield from self._by_host(row)
+
+    def _by_library(self, row: Tensor, pair: Pair) -> Iterator[Request]:
+        self.change(State.LOCKING)
+        answer = parts.nothing()
+        answer[0] = pair.name
+        self.handshake.send(parts.ANSWER, answer)
+        yield from self.lock_both(parts.SENDER_READY, parts.RECEIVER_READY)
+        sent = self.transfer(pair, row)
+        yield from self.expect(parts.ACKNOWLEDGEMENT)
+        yield sent
+
+    def _by_host(self, row: Tensor) -> Iterator[Request]:
+        self.change(State.STAGING)
+        answer = self.handshake.send(parts.ANSWER, parts.nothing())
+        yield (item := self.run(self.manager.worker, row, _download(row))).released
+        streams: list[Request] = [answer, self.handshake.send(parts.BODY, item.result)]
+        for stream in () if self._abandoned else streams:
+            self.comm.messages.track(stream)
+        if not self.buffered.done:
+            self.streams = streams
+
+    def finish(self) -> None:
+        super().finish()
+        self._row = None
+        if self.fault:  # so will all that wait for room
+            self.buffered.stop(self.fault)
+        else:
+            self.comm.finish(self.buffered)
+            self._buffer.release(self.buffered)
+
+
+class ReceiveRequest(End):
+    """It becomes its envelope's route, where a later receive finds it if this one gives up."""
+
+    def __init__(self, manager: Manager, invocation: Invocation, envelope: Envelope, here: Array):
+        handshake, answered, answer = parts.ask(manager.comm, invocation.call, envelope, here)
+        super().__init__(manager, invocation.call, handshake, State.ASKING)
+        self.row: Tensor | None = None
+        """The bytes, if the library has brought them."""
+        envelope.route, self._nbytes = self, envelope.layout.nbytes
+        self.start(self._receive(invocation["out"], answered, answer))
+
+    def _receive(self, model: Tensor, answered: Request, answer: Array) -> Iterator[Request]:
+        yield answered  # if it fails, the sender has left, and reading the stream will say so
+        if name := int(answer[0]):
+            pair = self.manager.pair_from(self.handshake.partner, name)
+            # Allocating may wait for every kernel on the GPU, so it comes before ours can start.
+            yield (room := self.run(pair.worker, model, _allocate(model, self._nbytes))).released
+            self.change(State.LOCKING)
+            yield from self.lock_both(parts.RECEIVER_READY, parts.SENDER_READY)
+            yield self.transfer(pair, room.result)
+            self.row = room.result
+            yield self.handshake.send(parts.ACKNOWLEDGEMENT, EMPTY)
+
+    async def download(self, call: Call) -> Array | None:
+        await call.wait(self)
+        if self.row is None:
+            return None
+        item, call.timeout = WorkItem(call, {self.row.device: None}), math.inf
+        data: Array = await self.manager.worker.complete(item, _download(self.row))
+        return data
+
+
+def _allocate(model: Tensor, nbytes: int) -> Steps:
+    yield from ()
+    return model.new_empty(nbytes, dtype=torch.uint8)
+
+
+def _download(row: Tensor) -> Steps:
+    host = hardware.current.pinned(row)
+    host.copy_(row, non_blocking=True)
+    yield from drain([row.device])
+    return arrays.view(host)

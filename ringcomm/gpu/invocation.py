@@ -1,0 +1,73 @@
+"""An operation, with arguments that hold GPU tensors."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ringcomm.engine import Call, Communicator, Operation, Prepared, digest
+from ringcomm.gpu import hardware, tensors
+from ringcomm.support.arrays import Array
+
+DATA = ("x", "pieces", "obj", "objs", "out")
+"""The parameters of operations that may hold tensors."""
+
+
+@dataclass
+class Invocation:
+    operation: Operation
+    comm: Communicator
+    arguments: dict[str, Any]
+    model: Tensor
+    """New results go to this tensor's GPU."""
+    streams: dict[torch.device, Any]
+    """The caller's current stream on each GPU that the arguments use."""
+    call: Call = field(init=False)
+
+    @property
+    def name(self) -> str:
+        return self.operation.__name__
+
+    def __getitem__(self, name: str) -> Any:
+        return self.arguments.get(name)
+
+    def replaced(self, function: Callable[[Tensor], Any]) -> dict[str, Any]:
+        """The arguments, with `function` applied once to each GPU tensor."""
+        done: dict[int, Any] = {}
+
+        def once(tensor: Tensor) -> Any:
+            if id(tensor) not in done:
+                done[id(tensor)] = function(tensor)
+            return done[id(tensor)]
+
+        data = {name: tensors.replace(self[name], once) for name in DATA if name in self.arguments}
+        return self.arguments | data
+
+    def prepare(self, arguments: dict[str, Any]) -> Prepared[Any]:
+        return self.operation(self.comm, **arguments)
+
+    def start(self, call: Call) -> None:
+        """The call's GPU work comes after all that the caller's streams hold now."""
+        self.call = call
+        self.events = {device: hardware.record(stream) for device, stream in self.streams.items()}
+
+    def new(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """A GPU tensor that the caller will keep."""
+        with torch.inference_mode(False):
+            tensor = self.model.new_empty(shape, dtype=dtype)
+        hardware.current.record_stream(tensor, self.streams[self.model.device])
+        return tensor
+
+    def on_one_gpu(self) -> bool:
+        """Whether all the arrays are tensors on one GPU."""
+        given = tensors.leaves([self[name] for name in DATA])
+        return len(self.streams) == 1 and all(x is None or tensors.on_gpu(x) for x in given)
+
+    def location(self) -> Array:
+        """This rank's library and the call's GPU, as two numbers. 0 stands for none."""
+        gpu = hardware.current.identity(self.model.device) if self.on_one_gpu() else None
+        texts = hardware.current.library, gpu
+        return np.array([digest(text) if text else 0 for text in texts], np.uint64)

@@ -1,0 +1,140 @@
+"""The collectives that move arrays whose shape every rank knows, and the barrier."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ringcomm.algorithms.selection import choose
+from ringcomm.engine import Call, Communicator, Plan, Prepared, Signature
+from ringcomm.operations.checks import check_out, check_rank
+from ringcomm.operations.planning import lay_out
+from ringcomm.support import arrays
+from ringcomm.support.arrays import EMPTY, Array, Layout
+
+
+def _plan(
+    comm: Communicator,
+    collective: str,
+    dtype: arrays.Dtype,
+    shape: arrays.Shape,
+    root: int | None,
+    name: str | None,
+) -> Plan:
+    layout, gathers = Layout(arrays.portable(dtype), shape), collective.endswith("gather")
+    whole = layout.nbytes * (comm.size if gathers else 1)
+    algorithm = choose(collective, comm.topology, whole, name=name)
+    sizes = [layout.nbytes] * comm.size if gathers else whole
+    signature = Signature.of(collective, layout, root=root, algorithm=algorithm.name)
+    build = partial(lay_out, comm, algorithm, sizes, root=root or 0, in_place=not gathers)
+    return Plan(comm, signature, build)
+
+
+def plan_barrier(comm: Communicator, name: str | None, signature: Signature | None = None) -> Plan:
+    """With a `signature`, it is a barrier that fails unless all ranks give the same one."""
+    algorithm = choose("barrier", comm.topology, 0, name=name)
+    signature = signature or Signature.of("barrier", algorithm=algorithm.name)
+    return Plan(comm, signature, partial(lay_out, comm, algorithm, 0, in_place=True))
+
+
+def barrier(
+    comm: Communicator,
+    *,
+    algorithm: str | None = None,
+    key: str | None = None,
+    timeout: float | None = None,
+) -> Prepared[None]:
+    """Return once every rank has called this."""
+    return comm.plans[plan_barrier, algorithm], (EMPTY,), None, key, timeout
+
+
+async def all_agree(comm: Communicator, call: Call, yes: bool) -> bool:
+    """Whether all ranks say `yes`. This is a further phase of a collective that is running."""
+    return bool((await call.perform(all_gather(comm, np.array(yes)))).all())
+
+
+def broadcast(
+    comm: Communicator,
+    x: Any,
+    root: int = 0,
+    *,
+    algorithm: str | None = None,
+    key: str | None = None,
+    timeout: float | None = None,
+) -> Prepared[Any]:
+    """Fill `x` with the root's, and return it."""
+    root = check_rank(comm, "root", root)
+    array = arrays.view(x, writable=comm.rank != root)
+    plan = comm.plans[_plan, "broadcast", array.dtype, array.shape, root, algorithm]
+    if array.flags.c_contiguous:
+        return plan, (arrays.raw(array), EMPTY), x, key, timeout
+
+    async def through_a_copy(call: Call) -> Any:
+        copy = array.copy() if comm.rank == root else np.empty(array.shape, array.dtype)
+        await call.run(plan, (arrays.raw(copy), EMPTY))
+        if comm.rank != root:
+            array[...] = copy
+        return x
+
+    return plan, through_a_copy, None, key, timeout
+
+
+def all_gather(
+    comm: Communicator,
+    x: Any,
+    *,
+    out: Any = None,
+    algorithm: str | None = None,
+    key: str | None = None,
+    timeout: float | None = None,
+) -> Prepared[Any]:
+    """Every rank's `x`, stacked into shape `(world_size, *x.shape)`."""
+    return _gather(comm, "all_gather", x, None, out, algorithm, key, timeout)
+
+
+def gather(
+    comm: Communicator,
+    x: Any,
+    root: int = 0,
+    *,
+    out: Any = None,
+    algorithm: str | None = None,
+    key: str | None = None,
+    timeout: float | None = None,
+) -> Prepared[Any]:
+    """As `all_gather` on `root`; `None` elsewhere."""
+    return _gather(comm, "gather", x, check_rank(comm, "root", root), out, algorithm, key, timeout)
+
+
+def _gather(
+    comm: Communicator,
+    collective: str,
+    x: Any,
+    root: int | None,
+    out: Any,
+    algorithm: str | None,
+    key: str | None,
+    timeout: float | None,
+) -> Prepared[Any]:
+    source = arrays.view(x)
+    plan = comm.plans[_plan, collective, source.dtype, source.shape, root, algorithm]
+    target: Array
+    if root is not None and root != comm.rank:
+        target, out = EMPTY, None
+    elif out is None:
+        target = np.empty((comm.size, *source.shape), source.dtype)
+        out = arrays.like(x, target)
+    else:
+        target = check_out(out, source.dtype, (comm.size, *source.shape))
+    overlaps = np.may_share_memory(target, source)  # commonly `x` is `out[rank]`
+    if source.flags.c_contiguous and target.flags.c_contiguous and not overlaps:
+        return plan, (arrays.raw(source), arrays.raw(target)), out, key, timeout
+
+    async def through_copies(call: Call) -> Any:
+        work = target if target.flags.c_contiguous else np.empty(target.shape, target.dtype)
+        await call.run(plan, (arrays.raw(source.copy() if overlaps else source), arrays.raw(work)))
+        if work is not target:
+            target[...] = work
+        return out
+
+    return plan, through_copies, None, key, timeout

@@ -1,0 +1,231 @@
+"""The collectives whose pieces may differ in shape: arrays first, then objects."""
+
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy as np
+
+from ringcomm.engine import Call, Communicator, Prepared
+from ringcomm.operations.checks import check_rank
+from ringcomm.operations.shapes import LabelledPlan, exchange
+from ringcomm.support import arrays, objects
+from ringcomm.support.arrays import Array
+
+T = TypeVar("T")
+
+
+def _one_each(comm: Communicator, name: str, pieces: Any) -> list[Any]:
+    if not hasattr(pieces, "__len__") or isinstance(pieces, str | Mapping):
+        raise TypeError(f"{name} must be a list with an entry for each rank, not {pieces!r:.40}")
+    if len(pieces) != comm.size:
+        raise ValueError(f"{name} has {len(pieces)} entries for {comm.size} ranks")
+    if isinstance(pieces, np.ndarray):
+        return [pieces[rank, ...] for rank in range(comm.size)]
+    return list(pieces)
+
+
+def _everyone(comm: Communicator, root: int | None = None) -> dict[int, None]:
+    """Every rank's piece is wanted, unless there is a `root` and this is not it."""
+    return dict.fromkeys(range(comm.size) if root in (None, comm.rank) else ())
+
+
+def _prepare(
+    plan: LabelledPlan,
+    sources: dict[int, Array],
+    wanted: Mapping[int, Array | None],
+    present: Callable[[list[Array]], T],
+    key: str | None,
+    timeout: float | None,
+) -> Prepared[T]:
+    """Give `sources` and take the `wanted` pieces, of which `present` makes the result."""
+
+    async def work(call: Call) -> T:
+        targets = [target for target in wanted.values() if target is not None]
+        return present(await exchange(call, plan, _apart_from(targets, sources), wanted))
+
+    return plan, work, None, key, timeout
+
+
+def _view_each(pieces: Iterable[Any]) -> dict[int, Array]:
+    return dict(enumerate(map(arrays.view, pieces)))
+
+
+def _like(model: Any, results: list[Array]) -> list[Any]:
+    return [arrays.like(model, result) for result in results]
+
+
+def _decode(results: list[Array]) -> list[Any]:
+    return [objects.decode(result) for result in results]
+
+
+def _apart_from(targets: Sequence[Array], sources: dict[int, Array]) -> dict[int, Array]:
+    """The sources, as copies where they overlap a target."""
+    # Pieces are often rows of one array, and then one look at that settles it.
+    ours, theirs = _wholes(sources.values()), _wholes(targets)
+    if any(itertools.starmap(np.may_share_memory, itertools.product(ours, theirs))):
+        for rank, source in sources.items():
+            if any(np.may_share_memory(target, source) for target in targets):
+                sources[rank] = source.copy()
+    return sources
+
+
+def _wholes(parts: Iterable[Array]) -> Iterable[Array]:
+    wholes = [each.base if type(each.base) is np.ndarray else each for each in parts]
+    return {id(whole): whole for whole in wholes}.values()
+
+
+def all_gather_v(
+    comm: Communicator,
+    x: Any,
+    *,
+    algorithm: str | None = None,
+    key: str | None = None,
+    timeout: float | None = None,
+) -> Prepared[list[Any]]:
+    """Every rank's `x`, as a list. The shapes may differ."""
+    source = arrays.view(x)
+    plan = comm.plans[LabelledPlan, "all_gather", "all_gather_v", None, algorithm, source.dtype]
+    return _prepare(plan, {comm.rank: source}, _everyone(comm), partial(_like, x), key, timeout)
+
+
+def gather_v(
+    comm: Communicator,
+    x: Any,
+    root: int = 0,
+    *,
+    algorithm: str | None = None,
+    key: str | None = None,
+    timeout: float | None = None,
+) -> Prepared[list[Any] | None]:
+    """As `all_gather_v` on `root`; `None` elsewhere."""
+    source = arrays.view(x)
+    root = check_rank(comm, "root", root)
+    plan = comm.plans[LabelledPlan, "gather", "gather_v", root, algorithm, source.dtype]
+    mine, wanted = {comm.rank: source}, _everyone(comm, root)
+    return _prepare(plan, mine, wanted, lambda got: _like(x, got) or None, key, timeout)
+
+
+def scatter(
+    comm: Communicator,
+    pieces: Any,
+    root: int = 0,
+    *,
+    out: Any = None,
+    algorithm: str | None = None,
+    key: str | None = None,
+    timeout: float | None = None,
+) -> Prepared[Any]:
+    """The root's `pieces[rank]`. The shapes may differ. Off the root, pass `None`."""
+    root = check_rank(comm, "root", root)
+    given = _one_each(comm, "pieces", pieces) if comm.rank == root else []
+    target = None if out is None else arrays.view(out, writable=True)
+    plan = comm.plans[LabelledPlan, "scatter", "scatter", root, algorithm]
+
+    def present(got: list[Array]) -> Any:
+        return arrays.like(given[root] if given else None, got[0]) if out is None else out
+
+    return _prepare(plan, _view_each(given), {comm.rank: target}, present, key, timeout)
+
+
+def all_to_all(
+    comm: Communicator,
+    pieces: Any,
+    *,
+    out: Any = None,
+    algorithm: str | None = None,
+    key: str | None = None,
+    timeout: float | None = None,
+) -> Prepared[list[Any]]:
+    """A list whose entry `r` is rank `r`'s `pieces[rank]`. The shapes may differ."""
+    given = _one_each(comm, "pieces", pieces)
+    outs = [] if out is None else _one_each(comm, "out", out)
+    targets = [arrays.view(each, writable=True) for each in outs]
+    sources = _view_each(given)
+    dtypes = {source.dtype for source in sources.values()}
+    dtype = dtypes.pop() if len(dtypes) == 1 else None
+    plan = comm.plans[LabelledPlan, "all_to_all", "all_to_all", None, algorithm, dtype]
+    wanted = dict(enumerate(targets)) or _everyone(comm)
+    if out is None:
+        return _prepare(plan, sources, wanted, partial(_like, given[0]), key, timeout)
+    result = out if isinstance(out, list) else outs
+    return _prepare(plan, sources, wanted, lambda _: result, key, timeout)
+
+
+def broadcast_object(
+    comm: Communicator,
+    obj: Any = None,
+    root: int = 0,
+    *,
+    algorithm: str | None = None,
+    key: str | None = None,
+    timeout: float | None = None,
+) -> Prepared[Any]:
+    """The root's `obj`: plain data, arrays included. Nothing is ever pickled."""
+    root = check_rank(comm, "root", root)
+    plan = comm.plans[LabelledPlan, "broadcast", "broadcast_object", root, algorithm]
+    if comm.rank == root:
+        return _prepare(plan, {0: objects.encode(obj)}, {}, lambda _: obj, key, timeout)
+    return _prepare(plan, {}, {0: None}, lambda got: _decode(got)[0], key, timeout)
+
+
+def all_gather_object(
+    comm: Communicator,
+    obj: Any,
+    *,
+    algorithm: str | None = None,
+    key: str | None = None,
+    timeout: float | None = None,
+) -> Prepared[list[Any]]:
+    """Every rank's `obj`, as a list."""
+    return share(comm, "all_gather_object", obj, algorithm, key, timeout)
+
+
+def share(
+    comm: Communicator,
+    operation: str,
+    obj: Any,
+    algorithm: str | None,
+    key: str | None,
+    timeout: float | None,
+) -> Prepared[list[Any]]:
+    """`all_gather_object` under the name of another `operation`."""
+    plan = comm.plans[LabelledPlan, "all_gather", operation, None, algorithm]
+    mine = {comm.rank: objects.encode(obj)}
+    return _prepare(plan, mine, _everyone(comm), _decode, key, timeout)
+
+
+def gather_object(
+    comm: Communicator,
+    obj: Any,
+    root: int = 0,
+    *,
+    algorithm: str | None = None,
+    key: str | None = None,
+    timeout: float | None = None,
+) -> Prepared[list[Any] | None]:
+    """As `all_gather_object` on `root`; `None` elsewhere."""
+    root = check_rank(comm, "root", root)
+    plan = comm.plans[LabelledPlan, "gather", "gather_object", root, algorithm]
+    mine = {comm.rank: objects.encode(obj)}
+    return _prepare(
+        plan, mine, _everyone(comm, root), lambda got: _decode(got) or None, key, timeout
+    )
+
+
+def scatter_object(
+    comm: Communicator,
+    objs: Sequence[Any] | None = None,
+    root: int = 0,
+    *,
+    algorithm: str | None = None,
+    key: str | None = None,
+    timeout: float | None = None,
+) -> Prepared[Any]:
+    """The root's `objs[rank]`. Off the root, pass `None`."""
+    root = check_rank(comm, "root", root)
+    given = _one_each(comm, "objs", objs) if comm.rank == root else []
+    plan = comm.plans[LabelledPlan, "scatter", "scatter_object", root, algorithm]
+    sources = {rank: objects.encode(obj) for rank, obj in enumerate(given)}
+    return _prepare(plan, sources, {comm.rank: None}, lambda got: _decode(got)[0], key, timeout)

@@ -1,0 +1,131 @@
+"""torch's calls that move data, each prepared as one of ringcomm's operations."""
+
+import itertools
+import math
+from functools import partial
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from ringcomm.base import GroupBase
+from ringcomm.engine import Call, Prepared
+from ringcomm.operations import data_movement, messages, shapes, vcollectives
+from ringcomm.operations.checks import check_rank
+from ringcomm.torch import flat
+from ringcomm.torch.flat import Flat, Outputs, prepare
+
+
+def barrier(group: GroupBase) -> Prepared[Any]:
+    return data_movement.barrier(group._open)
+
+
+def broadcast(group: GroupBase, tensor: Tensor, root: int) -> Prepared[Any]:
+    outputs = Outputs()
+    x = flat.read(tensor) if group.rank == root else outputs.add(tensor)
+    return outputs.filled_by(prepare(group, data_movement.broadcast, x, root))
+
+
+def all_gather_single(group: GroupBase, output: Tensor, input: Tensor) -> Prepared[Any]:
+    size, outputs = group.world_size, Outputs()
+    if output.numel() != size * input.numel():
+        raise ValueError(
+            f"the output must have {size} times the input's {input.numel()} elements,"
+            f" but has {output.numel()}"
+        )
+    out = outputs.add(output).reshape(size, input.numel())
+    return outputs.filled_by(prepare(group, data_movement.all_gather, flat.read(input), out=out))
+
+
+def gather(
+    group: GroupBase, tensors: list[Tensor], input: Tensor, root: int | None
+) -> Prepared[Any]:
+    """To `root`, or to all ranks if that is `None`. The ranks' sizes may differ."""
+    comm, outputs, source = group._open, Outputs(), flat.read(input)
+    if root is None or check_rank(comm, "dst", root) == comm.rank:
+        _check_own(group, tensors, input)
+    targets = [outputs.add(tensor) for tensor in tensors]
+    if type(source) is not np.ndarray:
+        operation = vcollectives.all_gather_v if root is None else vcollectives.gather_v
+        gathering = prepare(group, operation, source, *([] if root is None else [root]))
+        return outputs.filled_by(flat.then(gathering, partial(_copy_pieces, targets)))
+    others = targets[: comm.rank] + targets[comm.rank + 1 :]
+    if any(np.may_share_memory(source, target) for target in others):
+        source = source.copy()
+    name = "all_gather" if root is None else "gather"
+    plan = comm.plans[shapes.LabelledPlan, name, name, root, None, source.dtype]
+
+    async def work(call: Call) -> None:
+        await shapes.exchange(call, plan, {comm.rank: source}, dict(enumerate(targets)))
+
+    return outputs.filled_by((plan, work, None, None, None))
+
+
+def _check_own(group: GroupBase, tensors: list[Tensor], mine: Tensor) -> None:
+    size, rank = group.world_size, group.rank
+    if len(tensors) != size:
+        raise ValueError(f"the list has {len(tensors)} tensors for {size} ranks")
+    if tensors[rank].numel() != mine.numel():
+        raise ValueError(
+            f"this rank's tensor has {mine.numel()} elements,"
+            f" but its entry in the list has {tensors[rank].numel()}"
+        )
+
+
+def _copy_pieces(targets: list[Tensor], pieces: list[Tensor] | None) -> None:
+    for rank, (target, piece) in enumerate(zip(targets, pieces or (), strict=True)):
+        if len(piece) != len(target):
+            raise ValueError(f"rank {rank} gave {len(piece)} elements for room for {len(target)}")
+        target.data.copy_(piece)
+        flat.synchronize(target)
+
+
+def scatter(group: GroupBase, output: Tensor, tensors: list[Tensor], root: int) -> Prepared[Any]:
+    outputs = Outputs()
+    if group.rank == root:
+        _check_own(group, tensors, output)
+    pieces, out = [flat.read(tensor) for tensor in tensors], outputs.add(output)
+    return outputs.filled_by(prepare(group, vcollectives.scatter, pieces, root, out=out))
+
+
+def all_to_all(group: GroupBase, tensors: list[Tensor], inputs: list[Tensor]) -> Prepared[Any]:
+    outputs = Outputs()
+    pieces, out = [flat.read(each) for each in inputs], [outputs.add(each) for each in tensors]
+    return outputs.filled_by(prepare(group, vcollectives.all_to_all, pieces, out=out))
+
+
+def all_to_all_single(
+    group: GroupBase, output: Tensor, input: Tensor, received: list[int], sent: list[int]
+) -> Prepared[Any]:
+    size, outputs = group.world_size, Outputs()
+    pieces = _split(flat.read(input), input, sent, size)
+    out = _split(outputs.add(output), output, received, size)
+    return outputs.filled_by(prepare(group, vcollectives.all_to_all, pieces, out=out))
+
+
+def _split(whole: Flat, tensor: Tensor, splits: list[int], ranks: int) -> list[Flat]:
+    """Cut the flattened `tensor` as `splits` cut its first axis, or equally if there are none."""
+    length, *rest = tensor.shape or (1,)
+    if not splits and length % ranks:
+        raise ValueError(f"{length} rows do not divide equally among {ranks} ranks")
+    splits = splits or [length // ranks] * ranks
+    if len(splits) != ranks or min(splits) < 0 or sum(splits) != length:
+        raise ValueError(f"split sizes {splits} do not divide {length} rows among {ranks} ranks")
+    edges = itertools.accumulate((math.prod(rest) * count for count in splits), initial=0)
+    return [whole[begin:end] for begin, end in itertools.pairwise(edges)]
+
+
+def send(group: GroupBase, tensor: Tensor, dst: int, tag: int) -> Prepared[Any]:
+    return prepare(group, messages.send, flat.read(tensor), dst, tag)
+
+
+def recv(group: GroupBase, tensor: Tensor, src: int | None, tag: int) -> Prepared[Any]:
+    """The call's result is the sender's rank."""
+    outputs = Outputs()
+    out = outputs.add(tensor)
+    if src is None:
+        receiving = flat.then(prepare(group, messages.recv_any, tag, out=out), itemgetter(0))
+    else:
+        receiving = flat.then(prepare(group, messages.recv, src, tag, out=out), lambda _: src)
+    return outputs.filled_by(receiving)

@@ -1,0 +1,90 @@
+"""Tensors as the flat arrays that the operations take.
+
+torch requires only that tensors have the same number of elements, whatever their shapes and
+strides. A tensor that is not contiguous is copied, and copied back if the call writes to it.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ringcomm.base import GroupBase, route
+from ringcomm.engine import Call, Operation, Prepared
+from ringcomm.support import arrays
+from ringcomm.torch import private
+
+Flat = Any
+"""One-dimensional: a numpy array over a CPU tensor's memory, or else a tensor."""
+_PLAIN = (Tensor, torch.nn.Parameter)
+
+
+def prepare(group: GroupBase, operation: Operation, *args: Any, **kwargs: Any) -> Prepared[Any]:
+    """Prepare one of ringcomm's operations, by the GPU route if its arguments need that."""
+    return route(group, operation, args, kwargs)(group._open, *args, **kwargs)
+
+
+def then(prepared: Prepared[Any], finish: Callable[[Any], Any]) -> Prepared[Any]:
+    """The same call, whose result is passed through `finish` before it ends."""
+
+    async def work(call: Call) -> Any:
+        return finish(await call.perform(prepared))
+
+    return prepared[0], work, None, prepared[3], prepared[4]
+
+
+def is_direct(tensor: Tensor) -> bool:
+    """Whether `view` can give the tensor's own memory, with no need of a copy."""
+    if tensor.layout is not torch.strided:
+        raise TypeError(f"this call needs a dense tensor, not one of layout {tensor.layout}")
+    return tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+
+
+def view(tensor: Tensor) -> Flat:
+    """The memory of a tensor that `is_direct`."""
+    if type(tensor) not in _PLAIN:
+        tensor = private.unwrapped(tensor)
+    if type(tensor) not in _PLAIN or not tensor.is_cpu:
+        return tensor.detach().view(-1)
+    return arrays.tensor_memory(tensor, (tensor.numel(),))
+
+
+def read(tensor: Tensor) -> Flat:
+    if is_direct(tensor):
+        return view(tensor)
+    return view(tensor.detach().resolve_conj().resolve_neg().contiguous())
+
+
+class Outputs:
+    """The tensors that one call writes to."""
+
+    def __init__(self) -> None:
+        self._copies: list[tuple[Tensor, Tensor]] = []
+
+    def add(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Flat:
+        """Where to write. It starts with the tensor's values, converted if a `dtype` is given."""
+        if is_direct(tensor) and dtype in (None, tensor.dtype):
+            return view(tensor)
+        tensor = private.unwrapped(tensor).data  # autograd does not count a write through this
+        if arrays.is_expanded(tensor):
+            raise ValueError("this call writes to the tensor, but it is expanded: clone it first")
+        copy = tensor.new_empty(tensor.shape, dtype=dtype).copy_(tensor)
+        self._copies.append((tensor, copy))
+        return view(copy)
+
+    def filled_by(self, prepared: Prepared[Any]) -> Prepared[Any]:
+        return then(prepared, self._copy_back) if self._copies else prepared
+
+    def _copy_back(self, result: Any) -> Any:
+        with torch.inference_mode():  # the only mode that may write to every kind of tensor
+            for tensor, copy in self._copies:
+                tensor.copy_(copy)
+                synchronize(tensor)
+        return result
+
+
+def synchronize(tensor: Tensor) -> None:
+    """Finish this thread's writes to `tensor`, which its owner may read on another GPU stream."""
+    if tensor.is_cuda:
+        torch.cuda.current_stream(tensor.device).synchronize()
