@@ -60,16 +60,8 @@ def _one(team: Team) -> int:
     return 1
 
 
-def _two(team: Team) -> int:
-    return 2
-
-
 def _per_rank(team: Team) -> int:
     return team.size
-
-
-def _per_vertex(team: Team) -> int:
-    return fold.vertices(team.size)
 
 
 ALGORITHMS: dict[str, dict[str, Algorithm]] = {}
@@ -94,9 +86,9 @@ def _add(
 
 _add(ring.all_reduce, _per_rank, "2(n-1)", "2S(n-1)/n")
 _add(tree.all_reduce, _one, "2 log n", "S log n", Order.RANKS)
-_add(double_tree.all_reduce, _two, "3 log n", "2S")
+_add(double_tree.all_reduce, lambda team: 2, "3 log n", "2S")
 _add(recursive_doubling.all_reduce, _one, "log n", "S log n", Order.RANKS, redundant=True)
-_add(halving_doubling.all_reduce, _per_vertex, "2 log n", "2S(n-1)/n")
+_add(halving_doubling.all_reduce, lambda team: fold.vertices(team.size), "2 log n", "2S(n-1)/n")
 _add(pairwise.all_reduce, _per_rank, "n", "2S(n-1)/n")
 _add(linear.all_reduce, _one, "n", "S(n-1)", Order.LEFT_FOLD)
 _add(ordered.all_reduce, _per_rank, "2n", "S(2n-1)/n", Order.LEFT_FOLD)

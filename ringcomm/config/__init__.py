@@ -5,16 +5,3 @@ from ringcomm.config.checks import check_integer
 from ringcomm.config.gpu import NcclConfig, RcclConfig
 from ringcomm.config.group import BackendConfig, Configuration, Tls, resolve
 from ringcomm.config.tcp import DEFAULT_PORT, TcpConfig
-
-__all__ = [
-    "DEFAULT_PORT",
-    "Backend",
-    "BackendConfig",
-    "Configuration",
-    "NcclConfig",
-    "RcclConfig",
-    "TcpConfig",
-    "Tls",
-    "check_integer",
-    "resolve",
-]

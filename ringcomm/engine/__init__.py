@@ -1,7 +1,7 @@
 """Runs prepared plans over links: matching, progress, flow control and failure.
 
 The engine is a state machine that never blocks. Whoever waits for it makes its progress. Other code
-uses only the names that this module exports, and never the engine's lock, frames or connections.
+uses only the names that this module imports, and never the engine's lock, frames or connections.
 
 A `Communicator` caches each `Plan`. Starting one gives a `Call`, which has a place in the
 order. The call launches transfers, and waits for each `Request` through its `Waiter`.
@@ -31,45 +31,3 @@ from ringcomm.engine.schedule import Pieces, Schedule, adjacent, apart, single, 
 from ringcomm.engine.schedule import build as build_schedule
 from ringcomm.engine.transfer import Transfer
 from ringcomm.engine.waiting import BLOCKING, LoopWaiter, SimulatedWaiter, Waiter, complete
-
-__all__ = [
-    "ANY",
-    "BLOCKING",
-    "WORLD",
-    "Background",
-    "BackgroundCall",
-    "Body",
-    "Call",
-    "Communicator",
-    "Engine",
-    "Envelope",
-    "Exposed",
-    "Exposure",
-    "Fault",
-    "LoopWaiter",
-    "Observer",
-    "Operation",
-    "Pieces",
-    "Plan",
-    "Prepared",
-    "Request",
-    "Schedule",
-    "Settings",
-    "Signature",
-    "SimulatedWaiter",
-    "Site",
-    "Tracer",
-    "Transfer",
-    "Waiter",
-    "adjacent",
-    "apart",
-    "build_schedule",
-    "call_site",
-    "check_timeout",
-    "complete",
-    "describe_exception",
-    "digest",
-    "locate",
-    "single",
-    "split_evenly",
-]

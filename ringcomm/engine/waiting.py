@@ -58,21 +58,11 @@ class LoopWaiter(Waiter):
     async def wait(self, progress: Progress, request: Request, deadline: float) -> bool:
         if request.done or (not progress.loop_waiters and progress.spin(request, self.due)):
             return True
-        loop = asyncio.get_running_loop()
-        sleep = _Sleep(loop, progress)
-        with progress.lock:
-            if request.done:
-                return True
-            request.wake = sleep
-        timer = None if deadline == math.inf else loop.call_later(deadline - monotonic(), sleep)
-        by_loop = progress.enlist(loop)
+        by_loop = progress.enlist(asyncio.get_running_loop())
         try:
-            await sleep.woken
+            await _Sleep(progress).until(request, deadline)
         finally:
             progress.discharge(by_loop)
-            request.wake = None
-            if timer:
-                timer.cancel()
         self.due = monotonic() + SLICE
         # The deadline may have passed while the loop was blocked. What has arrived still counts.
         return request.done or progress.spin(request, 0)
@@ -93,32 +83,38 @@ class SimulatedWaiter(LoopWaiter):
         self.due = math.inf  # local work takes no simulated time
 
     async def wait(self, progress: Progress, request: Request, deadline: float) -> bool:
-        if not request.done:
-            loop = asyncio.get_running_loop()
-            request.wake = sleep = _Sleep(loop, progress)
-            timer = None if deadline == math.inf else loop.call_at(deadline, sleep)
-            try:
-                await sleep.woken
-            finally:
-                request.wake = None
-                if timer:
-                    timer.cancel()
+        await _Sleep(progress).until(request, deadline)
         return request.done
 
 
 class _Sleep:
     """A task's wait, which any thread may end by calling it."""
 
-    __slots__ = ("_progress", "_thread", "woken")
+    __slots__ = ("_loop", "_progress", "_thread", "_woken")
 
-    def __init__(self, loop: asyncio.AbstractEventLoop, progress: Progress) -> None:
-        self.woken = loop.create_future()
+    def __init__(self, progress: Progress) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._woken = self._loop.create_future()
         self._progress, self._thread = progress, threading.get_ident()
+
+    async def until(self, request: Request, deadline: float) -> None:
+        with self._progress.lock:
+            if request.done:
+                return
+            request.wake = self
+        seconds = deadline - self._progress.clock()
+        timer = None if seconds == math.inf else self._loop.call_later(seconds, self)
+        try:
+            await self._woken
+        finally:
+            request.wake = None
+            if timer:
+                timer.cancel()
 
     def __call__(self) -> None:
         if threading.get_ident() != self._thread:
-            if not (loop := self.woken.get_loop()).is_closed():
-                loop.call_soon_threadsafe(self)
-        elif not self.woken.done():
-            self.woken.set_result(None)
+            if not self._loop.is_closed():
+                self._loop.call_soon_threadsafe(self)
+        elif not self._woken.done():
+            self._woken.set_result(None)
             self._progress.woken.done = True

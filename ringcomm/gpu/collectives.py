@@ -1,7 +1,7 @@
 """The collectives that run on the library. Data that is only moved travels as bytes."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, cast
 
 import torch
@@ -15,6 +15,7 @@ from ringcomm.gpu.bridge import Bridge
 from ringcomm.gpu.invocation import Invocation
 from ringcomm.gpu.numeric import Arithmetic, can_reduce
 from ringcomm.gpu.worker import Steps, finish
+from ringcomm.operations.fused import named_items
 from ringcomm.reductions import ReduceOp
 from ringcomm.support import arrays, limits
 
@@ -28,7 +29,7 @@ def suits(invocation: Invocation) -> bool:
         return False
     if invocation.name in vcollectives.NAMES:
         return True
-    given = [_dtype_and_size(x) for x in _items(invocation["x"])]
+    given = [_dtype_and_size(x) for x in named_items(invocation["x"])[1]]
     if not given or not all(size for _, size in given):
         return False
     if "op" not in invocation.arguments:
@@ -61,13 +62,6 @@ async def run(invocation: Invocation, bridge: Bridge) -> Any:
     return await bridge.worker.run(invocation, steps(), sequence)
 
 
-def _items(x: Any) -> list[Any]:
-    """A dict goes by its keys, whatever order the ranks filled it in."""
-    if isinstance(x, Mapping):
-        return [x[name] for name in sorted(x, key=repr)]
-    return list(x) if isinstance(x, list | tuple) else [x]
-
-
 def _arithmetic(invocation: Invocation, dtype: torch.dtype) -> Arithmetic:
     op = cast(ReduceOp, reductions.resolve(invocation["op"]))
     return Arithmetic(op, dtype, invocation.comm.size, bool(invocation["compress"]))
@@ -82,9 +76,10 @@ def _operand(arithmetic: Arithmetic, source: Tensor, target: Tensor | None) -> T
 def _all_reduce(invocation: Invocation, library: Any) -> Steps:
     result = invocation["x"] if invocation["out"] is None else invocation["out"]
     packs: dict[object, list[tuple[Tensor, Tensor]]] = {}
-    for number, pair in enumerate(zip(_items(invocation["x"]), _items(result), strict=True)):
+    (_, sources), (_, targets) = named_items(invocation["x"]), named_items(result)
+    for number, pair in enumerate(zip(sources, targets, strict=True)):
         packs.setdefault(number if pair[0].nbytes >= _ALONE else pair[0].dtype, []).append(pair)
-    storages = Counter(x.untyped_storage().data_ptr() for x in _items(invocation["x"]))
+    storages = Counter(x.untyped_storage().data_ptr() for x in sources)
     running = []
     for pairs in packs.values():
         arithmetic = _arithmetic(invocation, pairs[0][0].dtype)
@@ -139,11 +134,8 @@ def _reduce_scatter(invocation: Invocation, library: Any) -> Steps:
 
 
 def _target(invocation: Invocation, shape: tuple[int, ...]) -> Tensor:
-    return (
-        invocation.new(shape, invocation["x"].dtype)
-        if invocation["out"] is None
-        else invocation["out"]
-    )
+    out: Tensor | None = invocation["out"]
+    return invocation.new(shape, invocation["x"].dtype) if out is None else out
 
 
 def _broadcast(invocation: Invocation, library: Any) -> Steps:

@@ -46,7 +46,8 @@ async def exchange_layouts(invocation: Invocation) -> Callable[[Invocation, Any]
     pieces = list(invocation["pieces"])
     layouts = _read(await call.perform(host.all_to_all(comm, [*map(_label, pieces)])))
     if invocation["out"] is not None:
-        _check_outs(invocation, layouts)
+        for number, (out, layout) in enumerate(zip(invocation["out"], layouts, strict=True)):
+            check_fit(call, number, tensors.layout_of(out), layout)
     return partial(_exchange, pieces, layouts)
 
 
@@ -56,11 +57,6 @@ def _label(piece: Any) -> Array:
 
 def _read(labels: list[Array]) -> list[Layout]:
     return [Layout.decode(label.tobytes()) for label in labels]
-
-
-def _check_outs(invocation: Invocation, layouts: list[Layout]) -> None:
-    for number, (out, layout) in enumerate(zip(invocation["out"], layouts, strict=True)):
-        check_fit(invocation.call, number, tensors.layout_of(out), layout)
 
 
 def _padded(nbytes: int) -> int:

@@ -46,10 +46,12 @@ class _Bucket(NamedTuple):
 def all_reduce(
     comm: Communicator, x: Any, out: Any, options: Options, key: str | None, timeout: float | None
 ) -> Prepared[Any]:
-    names, items = _items(x)
+    names, items = named_items(x)
+    if any(isinstance(item, np.generic) for item in items):
+        raise TypeError("a list to all-reduce holds arrays, not numbers")
     sources = targets = [arrays.view(item, writable=out is None) for item in items]
     if out is not None:
-        out_names, outs = _items(out)
+        out_names, outs = named_items(out)
         if out_names != names or len(outs) != len(items):
             raise ValueError("out must hold the same keys, or as many arrays, as x")
         targets = [check_out(o, s.dtype, s.shape) for o, s in zip(outs, sources, strict=True)]
@@ -82,15 +84,12 @@ def _tied(targets: list[Array]) -> set[int]:
     return tied
 
 
-def _items(x: Any) -> tuple[tuple[Any, ...] | None, list[Any]]:
+def named_items(x: Any) -> tuple[tuple[Any, ...] | None, list[Any]]:
     """A dict goes by its keys, whatever order the ranks filled it in."""
     if isinstance(x, Mapping):
         names = tuple(sorted(x, key=repr))
         return names, [x[name] for name in names]
-    items = list(x) if isinstance(x, list | tuple) else [x]
-    if any(isinstance(item, np.generic) for item in items):
-        raise TypeError("a list to all-reduce holds arrays, not numbers")
-    return None, items
+    return None, list(x) if isinstance(x, list | tuple) else [x]
 
 
 def _plan(

@@ -82,7 +82,7 @@ class Process:
 
     def began(self, call: Call) -> None:
         self.last_call = call
-        self.reach(call.signature.text.partition("(")[0].partition("[")[0])
+        self.reach(call.signature.operation.partition("[")[0])
 
     def ended(self, call: Call, error: BaseException | None) -> None:
         """Only the start of a call triggers a fault."""
