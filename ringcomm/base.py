@@ -78,7 +78,7 @@ class GroupBase:
         if backend._joined:
             self._enter(backend._generation)
         else:
-            self._ticket = JoinOptions.of(
+            self._options = JoinOptions.of(
                 world_info or WorldInfo.from_env(), backend.config.tcp_port
             )
 
@@ -127,13 +127,13 @@ class GroupBase:
                 world.master_port = port
                 if rank is None and (late or (world_size or 1) > 1):
                     raise ConfigurationError("there is no launcher, so give an address to meet at")
-            group._ticket = JoinOptions.of(dataclasses.replace(world, **changes), port, name)  # type: ignore[arg-type]
+            group._options = JoinOptions.of(dataclasses.replace(world, **changes), port, name)  # type: ignore[arg-type]
         elif world_size is None and not late:
             raise ConfigurationError("with an address, give world_size too; or join with late=True")
         else:
             hosting = Hosting.YES if serve else Hosting.NO
             where = Address.parse(address, port)
-            group._ticket = JoinOptions(where, hosting, name, rank, world_size, late)
+            group._options = JoinOptions(where, hosting, name, rank, world_size, late)
         return group
 
     # What a group knows
@@ -147,8 +147,8 @@ class GroupBase:
         return self._comm.size if self._comm else self._promised("world_size")
 
     def _promised(self, field: str) -> int:
-        value: int | None = getattr(self._ticket, field)
-        if value is None or self._ticket.late:
+        value: int | None = getattr(self._options, field)
+        if value is None or self._options.late:
             raise NotInitializedError(f"the {field} is not known until the group has connected")
         return value
 
@@ -261,7 +261,7 @@ class GroupBase:
     async def _connect(self) -> Self:
         if self._comm is None:
             if not self._backend._joined:
-                await self._backend._join(self._ticket, self._waiter)
+                await self._backend._join(self._options, self._waiter)
             self._enter(self._backend._generation)
         return self
 

@@ -79,29 +79,29 @@ class Topology(NamedTuple):
         return 2 if self.one_host else 8
 
 
-Ladder = Sequence[tuple[float, str]]
+Ranges = Sequence[tuple[float, str]]
 """Algorithms, each with the largest array, in bytes, that it is chosen for."""
 _REST = math.inf
 _FEW = 16
 """Up to this many ranks, one may talk to all the others directly."""
 
 
-def _crossovers(collective: str, topology: Topology) -> Ladder:
+def _crossovers(collective: str, topology: Topology) -> Ranges:
     """As `python -m bench.algorithms` measures them."""
     size = len(topology.hosts)
     if not topology.one_host:
         return _between_hosts(collective, size, topology.medium is Medium.CLUSTER)
     shared = topology.medium is Medium.MEMORY
-    oversubscribed = topology.oversubscribed and _on_a_crowded_host(collective, size, shared)
-    ladder = oversubscribed or _on_one_host(collective, size)
+    oversubscribed = topology.oversubscribed and _oversubscribed(collective, size, shared)
+    ranges = oversubscribed or _on_one_host(collective, size)
     if collective == "broadcast" and topology.single_copy and size <= _FEW:
         # The root copies nothing, so all the others may as well read from it at once.
-        sent = [(min(limit, topology.cma_from - 1), name) for limit, name in ladder]
+        sent = [(min(limit, topology.cma_from - 1), name) for limit, name in ranges]
         return [*sent, (_REST, "linear")]
-    return ladder
+    return ranges
 
 
-def _on_one_host(collective: str, size: int) -> Ladder:
+def _on_one_host(collective: str, size: int) -> Ranges:
     """Bytes are cheap and messages dear, so the algorithms with few rounds last long."""
     match collective:
         case "all_reduce" if size <= 2:
@@ -124,7 +124,7 @@ def _on_one_host(collective: str, size: int) -> Ladder:
             return ((_REST, "dissemination"),)
 
 
-def _on_a_crowded_host(collective: str, size: int, shared: bool) -> Ladder | None:
+def _oversubscribed(collective: str, size: int, shared: bool) -> Ranges | None:
     """Ranks take turns on the cores, so the fewest messages in all win."""
     flat = "linear" if size <= _FEW else "tree"
     match collective:
@@ -150,7 +150,7 @@ def _on_a_crowded_host(collective: str, size: int, shared: bool) -> Ladder | Non
     return None
 
 
-def _between_hosts(collective: str, size: int, clustered: bool) -> Ladder:
+def _between_hosts(collective: str, size: int, clustered: bool) -> Ranges:
     """The link is the limit for all but small arrays."""
     large = "hierarchical" if clustered else "ring"
     match collective:
@@ -175,7 +175,7 @@ def _between_hosts(collective: str, size: int, clustered: bool) -> Ladder:
     return _on_one_host(collective, size)
 
 
-_IN_ORDER: dict[str, Ladder] = {
+_IN_ORDER: dict[str, Ranges] = {
     "all_reduce": ((64 * KIB, "linear"), (_REST, "ordered")),
     "reduce": ((_REST, "linear"),),
     "reduce_scatter": ((_REST, "ordered"),),
@@ -194,8 +194,8 @@ def choose(
     """The algorithm called `name`, or else the fastest that keeps to `order`."""
     known = ALGORITHMS[collective]
     if name is None:
-        best = known[_climb(_crossovers(collective, topology), nbytes)]
-        return best if best.order >= order else known[_climb(_IN_ORDER[collective], nbytes)]
+        best = known[_look_up(_crossovers(collective, topology), nbytes)]
+        return best if best.order >= order else known[_look_up(_IN_ORDER[collective], nbytes)]
     if not isinstance(name, str):
         raise TypeError(f"algorithm must be a name, not {type(name).__name__}")
     if name not in known:
@@ -207,5 +207,5 @@ def choose(
     return known[name]
 
 
-def _climb(ladder: Ladder, nbytes: int) -> str:
-    return next(name for limit, name in ladder if nbytes <= limit)
+def _look_up(ranges: Ranges, nbytes: int) -> str:
+    return next(name for limit, name in ranges if nbytes <= limit)

@@ -11,7 +11,7 @@ from ringcomm.engine.call import Call, Prepared, Record, Site, Tracer, check_tim
 from ringcomm.engine.connection import Connection
 from ringcomm.engine.endpoint import Endpoint
 from ringcomm.engine.faults import Fault, closed
-from ringcomm.engine.group import Group, State
+from ringcomm.engine.group import Group, GroupState
 from ringcomm.engine.matching import Matching
 from ringcomm.engine.plan import Plan, Signature, digest
 from ringcomm.engine.point_to_point import Messages
@@ -272,7 +272,7 @@ class Communicator(Group):
         running = (call for call in self.calls.values() if call.partner is None and call.requests)
         if call := next(running, None):
             self.abort(f"closed the group during {call.describe()}")
-        self.change(State.CLOSED, closed("the group has been closed"))
+        self.change(GroupState.CLOSED, closed("the group has been closed"))
 
     def _stop_everything(self, fault: Fault) -> None:
         for connection in self.peers.values() if self.members else ():

@@ -18,7 +18,7 @@ _OVERHEAD = 512
 """The credit that a message costs besides its payload: about what holding a frame takes."""
 
 
-class State(Enum):
+class ConnectionState(Enum):
     IDLE = auto()
     DIALLING = auto()
     OPEN = auto()
@@ -52,45 +52,48 @@ class Event(Enum):
     CLOSE = auto()
 
 
-TRANSITIONS: dict[State, dict[Event, State]] = {
-    State.IDLE: {
-        Event.DIAL: State.DIALLING,
-        Event.ATTACH: State.OPEN,
-        Event.LEFT_SILENT: State.LEFT,
-        Event.LEFT_AFTER_SENDING: State.LOST,
+TRANSITIONS: dict[ConnectionState, dict[Event, ConnectionState]] = {
+    ConnectionState.IDLE: {
+        Event.DIAL: ConnectionState.DIALLING,
+        Event.ATTACH: ConnectionState.OPEN,
+        Event.LEFT_SILENT: ConnectionState.LEFT,
+        Event.LEFT_AFTER_SENDING: ConnectionState.LOST,
     },
-    State.DIALLING: {
-        Event.ATTACH: State.OPEN,
-        Event.LEFT_SILENT: State.LEFT,
-        Event.LEFT_AFTER_SENDING: State.LOST,
-        Event.NO_ANSWER: State.LOST,
+    ConnectionState.DIALLING: {
+        Event.ATTACH: ConnectionState.OPEN,
+        Event.LEFT_SILENT: ConnectionState.LEFT,
+        Event.LEFT_AFTER_SENDING: ConnectionState.LOST,
+        Event.NO_ANSWER: ConnectionState.LOST,
     },
-    State.OPEN: {
-        Event.ATTACH: State.OPEN,
-        Event.GOODBYE: State.DRAINING,
-        Event.LEFT_SILENT: State.DRAINING,
-        Event.HANG_UP: State.SUSPECTED,
+    ConnectionState.OPEN: {
+        Event.ATTACH: ConnectionState.OPEN,
+        Event.GOODBYE: ConnectionState.DRAINING,
+        Event.LEFT_SILENT: ConnectionState.DRAINING,
+        Event.HANG_UP: ConnectionState.SUSPECTED,
     },
-    State.DRAINING: {Event.ATTACH: State.DRAINING, Event.DRAINED: State.LEFT},
-    State.SUSPECTED: {
-        Event.LEFT_SILENT: State.LEFT,
-        Event.LEFT_AFTER_SENDING: State.LOST,
-        Event.NO_ANSWER: State.LOST,
+    ConnectionState.DRAINING: {
+        Event.ATTACH: ConnectionState.DRAINING,
+        Event.DRAINED: ConnectionState.LEFT,
     },
-    State.LEFT: {},
-    State.LOST: {},
-    State.CLOSED: {},
+    ConnectionState.SUSPECTED: {
+        Event.LEFT_SILENT: ConnectionState.LEFT,
+        Event.LEFT_AFTER_SENDING: ConnectionState.LOST,
+        Event.NO_ANSWER: ConnectionState.LOST,
+    },
+    ConnectionState.LEFT: {},
+    ConnectionState.LOST: {},
+    ConnectionState.CLOSED: {},
 }
 """Whether a peer has left, is lost or is suspected. An event that is not listed changes nothing."""
 for _row in TRANSITIONS.values():
-    _row |= {Event.LOSS: State.LOST, Event.CLOSE: State.CLOSED}
+    _row |= {Event.LOSS: ConnectionState.LOST, Event.CLOSE: ConnectionState.CLOSED}
 
 
 class Connection:
     def __init__(self, rank: int, limit: int, dial: Callable[[int], None]) -> None:
         """`rank` is the peer's in the job, and `limit` the credit that each side starts with."""
         self.rank, self._limit, self._dial = rank, limit, dial
-        self.state = State.IDLE
+        self.state = ConnectionState.IDLE
         self.gone = False
         """Nothing more will come from the peer, and the reason is known."""
         self.links: list[Link] = []
@@ -103,20 +106,20 @@ class Connection:
         self._backlog: list[Frame] = []
         self._awaiting_cts: dict[tuple[int, int, int], tuple[Frame, int]] = {}
 
-    def after(self, event: Event) -> State | None:
+    def after(self, event: Event) -> ConnectionState | None:
         return TRANSITIONS[self.state].get(event)
 
-    def change(self, event: Event) -> State | None:
+    def change(self, event: Event) -> ConnectionState | None:
         """Apply `event`. Returns the new state, or `None` if the event does not apply."""
         if (state := self.after(event)) is None:
             return None
         self.state = state
-        if state in (State.LEFT, State.LOST, State.CLOSED):
+        if state in (ConnectionState.LEFT, ConnectionState.LOST, ConnectionState.CLOSED):
             self.gone = True
             self._backlog.clear()
             self._awaiting_cts.clear()
         # A suspect's other links close too, or their frames would overtake those that were dropped.
-        while self.links and (self.gone or state is State.SUSPECTED):
+        while self.links and (self.gone or state is ConnectionState.SUSPECTED):
             self.links.pop().close()
         return state
 

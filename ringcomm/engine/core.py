@@ -4,13 +4,13 @@ import itertools
 import logging
 from typing import Any
 
-from ringcomm.engine import connection, group
 from ringcomm.engine.call import Call, Record, Tracer
 from ringcomm.engine.communicator import Communicator
-from ringcomm.engine.connection import Connection, Event
+from ringcomm.engine.connection import Connection, ConnectionState, Event
 from ringcomm.engine.dispatch import Dispatcher
 from ringcomm.engine.endpoint import Endpoint, Observer, Settings
 from ringcomm.engine.faults import Fault, closed, describe_exception
+from ringcomm.engine.group import GroupState
 from ringcomm.engine.progress import locked
 from ringcomm.engine.request import Request
 from ringcomm.errors import ProtocolError
@@ -123,12 +123,12 @@ class Engine(Endpoint):
 
     def _on(self, peer: Connection, event: Event, text: str = "", kind: str = "lost") -> None:
         """Apply `event`, and act on the new state. `text` tells why, should the peer be lost."""
-        if peer.after(event) is connection.State.LOST:
+        if peer.after(event) is ConnectionState.LOST:
             self.lose(Fault(kind, (peer.rank,), text))
-        elif (state := peer.change(event)) is connection.State.SUSPECTED:
+        elif (state := peer.change(event)) is ConnectionState.SUSPECTED:
             peer.suspicion = text
             self.observer.suspect(peer.rank)
-        elif state is connection.State.LEFT:
+        elif state is ConnectionState.LEFT:
             for comm in list(self.communicators.values()):
                 comm.peer_left(peer.rank)
         self._check_left()
@@ -169,7 +169,7 @@ class Engine(Endpoint):
     @locked
     def ping(self) -> dict[int, int]:
         """Ask the peers in use for a sign of life. Returns how many frames each has sent so far."""
-        dialling = connection.State.DIALLING
+        dialling = ConnectionState.DIALLING
         peers = [each for each in self.connections.values() if each.links or each.state is dialling]
         for peer in () if self.leaving else peers:
             peer.send(Frame(frames.PING))
@@ -206,7 +206,7 @@ class Engine(Endpoint):
         elif comm := self.communicators.get(context):
             call = comm.find(id)
             answer["made"] = bool(call) or id <= comm.count
-            answer["closed"] = comm.state is group.State.CLOSED
+            answer["closed"] = comm.state is GroupState.CLOSED
             if call:
                 answer["call"], answer["fingerprint"] = call.describe(), call.signature.fingerprint
         return answer
@@ -226,7 +226,7 @@ class Engine(Endpoint):
 
     def _check_left(self) -> None:
         if self.leaving and not self.leaving.done:
-            peers, dialling = self.connections.values(), connection.State.DIALLING
+            peers, dialling = self.connections.values(), ConnectionState.DIALLING
             if not any(peer.links or peer.state is dialling for peer in peers):
                 self.leaving.finish()
 
@@ -237,7 +237,7 @@ class Engine(Endpoint):
             self.leave()  # or a peer that is slower to regroup would take this for a death
             self.progress.closed = True
             for comm in list(self.communicators.values()):
-                comm.change(group.State.CLOSED, closed(why))
+                comm.change(GroupState.CLOSED, closed(why))
             self._disconnect()
             self.progress.interrupt()
 

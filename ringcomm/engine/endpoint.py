@@ -1,4 +1,4 @@
-"""What all of a rank's communicators share: its settings, connections and news of failure."""
+"""What all of a rank's communicators share: its settings, connections and notices of failure."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -57,7 +57,7 @@ class Endpoint:
         self.connections: dict[int, Connection] = {}
         """By rank in the job, for the peers that have been dealt with so far."""
         self.losses: dict[int, Fault] = {}
-        self._news: list[tuple[Frame, Collection[int] | None]] = []
+        self._notices: list[tuple[Frame, Collection[int] | None]] = []
 
     def connection(self, rank: int) -> Connection:
         if rank not in self.connections:
@@ -70,19 +70,19 @@ class Endpoint:
     def announce(self, fault: Fault, context: int | None, members: Collection[int] | None) -> None:
         """Tell `members` that their communicator has failed; or else all that a rank is lost.
 
-        The news goes over the links as well as through the server. It then arrives before this
+        The notice goes over the links as well as through the server. It then arrives before this
         rank's own connections end, and arrives even if there is no server.
         """
         payload = memoryview(msgpack.packb(fault.encode()))
         kind = frames.LOSS if context is None else frames.FAULT
-        self._news.append((Frame(kind, context or 0, payload=payload), members))
+        self._notices.append((Frame(kind, context or 0, payload=payload), members))
         for connection in self.connections.values():
             if connection.links:
-                self.tell(connection, len(self._news) - 1)
+                self.tell(connection, len(self._notices) - 1)
         self.observer.failed(context, fault)
 
     def tell(self, connection: Connection, first: int = 0) -> None:
-        """Send a peer the news that concerns it, from the `first` item on."""
-        for news, members in self._news[first:]:
+        """Send a peer the notices that concern it, from the `first` on."""
+        for notice, members in self._notices[first:]:
             if members is None or connection.rank in members:
-                connection.send(Frame(news.kind, news.context, payload=news.payload))
+                connection.send(Frame(notice.kind, notice.context, payload=notice.payload))

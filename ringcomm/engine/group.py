@@ -10,7 +10,7 @@ from ringcomm.engine.faults import Fault
 from ringcomm.engine.progress import locked
 
 
-class State(Enum):
+class GroupState(Enum):
     UNOPENED = auto()
     """A peer has mentioned its context id, but this rank has not yet made it."""
     OPEN = auto()
@@ -20,12 +20,12 @@ class State(Enum):
     CLOSED = auto()
 
 
-TRANSITIONS: dict[State, set[State]] = {
-    State.UNOPENED: {State.OPEN, State.FAILED, State.CLOSED},
-    State.OPEN: {State.HALTED, State.FAILED, State.CLOSED},
-    State.HALTED: {State.FAILED, State.CLOSED},
-    State.FAILED: set(),
-    State.CLOSED: set(),
+TRANSITIONS: dict[GroupState, set[GroupState]] = {
+    GroupState.UNOPENED: {GroupState.OPEN, GroupState.FAILED, GroupState.CLOSED},
+    GroupState.OPEN: {GroupState.HALTED, GroupState.FAILED, GroupState.CLOSED},
+    GroupState.HALTED: {GroupState.FAILED, GroupState.CLOSED},
+    GroupState.FAILED: set(),
+    GroupState.CLOSED: set(),
 }
 
 
@@ -53,7 +53,7 @@ class Group:
         self.timeout = endpoint.settings.timeout
         self.members: Sequence[int] = ()
         """Their ranks in the whole job."""
-        self.state = State.UNOPENED
+        self.state = GroupState.UNOPENED
         self.halted = False
         """Nothing may complete any more: the state is HALTED, FAILED or CLOSED."""
         self.fault: Fault | None = None
@@ -62,11 +62,11 @@ class Group:
         """Called inside the engine, in order, as the state becomes FAILED or CLOSED."""
         self._ranks: Mapping[int, int] | range = {}
 
-    def change(self, state: State, fault: Fault | None = None) -> bool:
+    def change(self, state: GroupState, fault: Fault | None = None) -> bool:
         """Enter `state`, if `TRANSITIONS` allows that. FAILED and CLOSED come with a `fault`."""
         if state not in TRANSITIONS[self.state]:
             return False
-        self.state, self.fault, self.halted = state, fault, state is not State.OPEN
+        self.state, self.fault, self.halted = state, fault, state is not GroupState.OPEN
         while fault and self.at_end:
             self.at_end.pop(0)(fault)
         return True
@@ -81,7 +81,7 @@ class Group:
             self.topology = Topology.of([endpoint.settings.places[each] for each in members])
         self.members, self.peers = members, Peers(endpoint, members)
         self.rank, self.size = self._ranks[endpoint.rank], len(members)
-        self.change(State.OPEN)
+        self.change(GroupState.OPEN)
         for loss in endpoint.losses.values():
             self.lose(loss)
 
@@ -98,7 +98,7 @@ class Group:
 
     def halt(self, call: int, sender: int) -> None:
         """The rank `sender` has made another call than this rank's number `call`."""
-        if self.change(State.HALTED):
+        if self.change(GroupState.HALTED):
             self.endpoint.observer.disagreement(self.id, call, sender)
 
     @locked
@@ -106,7 +106,7 @@ class Group:
         """Fail the group on every rank, unless it has ended already."""
         if not self.fault:
             self.announce(fault)
-            self.change(State.FAILED, fault)
+            self.change(GroupState.FAILED, fault)
 
     @locked
     def announce(self, fault: Fault) -> None:
@@ -120,4 +120,6 @@ class Group:
     def lose(self, loss: Fault) -> None:
         """Fail the group on this rank if the lost rank of the job is a member."""
         if (rank := self.rank_of(loss.ranks[0])) is not None:
-            self.change(State.FAILED, Fault(loss.kind, (rank,), f"{self.name(rank)} {loss.text}"))
+            self.change(
+                GroupState.FAILED, Fault(loss.kind, (rank,), f"{self.name(rank)} {loss.text}")
+            )

@@ -104,7 +104,7 @@ class Exposure:
         """Wait for `transfers`, or else for all that this rank has started."""
         for transfer in self._comm.execute(list, self._own if transfers is None else transfers):
             if (owner := self._running.get(transfer)) is not None:
-                call.partner = owner  # whom a timeout blames
+                call.partner = owner  # a timeout then names this rank
                 await call.wait(self._watch(call, partial(getattr, transfer, "done")))
             if transfer.fault:
                 raise transfer.fault.error()

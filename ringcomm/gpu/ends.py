@@ -13,7 +13,7 @@ from torch import Tensor
 from ringcomm.engine import Call, Envelope, Fault, Request
 from ringcomm.gpu import hardware, tensors
 from ringcomm.gpu.invocation import Invocation
-from ringcomm.gpu.point_to_point import End, Manager, Pair, State
+from ringcomm.gpu.point_to_point import End, EndState, Manager, Pair
 from ringcomm.gpu.worker import Steps, WorkItem, drain
 from ringcomm.operations import gpu_handshake as parts
 from ringcomm.support import arrays
@@ -27,7 +27,9 @@ class SendRequest(End):
         comm, call, x = manager.comm, invocation.call, invocation["x"]
         stream, destination = parts.reserve(comm), parts.nothing()
         comm.messages.announce(dst, tag, tensors.layout_of(x), False, stream, parts.ON_GPU)
-        super().__init__(manager, call, parts.Handshake(comm, call, dst, stream), State.OFFERED)
+        super().__init__(
+            manager, call, parts.Handshake(comm, call, dst, stream), EndState.ANNOUNCED
+        )
         self._row: Tensor | None = None
         self._copied, self._abandoned, self._buffer = Request(), False, manager.buffers[dst]
         self.streams: list[Request] = []
@@ -54,7 +56,7 @@ class SendRequest(End):
         self.comm.messages.untrack(*self.streams)
 
     def flush(self) -> None:
-        if self.change(State.STAGING):
+        if self.change(EndState.STAGING):
             self._asked.stop(Fault("closed", (), "its sender is closing"))
 
     def _send(self, here: Array, destination: Array) -> Iterator[Request]:
@@ -64,13 +66,15 @@ class SendRequest(End):
         assert row is not None
         if self.comm.has_left(dst):
             self.stop(self.call.desertion(dst))
-        elif self.state is State.OFFERED and (pair := self.manager.pair_to(dst, here, destination)):
+        elif self.state is EndState.ANNOUNCED and (
+            pair := self.manager.pair_to(dst, here, destination)
+        ):
             yield from self._by_library(row, pair)
         else:
             yield from self._by_host(row)
 
     def _by_library(self, row: Tensor, pair: Pair) -> Iterator[Request]:
-        self.change(State.LOCKING)
+        self.change(EndState.LOCKING)
         answer = parts.nothing()
         answer[0] = pair.name
         self.handshake.send(parts.ANSWER, answer)
@@ -80,7 +84,7 @@ class SendRequest(End):
         yield sent
 
     def _by_host(self, row: Tensor) -> Iterator[Request]:
-        self.change(State.STAGING)
+        self.change(EndState.STAGING)
         answer = self.handshake.send(parts.ANSWER, parts.nothing())
         yield (item := self.run(self.manager.worker, row, _download(row))).released
         streams: list[Request] = [answer, self.handshake.send(parts.BODY, item.result)]
@@ -92,7 +96,7 @@ class SendRequest(End):
     def finish(self) -> None:
         super().finish()
         self._row = None
-        if self.fault:  # so will all that wait for room
+        if self.fault:  # the other messages that wait for room fail in the same way
             self.buffered.stop(self.fault)
         else:
             self.comm.finish(self.buffered)
@@ -104,7 +108,7 @@ class ReceiveRequest(End):
 
     def __init__(self, manager: Manager, invocation: Invocation, envelope: Envelope, here: Array):
         handshake, answered, answer = parts.ask(manager.comm, invocation.call, envelope, here)
-        super().__init__(manager, invocation.call, handshake, State.ASKING)
+        super().__init__(manager, invocation.call, handshake, EndState.ASKING)
         self.row: Tensor | None = None
         """The bytes, if the library has brought them."""
         envelope.route, self._nbytes = self, envelope.layout.nbytes
@@ -116,7 +120,7 @@ class ReceiveRequest(End):
             pair = self.manager.pair_from(self.handshake.partner, name)
             # Allocating may wait for every kernel on the GPU, so it comes before ours can start.
             yield (room := self.run(pair.worker, model, _allocate(model, self._nbytes))).released
-            self.change(State.LOCKING)
+            self.change(EndState.LOCKING)
             yield from self.lock_both(parts.RECEIVER_READY, parts.SENDER_READY)
             yield self.transfer(pair, room.result)
             self.row = room.result

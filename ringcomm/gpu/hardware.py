@@ -73,7 +73,7 @@ class Hardware:
         for name in ("min_ctas", "max_ctas"):
             if (bound := getattr(settings, name)) is not None:
                 setattr(options.config, name, bound)
-        variables.offer(settings.variables())
+        variables.set_defaults(settings.variables())
         with variables.no_watchdog():
             communicator = kind(store, rank, len(members), options)
         communicator.eager_connect_single_device(device)

@@ -24,10 +24,10 @@ from ringcomm.rendezvous.generation import Generation
 from ringcomm.support.arrays import EMPTY, Array
 
 
-class State(Enum):
+class EndState(Enum):
     """Of one end of a message."""
 
-    OFFERED = auto()
+    ANNOUNCED = auto()
     """The sender waits for the receiver's destination, and for its own copy of the tensor."""
     ASKING = auto()
     """The receiver waits for the sender's answer, and then allocates room."""
@@ -39,15 +39,15 @@ class State(Enum):
     DONE = auto()
 
 
-TRANSITIONS: dict[State, set[State]] = {
-    State.OFFERED: {State.STAGING, State.LOCKING, State.DONE},
-    State.ASKING: {State.LOCKING, State.DONE},
-    State.STAGING: {State.DONE},
-    State.LOCKING: {State.TRANSFERRING, State.DONE},
-    State.TRANSFERRING: {State.DONE},
-    State.DONE: set(),
+TRANSITIONS: dict[EndState, set[EndState]] = {
+    EndState.ANNOUNCED: {EndState.STAGING, EndState.LOCKING, EndState.DONE},
+    EndState.ASKING: {EndState.LOCKING, EndState.DONE},
+    EndState.STAGING: {EndState.DONE},
+    EndState.LOCKING: {EndState.TRANSFERRING, EndState.DONE},
+    EndState.TRANSFERRING: {EndState.DONE},
+    EndState.DONE: set(),
 }
-_COMMITTED = State.ASKING, State.LOCKING, State.TRANSFERRING
+_COMMITTED = EndState.ASKING, EndState.LOCKING, EndState.TRANSFERRING
 """In these the other end may have chosen the library, and cannot finish without this one."""
 
 _locks: WeakKeyDictionary[Generation, TransferLock] = WeakKeyDictionary()
@@ -153,7 +153,7 @@ class End(Request):
     the engine's thread makes progress, since the other end may be waiting, and `close` waits.
     """
 
-    def __init__(self, manager: Manager, call: Call, handshake: Handshake, state: State) -> None:
+    def __init__(self, manager: Manager, call: Call, handshake: Handshake, state: EndState) -> None:
         super().__init__()
         self.manager, self.comm, self.call = manager, manager.comm, call
         self.handshake, self.state = handshake, state
@@ -165,14 +165,14 @@ class End(Request):
         self._protocol = protocol
         self._resume()
 
-    def change(self, state: State) -> bool:
+    def change(self, state: EndState) -> bool:
         """Enter `state`, if `TRANSITIONS` allows that."""
         if allowed := state in TRANSITIONS[self.state]:
             self.state = state
         return allowed
 
     def finish(self) -> None:
-        if self.change(State.DONE):
+        if self.change(EndState.DONE):
             del self.manager.active[self]
             self.comm.messages.untrack(self)
             self.comm.keep_progressing(-1)
@@ -210,7 +210,7 @@ class End(Request):
 
     def transfer(self, pair: Pair, row: Tensor) -> Request:
         """Ends once the library has sent or filled `row`."""
-        self.change(State.TRANSFERRING)
+        self.change(EndState.TRANSFERRING)
         return self.run(pair.worker, row, pair.transfer(row), next(pair.sequence)).released
 
     def _resume(self) -> None:

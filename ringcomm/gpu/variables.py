@@ -15,7 +15,7 @@ _lock = threading.Lock()
 _inside = 0
 
 
-def offer(variables: Mapping[str, str]) -> None:
+def set_defaults(variables: Mapping[str, str]) -> None:
     """Set those that the user has not. NCCL keeps what it first reads for good in any case."""
     for name, text in variables.items():
         if name not in os.environ:

@@ -32,7 +32,7 @@ def _is_secondary(stderr: str) -> bool:
     return bool(_SECONDARY.search(last)) or (chained and _is_secondary(before))
 
 
-def _describe_failure(process: RankProcess, badge: str) -> Failure:
+def _describe_failure(process: RankProcess, worker_id: str) -> Failure:
     """How a process exited, with its last traceback or else its last few lines."""
     assert process.code
     stderr = process.stderr_tail.decode(errors="replace")
@@ -41,7 +41,7 @@ def _describe_failure(process: RankProcess, badge: str) -> Failure:
     secondary = process.code > 0 and _is_secondary(stderr if heading else "".join(lines))
     text = "\n    ".join([process.exit_reason(), *(line[-500:] for line in lines)])
     code = process.code if process.code > 0 else 128 - process.code
-    return Failure(printable(text), code, secondary, badge)
+    return Failure(printable(text), code, secondary, worker_id)
 
 
 class Agent:
@@ -108,7 +108,7 @@ class Agent:
     def _start(self, rank: int, *, late: bool) -> None:
         self._launched += 1
         world = self._worlds[rank] = self._registry.world(rank)
-        world.late, world.badge = late, agent_registry.badge(self._layout.node, self._launched)
+        world.late, world.badge = late, agent_registry.worker_id(self._layout.node, self._launched)
         variables = {"RINGCOMM_TOKEN": self._registry.token or "", **world.to_env()}
         if self._trace:
             variables |= self._trace.variables_for(rank)

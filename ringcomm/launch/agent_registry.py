@@ -18,7 +18,7 @@ class Failure(NamedTuple):
     code: int
     secondary: bool = False
     """It only reports the failure of another rank."""
-    badge: str = ""
+    worker_id: str = ""
     """Of the process that failed, if one did."""
 
 
@@ -39,7 +39,7 @@ class JobStatus(NamedTuple):
     running: bool
     """Whether any of them is still in a group."""
     admitted: list[str]
-    """The badges of the asking node's processes that have been admitted to a group."""
+    """The worker ids of the asking node's processes that have been admitted to a group."""
     frozen: list[str]
     """Of those, the ones that were evicted for missing their heartbeats."""
 
@@ -49,7 +49,7 @@ class JobStatus(NamedTuple):
         return status._replace(cause=status.cause and Failure(*status.cause))
 
 
-def badge(node: int, serial: int) -> str:
+def worker_id(node: int, serial: int) -> str:
     return f"{node}/{serial}"
 
 
@@ -123,9 +123,9 @@ class AgentRegistry(ServerState):
         return not old or (old.secondary and not new.secondary)
 
     def _was_survived(self, cause: Failure) -> bool:
-        if not cause.badge:
+        if not cause.worker_id:
             return False
-        member = self._workers.get(cause.badge)
+        member = self._workers.get(cause.worker_id)
         if member and member.rank is not None:
             return member.outlived
         return bool(self._admitted)

@@ -87,7 +87,7 @@ async def _exchange(
             moves.append(Recv(step.peer, span))
             rows.append(arrays.raw(next(incoming)))
     places = {Buffer.OUTPUT: apart(0, [len(row) for row in rows])}
-    call.phases = 0  # ranks do not number their rounds alike, so all are one phase
+    call.phases = 0  # ranks differ in how many rounds they run, so all rounds use phase 0
     schedule = build_schedule([moves], places, comm.sizes(cma=True), ordinals=ordinals)
     await call.run(Plan(comm, call.signature, lambda: schedule), rows)
 

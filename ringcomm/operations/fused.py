@@ -75,7 +75,7 @@ def all_reduce(
 
 
 def _tied(targets: list[Array]) -> set[int]:
-    """Those that may overlap an earlier one in memory, as tied weights do: reduce their copies."""
+    """The arrays that may overlap an earlier one, as tied weights do. Their copies are reduced."""
     tied, reached = set(), 0
     for (start, stop), number in sorted((byte_bounds(x), n) for n, x in enumerate(targets)):
         if start < reached:
@@ -85,7 +85,7 @@ def _tied(targets: list[Array]) -> set[int]:
 
 
 def named_items(x: Any) -> tuple[tuple[Any, ...] | None, list[Any]]:
-    """A dict goes by its keys, whatever order the ranks filled it in."""
+    """The keys, if `x` is a dict, and the arrays. Keys are sorted, so that all ranks agree."""
     if isinstance(x, Mapping):
         names = tuple(sorted(x, key=repr))
         return names, [x[name] for name in names]

@@ -48,8 +48,8 @@ class Handshake:
         self._comm, self._counters = comm, call.counters
         self.partner, self._stream = partner, stream
 
-    def send(self, part: int, words: Array) -> Transfer:
-        return self._open(part, words, send=True)
+    def send(self, part: int, data: Array) -> Transfer:
+        return self._open(part, data, send=True)
 
     def receive(self, part: int, room: Array) -> Transfer:
         return self._open(part, room, send=False)

@@ -91,7 +91,7 @@ class WindowState:
         return await self.comm.run(prepared, self.waiter, site)
 
     async def _run_alone(self, site: Site, text: str, work: Body[T], timeout: float | None) -> T:
-        """A call that is no collective."""
+        """Run `work` as a call of this rank alone, outside the order of the collectives."""
         plan = Plan(self.comm, Signature(text), partner=ANY)
         return await self._run(site, (plan, work, None, None, timeout))
 

@@ -23,7 +23,7 @@ class Killed:
 
 
 @dataclass(eq=False)
-class Fault:
+class ScriptedFault:
     """Call `inject` `after` seconds from when `rank` starts its `nth` call of `at`, or connects."""
 
     text: str
@@ -90,7 +90,7 @@ class Process:
 
 class Cluster:
     def __init__(
-        self, network: Network, bandwidth: float, config: BackendConfig, faults: list[Fault]
+        self, network: Network, bandwidth: float, config: BackendConfig, faults: list[ScriptedFault]
     ) -> None:
         self.network, self._bandwidth, self._config = network, bandwidth, config
         self.server = SimulatedServer(network, Node(-1, Host("server", bandwidth)))
@@ -114,7 +114,7 @@ class Cluster:
             else:
                 self._inject(fault)
 
-    def _inject(self, fault: Fault) -> None:
+    def _inject(self, fault: ScriptedFault) -> None:
         if self.running():
             self.pending_faults.remove(fault)
             fault.inject(self)

@@ -31,7 +31,7 @@ _TICK = 0.1
 
 class Actor(Tracer, Protocol):
     def reach(self, operation: str) -> None:
-        """The process begins an operation that is no call of the engine's."""
+        """The process begins an operation that the engine does not see as a call."""
 
 
 class SimulatedServer(Server):

@@ -11,7 +11,7 @@ from ringcomm.config import Configuration, check_integer, resolve
 from ringcomm.errors import ConfigurationError
 from ringcomm.support.limits import WORLD_SIZE
 from ringcomm.testing.clock import VirtualLoop
-from ringcomm.testing.cluster import Cluster, Fault, Program
+from ringcomm.testing.cluster import Cluster, Program, ScriptedFault
 from ringcomm.testing.network import Network, Pipe
 
 Seconds = float | tuple[float, float]
@@ -58,7 +58,7 @@ class Simulation:
         self._limit = _check("time_limit", time_limit)
         self._config = resolve(config)
         self._per_host, self._numbered = ranks_per_host, ranks
-        self._faults: list[Fault] = []
+        self._faults: list[ScriptedFault] = []
 
     # Scripting faults
 
@@ -154,7 +154,7 @@ class Simulation:
         wait = self._draw("after", after)
         moment = f"starts {at} number {nth}" if at else "connects"
         text = f"{what}, {wait:g} s after rank {rank} {moment}"
-        self._faults.append(Fault(text, rank, at, nth, wait, inject))
+        self._faults.append(ScriptedFault(text, rank, at, nth, wait, inject))
 
     def _draw(self, name: str, seconds: Seconds) -> float:
         if isinstance(seconds, tuple):

@@ -29,42 +29,42 @@ class MemoryPoller:
         self._ends: dict[int, _End] = {}
         self._sources: dict[int, Source] = {}
         self._writing: set[int] = set()
-        self._stirred: dict[int, None] = {}
+        self._ready: dict[int, None] = {}
 
     def enrol(self, end: "_End") -> int:
         self._ends[number := next(self._numbers)] = end
         return number
 
-    def stir(self, number: int) -> None:
-        """Have a look at a source soon."""
-        if not self._stirred:
+    def mark_ready(self, number: int) -> None:
+        """Have the next `dispatch` look at this source."""
+        if not self._ready:
             self._loop.call_soon(lambda: self.poll())
-        self._stirred[number] = None
+        self._ready[number] = None
 
     def new_alarm(self) -> "_Alarm":
         return _Alarm(self)
 
     def add(self, source: Source) -> None:
         self._sources[source.fileno()] = source
-        self.stir(source.fileno())
+        self.mark_ready(source.fileno())
 
     def remove(self, source: Source) -> None:
         del self._sources[source.fileno()]
 
     def want_write(self, source: Source, wanted: bool) -> None:
         (self._writing.add if wanted else self._writing.discard)(source.fileno())
-        self.stir(source.fileno())
+        self.mark_ready(source.fileno())
 
     def dispatch(self) -> bool:
-        stirred, self._stirred = self._stirred, {}
-        for number in stirred:
+        ready, self._ready = self._ready, {}
+        for number in ready:
             if self._can_read(number):
                 self._sources[number].readable()
             if self._can_write(number):
                 self._sources[number].writable()
             if self._can_read(number) or self._can_write(number):
-                self.stir(number)
-        return bool(stirred)
+                self.mark_ready(number)
+        return bool(ready)
 
     def _can_read(self, number: int) -> bool:
         return number in self._sources and self._ends[number].has_input()
@@ -100,7 +100,7 @@ class _End:
     def arrived(self, data: bytes | None) -> None:
         """An empty piece, which is never taken away, marks the end of a stream."""
         self._input.append(memoryview(data or b""))
-        self._poller.stir(self._number)
+        self._poller.mark_ready(self._number)
 
 
 class _Alarm(_End):
@@ -143,7 +143,7 @@ class _Stream(_End):
 
     def drained(self, count: int) -> None:
         if count and not self.room:
-            self._poller.stir(self._number)
+            self._poller.mark_ready(self._number)
         self.room += count
 
     def close(self) -> None:

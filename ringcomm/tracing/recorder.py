@@ -29,7 +29,7 @@ class Recorder:
         self._sites: dict[Site | None, str] = {}
 
     @classmethod
-    def if_asked(cls, rank: int, generation: int, seal: bytes) -> "Recorder | None":
+    def if_asked(cls, rank: int, generation: int, nonce: bytes) -> "Recorder | None":
         if not (folder := os.environ.get(VARIABLE)):
             return None
         try:
@@ -37,7 +37,7 @@ class Recorder:
         except OSError as error:
             log.warning("rank %d is not traced: %s", rank, error)
             return None
-        job = hashlib.blake2b(seal, digest_size=8).hexdigest()
+        job = hashlib.blake2b(nonce, digest_size=8).hexdigest()
         recorder._write("joined", job, generation, rank, socket.gethostname(), os.getpid())
         return recorder
 

@@ -111,12 +111,12 @@ class Connector:
         self,
         rank: int,
         contacts: Sequence[Contact],
-        seal: bytes,
+        nonce: bytes,
         server_ip: str,
         subscriber: Subscriber,
     ) -> None:
-        """Begin to link up with the ranks that were given the same `seal`."""
-        self._rank, self._contacts, self._seal = rank, contacts, seal
+        """Begin to link up with the ranks that were given the same `nonce`."""
+        self._rank, self._contacts, self._nonce = rank, contacts, nonce
         self._server_ip, self._subscriber = server_ip, subscriber
         self._started.set()
         for peer, contact in enumerate(contacts):
@@ -179,7 +179,7 @@ class Connector:
         try:
             async with asyncio.timeout(6 * limits.HANDSHAKE_SECONDS):
                 await credentials.introduce(channel, host)
-                hello = {"seal": self._seal, "from": self._rank, "to": rank, "stream": stream}
+                hello = {"nonce": self._nonce, "from": self._rank, "to": rank, "stream": stream}
                 await channel.send(hello)
                 if (await channel.receive(limits.KIB)).get("answered"):
                     answered = await self._attach(rank, channel)
@@ -193,7 +193,7 @@ class Connector:
     async def _answer(self, channel: Channel, hello: Message) -> bool:
         await self._started.wait()
         rank = hello.get("from")
-        if (hello.get("seal"), hello.get("to")) != (self._seal, self._rank):
+        if (hello.get("nonce"), hello.get("to")) != (self._nonce, self._rank):
             raise ProtocolError("it is from another job, or another generation")
         if type(rank) is not int or not 0 <= rank < len(self._contacts):
             raise ProtocolError("it names no rank of this group")

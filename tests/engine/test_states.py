@@ -20,7 +20,7 @@ def reachable(successors, start):
 
 
 def test_a_peer_that_is_gone_or_suspected_never_gets_a_link_again():
-    state = connection.State
+    state = connection.ConnectionState
 
     def successors(each):
         return connection.TRANSITIONS[each].values()
@@ -31,11 +31,13 @@ def test_a_peer_that_is_gone_or_suspected_never_gets_a_link_again():
 
 
 def test_a_communicator_keeps_its_first_fault():
-    assert reachable(group.TRANSITIONS.get, group.State.UNOPENED) == set(group.State)
-    assert not group.TRANSITIONS[group.State.FAILED] | group.TRANSITIONS[group.State.CLOSED]
+    assert reachable(group.TRANSITIONS.get, group.GroupState.UNOPENED) == set(group.GroupState)
+    assert (
+        not group.TRANSITIONS[group.GroupState.FAILED] | group.TRANSITIONS[group.GroupState.CLOSED]
+    )
 
 
-@pytest.mark.parametrize("names", [connection.State, connection.Event, group.State])
+@pytest.mark.parametrize("names", [connection.ConnectionState, connection.Event, group.GroupState])
 def test_the_manual_has_every_state_and_event(names):
     assert [each.name for each in names if f"`{each.name}`" not in MANUAL] == []
 

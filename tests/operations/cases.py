@@ -84,10 +84,10 @@ def fake_hosts(monkeypatch, hosts):
     if hosts:
         here, join = threading.local(), Membership.join
 
-        def join_on_host(self, ticket):
+        def join_on_host(self, options):
             async def run():
-                here.host = hosts[ticket.rank]
-                await join(self, ticket)
+                here.host = hosts[options.rank]
+                await join(self, options)
 
             return run()
 

@@ -95,7 +95,7 @@ def test_a_forked_child_does_not_hide_its_parents_death(mode, hosted, victim):
         time.sleep(100)
         return None
 
-    # No heartbeat is missed within the test's patience: only the closed sockets can tell.
+    # No heartbeat is missed within the test's time limit: only the closed sockets can tell.
     with Job(mode, hosted=hosted, heartbeat_timeout=100) as job:
         ranks = job.ranks(3, body)
         child = hear(ranks)[victim]

@@ -16,8 +16,8 @@ rank, first, second = int(sys.argv[1]), *sys.argv[2:]
 # The store is with rank 0, which knows it as localhost; and then with rank 1.
 for owner, host in enumerate([first if rank else "127.0.0.1", second]):
     store = dist.TCPStore(host, 29500, is_master=rank == owner, wait_for_workers=False)
-    patience = timedelta(seconds=30)
-    dist.init_process_group("ringcomm", store=store, rank=rank, world_size=2, timeout=patience)
+    timeout = timedelta(seconds=30)
+    dist.init_process_group("ringcomm", store=store, rank=rank, world_size=2, timeout=timeout)
     dist.all_reduce(x := torch.ones(1 << 18))
     print(x.mean().item())
     dist.destroy_process_group()

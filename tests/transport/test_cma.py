@@ -61,12 +61,12 @@ def before_read(number, action):
 async def moves(group):
     rank, size = group.rank, group.world_size
     xs = inputs(size, size, 2_500_003)
-    ragged = [row[: len(row) * n // (size - 1)] for n, row in enumerate(xs)]
+    pieces = [row[: len(row) * n // (size - 1)] for n, row in enumerate(xs)]
     assert np.array_equal(await done(group.broadcast(xs[rank].copy(), 1)), xs[1])
     assert np.array_equal(await done(group.all_gather(xs[rank])), xs)
-    assert np.array_equal(await done(group.scatter(None if rank else ragged)), ragged[rank])
-    gathered = await done(group.gather_v(ragged[rank]))
-    assert rank or all(map(np.array_equal, gathered, ragged))
+    assert np.array_equal(await done(group.scatter(None if rank else pieces)), pieces[rank])
+    gathered = await done(group.gather_v(pieces[rank]))
+    assert rank or all(map(np.array_equal, gathered, pieces))
     swapped = await done(group.all_to_all([xs[rank] + n for n in range(size)]))
     assert np.array_equal(swapped, xs + rank)
 

@@ -117,23 +117,23 @@ async def test_the_server_refuses_another_token(theirs, mine, caplog):
 
 
 async def test_a_rank_refuses_another_token_and_an_old_generations_seal():
-    async def call(group, token, seal):
+    async def call(group, token, nonce):
         channel = await Channel.dial(data_address(group), lambda _: None)
         with contextlib.closing(channel):
             await Credentials(token).introduce(channel, "127.0.0.1")
-            await channel.send({"seal": seal, "from": 0, "to": 1, "stream": 0})
+            await channel.send({"nonce": nonce, "from": 0, "to": 1, "stream": 0})
             return await channel.receive()
 
     async with local_groups(2, config=config(backend="tcp", token=TOKEN)) as groups:
-        old_seal = groups[1]._generation._dialler._seal
+        old_seal = groups[1]._generation._dialler._nonce
         groups = await each(groups, lambda group: group.regroup())
-        seal = groups[1]._generation._dialler._seal
+        nonce = groups[1]._generation._dialler._nonce
         with pytest.raises(AuthenticationError):
-            await call(groups[1], "wrong", seal)
+            await call(groups[1], "wrong", nonce)
         with pytest.raises(ConnectionError):
             await call(groups[1], TOKEN, old_seal)
         await each(groups, lambda group: group.barrier())
-        assert await call(groups[1], TOKEN, seal) == {
+        assert await call(groups[1], TOKEN, nonce) == {
             "answered": False
         }  # heard, but linked already
 

@@ -42,7 +42,7 @@ class Trial:
         self._interval = math.inf
         """The least time yet from one call to the next, with the untimed work between them."""
         self.wrong = 0
-        """The most wrong elements that any rank has had in the last result of a turn."""
+        """The most wrong elements that any rank has had in the last result of a round."""
 
     async def warm_up(self, seconds: float) -> None:
         """Check a first call, which also connects, and learn how many calls fill `seconds`."""
@@ -58,7 +58,7 @@ class Trial:
         start = time.perf_counter()
         laps, result = await self._repeat(calls)
         interval = await library.maximum((time.perf_counter() - start) / calls)
-        self._interval = min(self._interval, interval)  # one stall must not shorten later turns
+        self._interval = min(self._interval, interval)  # one stall must not shorten later rounds
         self.wrong = max(self.wrong, int(await library.maximum(self._work.count_wrong(result))))
         return await library.maximum(statistics.median(laps))
 
