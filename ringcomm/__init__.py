@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from ringcomm.launch.spawn import spawn
     from ringcomm.reductions import ReduceOp
     from ringcomm.rendezvous.server import RendezvousServer
+    from ringcomm.support.registered import register_type
     from ringcomm.window import Window
 
 __all__ = [
@@ -59,6 +60,7 @@ __all__ = [
     "WorldInfo",
     "connect",
     "invite",
+    "register_type",
     "spawn",
 ]
 
@@ -71,6 +73,7 @@ _HOMES = {
     "Window": "window",
     "connect": "group",
     "invite": "launch.invitation",
+    "register_type": "support.registered",
     "spawn": "launch.spawn",
 }
 _SUBMODULES = ("data", "parallel", "sync", "testing", "window")

@@ -67,10 +67,7 @@ def _encode(value: Any) -> int | bytes:
     value = int(value) if isinstance(value, np.integer) and value.dtype.kind != "m" else value
     if type(value) is int and -(1 << 63) <= value < 1 << 63:
         return value
-    data = objects.encode(value)
-    if len(data) > limits.STORE_VALUE:
-        raise ValueError(f"the value takes {len(data)} bytes; the limit is {limits.STORE_VALUE}")
-    return data.tobytes()
+    return objects.encode(value, limits.STORE_VALUE).tobytes()
 
 
 def _decode(value: int | bytes | None) -> Any:

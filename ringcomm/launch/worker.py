@@ -18,7 +18,7 @@ import cloudpickle
 
 from ringcomm import errors
 from ringcomm.config import BackendConfig
-from ringcomm.support import processes, system
+from ringcomm.support import processes, registered, system
 
 
 class Returned(NamedTuple):
@@ -43,7 +43,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 def encode_task(fn: Callable[..., Any], args: tuple[Any, ...], config: BackendConfig) -> bytes:
     task = io.BytesIO()
-    _Pickler(task).dump((fn, args, config))
+    _Pickler(task).dump((fn, args, config, registered.inherited))
     return task.getvalue()
 
 
@@ -64,9 +64,12 @@ def _describe(error: BaseException) -> Raised:
     return Raised(pickled, summary, stack, _is_secondary(error))
 
 
-def _run(fn: Callable[..., Any], args: tuple[Any, ...], config: BackendConfig) -> Any:
+def _run(fn: Callable[..., Any], args: tuple[Any, ...], config: BackendConfig, types: Any) -> Any:
     from ringcomm import sync
     from ringcomm.group import connect
+
+    registered.add(types)
+    registered.inherited.update(types)
 
     async def run_async() -> Any:
         async with connect(config=config) as group:

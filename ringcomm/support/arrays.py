@@ -8,12 +8,12 @@ import contextlib
 import importlib
 import math
 import sys
+from collections.abc import Callable
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import msgpack
 import numpy as np
-from numpy.lib import format as npy_format
 from numpy.typing import NDArray
 
 from ringcomm.errors import ProtocolError
@@ -38,13 +38,25 @@ def is_expanded(tensor: Any) -> bool:
 
 
 def view(x: Any, *, writable: bool = False) -> Array:
-    """`x` as a numpy array over the same memory."""
+    """`x` as a numpy array over the same memory. One that is only read may be a copy."""
     array: Array = x if type(x) is np.ndarray else _adapt(x, writable)
     if writable and not array.flags.writeable:
-        raise ValueError("this call writes to the array, but it is read-only")
+        raise _read_only(x)
     if array.dtype.hasobject:
-        raise TypeError(f"arrays of {array.dtype} have no fixed size: use the *_object calls")
+        raise TypeError(
+            f"the items of an array of {array.dtype} have no fixed size: convert it with astype(),"
+            " or send its tolist() as an object"
+        )
     return array
+
+
+def _read_only(x: Any) -> ValueError:
+    if isinstance(x, np.generic):
+        return ValueError("this call writes to its array, but got a scalar: pass np.array(x)")
+    return ValueError(
+        f"this call writes to the {type(x).__name__}, but it is read-only: give a writable array"
+        " as out=, or pass a copy such as np.array(x)"
+    )
 
 
 def _adapt(x: Any, writable: bool) -> Array:
@@ -54,13 +66,23 @@ def _adapt(x: Any, writable: bool) -> Array:
         if np.ma.isMaskedArray(x):
             raise TypeError("a masked array would lose its mask: pass its data and mask apart")
         return np.asarray(x)
-    if isinstance(x, np.generic) and not writable:
-        return np.asarray(x)
+    if hasattr(type(x), "__array__") or hasattr(x, "__array_interface__"):
+        array = np.asarray(x)
+        # A result that is written to a copy would be lost, and a copy has a new address each time.
+        if writable and array.size and not np.may_share_memory(array, np.asarray(x)):
+            raise _read_only(x)
+        return array
+    if hasattr(type(x), "__dlpack__"):
+        try:
+            return np.from_dlpack(x)
+        except (BufferError, RuntimeError) as error:
+            raise TypeError(f"numpy cannot read this {type(x).__name__}: {error}") from None
     try:
         return np.asarray(memoryview(x))
     except TypeError:
+        hint = ": pass np.array(x)" if isinstance(x, int | float | complex | list | tuple) else ""
         raise TypeError(
-            f"expected a numpy array, a torch tensor or a buffer, not {type(x).__name__}"
+            f"expected an array, a tensor or a buffer, not {type(x).__name__}{hint}"
         ) from None
 
 
@@ -117,7 +139,7 @@ def numpy_type(dtype: Any) -> tuple[Dtype, str]:
 
 @cache
 def _stand_in(name: str, size: int) -> Dtype:
-    return np.dtype([(_STAND_IN + name, f"u{size}")])
+    return np.dtype([(_STAND_IN + name, f"{'u' if size in (1, 2, 4, 8) else 'V'}{size}")])
 
 
 def foreign_name(dtype: Dtype) -> str | None:
@@ -127,10 +149,34 @@ def foreign_name(dtype: Dtype) -> str | None:
     return dtype.name if dtype.isbuiltin == 2 else None
 
 
+def _map_foreign(dtype: Dtype, replace: Callable[[str, int], Dtype]) -> Dtype:
+    """`dtype`, with `replace(name, size)` for each type from outside numpy, in fields too."""
+    if name := foreign_name(dtype):
+        return replace(name, dtype.itemsize)
+    if dtype.subdtype:
+        return np.dtype((_map_foreign(dtype.base, replace), dtype.shape))
+    if not dtype.names:
+        return dtype
+    mapped: Dtype = np.dtype(_fields(dtype, lambda field: _map_foreign(field, replace)))
+    return dtype if mapped == dtype else mapped
+
+
+def _fields(dtype: Any, convert: Callable[[Dtype], Any]) -> Any:
+    """numpy's dict form of a structure, which allows gaps, overlaps and any order of offsets."""
+    fields = [dtype.fields[name] for name in dtype.names]
+    return {
+        "names": dtype.names,
+        "formats": [convert(field[0]) for field in fields],
+        "offsets": [field[1] for field in fields],
+        "titles": [field[2] if field[2:] else None for field in fields],
+        "itemsize": dtype.itemsize,
+    }
+
+
+@lru_cache(1024)
 def portable(dtype: Dtype) -> Dtype:
     """The same type, in a form that a rank with numpy alone can make."""
-    name = foreign_name(dtype)
-    return _stand_in(name, dtype.itemsize) if name else dtype
+    return _map_foreign(dtype, _stand_in)
 
 
 def dtype_name(dtype: Dtype) -> str:
@@ -150,12 +196,23 @@ def to_tensor(array: Array) -> Any:
 
 
 def to_numpy(array: Array) -> Array:
-    """Swap a stand-in for the real type, if ml_dtypes is there to give it."""
-    if array.dtype.names and (name := foreign_name(array.dtype)):
-        with contextlib.suppress(ImportError, AttributeError, TypeError):
-            real: Dtype = np.dtype(getattr(importlib.import_module("ml_dtypes"), name))
-            return array.view(real)
+    """Swap each stand-in for the real type, if ml_dtypes is there to give it."""
+    if array.dtype.names and (real := _with_real_types(array.dtype)) != array.dtype:
+        return array.view(real)
     return array
+
+
+@lru_cache(1024)
+def _with_real_types(dtype: Dtype) -> Dtype:
+    return _map_foreign(dtype, _real_type)
+
+
+def _real_type(name: str, size: int) -> Dtype:
+    with contextlib.suppress(ImportError, AttributeError, TypeError):
+        real: Dtype = np.dtype(getattr(importlib.import_module("ml_dtypes"), name))
+        if real.isbuiltin == 2 and real.itemsize == size:
+            return real
+    return _stand_in(name, size)
 
 
 def raw(array: Array) -> Array:
@@ -193,7 +250,7 @@ class Layout(NamedTuple):
 
 @lru_cache(1024)
 def _encode(layout: Layout) -> bytes:
-    data: bytes = msgpack.packb((npy_format.dtype_to_descr(layout.dtype), layout.shape))
+    data: bytes = msgpack.packb((_describe(layout.dtype), layout.shape))
     if len(data) > limits.DTYPE:
         raise ValueError(f"the dtype takes more than {limits.DTYPE} bytes to describe")
     return data
@@ -205,7 +262,7 @@ def _decode(data: bytes) -> Layout:
         if len(data) > limits.DTYPE:
             raise ValueError(f"it takes {len(data)} bytes; the limit is {limits.DTYPE}")
         description, shape = msgpack.unpackb(data, use_list=False)
-        dtype = npy_format.descr_to_dtype(_restore_description(description))
+        dtype = _restore(description)
         if dtype.hasobject or dtype.subdtype or not all(type(n) is int and n >= 0 for n in shape):
             raise ValueError("it is not the layout of plain memory")
         np.broadcast_to(np.False_, shape)  # refuses too many elements or dimensions
@@ -214,8 +271,21 @@ def _decode(data: bytes) -> Layout:
         raise ProtocolError(f"an array's description cannot be read: {error}") from None
 
 
-def _restore_description(description: Any) -> Any:
-    """numpy tells a list of fields from a tuple, which msgpack does not."""
-    if isinstance(description, str):
-        return description
-    return [(name, _restore_description(kind), *rest) for name, kind, *rest in description]
+def _describe(dtype: Dtype) -> Any:
+    if dtype.subdtype:
+        return _describe(dtype.base), dtype.shape
+    return dtype.str if dtype.names is None else _fields(dtype, _describe)
+
+
+def _restore(description: Any) -> Dtype:
+    match description:
+        case str():
+            pass
+        case (base, shape):
+            description = _restore(base), shape
+        case {"formats": formats}:
+            description = description | {"formats": list(map(_restore, formats))}
+        case _:
+            raise ValueError("it is not a dtype")
+    dtype: Dtype = np.dtype(description)
+    return dtype

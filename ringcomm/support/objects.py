@@ -1,29 +1,34 @@
 """Plain data as msgpack, with the arrays in it left where they lie. Nothing is ever pickled.
 
 An encoded object is a msgpack header, in which each array is replaced by its layout, followed by
-the arrays' bytes in the same order.
+the arrays' bytes in the same order. msgpack walks the object in C, and calls back only for what it
+has no type for. A tuple, a set or a registered type is a list whose first item is a tag.
 """
 
+import gc
 import struct
 from collections.abc import Callable
 from enum import IntEnum
-from typing import Any
+from functools import partial
+from itertools import chain
+from typing import Any, NamedTuple
 
 import msgpack
 import numpy as np
 
 from ringcomm.errors import ProtocolError
-from ringcomm.support import arrays, limits
+from ringcomm.support import arrays, limits, registered
 from ringcomm.support.arrays import Array, Layout
 
 _LENGTH = struct.Struct("<Q")
 _COMPLEX = struct.Struct("<dd")
 _ALIGNMENT = 16
-_SCALARS = frozenset({type(None), bool, float, str, bytes})
+_WORTH_REMEMBERING = 64
+"""A part smaller than this is measured again each time that it is met."""
 
 
 class _Tag(IntEnum):
-    """msgpack extension codes. A container's tag is the first item of a list."""
+    """msgpack extension codes."""
 
     ARRAY = 1
     TENSOR = 2
@@ -33,98 +38,255 @@ class _Tag(IntEnum):
     TUPLE = 6
     SET = 7
     FROZENSET = 8
-    DICT = 9
+    REGISTERED = 16
 
 
-_CONTAINERS: dict[int, Callable[[Any], Any]] = {
-    _Tag.TUPLE: tuple,
-    _Tag.SET: set,
-    _Tag.FROZENSET: frozenset,
-    _Tag.DICT: lambda items: dict(zip(items[::2], items[1::2], strict=True)),
+_TAGGED: dict[type[Any], _Tag] = {tuple: _Tag.TUPLE, set: _Tag.SET, frozenset: _Tag.FROZENSET}
+_TAGS = {kind: msgpack.ExtType(tag, b"") for kind, tag in _TAGGED.items()}
+_CONTAINERS = frozenset({list, dict, *_TAGGED})
+_BASES: dict[type, Callable[[Any], Any]] = {
+    float: float.__float__,
+    str: str.__str__,
+    bytes: bytes.__bytes__,
+    bytearray: bytes,
+    list: list,
+    dict: lambda mapping: dict(mapping.items()),
 }
+"""For each type that msgpack knows, how an instance of a subclass becomes one of the type."""
 
 
-def encode(value: Any) -> Array:
-    """`value` as bytes. Raises `TypeError` for anything but plain data and arrays."""
-    found: list[Array] = []
-    header = msgpack.packb(_replace_arrays(value, found, 0), unicode_errors="surrogatepass")
-    if len(header) > limits.OBJECT:
-        raise ValueError(f"the object takes {len(header)} bytes; the limit is {limits.OBJECT}")
+def encode(value: Any, limit: int | None = None) -> Array:
+    """`value` as bytes. Raises `TypeError` for anything but plain data, arrays and known types.
+
+    `limit` bounds the whole result. Sizes are checked before anything is copied.
+    """
+    writer = _Writer(limit)
+    writer.check(writer.measure_items((value,), 0))
+    header = msgpack.packb(
+        value, default=writer.pack, strict_types=True, unicode_errors="surrogatepass"
+    )
+    writer.check(len(header))
     head = np.frombuffer(_LENGTH.pack(len(header)) + header, np.uint8)
-    if not found:
+    sizes = [len(head), *(array.nbytes for array in writer.arrays)]
+    total = sum(size + -size % _ALIGNMENT for size in sizes) if writer.arrays else len(head)
+    if limit is not None and total > limit:
+        raise ValueError(f"the value takes {total} bytes; the limit is {limit}")
+    if not writer.arrays:
         return head
     parts: list[Array] = []
-    for part in (head, *found):
+    for part in (head, *map(arrays.raw, writer.arrays)):
         parts += part, np.zeros(-len(part) % _ALIGNMENT, np.uint8)
     return np.concatenate(parts)
 
 
-def _replace_arrays(value: Any, found: list[Array], depth: int) -> Any:
-    if type(value) in _SCALARS or (type(value) is int and -(1 << 63) <= value < 1 << 64):
-        return value
-    if not isinstance(value, list | tuple | dict | set | frozenset):
-        return _leaf(value, found)
-    if depth >= limits.NESTING:
-        raise ValueError(f"the object nests more than {limits.NESTING} deep, or contains itself")
-    items = [part for pair in value.items() for part in pair] if isinstance(value, dict) else value
-    replaced = [_replace_arrays(item, found, depth + 1) for item in items]
-    if isinstance(value, list):
-        return replaced
-    kind = next(kind for kind in (tuple, dict, set, frozenset) if isinstance(value, kind))
-    return [msgpack.ExtType(_Tag[kind.__name__.upper()], b""), *replaced]
+class _Replacement(NamedTuple):
+    original: Any
+    """Held so that its id stays its own."""
+    packed: Any
+    array: Array | None = None
 
 
-def _leaf(value: Any, found: list[Array]) -> Any:
-    if isinstance(value, np.ndarray | np.generic) or arrays.is_tensor(value):
+class _Writer:
+    """Measures an object, and then gives msgpack a replacement for each part that it cannot pack.
+
+    A part that occurs many times is measured once, so measuring takes time in proportion to the
+    object's memory, however large its encoding would be.
+    """
+
+    def __init__(self, limit: int | None) -> None:
+        self.arrays: list[Array] = []
+        self._limit = limits.OBJECT if limit is None else min(limit, limits.OBJECT)
+        self._sizes: dict[tuple[int, int], int] = {}
+        self._replacements: dict[int, _Replacement] = {}
+
+    def check(self, size: int) -> None:
+        if size > self._limit:
+            raise ValueError(f"the object takes {size} bytes or more; the limit is {self._limit}")
+
+    def measure_items(self, items: Any, depth: int) -> int:
+        """A close lower bound on the bytes that `items` take in the header."""
+        size, sizes = 0, self._sizes
+        for item in items:
+            kind = type(item)
+            if (kind is str and item.isascii()) or kind is bytes or kind is bytearray:
+                size += 1 + len(item)
+            elif kind is int:
+                size += 1 + (item.bit_length() >> 3)
+            elif kind is float:
+                size += 9
+            elif kind is bool or item is None:
+                size += 1
+            elif sizes and (id(item), depth) in sizes:
+                size += sizes[id(item), depth]
+            else:
+                if kind not in _CONTAINERS:
+                    part = self._measure_other(item, depth)
+                elif depth < limits.NESTING:
+                    inner = chain(item, item.values()) if kind is dict else item
+                    part = 1 + self.measure_items(inner, depth + 1)
+                else:
+                    raise ValueError(
+                        f"the object nests more than {limits.NESTING} deep, or contains itself"
+                    )
+                size += part
+                if part > _WORTH_REMEMBERING:
+                    sizes[id(item), depth] = part
+                    self.check(size)
+        return size
+
+    def _measure_other(self, value: Any, depth: int) -> int:
+        if type(value) is str:
+            return 1 + len(value.encode(errors="surrogatepass"))
+        if type(value) is _Extension:
+            return 2 + len(value.data)
+        return self.measure_items((self._replace(value).packed,), depth)
+
+    def _replace(self, value: Any) -> _Replacement:
+        if (found := self._replacements.get(id(value))) is None:
+            found = self._replacements[id(value)] = _replacement(value)
+        return found
+
+    def pack(self, value: Any) -> Any:
+        """msgpack's `default` hook."""
+        if type(value) in _TAGS:
+            return [_TAGS[type(value)], *value]
+        if type(value) is not _Extension:
+            _, value, array = self._replace(value)
+            if array is not None:
+                self.arrays.append(array)
+        return msgpack.ExtType(*value) if type(value) is _Extension else value
+
+
+class _Extension(NamedTuple):
+    """Becomes a msgpack `ExtType`. Being a type of our own, it cannot come from the user's data."""
+
+    code: int
+    data: bytes
+
+
+def _replacement(value: Any) -> _Replacement:
+    if codec := registered.by_type.get(type(value)):
+        tag = _Extension(_Tag.REGISTERED, codec.name.encode())
+        return _Replacement(value, [tag, codec.encode(value)])
+    if isinstance(value, np.ndarray | np.generic) or hasattr(type(value), "__dlpack__"):
         array = arrays.view(value)
-        found.append(arrays.raw(array))
-        tag = _Tag.SCALAR if isinstance(value, np.generic) else _Tag.ARRAY
-        tag = _Tag.TENSOR if arrays.is_tensor(value) else tag
-        return msgpack.ExtType(tag, Layout.of(array).encode())
+        code = _Tag.SCALAR if isinstance(value, np.generic) else _Tag.ARRAY
+        code = _Tag.TENSOR if arrays.is_tensor(value) else code
+        return _Replacement(value, _Extension(code, Layout.of(array).encode()), array)
+    if type(value) is msgpack.ExtType:  # a tuple, but msgpack would pack it as one of our tags
+        raise _refusal(value)
+    return _Replacement(value, _as_base_type(value))
+
+
+def _as_base_type(value: Any) -> Any:
     if isinstance(value, int):
-        size = value.bit_length() // 8 + 1
-        return msgpack.ExtType(_Tag.INTEGER, value.to_bytes(size, "little", signed=True))
+        if -(1 << 63) <= (number := int.__index__(value)) < 1 << 64:
+            return number
+        data = number.to_bytes(number.bit_length() // 8 + 1, "little", signed=True)
+        return _Extension(_Tag.INTEGER, data)
     if isinstance(value, complex):
-        return msgpack.ExtType(_Tag.COMPLEX, _COMPLEX.pack(value.real, value.imag))
-    if isinstance(value, float | str | bytes | bytearray):
-        return value
-    raise TypeError(
-        f"cannot send a {type(value).__name__}: objects are None, numbers, strings, bytes, arrays,"
-        " and lists, tuples, sets and dicts of those (ringcomm never pickles)"
+        return _Extension(_Tag.COMPLEX, _COMPLEX.pack(value.real, value.imag))
+    for kind, convert in _BASES.items():
+        if isinstance(value, kind):
+            return convert(value)
+    for kind, tag in _TAGGED.items():
+        if isinstance(value, kind):
+            return [_Extension(tag, b""), *value]
+    raise _refusal(value)
+
+
+def _refusal(value: Any) -> TypeError:
+    return TypeError(
+        f"cannot send a {registered.type_name(type(value))}: ringcomm never pickles. Objects are"
+        " None, numbers, strings, bytes, arrays, and lists, tuples, sets and dicts of those."
+        " ringcomm.register_type adds a class"
     )
 
 
 def decode(data: Array) -> Any:
-    """The object in `data`, which the caller must not reuse: the arrays are views of it."""
+    """The object in `data`, which the caller must not reuse: the arrays are views of it.
+
+    Raises `TypeError` for a type that is not registered here, or that cannot be built.
+    """
     try:
         (length,) = _LENGTH.unpack_from(data.data)
         if length > limits.OBJECT:
             raise ValueError(f"it takes {length} bytes; the limit is {limits.OBJECT}")
         end = _LENGTH.size + length
-        header = msgpack.unpackb(data[_LENGTH.size : end].data, unicode_errors="surrogatepass")
-        return _Reader(data, end).restore(header, 0)
+        reader = _Reader(data, end)
+        value = msgpack.unpackb(
+            data[_LENGTH.size : end].data,
+            ext_hook=reader.extension,
+            list_hook=reader.sequence,
+            strict_map_key=False,
+            timestamp=1,  # as a float, so that no message builds msgpack's own class
+            unicode_errors="surrogatepass",
+        )
+        if reader.open_tags:
+            raise ValueError("a tag is not at the start of a list")
+        if length > limits.NESTING:
+            _check_nesting(value)
+        return value
+    except _UnbuiltError as error:
+        raise TypeError(str(error)) from error.__cause__
     except (ValueError, TypeError, KeyError, AttributeError, struct.error) as error:
         raise ProtocolError(f"an object cannot be read: {error}") from None
 
 
+def _check_nesting(value: Any) -> None:
+    """`get_referents` lists the items of many containers in one call, which keeps this quick."""
+    level = [value]
+    for _ in range(limits.NESTING + 1):
+        if not (level := [item for item in level if type(item) in _CONTAINERS]):
+            return
+        level = gc.get_referents(*level)
+    raise ValueError(f"it nests more than {limits.NESTING} deep")
+
+
+class _UnbuiltError(Exception):
+    """A well-formed object holds a type that this process cannot build."""
+
+
+class _Builder(NamedTuple):
+    """What a tag is read as: the function that takes the rest of its list."""
+
+    build: Callable[[list[Any]], Any]
+
+
+_BUILDERS = {int(tag): _Builder(kind) for kind, tag in _TAGGED.items()}
+
+
+def _build_registered(name: str, items: list[Any]) -> Any:
+    (content,) = items
+    if not (codec := registered.by_name.get(name)):
+        raise _UnbuiltError(
+            f"received a {name}, which is not registered here: call ringcomm.register_type on it"
+        )
+    try:
+        return codec.decode(content)
+    except Exception as error:  # the user's function may raise anything
+        raise _UnbuiltError(f"received a {name}, but cannot build it: {error!r}") from error
+
+
 class _Reader:
+    """msgpack's hooks. It calls them in the order of the header, innermost lists first."""
+
     def __init__(self, data: Array, position: int) -> None:
-        self.data, self.position = data, position
+        self.data, self.position, self.open_tags = data, position, 0
 
-    def restore(self, node: Any, depth: int) -> Any:
-        if type(node) in _SCALARS or type(node) is int:
-            return node
-        if isinstance(node, msgpack.ExtType):
-            return self._leaf(_Tag(node.code), node.data)
-        if not isinstance(node, list):
-            raise TypeError(f"it holds a {type(node).__name__}")
-        if depth >= limits.NESTING:
-            raise ValueError(f"it nests more than {limits.NESTING} deep")
-        if node and isinstance(node[0], msgpack.ExtType) and node[0].code in _CONTAINERS:
-            return _CONTAINERS[node[0].code]([self.restore(each, depth + 1) for each in node[1:]])
-        return [self.restore(each, depth + 1) for each in node]
+    def sequence(self, items: list[Any]) -> Any:
+        if items and type(items[0]) is _Builder:
+            self.open_tags -= 1
+            return items.pop(0).build(items)
+        return items
 
-    def _leaf(self, tag: _Tag, payload: bytes) -> Any:
+    def extension(self, code: int, payload: bytes) -> Any:
+        if code in _BUILDERS:
+            self.open_tags += 1
+            return _BUILDERS[code]
+        if (tag := _Tag(code)) is _Tag.REGISTERED:
+            self.open_tags += 1
+            return _Builder(partial(_build_registered, payload.decode()))
         if tag is _Tag.INTEGER:
             return int.from_bytes(payload, "little", signed=True)
         if tag is _Tag.COMPLEX:

@@ -1,6 +1,8 @@
 import collections
 import enum
+import tracemalloc
 
+import msgpack
 import numpy as np
 import pytest
 import torch
@@ -70,3 +72,83 @@ def test_every_truncation_is_a_protocol_error():
     for length in range(len(data)):
         with pytest.raises(ProtocolError):
             objects.decode(data[:length].copy())
+
+
+def test_subclasses_of_every_plain_type_arrive_as_their_base():
+    plain = [2**70, 1.5, 2j, "é", b"x", [1], (1,), {1}, frozenset([1]), {"k": (1,)}]
+    subclassed = [type("Sub", (type(value),), {})(value) for value in plain]
+    for got, value in zip(again(subclassed), plain, strict=True):
+        assert (type(got), got) == (type(value), value)
+    ordered = collections.OrderedDict(a=1, b=2)
+    ordered.move_to_end("a")
+    assert list(again(ordered)) == ["b", "a"]
+
+
+def test_an_array_that_occurs_twice_arrives_as_two():
+    x, y = np.arange(3), np.ones(100)
+    got = again({"a": x, "b": [(y, x)], np.int8(1): y[::2]})
+    assert repr(got) == repr({"a": x, "b": [(y, x)], np.int8(1): y[::2]})
+    assert not np.shares_memory(got["a"], got["b"][0][1])
+
+
+def test_msgpack_s_own_types_cannot_pose_as_tags():
+    for value in [msgpack.ExtType(6, b""), 1], msgpack.Timestamp(1), memoryview(b"x"):
+        with pytest.raises(TypeError, match="cannot send"):
+            objects.encode(value)
+    stray = msgpack.packb([1, msgpack.ExtType(6, b"")])
+    with pytest.raises(ProtocolError, match="tag"):
+        objects.decode(np.frombuffer(len(stray).to_bytes(8, "little") + stray, np.uint8))
+
+
+def doubled(leaf, wrap, times=40):
+    for _ in range(times):
+        leaf = wrap(leaf)
+    return leaf
+
+
+@pytest.mark.parametrize(
+    ("build", "limit"),
+    [
+        (lambda: [bytes(1 << 20)] * 4096, None),
+        (lambda: ["\u4e2d" * (1 << 18)] * 2000, None),
+        (lambda: [1 << (1 << 20)] * 10_000, None),
+        (lambda: doubled(0, lambda x: [x, x]), None),
+        (lambda: doubled(np.ones(1), lambda x: (x, x)), None),
+        (lambda: doubled(None, lambda x: {"a": x, "b": x}), None),
+        (lambda: doubled(0.5, lambda x: collections.OrderedDict(a=x, b=x), 28), None),
+        (lambda: np.broadcast_to(np.uint8(0), (1 << 30,)), limits.STORE_VALUE),
+        (lambda: [bytes(1 << 20)] * 600, limits.STORE_VALUE),
+    ],
+    ids=["bytes", "text", "integers", "lists", "arrays", "dicts", "subclass", "array", "store"],
+)
+def test_a_large_object_is_refused_before_it_is_encoded(build, limit):
+    value = build()
+    tracemalloc.start()
+    try:
+        with pytest.raises(ValueError, match="the limit is"):
+            objects.encode(value, limit)
+        assert tracemalloc.get_traced_memory()[1] < 4 << 20
+    finally:
+        tracemalloc.stop()
+
+
+def test_whatever_just_fits_the_limit_is_taken():
+    rng = np.random.default_rng(2)
+    for value in [*LEAVES, 127, 128, 65535, -33, *(nested(rng, 4) for _ in range(100))]:
+        size = len(objects.encode(value))
+        assert len(objects.encode(value, size)) == size
+        with pytest.raises(ValueError, match="limit"):
+            objects.encode(value, size - 1)
+
+
+def test_a_shared_part_counts_at_its_greatest_depth():
+    part = doubled([bytes(100)], lambda x: [x], 60)
+    with pytest.raises(ValueError, match="nests"):
+        objects.encode([part, doubled(part, lambda x: [x], 60)])
+
+
+def test_the_error_for_an_array_of_objects_points_to_what_works():
+    x = np.array(["a", None], object)
+    with pytest.raises(TypeError, match=r"tolist\(\)"):
+        objects.encode(x)
+    assert again(x.tolist()) == ["a", None]
