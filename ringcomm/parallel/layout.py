@@ -1,8 +1,9 @@
 """Ranks laid out on a grid, and Megatron's groups as lines and planes through two such grids."""
 
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+import operator
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Self
 
 import numpy as np
 
@@ -45,6 +46,19 @@ class Grid:
         self.world_size = math.prod(sizes.values())
         check_integer(_product(sizes), self.world_size, 1, limits.WORLD_SIZE)
 
+    @classmethod
+    def balanced(cls, world_size: int, *axes: str) -> Self:
+        """The most nearly square grid of `world_size` ranks, as `MPI_Dims_create` gives.
+
+        Earlier axes are at least as long as later ones.
+        """
+        _check_sizes({"world_size": world_size})
+        if not axes or len(set(axes)) < len(axes) or not all(isinstance(a, str) for a in axes):
+            raise ConfigurationError(f"give each axis a name of its own, not {axes!r}")
+        options = _factorizations(world_size, len(axes), world_size)
+        best = min(options, key=lambda sizes: (sizes[0] - sizes[-1], sizes))
+        return cls(**dict(zip(axes, best, strict=True)))
+
     def __repr__(self) -> str:
         return f"Grid({', '.join(f'{axis}={size}' for axis, size in self.sizes.items())})"
 
@@ -70,6 +84,23 @@ class Grid:
         for axis, size in self.sizes.items():
             rank, position[axis] = divmod(rank, size)
         return position
+
+    def shift(
+        self, rank: int, axis: str, by: int = 1, periodic: bool = False
+    ) -> tuple[int | None, int | None]:
+        """`(src, dst)`: the ranks `by` steps before and after `rank` along `axis`.
+
+        Past an edge it is `None`, unless the axis is `periodic`. This is `MPI_Cart_shift`.
+        """
+        if axis not in self.sizes:
+            raise ConfigurationError(f"{self} has no axis {axis!r}")
+        here, size, by = self.coordinates(rank)[axis], self.sizes[axis], operator.index(by)
+        stride = math.prod(list(self.sizes.values())[: list(self.sizes).index(axis)])
+
+        def neighbour(there: int) -> int | None:
+            return rank + (there % size - here) * stride if periodic or 0 <= there < size else None
+
+        return neighbour(here - by), neighbour(here + by)
 
 
 class ParallelLayout:
@@ -161,6 +192,17 @@ class ParallelLayout:
     def _by_instance(self, field: str, axis: str) -> Groups:
         groups, instances = self.ranks(field), self.optimizer_instances
         return _subdivide(groups, Grid(intra=len(groups[0]) // instances, inter=instances), axis)
+
+
+def _factorizations(number: int, count: int, largest: int) -> Iterator[tuple[int, ...]]:
+    """Each way to write `number` as `count` factors that descend from at most `largest`."""
+    if number == 1:
+        yield (1,) * count
+    elif count:
+        for first in range(2, min(number, largest) + 1):
+            if number % first == 0:
+                for rest in _factorizations(number // first, count - 1, first):
+                    yield first, *rest
 
 
 def _subdivide(groups: Groups, grid: Grid, axis: str) -> Groups:

@@ -72,3 +72,36 @@ def test_unknown_names_are_refused():
         Grid(tp=2).ranks("pp")
     with pytest.raises(ValueError, match="unknown group 'cp_dp'"):
         ParallelLayout(2).ranks("cp_dp")
+
+
+@pytest.mark.parametrize(
+    ("ranks", "sizes"),
+    [(1, [1, 1]), (7, [7, 1]), (12, [4, 3]), (72, [9, 8]), (16, [4, 2, 2]), (360, [9, 8, 5])],
+)
+def test_a_balanced_grid_is_the_most_nearly_square(ranks, sizes):
+    axes = "zyx"[: len(sizes)]
+    assert Grid.balanced(ranks, *axes).sizes == dict(zip(axes, sizes, strict=True))
+
+
+@pytest.mark.parametrize("periodic", [False, True])
+@pytest.mark.parametrize("by", [0, 1, -1, 2, 5])
+def test_a_shift_finds_the_neighbours_on_each_line(by, periodic):
+    grid = Grid(z=2, y=3, x=4)
+    for axis in grid.sizes:
+        for line in grid.ranks(axis):
+            edge = line * 5 if periodic else [None] * 5 * len(line)
+            padded = [*edge, *line, *edge]
+            for at, rank in enumerate(line, len(edge)):
+                assert grid.shift(rank, axis, by, periodic) == (padded[at - by], padded[at + by])
+
+
+def test_bad_axes_and_ranks_of_a_grid_are_refused():
+    for call, text in [
+        (lambda: Grid.balanced(4), "name of its own"),
+        (lambda: Grid.balanced(4, "x", "x"), "name of its own"),
+        (lambda: Grid.balanced(0, "x"), "world_size"),
+        (lambda: Grid(x=2).shift(0, "y"), "no axis 'y'"),
+        (lambda: Grid(x=2).shift(2, "x"), "rank"),
+    ]:
+        with pytest.raises(ValueError, match=text):
+            call()
