@@ -1,6 +1,7 @@
 """The fixtures, as a project that has ringcomm installed meets them."""
 
 import os
+import re
 import subprocess
 import sys
 import tomllib
@@ -55,6 +56,46 @@ def test_the_fixtures_work_and_a_failing_seed_can_be_run_alone(tmp_path):
     assert "Simulation(seed=2) replays this" in output
     alone = run_pytest(tmp_path, USER, *with_asyncio, "-k", "simulated", "--ringcomm-seed", "2")
     assert "1 failed, 2 deselected" in alone.stdout
+
+
+CASES = """
+import pytest
+mark = pytest.mark.ringcomm
+
+@mark(seeds=2, latency=1.0)
+@pytest.mark.parametrize(
+    "n", [2, pytest.param(3, marks=mark(3, seeds=4)), pytest.param(4, marks=mark(ranks=4, seeds=1))]
+)
+def test_case(ringcomm_simulation, n):
+    async def size(group):
+        return group.world_size
+    assert ringcomm_simulation.run(size) == [n] * n
+    assert ringcomm_simulation.elapsed > 1
+    print(f"<{n} {ringcomm_simulation.seed}>")
+"""
+UNSEEN = """
+@pytest.fixture(params=[pytest.param(1, marks=mark(seeds=3))])
+def number():
+    pass
+
+def test_unseen(ringcomm_simulation, number):
+    pass
+"""
+
+
+def test_a_parameter_s_mark_gives_it_its_own_seeds_or_is_refused(tmp_path):
+    output = run_pytest(tmp_path, CASES, "-s").stdout
+    assert "7 passed in" in output
+    assert sorted(re.findall(r"<(.*)>", output)) == [
+        "2 0",
+        "2 1",
+        "3 0",
+        "3 1",
+        "3 2",
+        "3 3",
+        "4 0",
+    ]
+    assert "seeds=3 is read only from" in run_pytest(tmp_path, CASES + UNSEEN).stderr
 
 
 def test_a_project_that_does_not_use_them_does_not_load_numpy(tmp_path):
