@@ -18,11 +18,11 @@ from rich.table import Table
 
 import ringcomm
 from ringcomm.algorithms.registry import ALGORITHMS
+from ringcomm.cli.ancestry import is_rank
 from ringcomm.cli.benchmark.sweep import Point, Sweep
 from ringcomm.cli.benchmark.units import format_size, format_time, parse_sizes
 from ringcomm.cli.benchmark.workload import DTYPES, OPERATIONS, find_dtype
 from ringcomm.support import limits, system
-from ringcomm.world import is_launched
 
 _LARGEST = 64 << 30
 
@@ -70,7 +70,7 @@ def command(ranks: int | None, backend: str | None, as_json: bool, **flags: Any)
     """
     sweep = _checked(Sweep(**flags))
     config = ringcomm.BackendConfig(backend=backend)
-    if is_launched():
+    if is_rank(wants_own_processes=ranks is not None):
         world = ringcomm.WorldInfo.from_env()
         if ranks not in (None, world.world_size):
             raise click.UsageError(f"-n is {ranks}, but the launcher has {world.world_size} ranks")

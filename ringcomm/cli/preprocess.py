@@ -12,11 +12,11 @@ import click
 
 import ringcomm
 from ringcomm import sync
-from ringcomm.data import sources, tokenizer
+from ringcomm.cli.ancestry import is_rank
+from ringcomm.data import files, sources, tokenizer
 from ringcomm.data.encoder import EncoderSettings
 from ringcomm.data.preprocess import Corpus, Output, Total, bare_prefix, preprocess
 from ringcomm.errors import printable
-from ringcomm.world import is_launched
 
 _PROGRESS_SECONDS = 2.0
 _POSITIVE = click.IntRange(min=1)
@@ -48,7 +48,7 @@ class _Command(click.Command):
     multiple=True,
     type=click.Path(path_type=Path),
     metavar="PATH...",
-    help="JSON Lines files, plain or .gz, or folders of them.",
+    help="JSON Lines files (plain, .gz, .zst, .xz or .bz2), Parquet files, or folders of them.",
 )
 @click.option("--hf-dataset", help="A Hugging Face dataset: its name or folder.")
 @click.option("--hf-name", help="Its subset.")
@@ -81,27 +81,46 @@ class _Command(click.Command):
 @click.option("--eod-token", help="The token to end documents with instead. Implies --append-eod.")
 @click.option("--max-sequence-length", type=_POSITIVE, help="Cut sequences, before that token.")
 @click.option(
+    "--no-special-tokens",
+    is_flag=True,
+    help="Leave out the tokens that the tokenizer adds, such as BOS, as Megatron does by default.",
+)
+@click.option("--skip-bad-lines", is_flag=True, help="Count bad lines, instead of stopping at one.")
+@click.option(
     "--workers",
     type=click.IntRange(0, 1024),
-    default=min(8, os.cpu_count() or 1),
     help="Processes; 0 means this one. Under a launcher its ranks are used instead."
     "  [default: one a core, up to 8]",
 )
-def command(workers: int, model: str, json_keys: Sequence[str], **flags: Any) -> None:
+def command(workers: int | None, model: str, json_keys: Sequence[str], **flags: Any) -> None:
     """Tokenize a corpus into Megatron's .bin/.idx format.
 
     Flags may be spelled with underscores too.
     """
     keys = tuple(dict.fromkeys(json_keys))
-    outputs = _outputs(keys, flags)
-    shaping = flags["append_eod"], flags["eod_token"], flags["max_sequence_length"]
-    settings = EncoderSettings(tokenizer.locate(model), keys, *shaping)
-    for total in _run(Corpus(outputs, settings), workers):
+    outputs, skipped = _outputs(keys, flags)
+    settings = EncoderSettings(
+        tokenizer.locate(model),
+        keys,
+        append_eod=flags["append_eod"],
+        eod_token=flags["eod_token"],
+        max_sequence_length=flags["max_sequence_length"],
+        add_special_tokens=not flags["no_special_tokens"],
+        skip_bad_lines=flags["skip_bad_lines"],
+    )
+    totals = _run(Corpus(outputs, settings), workers)
+    for line in skipped if totals else ():
+        click.echo(printable(f"skipped {line}"), err=True)
+    for total in totals:
         counts = f"{total.documents:,} documents, {total.tokens:,} tokens"
+        counts += f", {total.bad_lines:,} bad lines skipped" if total.bad_lines else ""
         click.echo(printable(f"{total.prefix}.bin, {total.prefix}.idx: {counts}"))
+    if first := next(filter(None, (total.first_bad_line for total in totals)), None):
+        click.echo(printable(f"the first bad line is {first}"), err=True)
 
 
-def _outputs(keys: Sequence[str], flags: dict[str, Any]) -> list[Output]:
+def _outputs(keys: Sequence[str], flags: dict[str, Any]) -> tuple[list[Output], list[str]]:
+    """What to make from which sources, and a line for each file that will not be read."""
     prefix, folder, dataset = flags["output_prefix"], flags["output_dir"], flags["hf_dataset"]
     if bool(flags["inputs"]) == bool(dataset):
         raise click.UsageError("give either --input (--jsonl-paths, --input-dir) or --hf-dataset")
@@ -110,6 +129,7 @@ def _outputs(keys: Sequence[str], flags: dict[str, Any]) -> list[Output]:
     if prefix is not None:
         prefix = bare_prefix(prefix, keys)
     found: list[sources.Source]
+    skipped: list[str] = []
     if dataset:
         subset, limit = flags["hf_name"], flags["hf_max_samples_per_split"]
         splits = dict.fromkeys(flags["hf_split"])
@@ -117,23 +137,31 @@ def _outputs(keys: Sequence[str], flags: dict[str, Any]) -> list[Output]:
         title = Path(dataset).resolve().name if Path(dataset).exists() else dataset
         names = [f"{title}_{subset or 'default'}_{split}".replace("/", "--") for split in splits]
     else:
-        files = sources.find_files(flags["inputs"])
-        found = [sources.JsonLines(path) for path in files]
-        names = [] if prefix else sources.output_names(files)
+        shards, skipped = files.find_files(flags["inputs"], keys)
+        found = list(shards)
+        names = [] if prefix else files.output_names([shard.path for shard in shards])
     if prefix:
-        return [Output(prefix, found)]
-    return [Output(os.path.join(folder, n), [one]) for n, one in zip(names, found, strict=True)]
+        return [Output(prefix, found)], skipped
+    pairs = zip(names, found, strict=True)
+    return [Output(os.path.join(folder, name), [one]) for name, one in pairs], skipped
 
 
-def _run(corpus: Corpus, workers: int) -> list[Total]:
+def _run(corpus: Corpus, workers: int | None) -> list[Total]:
     """The totals, in the one process that is to print them."""
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so as to clean up
     try:
-        if workers == 0 or is_launched():
+        if is_rank(wants_own_processes=workers is not None):
             with sync.connect() as group:
                 return _work(group, corpus)
+        if workers == 0:
+            with (
+                ringcomm.RendezvousServer(token=ringcomm.BackendConfig().token) as server,
+                sync.connect(server.address, world_size=1) as group,
+            ):
+                return _work(group, corpus)
         try:
-            totals: list[Total] = ringcomm.spawn(_work, workers, corpus)[0]
+            count = workers or min(8, os.cpu_count() or 1)
+            totals: list[Total] = ringcomm.spawn(_work, count, corpus)[0]
         finally:
             corpus.discard(corpus.run_id)  # workers that were killed could not
         return totals

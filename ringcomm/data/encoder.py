@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,6 +20,8 @@ class EncoderSettings:
     append_eod: bool = False
     eod_token: str | None = None
     max_sequence_length: int | None = None
+    add_special_tokens: bool = True
+    skip_bad_lines: bool = False
 
 
 @dataclass
@@ -31,25 +33,38 @@ class Tokenized:
     sequences_per_document: list[int]
 
 
+class Skipped(NamedTuple):
+    """The bad lines of one block."""
+
+    lines: int
+    first: str | None
+    """Where and why. Finding a line's number is slow, so an encoder says this only once."""
+
+
 class Encoder:
     def __init__(self, settings: EncoderSettings) -> None:
         self._settings = settings
-        self._tokenizer = Tokenizer(settings.tokenizer)
+        self._tokenizer = Tokenizer(settings.tokenizer, settings.add_special_tokens)
         self.dtype = self._tokenizer.dtype
         ends = settings.append_eod or settings.eod_token is not None
         self._eod = self._tokenizer.end_of_document(settings.eod_token) if ends else None
+        self._has_skipped = False
 
-    def encode(self, source: Source, block: Block) -> list[Tokenized]:
-        """The tokens of each key."""
-        columns: dict[str, list[list[Array]]] = {key: [] for key in self._settings.keys}
+    def encode(self, source: Source, block: Block) -> tuple[list[Tokenized], Skipped]:
+        """The tokens of each key. A bad line is skipped for all keys, or else raises."""
+        keys, rows, skipped, first = self._settings.keys, [], 0, None
         for position, record in enumerate(block.records):
             try:
                 if (document := source.parse(record)) is not None:
-                    for key, documents in columns.items():
-                        documents.append(self._sequences(document, key))
+                    rows.append([self._sequences(document, key) for key in keys])
             except ValueError as error:
-                raise DataError(f"{source.locate(block, position)}: {error}") from None
-        return [self._join(documents) for documents in columns.values()]
+                if not self._has_skipped:
+                    first = f"{source.locate(block, position)}: {error}"
+                if not self._settings.skip_bad_lines:
+                    raise DataError(first) from None
+                self._has_skipped, skipped = True, skipped + 1
+        columns = [self._join([row[n] for row in rows]) for n in range(len(keys))]
+        return columns, Skipped(skipped, first)
 
     def _sequences(self, document: dict[str, Any], key: str) -> list[Array]:
         if key not in document:

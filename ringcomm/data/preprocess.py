@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import logging
 import os
 import secrets
 from collections.abc import Callable, Generator, Sequence
@@ -19,9 +20,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 import numpy as np
 
 from ringcomm.config import check_integer
-from ringcomm.data.encoder import Encoder, EncoderSettings, Tokenized
+from ringcomm.data.encoder import Encoder, EncoderSettings, Skipped, Tokenized
+from ringcomm.data.files import find_files
 from ringcomm.data.format import DataError, Prefix
-from ringcomm.data.sources import JsonLines, Source, find_files
+from ringcomm.data.sources import Source
 from ringcomm.data.tokenizer import locate
 from ringcomm.data.writer import PendingDataset
 
@@ -71,6 +73,9 @@ class Total:
     prefix: str
     documents: int = 0
     tokens: int = 0
+    bad_lines: int = 0
+    """How many were skipped."""
+    first_bad_line: str | None = None
 
 
 class _Encoded(NamedTuple):
@@ -79,12 +84,13 @@ class _Encoded(NamedTuple):
     first: int
     """The number of the dataset that the first column belongs to."""
     columns: list[Tokenized]
+    skipped: Skipped
     size: int
 
-    def report(self) -> tuple[int, int, list[tuple[list[int], list[int]]], int]:
+    def report(self) -> tuple[Any, ...]:
         """All but the tokens."""
         tables = [(column.lengths, column.sequences_per_document) for column in self.columns]
-        return self.number, self.first, tables, self.size
+        return self.number, self.first, tables, self.skipped, self.size
 
 
 def tokenize_corpus(
@@ -97,20 +103,29 @@ def tokenize_corpus(
     append_eod: bool = False,
     eod_token: str | None = None,
     max_sequence_length: int | None = None,
+    add_special_tokens: bool = True,
+    skip_bad_lines: bool = False,
 ) -> list[Total]:
     """`ringcomm preprocess --output-prefix` as a collective of a blocking group.
 
-    Returns the prefix and counts of each key's dataset.
+    Returns the prefix and counts of each key's dataset. Rank 0 logs a warning for each file that
+    it finds in a folder and does not read.
     """
     if isinstance(inputs, str | os.PathLike) or isinstance(json_keys, str):
         raise TypeError("inputs and json_keys must be lists")
     if max_sequence_length is not None:
         check_integer("max_sequence_length", max_sequence_length, 1, 1 << 30)
     keys = tuple(dict.fromkeys(json_keys))
-    files = _run_on_all(group, find_files, [Path(path) for path in inputs])
+    if not keys:
+        raise ValueError("json_keys is empty")
+    files, skipped = _run_on_all(group, find_files, [Path(path) for path in inputs], keys)
+    for line in skipped if group.rank == 0 else ():
+        logging.getLogger("ringcomm").warning("skipped %s", line)
     found = _run_on_all(group, locate, os.fspath(tokenizer))
-    output = Output(bare_prefix(os.fspath(prefix), keys), [JsonLines(path) for path in files])
-    settings = EncoderSettings(found, keys, append_eod, eod_token, max_sequence_length)
+    output = Output(bare_prefix(os.fspath(prefix), keys), files)
+    settings = EncoderSettings(
+        found, keys, append_eod, eod_token, max_sequence_length, add_special_tokens, skip_bad_lines
+    )
     return preprocess(group, Corpus([output], settings), lambda size, totals: None)
 
 
@@ -146,6 +161,9 @@ def preprocess(
                 if (size := _write_batch(group, mine, datasets, totals)) is None:
                     break
                 progress(size, totals)
+        for total in totals:
+            if total.bad_lines and not any(each.documents for each in totals):
+                raise DataError(f"every line is bad; the first is {total.first_bad_line}")
         _run_on_all(group, _each, own, PendingDataset.finish, PendingDataset.publish)
         if group.rank == 0:
             group.store.delete(queue.key)
@@ -213,8 +231,9 @@ def _batches(
                 while queue.latest >= end:
                     yield mine
                     mine, end = [], end + step
-                columns = encoder.encode(source, block)
-                mine.append(_Encoded(queue.latest, number * len(columns), columns, block.size))
+                columns, skipped = encoder.encode(source, block)
+                first = number * len(columns)
+                mine.append(_Encoded(queue.latest, first, columns, skipped, block.size))
     yield mine
 
 
@@ -225,7 +244,7 @@ def _write_batch(
     everyone = group.all_gather_object([block.report() for block in mine])
     reports = sorted(itertools.chain.from_iterable(everyone))
     own, writes = {block.number: block.columns for block in mine}, []
-    for block, first, tables, _ in reports:
+    for block, first, tables, (bad_lines, first_bad_line), _ in reports:
         for key, (lengths, sequences_per_document) in enumerate(tables):
             dataset, total = datasets[first + key], totals[first + key]
             if block in own:
@@ -234,6 +253,8 @@ def _write_batch(
                 dataset.index(lengths, sequences_per_document)
             total.tokens += sum(lengths)
             total.documents += len(sequences_per_document)
+            total.bad_lines += bad_lines
+            total.first_bad_line = total.first_bad_line or first_bad_line
     _run_on_all(group, _write, writes)
     return sum(size for *_, size in reports) if reports else None
 

@@ -1,24 +1,22 @@
 """Corpora, cut into blocks at the same offsets by every rank, so that each can take its own."""
 
 import codecs
-import gzip
-import io
+import contextlib
 import itertools
 import json
 import os
-import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, BinaryIO, NamedTuple, Protocol
 
 from ringcomm.data.format import DataError
 from ringcomm.data.tokenizer import require
+from ringcomm.errors import DistributedError
 from ringcomm.support import limits
 
 BLOCK_BYTES = limits.MIB
 BLOCK_ROWS = 500
-_SUFFIXES = (".jsonl", ".ndjson", ".json")
 
 
 class Block(NamedTuple):
@@ -44,9 +42,19 @@ class Source(Protocol):
         """Where a record is, in words. It may be slow."""
 
 
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except DistributedError:
+        raise
+    except Exception as error:  # each format's library has its own kinds
+        raise DataError(f"{path} cannot be read: {error}") from None
+
+
 @dataclass(frozen=True)
 class JsonLines:
-    """A file of one JSON object a line. A block ends at the first line end past its size."""
+    """One JSON object a line, plain or compressed. A block ends at a line's end."""
 
     path: Path
 
@@ -55,12 +63,9 @@ class JsonLines:
         return self.path.stat().st_size
 
     def blocks(self, is_mine: Iterator[bool]) -> Iterator[Block | None]:
-        try:
-            with self.path.open("rb") as raw:
-                zipped = self.path.suffix.lower() == ".gz"
-                yield from _cut(gzip.GzipFile(fileobj=raw) if zipped else raw, raw, is_mine)
-        except (OSError, EOFError, zlib.error) as error:
-            raise DataError(f"{self.path} cannot be read: {error}") from None
+        xopen = require("xopen", "data").xopen
+        with _reading(self.path), self.path.open("rb") as raw, xopen(raw, "rb", threads=0) as file:
+            yield from _cut(file, raw, is_mine)
 
     def parse(self, record: bytes) -> dict[str, Any] | None:
         try:
@@ -85,9 +90,7 @@ class JsonLines:
         return f"{self.path}:{sum(len(b.records) for b in earlier if b) + position + 1}"
 
 
-def _cut(
-    file: gzip.GzipFile | io.BufferedReader, raw: io.BufferedReader, is_mine: Iterator[bool]
-) -> Iterator[Block | None]:
+def _cut(file: Any, raw: BinaryIO, is_mine: Iterator[bool]) -> Iterator[Block | None]:
     number = start = 0
     while file.peek(1):
         if next(is_mine):
@@ -98,6 +101,43 @@ def _cut(
             file.readline()
             yield None
         number, start = number + 1, raw.tell()
+
+
+@dataclass(frozen=True)
+class Parquet:
+    """A Parquet file, of which only the columns `keys` are read. A record is a numbered row."""
+
+    path: Path
+    keys: Sequence[str]
+
+    @property
+    def size(self) -> int:
+        return self.path.stat().st_size
+
+    def blocks(self, is_mine: Iterator[bool]) -> Iterator[Block | None]:
+        parquet = require("pyarrow.parquet", "data")
+        with _reading(self.path), parquet.ParquetFile(self.path) as file:
+            _check_columns(str(self.path), self.keys, file.schema_arrow.names)
+            end, rows, size = 0, file.metadata.num_rows, self.size
+            batches = file.iter_batches(BLOCK_ROWS, columns=list(self.keys), use_threads=False)
+            for number, batch in enumerate(batches):
+                start, end = end, end + len(batch)
+                if next(is_mine):
+                    records = list(enumerate(batch.to_pylist(), start))
+                    yield Block(number, records, size * end // rows - size * start // rows)
+                else:
+                    yield None
+
+    def parse(self, record: tuple[int, dict[str, Any]]) -> dict[str, Any]:
+        return record[1]
+
+    def locate(self, block: Block, position: int) -> str:
+        return f"{self.path}, row {block.records[position][0]}"
+
+
+def _check_columns(label: str, keys: Sequence[str], columns: list[str]) -> None:
+    if missing := [key for key in keys if key not in columns]:
+        raise DataError(f"{label} has no column {missing[0]!r}, only {columns}")
 
 
 @dataclass(frozen=True)
@@ -128,48 +168,6 @@ class Rows:
         return f"{self.label}, row {block.number * BLOCK_ROWS + position}"
 
 
-def find_files(paths: Sequence[Path]) -> list[Path]:
-    """The files themselves, and for a folder the JSON Lines files below it, sorted."""
-    files = []
-    for path in paths:
-        if path.is_dir():
-            files += _files_below(path)
-        elif path.is_file():
-            files.append(path)
-        else:
-            raise DataError(f"{path} {'is not a regular file' if path.exists() else 'is missing'}")
-    return files
-
-
-def _files_below(folder: Path) -> list[Path]:
-    """A plain `.json` beside real JSON Lines files is metadata, not corpus."""
-    found = [
-        path
-        for path in sorted(folder.rglob("*"))
-        if path.name.lower().removesuffix(".gz").endswith(_SUFFIXES)
-        and not any(part.startswith(".") for part in path.relative_to(folder).parts)
-        and not path.is_dir()
-    ]
-    if not found:
-        raise DataError(f"{folder} holds no {', '.join(_SUFFIXES)} files, plain or gzipped")
-    return [path for path in found if path.suffix.lower() != ".json"] or found
-
-
-def output_names(files: Sequence[Path]) -> list[str]:
-    """A name for each file: its stem; or, where two share one, as much of the path as differs."""
-    whole = [Path(os.path.abspath(path)) for path in files]
-    common = os.path.commonpath([path.parent for path in whole])
-    paths = ["--".join(path.relative_to(common).parts) for path in whole]
-    for names in ([_stem(path.name) for path in whole], list(map(_stem, paths)), paths):
-        if len({name.casefold() for name in names}) == len(names):
-            return names
-    raise DataError(f"{max(paths, key=paths.count)} is given twice, so its outputs would collide")
-
-
-def _stem(name: str) -> str:
-    return Path(Path(name).stem if name.lower().endswith(".gz") else name).stem
-
-
 def load_rows(
     dataset: str, subset: str | None, split: str, keys: Sequence[str], limit: int | None
 ) -> Rows:
@@ -183,10 +181,11 @@ def load_rows(
         elif Path(dataset, "state.json").exists():
             rows = datasets.load_from_disk(dataset)
         else:
-            rows = datasets.load_dataset(dataset, subset, split=split)
+            # A bare name such as "parquet" would mean all files of that format below this folder.
+            path = os.path.abspath(dataset) if os.path.isdir(dataset) else dataset
+            rows = datasets.load_dataset(path, subset, split=split)
     except Exception as error:  # as many kinds as it has file formats and transports
         raise DataError(f"{label} cannot be loaded: {error.__cause__ or error}") from None
-    if missing := [key for key in keys if key not in rows.column_names]:
-        raise DataError(f"{label} has no column {missing[0]!r}, only {rows.column_names}")
+    _check_columns(label, keys, rows.column_names)
     rows = rows.select_columns(list(keys)).with_format(None)
     return Rows(label, rows if limit is None else rows.select(range(min(limit, len(rows)))))

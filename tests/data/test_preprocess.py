@@ -1,78 +1,18 @@
 import gzip
-import json
 import os
 import random
 import signal
-import subprocess
-import sys
 import time
 from pathlib import Path
 
 import numpy as np
 import pytest
-from click.testing import CliRunner
 
 import ringcomm
-from ringcomm.cli import main
 from ringcomm.data import DataError, IndexedDataset, sources, tokenize_corpus
+from tests.data.corpora import EOD, contents, lines, read, run, run_apart, save, save_tokenizer
 
-EOD = 1
-
-
-def save_tokenizer(folder, **more):
-    """The word `wN` is the token N. Its padding and truncation must not take effect."""
-    vocab = {"?": 0, "</s>": EOD} | {f"w{n}": n for n in range(2, 100)} | more
-    padding = {"strategy": {"Fixed": 2}, "direction": "Right", "pad_id": 0, "pad_type_id": 0}
-    tokenizer = {
-        "version": "1.0",
-        "added_tokens": [],
-        "truncation": {"max_length": 2, "strategy": "LongestFirst", "stride": 0},
-        "padding": padding | {"pad_token": "?"},
-        "pre_tokenizer": {"type": "WhitespaceSplit"},
-        "model": {"type": "WordLevel", "vocab": vocab, "unk_token": "?"},
-    }
-    folder.mkdir(exist_ok=True)
-    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
-    (folder / "tokenizer_config.json").write_text('{"eos_token": {"content": "</s>"}}')
-
-
-@pytest.fixture(autouse=True)
-def folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
-    monkeypatch.setattr(sources, "BLOCK_BYTES", 20)  # in this process only
-    save_tokenizer(tmp_path / "tok")
-
-
-def lines(*texts, **fields):
-    return "".join(json.dumps({"text": text, **fields}) + "\n" for text in texts).encode()
-
-
-def save(name, data):
-    Path(name).parent.mkdir(parents=True, exist_ok=True)
-    Path(name).write_bytes(gzip.compress(data, 1) if name.endswith(".gz") else data)
-
-
-def run(flags, code=0):
-    arguments = f"preprocess --tokenizer tok --workers 0 {flags}".split()
-    result = CliRunner().invoke(main, arguments, catch_exceptions=False)
-    assert result.exit_code == code, result.output
-    return result.output
-
-
-def run_apart(flags, launcher=""):
-    command = f"-m ringcomm {launcher} preprocess --tokenizer tok {flags}".split()
-    return subprocess.run([sys.executable, *command], capture_output=True, text=True, timeout=100)
-
-
-def read(prefix):
-    dataset = IndexedDataset(f"{prefix}_document")
-    return [[s.tolist() for s in dataset.document(d)] for d in range(dataset.document_count)]
-
-
-def contents(folder):
-    return {path.name: path.read_bytes() for path in Path(folder).glob("*")}
+pytestmark = pytest.mark.usefixtures("folder")
 
 
 def test_documents_sequences_limit_and_end_token():
@@ -206,7 +146,7 @@ def test_output_is_the_same_for_any_workers_and_under_a_launcher():
 
 def test_a_slow_rank_takes_fewer_blocks_and_the_output_is_the_same():
     def body(group):
-        from ringcomm.data import encoder, sources
+        from ringcomm.data import encoder
 
         sources.BLOCK_BYTES, encode, blocks = 20, encoder.Encoder.encode, []
 
@@ -229,7 +169,6 @@ def test_a_slow_rank_takes_fewer_blocks_and_the_output_is_the_same():
 
 def test_subgroups_run_side_by_side_and_again_after_a_failure():
     def body(world):
-        from ringcomm.data import sources
 
         sources.BLOCK_BYTES, half = 20, world.rank % 2
         group, keys = world.split(half), ["text", "title"]
@@ -267,7 +206,7 @@ def test_ranks_that_see_different_inputs_are_refused():
 @pytest.mark.usefixtures("patient")
 def test_a_killed_worker_is_named_and_leaves_no_files(victim):
     def body(group):
-        from ringcomm.data import encoder, sources
+        from ringcomm.data import encoder
 
         sources.BLOCK_BYTES = 20
         if group.rank == victim:
