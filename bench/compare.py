@@ -1,7 +1,7 @@
 """ringcomm beside Open MPI and Gloo on one host, by the median call. Draws the README's plot.
 
-With no filter it measures the published points: all-reduce at five sizes, and at 2 ranks the other
-operations at 1 KiB and 1 MiB.
+With no filter it measures the published points: all-reduce at five sizes. At 2 ranks it adds the
+other operations at 1 KiB and 1 MiB, and the libraries' variants.
 """
 
 import contextlib
@@ -19,6 +19,7 @@ from ringcomm.cli.benchmark.workload import OPERATIONS
 
 SIZES = parse_sizes("1K,64K,1M,16M,128M")
 OTHER_SIZES = parse_sizes("1K,1M")
+MAIN_LIBRARIES = ["ringcomm", "gloo", "mpi-shm"]
 OTHERS = [name for name in OPERATIONS if name not in ("all_reduce", "scan", "exscan", "barrier")]
 
 # How many times faster than a peer an all-reduce must be, by the number of ranks, at `SIZES`.
@@ -38,7 +39,7 @@ OTHER_TARGETS = {("ringcomm", "mpi-shm"): {2: (0.15, 0.7)}}
 @report.choices("--collectives", OPERATIONS, optional=True)
 @report.sizes(None)
 @report.counts("--ranks", "2,4")
-@report.choices("--libraries", LIBRARIES)
+@report.choices("--libraries", LIBRARIES, optional=True)
 @click.option(
     "--baseline",
     type=click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path),
@@ -51,7 +52,7 @@ def main(
     collectives: list[str] | None,
     sizes: list[int] | None,
     ranks: list[int],
-    libraries: list[str],
+    libraries: list[str] | None,
     baseline: Path | None,
     rounds: int,
     seconds: float,
@@ -66,7 +67,8 @@ def main(
             for name in collectives or ["all_reduce", *(OTHERS if count == 2 else ())]
             for point in report.points([name], sizes or _published_sizes(name))
         ]
-        measured = measure(libraries, baseline, count, points, Budget(rounds, seconds, fewest=5))
+        chosen = libraries or (list(LIBRARIES) if count == 2 else MAIN_LIBRARIES)
+        measured = measure(chosen, baseline, count, points, Budget(rounds, seconds, fewest=5))
         show(measured)
         rows += measured
     if keep:
