@@ -1,6 +1,11 @@
 """All that is particular to real GPUs and to NCCL. The rest works over any torch process group."""
 
+import contextlib
+import os
+import socket
 from datetime import timedelta
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,6 +19,15 @@ _LONGEST = 1e8  # seconds; torch counts them in nanoseconds
 
 def timeout_of(config: BackendConfig) -> timedelta:
     return timedelta(seconds=min(config.timeout, _LONGEST))
+
+
+@cache
+def _host() -> str:
+    """What NCCL tells hosts apart by."""
+    name = socket.gethostname()
+    with contextlib.suppress(OSError):
+        name += Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return os.environ.get("NCCL_HOSTID", name)
 
 
 class Hardware:
@@ -50,8 +64,12 @@ class Hardware:
         return tensor.is_cuda
 
     def identity(self, device: torch.device) -> str:
-        """Equal for two processes only if they use the same GPU, whatever each numbers it."""
-        return str(torch.cuda.get_device_properties(device).uuid)
+        """Equal for two processes if the library takes their GPUs for one: by host and bus id.
+
+        A UUID would not do. MIG slices of one card each have their own, and AMD's may have none.
+        """
+        gpu: Any = torch.cuda.get_device_properties(device)
+        return f"{_host()}/{gpu.pci_domain_id}:{gpu.pci_bus_id}:{gpu.pci_device_id}"
 
     def pinned(self, model: torch.Tensor) -> torch.Tensor:
         """Host memory for `model`'s elements, which the GPU can copy to without the CPU."""
@@ -64,12 +82,14 @@ class Hardware:
     def connect(
         self, store: Any, members: list[int], rank: int, device: torch.device, config: BackendConfig
     ) -> Any:
-        """A communicator that torch's default group knows nothing of. Waits for all ranks."""
+        """A communicator that torch's default group knows nothing of."""
         settings = (RcclConfig if torch.version.hip else NcclConfig).from_backend_config(config)
         kind: Any = dist.ProcessGroupNCCL
         options = kind.Options(is_high_priority_stream=settings.high_priority_stream)
         options._timeout = timeout_of(config)
         options.global_ranks_in_group, options.group_name = members, store.prefix
+        if "TORCH_NCCL_USE_COMM_NONBLOCKING" not in os.environ:
+            options.config.blocking = 0  # NCCL can safely abort only a nonblocking communicator
         for name in ("min_ctas", "max_ctas"):
             if (bound := getattr(settings, name)) is not None:
                 setattr(options.config, name, bound)

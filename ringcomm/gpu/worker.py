@@ -3,6 +3,9 @@
 A work item runs a generator, which enqueues work on the GPU and yields what it must wait for.
 Meanwhile other items run. The library needs the same order on all ranks, so the items that use it
 start in the order of their sequence numbers, and enqueue all their collectives in their first step.
+
+The thread also aborts the library's communicator, since NCCL allows no other call meanwhile. Only
+if it stays inside torch, which may wait there for a lost rank, does a timer's thread do so.
 """
 
 import asyncio
@@ -29,6 +32,7 @@ Steps = Generator[Callable[[], bool], None, Any]
 _MIN_BACKOFF, _MAX_BACKOFF = 0.00002, 0.001
 _AWAIT_CAUSE = 1.0
 _RELEASE_TIMEOUT = 5.0
+_STUCK_AFTER = 0.5
 
 
 def finish(work: Any) -> Steps:
@@ -69,7 +73,9 @@ class Worker:
         self._communicating: set[WorkItem] = set()
         self._stopped = self._clean = False
         self._running: dict[WorkItem, tuple[Steps, Callable[[], bool]]] = {}
-        self._aborter: threading.Thread | None = None
+        self._abort_lock = threading.Lock()
+        """Keeps polling and aborting apart. torch's poll waits for an abort, and holds the GIL."""
+        self._timer: threading.Timer | None = None
         self._thread = threading.Thread(target=self._work, name="ringcomm-gpu", daemon=True)
         self._thread.start()
 
@@ -112,13 +118,11 @@ class Worker:
         """The group has ended. Call this inside the engine."""
         self._clean = fault.kind == "closed" and not self._communicating
         if self._library and not self._clean:
-            # The worker may be stuck inside the library, so another thread must abort.
-            aborter = threading.Thread(
-                target=_quietly, args=[self._library.abort], name="ringcomm-abort", daemon=True
-            )
+            timer = threading.Timer(_STUCK_AFTER, self._abort)
+            timer.name, timer.daemon = "ringcomm-abort", True
             with contextlib.suppress(RuntimeError):  # at exit, Python may start no thread
-                aborter.start()
-                self._aborter = aborter
+                timer.start()
+                self._timer = timer
         with self._changed:
             for item, _ in [*self._ready, *self._sequenced.values()]:
                 item.released.finish()
@@ -161,11 +165,19 @@ class Worker:
         with torch.inference_mode():  # in which any tensor may be written to
             while self._await_work(backoff):
                 backoff = _MIN_BACKOFF if self._poll() else min(1.5 * backoff, _MAX_BACKOFF)
-        if self._aborter:
-            self._aborter.join()
-        elif self._library:
-            _quietly(self._library.shutdown if self._clean else self._library.abort)
-        self._library = None
+        if self._clean and self._library:
+            _quietly(self._library.shutdown)
+            self._library = None
+        self._abort()
+        if self._timer:
+            self._timer.cancel()
+            self._timer.join()
+
+    def _abort(self) -> None:
+        with self._abort_lock:
+            library, self._library = self._library, None
+            if library:
+                _quietly(library.abort)
 
     def _await_work(self, backoff: float) -> bool:
         with self._changed:
@@ -177,6 +189,8 @@ class Worker:
 
     def _poll(self) -> bool:
         """Start what is new, and go on with what can. False if nothing could."""
+        if self._stopped and not self._clean:
+            self._abort()
         with self._changed:
             new, self._ready = self._ready, []
         self._running |= {item: (self._drained(item, steps), lambda: True) for item, steps in new}
@@ -185,8 +199,9 @@ class Worker:
     def _advance(self, item: WorkItem) -> bool:
         steps, test = self._running[item]
         try:
-            if not test():
-                return False
+            with self._abort_lock:
+                if not test():
+                    return False
             self._enter_streams(item)
             self._running[item] = steps, next(steps)
         except StopIteration as stop:

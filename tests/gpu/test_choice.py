@@ -14,6 +14,7 @@ import torch
 import ringcomm
 from ringcomm import Backend, BackendConfig, ConfigurationError, NcclConfig, RcclConfig
 from ringcomm.config import resolve
+from ringcomm.gpu import hardware
 from ringcomm.gpu.hardware import Hardware
 from tests.gpu.stand_in import CARD, gpu, on_own_card
 from tests.ranks import config, each, on_ranks
@@ -28,6 +29,32 @@ async def test_ranks_that_share_a_gpu_stage_and_a_subgroup_that_does_not_need_no
         return group.gpu_route, half.gpu_route
 
     assert await on_ranks(3, body) == [("staged: ranks 1 and 2 share a GPU", "gloo")] * 3
+
+
+@pytest.mark.parametrize(
+    ("gpus", "route"),
+    [
+        ([("a", "MIG-1", 0, 7), ("a", "MIG-2", 0, 7)], "staged: ranks 0 and 1 share a GPU"),
+        ([("a", "GPU-XX", 0, 7), ("a", "GPU-XX", 0, 8)], "gloo"),
+        ([("a", "GPU-XX", 0, 7), ("a", "GPU-XX", 1, 7)], "gloo"),
+        ([("a", "GPU-XX", 0, 7), ("b", "GPU-XX", 0, 7)], "gloo"),
+    ],
+    ids=["slices of one card", "two buses", "two domains", "two hosts"],
+)
+async def test_gpus_are_told_apart_by_host_and_bus_id(cards, monkeypatch, gpus, route):
+    def properties(device):
+        _, uuid, domain, bus = gpus[CARD.get()]
+        return SimpleNamespace(uuid=uuid, pci_domain_id=domain, pci_bus_id=bus, pci_device_id=0)
+
+    async def body(group):
+        return (await group.all_reduce(gpu([1]))).item(), group.gpu_route
+
+    monkeypatch.setattr(torch.cuda, "get_device_properties", properties)
+    monkeypatch.setattr(hardware.socket, "gethostname", lambda: gpus[CARD.get(0)][0])
+    monkeypatch.setattr(hardware, "_host", hardware._host.__wrapped__)
+    monkeypatch.setattr(cards, "identity", Hardware().identity)
+    monkeypatch.delenv("NCCL_HOSTID", raising=False)
+    assert await on_ranks(2, on_own_card(body)) == [(2, route)] * 2
 
 
 async def test_a_rank_that_changes_gpu_is_staged(cards):
@@ -164,6 +191,10 @@ def test_settings_reach_the_library_and_no_variable_is_removed(monkeypatch, requ
     assert made.seen == [[b"LOC", b"WARN", b"1"], [b"LOC", b"WARN", after]]
     assert [*map(getenv, names)] == made.seen[1]
     assert made.options.is_high_priority_stream
+    assert vars(made.options.config) == {"max_ctas": 4, "blocking": 0}
+    monkeypatch.setenv("TORCH_NCCL_USE_COMM_NONBLOCKING", "0")
+    before = dict(os.environ)
+    made = Hardware().connect(SimpleNamespace(prefix="p"), [0], 0, None, resolve(settings))
     assert vars(made.options.config) == {"max_ctas": 4}
 
 

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ import torch
 
 import ringcomm
 from ringcomm import AbortedError, Backend, CollectiveTimeoutError, MismatchError, PeerLostError
+from ringcomm.gpu import worker
 from ringcomm.testing import local_groups
 from tests.gpu import stand_in
 from tests.gpu.stand_in import CARD, gpu, host, on_own_card
@@ -106,6 +108,56 @@ async def test_cancelling_inside_the_library_aborts_it_before_raising(cards):
         assert [each.ended for each in cards.libraries if each.rank == 1] == ["aborted"]
         with pytest.raises(AbortedError, match=r"rank 1 cancelled all_reduce\(int64\[1\]"):
             await first
+
+
+class Endless:
+    """A library, and its collective that never ends. It notes the calls that overlap its abort."""
+
+    def __init__(self, stuck):
+        self.stuck, self.entered, self.aborting = stuck, threading.Event(), threading.Event()
+        self.inside, self.aborts, self.overlaps = None, 0, []
+
+    def allreduce(self, *_):
+        self.entered.set()
+        if self.stuck:  # as torch is while it waits for a nonblocking communicator
+            assert self.aborting.wait(20)
+        return self
+
+    def is_completed(self):
+        if self.inside:
+            self.overlaps.append(f"a poll during {self.inside}")
+        self.inside = "a poll"
+        time.sleep(0.02)
+        self.inside = None
+        return self.aborting.is_set()
+
+    def wait(self):
+        raise RuntimeError("aborted")
+
+    def abort(self):
+        if self.inside:
+            self.overlaps.append(f"the abort during {self.inside}")
+        self.inside, self.aborts = "the abort", self.aborts + 1
+        self.aborting.set()
+        time.sleep(0.1)
+        self.inside = None
+
+
+@pytest.mark.parametrize("stuck", [False, True], ids=["polling", "stuck in torch"])
+async def test_the_library_is_not_polled_during_its_abort(cards, monkeypatch, stuck):
+    """NCCL forbids that, and torch's poll would hold the GIL until the abort had ended."""
+    library = Endless(stuck)
+    monkeypatch.setattr(cards, "connect", lambda *_: library)
+    monkeypatch.setattr(worker, "_STUCK_AFTER", 0.01 if stuck else 60)
+    async with local_groups(1, config=config()) as (group,):
+        reducing = asyncio.create_task(group.all_reduce(gpu([1.0])))
+        while not library.entered.is_set():
+            await asyncio.sleep(0.005)
+        reducing.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await reducing
+        assert (library.aborts, library.inside) == (1, None)
+    assert (library.aborts, library.overlaps) == (1, [])
 
 
 async def test_a_library_that_cannot_start_fails_every_rank_with_its_words(cards, monkeypatch):
