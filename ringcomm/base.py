@@ -205,13 +205,13 @@ class GroupBase:
     def device(self) -> Any:
         """The `torch.device` for this process: the GPU of its `local_rank` in the job, or the CPU.
 
-        It stays the same in subgroups and later generations. Reading it imports torch.
+        It stays the same in subgroups and later generations, and a rank that joins late takes a GPU
+        that is free. Reading it imports torch.
         """
         from ringcomm.gpu import hardware
 
         if self._backend._device is None:
-            job = self._relative(self._generation)
-            self._backend._device = hardware.current.device_for(job.local_rank)
+            self._backend._device = hardware.current.device_for(self._generation.device_index())
         return self._backend._device
 
     @property

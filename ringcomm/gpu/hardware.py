@@ -55,10 +55,10 @@ class Hardware:
             return "a GPU, but torch sees none: check the driver and CUDA_VISIBLE_DEVICES"
         return None
 
-    def device_for(self, local_rank: int) -> torch.device:
+    def device_for(self, index: int) -> torch.device:
         if not torch.cuda.is_available():
             return torch.device("cpu")
-        return torch.device("cuda", local_rank % torch.cuda.device_count())
+        return torch.device("cuda", index % torch.cuda.device_count())
 
     def holds(self, tensor: torch.Tensor) -> bool:
         return tensor.is_cuda

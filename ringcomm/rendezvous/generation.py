@@ -125,6 +125,16 @@ class Generation:
         self._tasks = Tasks()
         self._tasks.start(self._monitor.watch)
 
+    def device_index(self) -> int:
+        """Which GPU of its host is this process's. Newcomers take the lowest that are free."""
+        hosts = self.engine.world.topology.hosts
+        local = [rank for rank, host in enumerate(hosts) if host == hosts[self.rank]]
+        kept: dict[int, int | None] = {rank: self.cards[rank].get("device_index") for rank in local}
+        if (mine := kept[self.rank]) is not None:
+            return mine
+        newcomers = [rank for rank in local if kept[rank] is None]
+        return sorted(set(range(len(local))) - set(kept.values()))[newcomers.index(self.rank)]
+
     # From the engine, on any thread
 
     def dial(self, rank: int) -> None:

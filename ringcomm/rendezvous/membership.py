@@ -136,6 +136,8 @@ class Membership:
         try:
             info = rank_info(connector.contact, self.config, self._server is not None)
             info["worker_id"] = self._worker_id
+            if verb == "regroup":
+                info["device_index"] = self.generation.device_index()
             roster = await client.request_roster(verb, timeout, info=info, **request)
         except BaseException:
             with contextlib.closing(connector):

@@ -1,5 +1,7 @@
 """Which route is chosen, what is missing, and how settings reach the library."""
 
+import asyncio
+import contextlib
 import ctypes
 import os
 import subprocess
@@ -140,6 +142,28 @@ async def test_the_device_follows_the_local_rank_and_stays(monkeypatch):
     assert await on_ranks(3, body) == [(f"cuda:{n}",) * 2 for n in (0, 1, 0)]
     pose_as(monkeypatch)
     assert await on_ranks(1, body) == [("cpu", "cpu")]
+
+
+async def test_newcomers_take_the_gpus_that_were_left_free(monkeypatch):
+    """Nobody reads `device` before the end, so it cannot rest on having been asked for."""
+    pose_as(monkeypatch, cuda="13.0", gpus=8)
+    async with ringcomm.RendezvousServer() as server, contextlib.AsyncExitStack() as stack:
+
+        async def join(**place):
+            group = ringcomm.connect(server.address, config=config(), **place)
+            return await stack.enter_async_context(group)
+
+        async def replace(groups, leavers, newcomers):
+            await each([groups[rank] for rank in leavers], lambda group: group.close())
+            staying = [group for rank, group in enumerate(groups) if rank not in leavers]
+            regrouping = [group.regroup(len(staying) + newcomers) for group in staying]
+            groups = await asyncio.gather(*regrouping, *(join(late=True) for _ in range(newcomers)))
+            return sorted(groups, key=lambda group: group.rank)
+
+        groups = await asyncio.gather(*(join(rank=rank, world_size=4) for rank in range(4)))
+        groups = await replace(groups, [1, 2], 1)  # on the GPUs 0, 3 and 1
+        groups = await replace(groups, [0], 3)
+        assert [group.device.index for group in groups] == [3, 1, 0, 2, 4]
 
 
 def test_presets_and_settings():
