@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import os
 import select
 import socket
@@ -18,17 +19,45 @@ HAS_EPOLL = hasattr(select, "epoll")
 READABLE, WRITABLE = 0x1, 0x4
 HAS_SENDMSG = hasattr(socket.socket, "sendmsg")
 HAS_LOCAL_ADDRESSES = sys.platform == "linux"
+_OWN_CGROUPS, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 # Before Python 3.13, Windows' monotonic clock moves in steps of 16 ms: too coarse to spin by.
 monotonic = time.perf_counter if sys.platform.startswith("win") else time.monotonic
 yield_cpu: Callable[[], object] = getattr(os, "sched_yield", partial(time.sleep, 0))
 
 
-def cpu_count() -> int:
-    """How many cores this process may run on."""
+def cpu_mask() -> int:
+    """The CPUs that this process may run on, with one bit for each."""
     if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+        return sum(1 << cpu for cpu in os.sched_getaffinity(0))
+    return (1 << (os.cpu_count() or 1)) - 1
+
+
+def cpu_count() -> int:
+    """How many CPUs this process can keep busy, given its affinity and its container's quota."""
+    return min([cpu_mask().bit_count(), *map(math.ceil, _cpu_quotas())])
+
+
+def _cpu_quotas() -> Iterator[float]:
+    """The limits, in CPUs, on this process's control group and on the groups that contain it."""
+    try:
+        memberships = [line.split(":", 2) for line in _OWN_CGROUPS.read_text().splitlines()]
+    except OSError:
+        return
+    for _, controllers, path in memberships:
+        if not controllers:  # cgroup v2
+            root, files = _CGROUPS, ["cpu.max"]
+        elif "cpu" in controllers.split(","):
+            root, files = _CGROUPS / controllers, ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+        else:
+            continue
+        # A container may see its own group at the root, and none of the folders that `path` names.
+        group = Path(path.lstrip("/"))
+        for folder in (group, *group.parents):
+            with contextlib.suppress(OSError):
+                quota, period = " ".join((root / folder / f).read_text() for f in files).split()
+                if quota.isdecimal():  # no limit is "max" or "-1"
+                    yield int(quota) / int(period)
 
 
 def new_event_loop() -> asyncio.AbstractEventLoop:
