@@ -21,6 +21,12 @@ def _count(_: click.Context, __: click.Parameter, text: str) -> int:
     return int(text)
 
 
+def _seconds(_: click.Context, __: click.Parameter, seconds: float | None) -> float | None:
+    if seconds is not None and not seconds >= 0:
+        raise click.BadParameter("give a number of seconds, 0 or more")
+    return seconds
+
+
 def _variables(_: click.Context, __: click.Parameter, pairs: tuple[str, ...]) -> dict[str, str]:
     parts = [pair.partition("=") for pair in pairs]
     for key, equals, _value in parts:
@@ -45,12 +51,14 @@ def _spellings(name: str) -> tuple[str, str]:
 )
 @click.option(
     "-n",
+    "-np",
+    "--np",
     *_spellings("nproc-per-node"),
     "per_node",
     default="1",
     metavar="N",
     callback=_count,
-    help="Ranks on this machine; auto is one for each core.",
+    help="Ranks on this machine; auto is one for each CPU that it may use.",
 )
 @click.option("-m", "--module", is_flag=True, help="SCRIPT is a module, as in python -m.")
 @click.option(*_spellings("no-python"), is_flag=True, help="SCRIPT is a program of any kind.")
@@ -70,6 +78,14 @@ def _spellings(name: str) -> tuple[str, str]:
     default=0,
     metavar="K",
     help="Replace up to K failed ranks, without restarting the living.",
+)
+@click.option(
+    *_spellings("shutdown-timeout"),
+    type=float,
+    metavar="SECONDS",
+    callback=_seconds,
+    help="How long ranks may take to exit before they are killed."
+    " By default 30 after a signal, and 5 after a rank has failed.",
 )
 @click.option("--nnodes", type=click.IntRange(1), default=1, help="Machines in the job.")
 @click.option(*_spellings("node-rank"), type=click.IntRange(0), help="Which of them this is.")
@@ -96,6 +112,7 @@ def command(
     prefix: bool,
     min_ranks: int | None,
     max_restarts: int,
+    shutdown_timeout: float | None,
     nnodes: int,
     node_rank: int | None,
     master_addr: str | None,
@@ -120,7 +137,8 @@ def command(
         raise click.UsageError(f"--min-ranks is more than the job's {layout.world_size} ranks")
     program = [*_interpreter(script, module, no_python), script, *args]
     os.environ.update({key: value for key, value in env.items() if key.startswith("RINGCOMM_")})
-    agent = Agent(program, layout, env, min_ranks or layout.world_size, max_restarts, prefix, trace)
+    min_ranks = min_ranks or layout.world_size
+    agent = Agent(program, layout, env, min_ranks, max_restarts, prefix, trace, shutdown_timeout)
     sys.exit(agent.run())
 
 

@@ -1,6 +1,5 @@
 """`ringcomm serve`: a rendezvous server that outlives any rank."""
 
-import signal
 import ssl
 import time
 
@@ -39,11 +38,9 @@ def command(
     config = BackendConfig(insecure=insecure or None)
     tls = _load_tls(tls_cert, tls_key) if tls_cert else None
     received: list[int] = []
-    for number in processes.stop_signals():
-        signal.signal(number, lambda number, _: received.append(number))
     processes.raise_descriptor_limit()
     server = RendezvousServer(host, port, token=config.token, tls=tls, insecure=config.insecure)
-    with server:
+    with processes.handling(processes.stop_signals(), received.append), server:
         click.echo(f"listening on {server.address}")
         while not received:
             time.sleep(0.1)

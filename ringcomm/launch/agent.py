@@ -60,7 +60,9 @@ class Agent:
         max_restarts: int,
         prefix: bool,
         trace: Path | None = None,
+        shutdown_timeout: float | None = None,
     ) -> None:
+        self._shutdown_timeout = shutdown_timeout
         self._command, self._layout = command, layout
         self._environment = base_environment(layout.per_node, variables)
         self._min_ranks, self._restarts = min_ranks, max_restarts
@@ -82,28 +84,29 @@ class Agent:
         with (
             self._trace or contextlib.nullcontext() as traces,
             RegistryClient(self._layout, traces) as self._registry,
-            self._catching_signals(),
+            processes.handling(processes.stop_signals(), self._signals.append),
             self._trace.recording(self._registry.rpc) if self._trace else contextlib.nullcontext(),
             Supervisor(self._console) as self._supervisor,
+            processes.handling(processes.warning_signals(), self._supervisor.signal_all),
         ):
             self._report()
             for rank in self._layout.ranks:
                 self._start(rank, late=False)
-            cause = self._watch()
-            if cause:
-                number = self._signals[0] if self._signals else signal.SIGTERM
-                self._supervisor.stop(number, abort=lambda: len(self._signals) > 1)
+            if cause := self._watch():
+                self._stop_ranks(cause)
         if cause:
             self._console.log(cause.text)
         return cause.code if cause else 0
 
-    @contextlib.contextmanager
-    def _catching_signals(self) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            for number in processes.stop_signals():
-                before = signal.signal(number, lambda number, _: self._signals.append(number))
-                stack.callback(signal.signal, number, before)
-            yield
+    def _stop_ranks(self, cause: Failure) -> None:
+        timeout = self._shutdown_timeout
+        if timeout is None:
+            rank_failed = bool(cause.worker_id)  # otherwise some node's launcher was stopped
+            timeout = (
+                supervisor.FAILED_SHUTDOWN_TIMEOUT if rank_failed else supervisor.SHUTDOWN_TIMEOUT
+            )
+        number = self._signals[0] if self._signals else signal.SIGTERM
+        self._supervisor.stop(number, timeout, abort=lambda: len(self._signals) > 1)
 
     def _start(self, rank: int, *, late: bool) -> None:
         self._launched += 1

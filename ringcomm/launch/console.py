@@ -47,7 +47,7 @@ class Console:
         if not source.buffer or b"\n" in data:
             source.since = time.monotonic()
         source.buffer += data
-        whole = len(source.buffer) > _BUFFER_LIMIT
+        whole = len(source.buffer) > _BUFFER_LIMIT or source.buffer.endswith(b"(Pdb) ")
         self._show(source, len(source.buffer) if whole else source.buffer.rfind(b"\n") + 1)
 
     def show_overdue(self) -> None:

@@ -8,6 +8,7 @@ closes, it kills the ranks and everything that they started.
 import contextlib
 import os
 import pickle
+import signal
 import subprocess
 import sys
 import threading
@@ -121,7 +122,7 @@ class _Subreaper:
             while data := os.read(pipe.fileno(), 1 << 16):
                 self._send(Wrote(rank, stream, data))
 
-    def signal(self, rank: int, number: int) -> None:
+    def send_signal(self, rank: int, number: int) -> None:
         process = self._ranks.get(rank)
         if process and process.returncode is None:
             processes.signal_group(process.pid, number)
@@ -139,7 +140,7 @@ class _Subreaper:
 
     def kill_all(self) -> None:
         for rank in self._ranks:
-            self.signal(rank, processes.KILL)
+            self.send_signal(rank, processes.KILL)
         for process in self._ranks.values():
             process.wait()
         while orphans := self._orphans():  # killing one makes its children our orphans
@@ -150,6 +151,10 @@ class _Subreaper:
 
 
 def main() -> None:
+    # A scheduler may signal every process of a job. This one must go on relaying the ranks' output.
+    # Ignoring the signals would not do, as the ranks would inherit that.
+    for number in processes.stop_signals() + processes.warning_signals():
+        signal.signal(number, lambda *_: None)
     processes.adopt_orphans()
     processes.raise_descriptor_limit()
     requests_fd, events_fd = processes.inherited_pipes()
@@ -162,7 +167,7 @@ def main() -> None:
                         case Start() as request:
                             subreaper.start(request)
                         case Signal(rank, number):
-                            subreaper.signal(rank, number)
+                            subreaper.send_signal(rank, number)
         except (EOFError, pickle.UnpicklingError):
             pass
         finally:

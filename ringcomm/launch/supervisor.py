@@ -11,13 +11,14 @@ import os
 import pickle
 import queue
 import signal
+import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import Self
 
-from ringcomm.errors import DistributedError
+from ringcomm.errors import DistributedError, name_ranks
 from ringcomm.launch import subreaper
 from ringcomm.launch.console import Console
 from ringcomm.launch.subreaper import start_thread
@@ -27,8 +28,11 @@ EXIT_TIMEOUT = 1.0
 """Seconds that the other ranks have to end by themselves, once the cause is known."""
 ROOT_CAUSE_TIMEOUT = 5.0
 """Seconds to wait for the cause while all failures are secondary."""
-SHUTDOWN_TIMEOUT = 5.0
-"""Seconds between asking a rank to stop and killing it."""
+SHUTDOWN_TIMEOUT = 30.0
+"""Seconds between passing a stop signal on to the ranks and killing them, as in torchrun."""
+FAILED_SHUTDOWN_TIMEOUT = 5.0
+"""The same, when the ranks are stopped because one of them has failed."""
+INPUT_VARIABLE = "RINGCOMM_INPUT"
 _POLL_INTERVAL = 0.05
 _STDERR_TAIL_BYTES = 1 << 15
 _THREAD_LIMITS = (
@@ -45,6 +49,9 @@ def base_environment(local_world_size: int, given: dict[str, str]) -> dict[str, 
     if not any(environment.get(name) for name in _THREAD_LIMITS):
         share = max(1, system.cpu_count() // local_world_size)
         environment |= dict.fromkeys(_THREAD_LIMITS, str(share))
+    if "PYTHONBREAKPOINT" not in environment and (path := processes.input_path()):
+        environment["PYTHONBREAKPOINT"] = "ringcomm.launch.debugger.set_trace"
+        environment[INPUT_VARIABLE] = path
     return environment
 
 
@@ -65,6 +72,10 @@ class RankProcess:
         return f"rank {self.rank} was killed by {names.get(-self.code, f'signal {-self.code}')}"
 
 
+class _Flush(threading.Event):
+    """Set once the requests that were queued before it have been written."""
+
+
 class Supervisor:
     """A context manager. On exit, it kills the remaining ranks and all their descendants."""
 
@@ -73,6 +84,7 @@ class Supervisor:
         self._console = console
         self._events: queue.Queue[subreaper.Event | None] = queue.Queue(64)
         self._subreaper_ended = False
+        self._handlers = contextlib.ExitStack()
 
     def __enter__(self) -> Self:
         (their_requests, requests), (events, their_events) = os.pipe(), os.pipe()
@@ -84,15 +96,24 @@ class Supervisor:
         finally:
             for fd in their_ends:
                 os.close(fd)
-        self._pending = queue.SimpleQueue[subreaper.Start | subreaper.Signal | None]()
+        self._pending = queue.SimpleQueue[subreaper.Start | subreaper.Signal | _Flush | None]()
         self._threads = start_thread(self._receive, events), start_thread(self._send)
+        suspend = processes.SUSPEND
+        if suspend and threading.current_thread() is threading.main_thread():
+            unhandled = [suspend] if signal.getsignal(suspend) == signal.SIG_DFL else []
+            self._handlers.enter_context(
+                processes.handling(unhandled, lambda _: processes.suspend(self.signal_all))
+            )
         return self
 
     def _send(self) -> None:
         with contextlib.suppress(OSError), self._requests:
             while request := self._pending.get():
-                pickle.dump(request, self._requests)
-                self._requests.flush()
+                if isinstance(request, _Flush):
+                    request.set()
+                else:
+                    pickle.dump(request, self._requests)
+                    self._requests.flush()
 
     def _receive(self, fd: int) -> None:
         ended = contextlib.suppress(EOFError, pickle.UnpicklingError)
@@ -102,6 +123,7 @@ class Supervisor:
         self._events.put(None)
 
     def __exit__(self, *_: object) -> None:
+        self._handlers.close()
         self._pending.put(None)
         while not self._subreaper_ended:
             with contextlib.suppress(OSError):  # our own output may be what broke
@@ -122,6 +144,13 @@ class Supervisor:
 
     def send_signal(self, rank: int, number: int) -> None:
         self._pending.put(subreaper.Signal(rank, number))
+
+    def signal_all(self, number: int) -> None:
+        """Returns once the subreaper has the request. Safe to call in a signal handler."""
+        for rank in list(self.running):
+            self.send_signal(rank, number)
+        self._pending.put(flush := _Flush())
+        flush.wait(1)
 
     def poll(self) -> RankProcess | None:
         """Wait briefly for one event and handle it. Returns the process that exited, if any."""
@@ -164,10 +193,19 @@ class Supervisor:
         list(self.exits(EXIT_TIMEOUT))
         return cause
 
-    def stop(self, number: int = signal.SIGTERM, abort: Callable[[], bool] = lambda: False) -> None:
-        """Signal every rank and wait a while. Leaving the context kills those that remain."""
-        for rank in self.running:
-            self.send_signal(rank, number)
-        deadline = time.monotonic() + SHUTDOWN_TIMEOUT
-        while self.running and time.monotonic() < deadline and not abort():
+    def stop(
+        self,
+        number: int = signal.SIGTERM,
+        timeout: float = FAILED_SHUTDOWN_TIMEOUT,
+        abort: Callable[[], bool] = lambda: False,
+    ) -> None:
+        """Signal every rank and wait for them. Leaving the context kills those that remain."""
+        self.signal_all(number)
+        start = time.monotonic()
+        while self.running and time.monotonic() < start + timeout and not abort():
             self.poll()
+        if self.running:
+            self._console.log(
+                f"killing {name_ranks(sorted(self.running))}, still running"
+                f" {time.monotonic() - start:.0f} s after {signal.Signals(number).name}"
+            )

@@ -2,15 +2,18 @@
 
 import contextlib
 import ctypes
+import io
 import os
 import signal
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 KILL: int = getattr(signal, "SIGKILL", signal.SIGTERM)
+SUSPEND: int | None = getattr(signal, "SIGTSTP", None)
+"""What the terminal sends for Ctrl-Z."""
 _PIPES = "RINGCOMM_PIPES"
 
 
@@ -19,7 +22,37 @@ def stop_signals() -> list[int]:
     names = ["SIGINT", "SIGTERM", "SIGQUIT"]
     if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
         names.append("SIGHUP")
+    return _signals(*names)
+
+
+def warning_signals() -> list[int]:
+    """The signals with which Slurm, LSF and Grid Engine warn a job that its time is running out."""
+    return _signals("SIGUSR1", "SIGUSR2", "SIGXCPU", "SIGURG", "SIGALRM")
+
+
+def _signals(*names: str) -> list[int]:
     return [getattr(signal, name) for name in names if hasattr(signal, name)]
+
+
+@contextlib.contextmanager
+def handling(numbers: Iterable[int], handler: Callable[[int], object]) -> Iterator[None]:
+    """Call `handler` with the number of each of these signals. Only for the main thread."""
+    with contextlib.ExitStack() as stack:
+        for number in numbers:
+            before = signal.signal(number, lambda number, _: handler(number))
+            stack.callback(signal.signal, number, before)
+        yield
+
+
+def suspend(signal_others: Callable[[int], object]) -> None:
+    """In a handler of `SUSPEND`: stop other processes and this one, and resume them all on `fg`."""
+    signal_others(signal.SIGSTOP)  # a process in a session of its own would ignore SIGTSTP
+    handler = signal.signal(signal.SIGTSTP, signal.SIG_DFL)
+    try:
+        signal.raise_signal(signal.SIGTSTP)
+    finally:
+        signal.signal(signal.SIGTSTP, handler)
+        signal_others(signal.SIGCONT)
 
 
 def start_process(
@@ -82,6 +115,41 @@ def reap(child: int, *, kill: bool = False) -> None:
         if kill:
             os.kill(child, KILL)
         os.waitpid(child, 0 if kill else os.WNOHANG)
+
+
+def ancestors() -> Iterator[tuple[int, dict[str, str]]]:
+    """This process, its parent and so on, each with the variables that it was started with.
+
+    It ends at the first process that cannot be read, and so is empty except on Linux.
+    """
+    pid = os.getpid()
+    with contextlib.suppress(OSError):
+        while pid and sys.platform == "linux":
+            pairs = os.fsdecode(Path(f"/proc/{pid}/environ").read_bytes()).split("\0")
+            yield pid, dict(pair.partition("=")[::2] for pair in pairs)
+            pid = int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[1])
+
+
+def input_path() -> str | None:
+    """A path by which other processes can open this one's terminal, or on Linux its pipe."""
+    if sys.platform == "win32":
+        return "CONIN$" if os.isatty(0) else None
+    with contextlib.suppress(OSError):
+        path = f"/proc/{os.getpid()}/fd/0" if sys.platform == "linux" else os.ttyname(0)
+        if (os.isatty(0) or Path(path).is_fifo()) and os.access(path, os.R_OK):
+            return path
+    return None
+
+
+@contextlib.contextmanager
+def open_exclusively(path: str) -> Iterator[io.FileIO]:
+    """Open a terminal or pipe for reading, once no other caller has it. Windows does not wait."""
+    with io.FileIO(os.open(path, os.O_RDONLY | getattr(os, "O_NOCTTY", 0))) as file:
+        if sys.platform != "win32":
+            import fcntl
+
+            fcntl.flock(file, fcntl.LOCK_EX)
+        yield file
 
 
 def raise_descriptor_limit() -> None:

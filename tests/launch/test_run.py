@@ -42,6 +42,10 @@ def test_ranks_form_a_group(tmp_path, n):
     assert done.stderr == ""
 
 
+def test_mpiruns_spelling_of_the_count():
+    assert lines(run("-np", 2, "--no-python", "printenv", "RANK")) == ["[0] 0", "[1] 1"]
+
+
 def test_two_jobs_at_once(tmp_path):
     command = [*RINGCOMM, "run", "-n", 3, "--no-prefix", write_script(tmp_path, SUM)]
     with started(*command, 1) as one, started(*command, 10) as other:
@@ -212,6 +216,7 @@ def test_a_reader_that_leaves_ends_the_job(tmp_path):
         (["--env", "RINGCOMM_TOKEN=x", __file__], "export RINGCOMM_TOKEN"),
         (["--env", "RANK=3", __file__], "RANK"),
         (["-n", "2", "--min-ranks", "3", __file__], "--min-ranks"),
+        (["--shutdown-timeout", "nan", __file__], "number of seconds"),
         (["--nnodes", "2", __file__], "--node-rank and --master-addr"),
         (["--node-rank", "1", __file__], "less than --nnodes"),
     ],
