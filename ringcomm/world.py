@@ -2,17 +2,22 @@
 
 import os
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Self
+from itertools import islice, takewhile
+from typing import Any, NamedTuple, Self
 
 from ringcomm.config import DEFAULT_PORT
 from ringcomm.config.checks import check_integer, parse_flag, parse_setting
 from ringcomm.errors import ConfigurationError
-from ringcomm.support import limits
+from ringcomm.support import limits, processes
 
 _LOOPBACK = "127.0.0.1"
+_UNKNOWN_LAUNCHER = "set RANK, WORLD_SIZE and MASTER_ADDR in each process of this launcher"
 _Fields = dict[str, Any]
 _OPEN_MPI = [f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")]
+_OWN_OR_TORCHRUN = "RINGCOMM_ADDRESS", "TORCHELASTIC_RUN_ID"
+_HYDRA = "MPI_LOCALNRANKS", "MPI_LOCALRANKID", "PMI_RANK", "PMI_SIZE"
 _DEPENDENT_VARIABLES = {
     "RANK": [
         *("WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
@@ -22,6 +27,13 @@ _DEPENDENT_VARIABLES = {
     "SLURM_STEP_ID": ["SLURM_STEP_NUM_TASKS", "SLURM_STEP_NODELIST"],
 }
 """For the variable that identifies each launcher, those that are never set without it."""
+_SIGNS_OF_SEVERAL_RANKS = {
+    **dict.fromkeys(("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS"), "1"),
+    **dict.fromkeys(("PMI_SIZE", "MPI_LOCALNRANKS", "MV2_COMM_WORLD_SIZE", "FLUX_JOB_SIZE"), "1"),
+    **dict.fromkeys(("JSM_NAMESPACE_SIZE", "PALS_LOCAL_SIZE", "HOROVOD_SIZE"), "1"),
+    **dict.fromkeys(("PMIX_RANK", "PMI_ID", "PALS_RANKID", "ALPS_APP_PE"), "0"),
+}
+"""Variables of launchers that are read here and of others, each with its value in a job of one."""
 
 
 @dataclass
@@ -49,15 +61,17 @@ class WorldInfo:
 
     @classmethod
     def from_env(cls) -> Self:
-        """Read the variables of `ringcomm run`, torchrun, Open MPI or Slurm, or plain ones.
+        """Read the variables of `ringcomm run`, torchrun, an MPI or Slurm, or plain ones.
 
-        With none set, this is a world of one. Launchers nest (torchrun under `srun`), so they are
-        tried from the innermost out.
+        With none set, this is a world of one. Where launchers nest, as torchrun does under `srun`,
+        the innermost one counts.
         """
-        found = _plain() or _open_mpi() or _slurm() or _indexed_job()
-        if not found:
+        if not (launcher := _innermost_launcher()):
             _reject_partial_variables()
             return cls()
+        found = launcher.read()
+        if found["world_size"] == 1:
+            _reject_larger_job(launcher)
         default_port = _integer("RINGCOMM_TCP_PORT", 0, 65535, DEFAULT_PORT)
         return cls(
             **found,
@@ -90,14 +104,47 @@ class WorldInfo:
 
 def is_launched() -> bool:
     """Whether a launcher made this process a rank. A shell that `srun` opened is not one."""
-    sizes = "WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS"
-    return bool(_text("RANK")) or any(_text(size) not in (None, "1") for size in sizes)
+    return bool(_text("RANK") or _signs_of_several_ranks())
 
 
-def _plain(rank: str = "RANK") -> _Fields | None:
+def _signs_of_several_ranks() -> list[str]:
+    return [name for name, one in _SIGNS_OF_SEVERAL_RANKS.items() if _text(name) not in (None, one)]
+
+
+class _Launcher(NamedTuple):
+    variables: tuple[str, ...]
+    """Those that together identify one of its ranks. It always sets the first."""
+    read: Callable[[], _Fields]
+
+
+def _innermost_launcher() -> _Launcher | None:
+    """The one whose variables were set last. Ties go to the one that is more often inside."""
+    launchers = [
+        _Launcher(("RANK", "WORLD_SIZE", *_OWN_OR_TORCHRUN), _plain),
+        _Launcher((*_OPEN_MPI, "PMIX_NAMESPACE"), _open_mpi),
+        _Launcher(_HYDRA, _hydra),
+        # A batch script has SLURM_PROCID too, but is one process, outside any step.
+        _Launcher(("SLURM_STEP_ID", "SLURM_JOB_ID", "SLURM_PROCID"), _slurm),
+        _Launcher(("PMI_RANK", "PMI_SIZE"), _pmi),
+    ]
+    if _text("WORLD_SIZE"):  # Kubernetes numbers the pods of any indexed Job, not only of a group
+        index = "JOB_COMPLETION_INDEX"
+        launchers.append(_Launcher((index,), lambda: _plain(index)))
+    present = [launcher for launcher in launchers if _text(launcher.variables[0])]
+    return min(present, key=lambda launcher: len(_inheritors(*launcher.variables)), default=None)
+
+
+def _inheritors(*names: str) -> list[int]:
+    """This process and its nearest ancestors, as far as they started with these same variables."""
+    ancestors = takewhile(
+        lambda ancestor: all((ancestor[1].get(name) or None) == _text(name) for name in names),
+        processes.ancestors(),
+    )
+    return [pid for pid, _ in ancestors]
+
+
+def _plain(rank: str = "RANK") -> _Fields:
     """torchrun's variables, whoever set them."""
-    if not _text(rank):
-        return None
     found = _read_ranks(rank, "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
     if _text("TORCHELASTIC_RUN_ID"):  # its agent holds the port, so no other job has the same
         found["launch_id"] = f"torchrun/{_require('MASTER_PORT', 'TORCHELASTIC_RUN_ID')}"
@@ -107,30 +154,44 @@ def _plain(rank: str = "RANK") -> _Fields | None:
     return found | {"master_addr": _text("MASTER_ADDR") or _LOOPBACK}
 
 
-def _indexed_job() -> _Fields | None:
-    """Kubernetes numbers the pods of any indexed Job, so only `WORLD_SIZE` makes them a group."""
-    return _plain("JOB_COMPLETION_INDEX") if _text("WORLD_SIZE") else None
+def _open_mpi() -> _Fields:
+    found = _mpi(_read_ranks(*_OPEN_MPI), "`-x MASTER_ADDR=<its host>` to mpirun")
+    return found | {"launch_id": f"mpirun/{_require('PMIX_NAMESPACE', _OPEN_MPI[0])}"}
 
 
-def _open_mpi() -> _Fields | None:
-    rank, *others = _OPEN_MPI
-    if not _text(rank):
-        return None
-    found = _read_ranks(rank, *others)
-    if found["local_world_size"] < found["world_size"] and not (
-        _text("MASTER_ADDR") or _text("RINGCOMM_ADDRESS")
-    ):
-        raise ConfigurationError(
-            "Open MPI does not say where rank 0 runs: pass `-x MASTER_ADDR=<its host>` to mpirun"
-        )
-    found["launch_id"] = f"mpirun/{_require('PMIX_NAMESPACE', rank)}"
-    return found | _host_of_rank_0(found, rank)
+def _hydra() -> _Fields:
+    """Hydra is the `mpiexec` of MPICH and of Intel MPI. Only Intel's gives the job a name."""
+    _require("PMI_RANK", "MPI_LOCALNRANKS")
+    found = _read_ranks("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS")
+    found = _mpi(found, "`-genv MASTER_ADDR <its host>` to mpiexec")
+    if found["local_world_size"] == found["world_size"]:
+        job = f"proxy-{_parent_of_ranks(*_HYDRA)}"
+    else:
+        job = _text("I_MPI_HYDRA_UUID") or _text("MASTER_PORT") or str(DEFAULT_PORT)
+    return found | {"launch_id": f"mpiexec/{job}"}
 
 
-def _slurm() -> _Fields | None:
-    # A batch script has SLURM_PROCID and SLURM_NTASKS too, but is one process, outside any step.
-    if not (step := _text("SLURM_STEP_ID")):
-        return None
+def _pmi() -> _Fields:
+    """Other launchers that speak PMI do not say which ranks share a host."""
+    found = _read_ranks("PMI_RANK", "PMI_SIZE", None, None)
+    return found | _host_of_rank_0(found, "PMI_RANK")
+
+
+def _parent_of_ranks(*names: str) -> int:
+    """The process that set these variables, however many scripts lie between it and this one."""
+    depth = max(1, len(_inheritors(*names)))
+    return next((pid for pid, _ in islice(processes.ancestors(), depth, None)), os.getppid())
+
+
+def _mpi(found: _Fields, remedy: str) -> _Fields:
+    one_host = found["local_world_size"] == found["world_size"]
+    if not (one_host or _text("MASTER_ADDR") or _text("RINGCOMM_ADDRESS")):
+        raise ConfigurationError(f"MPI does not say where rank 0 runs: pass {remedy}")
+    return found | _host_of_rank_0(found, "MPI")
+
+
+def _slurm() -> _Fields:
+    step = _text("SLURM_STEP_ID")
     size = "SLURM_STEP_NUM_TASKS" if _text("SLURM_STEP_NUM_TASKS") else "SLURM_NTASKS"
     _require("SLURM_PROCID", "SLURM_STEP_ID")
     found = _read_ranks("SLURM_PROCID", size, "SLURM_LOCALID", None)
@@ -164,7 +225,7 @@ def _tasks_per_node(counts: str) -> list[int]:
     return tasks
 
 
-def _read_ranks(rank: str, size: str, local_rank: str, local_size: str | None) -> _Fields:
+def _read_ranks(rank: str, size: str, local_rank: str | None, local_size: str | None) -> _Fields:
     """Read the numbers from the variables with these names."""
     _require(size, rank)
     ranks = _integer(size, 1, limits.WORLD_SIZE, 1)
@@ -172,7 +233,7 @@ def _read_ranks(rank: str, size: str, local_rank: str, local_size: str | None) -
     return {
         "rank": _integer(rank, 0, ranks - 1, 0),
         "world_size": ranks,
-        "local_rank": _integer(local_rank, 0, (local_ranks or ranks) - 1, 0),
+        "local_rank": _integer(local_rank, 0, (local_ranks or ranks) - 1, 0) if local_rank else 0,
         "local_world_size": local_ranks or 1,
     }
 
@@ -189,13 +250,26 @@ def _reject_partial_variables() -> None:
     for rank, dependents in _DEPENDENT_VARIABLES.items():
         for present in filter(_text, dependents):
             _require(rank, present)
-    if _text("PMI_SIZE") not in (None, "1"):  # MPICH and its kin
-        _require("RANK", "PMI_SIZE")
+    for sign in _signs_of_several_ranks():
+        raise ConfigurationError(f"{sign} is set but RANK is not: {_UNKNOWN_LAUNCHER}")
     for present, alone in (("SLURM_PROCID", "0"), ("SLURM_NTASKS", "1")):
         if _text(present) not in (None, alone):
             raise ConfigurationError(
                 f"{present} is set but SLURM_STEP_ID is not: start the script with `srun`,"
                 " or with `ringcomm run`"
+            )
+
+
+def _reject_larger_job(launcher: _Launcher) -> None:
+    """A job of one is believed only if it was started inside any larger job, not around it."""
+    depth = len(_inheritors(*launcher.variables))
+    # Where the order cannot be seen, torchrun and `ringcomm run` are taken to be innermost.
+    wins_ties = launcher.read is _plain and any(map(_text, _OWN_OR_TORCHRUN))
+    for sign in _signs_of_several_ranks():
+        if len(_inheritors(sign)) < depth + (not wins_ties):
+            raise ConfigurationError(
+                f"{launcher.variables[0]} describes a job of one rank, but {sign} is"
+                f" {_text(sign)}: {_UNKNOWN_LAUNCHER}, or use `ringcomm run` for separate jobs"
             )
 
 

@@ -2,6 +2,8 @@
 
 import os
 import random
+import subprocess
+import sys
 
 import pytest
 
@@ -17,6 +19,7 @@ MPI = {
     "OMPI_COMM_WORLD_LOCAL_SIZE": "3",
     "PMIX_NAMESPACE": "prterun-a-7@1",
 }
+HYDRA = {"PMI_RANK": "1", "PMI_SIZE": "3", "MPI_LOCALRANKID": "1", "MPI_LOCALNRANKS": "3"}
 BATCH = {"SLURM_JOB_ID": "81", "SLURM_PROCID": "0", "SLURM_NTASKS": "7"}
 SRUN = BATCH | {
     "SLURM_STEP_ID": "2",
@@ -27,6 +30,9 @@ SRUN = BATCH | {
     "SLURM_STEP_NODELIST": "n[01-03,07]",
     "SLURM_STEP_TASKS_PER_NODE": "2(x3),1",
 }
+ONE_TASK = SRUN | {"SLURM_PROCID": "0", "SLURM_LOCALID": "0", "SLURM_STEP_NUM_TASKS": "1"}
+ONE_TASK |= {"SLURM_STEP_NODELIST": "n01"}
+ALONE = {"RANK": "0", "WORLD_SIZE": "1"}
 
 
 @pytest.fixture
@@ -60,6 +66,18 @@ def read(monkeypatch):
             WorldInfo(5, 7, 1, 2, "n01-ib", launch_id="srun/81.2"),
         ),
         (SRUN | {"SLURM_STEP_NODELIST": "n01"}, WorldInfo(5, 7, 1, 7, launch_id="srun/81.2")),
+        (ONE_TASK, WorldInfo(launch_id="srun/81.2")),
+        (SRUN | ALONE | {"RINGCOMM_ADDRESS": "a:7"}, WorldInfo(rendezvous="a:7")),
+        (ONE_TASK | HYDRA, WorldInfo(1, 3, 1, 3, launch_id=f"mpiexec/proxy-{os.getppid()}")),
+        (
+            HYDRA | {"MPI_LOCALNRANKS": "2", "MASTER_ADDR": "n01", "I_MPI_HYDRA_UUID": "1f"},
+            WorldInfo(1, 3, 1, 2, "n01", launch_id="mpiexec/1f"),
+        ),
+        (
+            SRUN | {"PMI_RANK": "5", "PMI_SIZE": "7"},
+            WorldInfo(5, 7, 1, 2, "n01", launch_id="srun/81.2"),
+        ),
+        ({"PMI_RANK": "1", "PMI_SIZE": "3", "MASTER_ADDR": "n01"}, WorldInfo(1, 3, 0, 1, "n01")),
     ],
 )
 def test_variables(read, variables, world):
@@ -84,11 +102,51 @@ def test_what_is_written_is_read_back(read):
         *[({name: "2"}, "OMPI_COMM_WORLD_RANK") for name in MPI if "LOCAL" in name],
         ({"SLURM_STEP_NUM_TASKS": "2"}, "SLURM_STEP_ID"),
         ({"PMI_SIZE": "2"}, "RANK"),
+        ({"PMIX_RANK": "1"}, "RANK"),
+        ({"PMI_RANK": "1", "PMI_SIZE": "2"}, "MASTER_ADDR"),
+        *[(HYDRA, name) for name in ("PMI_RANK", "PMI_SIZE")],
     ],
 )
 def test_a_missing_variable_is_named(read, variables, missing):
     with pytest.raises(ConfigurationError, match=rf"but {missing} is not|-x {missing}"):
         read(variables | {missing: ""})
+
+
+def test_hydra_on_several_hosts_needs_rank_0s_address(read):
+    with pytest.raises(ConfigurationError, match="-genv MASTER_ADDR"):
+        read(HYDRA | {"MPI_LOCALNRANKS": "2"})
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [
+        *[ALONE | larger for larger in (SRUN, MPI, HYDRA)],
+        *[ONE_TASK | {name: "2"} for name in ("PMI_SIZE", "PMIX_RANK", "WORLD_SIZE")],
+    ],
+)
+def test_a_job_of_one_is_refused_beside_signs_of_a_larger_one(read, variables):
+    with pytest.raises(ConfigurationError, match="describes a job of one rank, but"):
+        read(variables)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux shows the order of launchers")
+@pytest.mark.parametrize(
+    ("outer", "inner", "expected"),
+    [
+        (ALONE, MPI, "1 of 3"),
+        (TORCHRUN, HYDRA, "1 of 3"),
+        (MPI, SRUN, "5 of 7"),
+        (HYDRA, MPI | {"OMPI_COMM_WORLD_RANK": "2"}, "2 of 3"),
+        (MPI, ALONE, "0 of 1"),
+    ],
+)
+def test_the_variables_that_were_set_last_win(outer, inner, expected):
+    show = (
+        "from ringcomm import WorldInfo as W; w = W.from_env(); print(w.rank, 'of', w.world_size)"
+    )
+    settings = [f"{name}={value}" for name, value in inner.items()]
+    command = ["sh", "-c", 'env "$@"; exit', "sh", *settings, sys.executable, "-c", show]
+    assert subprocess.check_output(command, env=os.environ | outer, text=True).strip() == expected
 
 
 @pytest.mark.parametrize("value", ["two words", "-1 ", "n[3"])

@@ -19,12 +19,13 @@ TOKEN = {"RINGCOMM_TOKEN": "secret", "RINGCOMM_TIMEOUT": "60"}
 PROBE = """
     import json, os, sys, numpy as np, psutil, ringcomm, ringcomm.sync
     scale = int(sys.argv[1]) if sys.argv[1:] else 1
+    inherited = {s.fd for s in psutil.Process().net_connections("tcp")}  # Hydra leaks its own
     with ringcomm.sync.connect() as group:
         ranks = range(group.world_size)
         got = group.all_to_all([np.arange(50_000) * group.rank + r for r in ranks])
         assert all((got[r] == np.arange(50_000) * r + group.rank).all() for r in ranks)
         total = int(group.all_reduce(np.array(scale * (group.rank + 1))))
-        sockets = psutil.Process().net_connections("tcp")
+        sockets = [s for s in psutil.Process().net_connections("tcp") if s.fd not in inherited]
         listening = [list(s.laddr) for s in sockets if s.status == psutil.CONN_LISTEN]
         peers = [s.raddr.ip.removeprefix("::ffff:") for s in sockets if s.raddr]
         group.barrier()

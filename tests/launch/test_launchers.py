@@ -18,6 +18,8 @@ from tests.launch.processes import lines, started, wait_until, write_script
 pytestmark = needs_namespaces
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 MPIRUN = shutil.which("mpirun", path=f"{Path(sys.executable).parent}:{os.environ['PATH']}")
+HYDRA = shutil.which("mpiexec.hydra")
+needs_hydra = pytest.mark.skipif(not HYDRA, reason="needs MPICH or Intel MPI")
 needs_torch = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs torch")
 needs_mpirun = pytest.mark.skipif(not MPIRUN, reason="needs Open MPI")
 
@@ -83,6 +85,32 @@ def test_mpirun_on_two_nodes(nodes, tmp_path):
     options += ["--bind-to", "none", "-x", "RINGCOMM_TOKEN", "-x", "MASTER_ADDR=n01"]
     ranks = findings(together(([*nodes[0], MPIRUN, *options, *probe(tmp_path)], TOKEN)), 4)
     assert [facts["local"] for facts in ranks] == [[0, 2], [1, 2]] * 2
+
+
+@needs_hydra
+def test_hydra_inside_a_slurm_step_and_around_a_script(nodes, tmp_path):
+    step = {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0", "SLURM_PROCID": "0"}
+    step |= {"SLURM_STEP_NUM_TASKS": "1", "SLURM_STEP_NODELIST": "n01"}
+    launcher = [*nodes[0], HYDRA, "-launcher", "fork", "-hosts", "n01", "-n", 2]
+    two_jobs_on_one_host([*launcher, "sh", "-c", '"$@"; exit', "sh"], tmp_path, step)
+
+
+@needs_hydra
+def test_hydra_on_two_nodes(nodes, tmp_path):
+    ssh = tmp_path / "enter"
+    skip = 'while [ "$1" != n02 ]; do shift; done; shift'
+    ssh.write_text(f'#!/bin/sh\n{skip}\nexec {shlex.join(map(str, nodes[1]))} sh -c "$*"\n')
+    ssh.chmod(0o700)
+    options = ["-launcher", "ssh", "-launcher-exec", ssh, "-hosts", "n01,n02", "-ppn", 2, "-n", 4]
+    options += ["-genv", "MASTER_ADDR", "n01"]
+    ranks = findings(together(([*nodes[0], HYDRA, *options, *probe(tmp_path)], TOKEN)), 4)
+    assert [facts["local"] for facts in ranks] == [[0, 2], [1, 2]] * 2
+
+
+def test_hydras_variables_set_by_a_shell_in_place_of_its_proxy(nodes, tmp_path):
+    rank = """PMI_RANK=$r MPI_LOCALRANKID=$r sh -c '"$@"; exit' sh "$@" """
+    launcher = [*nodes[0], "sh", "-c", f"for r in 0 1; do {rank} & done; wait", "sh"]
+    two_jobs_on_one_host(launcher, tmp_path, {"PMI_SIZE": "2", "MPI_LOCALNRANKS": "2"})
 
 
 SLURM_CONF = """
