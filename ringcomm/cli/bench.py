@@ -27,6 +27,13 @@ from ringcomm.support import limits, system
 _LARGEST = 64 << 30
 
 
+def _sizes(_: click.Context, __: click.Parameter, text: str) -> list[int]:
+    try:
+        return parse_sizes(text)
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from None
+
+
 @click.command(short_help="Time a collective over a range of sizes.")
 @click.argument("collective", type=click.Choice(OPERATIONS), default="all_reduce")
 @click.option(
@@ -38,7 +45,7 @@ _LARGEST = 64 << 30
 @click.option(
     "-s",
     "--sizes",
-    type=parse_sizes,
+    callback=_sizes,
     metavar="SIZES",
     default="1K..128M",
     show_default=True,

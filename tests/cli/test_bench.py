@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 
@@ -89,9 +90,9 @@ def test_bad_flags_are_refused(arguments, complaint):
 
 
 def test_a_terminal_gets_a_progress_bar_apart_from_the_json():
-    done = CliRunner().invoke(
-        main, ["bench", "-s", "1K,4K", "--json", *QUICK], env={"FORCE_COLOR": "1", "TERM": "xterm"}
-    )
+    command = [sys.executable, "-m", "ringcomm", "bench", "-s", "1K,4K", "--json", *QUICK]
+    terminal = os.environ | {"FORCE_COLOR": "1", "TERM": "xterm"}
+    done = subprocess.run(command, env=terminal, capture_output=True, text=True, check=True)
     assert "  0%" in done.stderr
     assert "100%" in done.stderr
     assert len(json.loads(done.stdout)["results"]) == 2
