@@ -5,7 +5,6 @@ ringcomm run -n 3 --min-ranks 2 --max-restarts 1 examples/elastic.py
 
 import asyncio
 import os
-import signal
 import zlib
 
 import numpy as np
@@ -27,7 +26,7 @@ async def train(group, state):
     state.update(await group.broadcast_object(state))
     while state["step"] < STEPS:
         if (group.generation, group.rank, state["step"]) == (0, 0, 30):
-            os.kill(os.getpid(), signal.SIGKILL)
+            os._exit(1)  # a crash: nothing is closed, and no other rank is told
         mean = await group.all_reduce(gradient(state["weights"], state["step"], group.rank), "avg")
         waiting = await group.all_reduce(np.array(group.waiting), "max")
         await group.commit()  # every survivor gets past this line, or none does

@@ -5,6 +5,7 @@ import contextlib
 import gc
 import os
 import signal
+import sys
 import threading
 import time
 
@@ -14,7 +15,16 @@ import pytest_asyncio
 
 from tests.ranks import PATIENT
 
-_LAUNCHERS = ("RINGCOMM_", "OMPI_", "PMI", "SLURM_", "TORCHELASTIC_", "MASTER_", "LOCAL_")
+_LAUNCHERS = (
+    "RINGCOMM_",
+    "OMPI_",
+    "PMI",
+    "MPI_LOCAL",
+    "SLURM_",
+    "TORCHELASTIC_",
+    "MASTER_",
+    "LOCAL_",
+)
 _LOOPS = {"asyncio": asyncio.new_event_loop}
 
 with contextlib.suppress(ImportError):  # there is none for Windows
@@ -36,7 +46,7 @@ def _resources():
     me = psutil.Process()
     found = {f"thread {thread.name} {thread.ident}" for thread in threading.enumerate()}
     found |= {f"process {child.pid}" for child in me.children(recursive=True)}
-    if os.path.isdir("/proc/self/fd"):
+    if sys.platform == "linux":
         for entry in os.scandir("/proc/self/fd"):
             target = os.path.realpath(entry)
             if not target.endswith("/fd"):  # the listing's own

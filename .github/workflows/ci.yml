@@ -9,10 +9,14 @@ permissions:
   contents: read
 
 env:
-  # The tests that need no torch, uvloop, /proc, namespaces or POSIX signals.
+  # The tests and examples that need no torch, uvloop, /proc, namespaces or POSIX signals.
   PORTABLE: >-
     tests/portability tests/testing tests/tracing tests/algorithms tests/parallel
-    tests/test_store.py tests/config/test_config.py
+    tests/test_store.py tests/config/test_config.py tests/test_world.py
+    tests/test_docs.py::test_hello tests/test_docs.py::test_scheduler tests/test_docs.py::test_blocking
+    tests/test_examples.py::test_tensor_and_data_parallelism_learn_as_one_rank_does
+    tests/launch/test_schedulers.py::test_weight_sync
+    tests/bench/test_programs.py::test_the_example_trains_through_a_kill_and_a_rejoin_to_the_same_weights
 
 jobs:
   portable:
@@ -20,7 +24,7 @@ jobs:
       fail-fast: false
       matrix:
         os: [ubuntu-latest, ubuntu-24.04-arm, macos-latest, windows-latest]
-        python: ["3.11", "3.12", "3.13"]
+        python: ["3.11", "3.12", "3.13", "3.14", "3.14t"]
     runs-on: ${{ matrix.os }}
     timeout-minutes: 20
     steps:

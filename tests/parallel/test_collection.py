@@ -46,11 +46,11 @@ async def test_every_group_reaches_exactly_its_members(settings):
 
 async def test_creating_opens_no_socket_and_checks_the_size():
     async with local_groups(4) as ranks:
-        before = psutil.Process().num_fds()
+        before = len(psutil.Process().net_connections("all"))
         layout = ParallelLayout(4, tp=2)
         await asyncio.gather(*(ProcessGroupCollection.create(group, layout) for group in ranks))
         await asyncio.sleep(0.1)
-        assert psutil.Process().num_fds() <= before
+        assert len(psutil.Process().net_connections("all")) <= before
         with pytest.raises(ValueError, match="for 8 ranks, but the group has 4"):
             await ProcessGroupCollection.create(ranks[0], ParallelLayout(8))
 

@@ -128,5 +128,5 @@ def test_what_the_workflow_runs_everywhere_is_collected_without_uvloop_or_torch(
     workflow = (ROOT / ".github/workflows/ci.yml").read_text()
     paths = re.search(r"PORTABLE: >-\n((?: +tests/.*\n)+)", workflow)[1].split()
     code = "import sys, pytest; sys.modules['torch'] = None; sys.exit(pytest.main(sys.argv[1:]))"
-    done = python("windows", "-c", code, "--collect-only", "-q", *paths)
+    done = python("windows", "-c", code, "--collect-only", "--assert=plain", "-q", *paths)
     assert done.returncode == 0, done.stdout + done.stderr
