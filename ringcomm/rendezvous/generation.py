@@ -217,7 +217,8 @@ class Generation:
         if hosts and hosts[0] != self.rank and not engine.world.has_left(hosts[0]):
             engine.lose(Fault("lost", (hosts[0],), f"was lost: it hosted {reason}"))
         else:
-            log.warning("%s; collectives go on without it", reason)
+            level = logging.INFO if hosts and hosts[0] != self.rank else logging.WARNING
+            log.log(level, "%s; collectives go on without it", reason)
 
     # Agreement
 

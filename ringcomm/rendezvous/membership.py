@@ -2,12 +2,13 @@
 
 import asyncio
 import contextlib
+import math
 from collections.abc import Coroutine
 from typing import Any
 
 from ringcomm.config import BackendConfig, TcpConfig
 from ringcomm.errors import RendezvousError
-from ringcomm.rendezvous import joining
+from ringcomm.rendezvous import joining, wire
 from ringcomm.rendezvous.client import Client, SocketClient
 from ringcomm.rendezvous.generation import Generation, rank_info
 from ringcomm.rendezvous.joining import Hosting, JoinOptions
@@ -28,6 +29,8 @@ class Membership:
     generation: Generation
     address: Address
     """Of the rendezvous server."""
+    linger = math.inf
+    """The most seconds that a server hosted here outlasts this rank, for the sake of the others."""
 
     def __init__(self, config: BackendConfig) -> None:
         self.config = config
@@ -182,7 +185,7 @@ class Membership:
     async def _await_other_ranks(self, server: SocketServer, timeout: float) -> None:
         """The rank that hosts the server may finish first, while the others still need it."""
         jobs = [job for job in server.state.jobs.get(self._name, ()) if job.generation >= 0]
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(timeout):
-                while jobs and hasattr(self, "generation") and jobs[0].present():
-                    await asyncio.sleep(0.005)
+        waited = 0.0
+        while jobs and hasattr(self, "generation") and jobs[0].present():
+            if (waited := waited + await wire.tick(0.005)) > min(timeout, self.linger):
+                return

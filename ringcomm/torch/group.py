@@ -10,11 +10,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ringcomm.engine import BLOCKING, BackgroundCall, Prepared, complete
-from ringcomm.errors import DistributedError
+from ringcomm.errors import DistributedError, NotInitializedError
 from ringcomm.torch import data_movement, private, reducing
 from ringcomm.torch.errors import translate
 from ringcomm.torch.reducing import SUM, Op
-from ringcomm.torch.runtime import Runtime
+from ringcomm.torch.runtime import FORKED, Runtime
 from ringcomm.torch.work import Work
 
 Tensors = list[Tensor]
@@ -48,13 +48,6 @@ def _root(opts: Any) -> int:
     return int(getattr(opts, "rootRank", opts or 0))
 
 
-def _with_timeout(prepared: Prepared[Any], opts: Any) -> Prepared[Any]:
-    timeout = getattr(opts, "timeout", opts)
-    if type(timeout) is not timedelta or timeout.days < 0:  # torch's "unset" is -1 ms
-        return prepared
-    return *prepared[:4], timeout.total_seconds()
-
-
 @private.uncompiled
 class ProcessGroupRingcomm(dist.ProcessGroup):
     supports_splitting = supports_coalescing = False
@@ -81,7 +74,7 @@ class ProcessGroupRingcomm(dist.ProcessGroup):
     def _run(self, name: str, outputs: Tensors, opts: Any, prepare: Prepare, *args: Any) -> Work:
         """Block on this thread if `opts` says that the caller is about to wait anyway."""
         with private.profiled(name, outputs):
-            prepared = _with_timeout(prepare(self._group, *args), opts)
+            prepared = self._prepare(prepare, args, opts)
             if getattr(opts, "asyncOp", opts is not False):
                 return self._start(outputs, [prepared])
             try:
@@ -99,8 +92,15 @@ class ProcessGroupRingcomm(dist.ProcessGroup):
     ) -> Work:
         """Start several calls, which then run at the same time."""
         with private.profiled(name, outputs):
-            prepared = [_with_timeout(prepare(self._group, *args), opts) for args in calls]
-            return self._start(outputs, prepared)
+            return self._start(outputs, [self._prepare(prepare, args, opts) for args in calls])
+
+    def _prepare(self, prepare: Prepare, args: Any, opts: Any) -> Prepared[Any]:
+        if self._runtime.inherited:
+            raise translate(NotInitializedError(FORKED))
+        prepared, timeout = prepare(self._group, *args), getattr(opts, "timeout", opts)
+        if type(timeout) is not timedelta or timeout.days < 0:  # torch's "unset" is -1 ms
+            return prepared
+        return *prepared[:4], timeout.total_seconds()
 
     def _start(self, outputs: Tensors, calls: list[Prepared[Any]]) -> Work:
         background, site = self._runtime.background, private.call_site(3)
@@ -205,7 +205,13 @@ class ProcessGroupRingcomm(dist.ProcessGroup):
         return self._run("all_to_all", [output], opts, data_movement.all_to_all_single, *arguments)
 
     def barrier(self, opts: Any = None, timeout: timedelta | None = None) -> Work:  # type: ignore[override]
-        return self._run("barrier", [], opts or timeout, data_movement.barrier)
+        """Also waits for the group's earlier asynchronous collectives, as Gloo's does."""
+        earlier = self._runtime.collectives(self._comm)
+        work = self._run("barrier", [], opts or timeout, data_movement.barrier)
+        work.calls = [*work.calls, *earlier]
+        if not getattr(opts, "asyncOp", True):
+            work.wait()
+        return work
 
     def monitored_barrier(
         self, timeout: timedelta | None = None, wait_all_ranks: bool = False
@@ -247,12 +253,15 @@ class ProcessGroupRingcomm(dist.ProcessGroup):
 
     def abort(self) -> None:
         """Fail this group's calls, running ones included, on every rank."""
-        self._comm.abort("aborted the group")
+        if not self._runtime.inherited:
+            self._comm.abort("aborted the group")
         self.shutdown()
 
     def shutdown(self) -> None:
         """Wait for the running collectives, then leave. Safe to call twice."""
         self._store = None
+        if self._runtime.inherited:
+            return
         if self._owns_runtime:
             self._runtime.close()
         else:

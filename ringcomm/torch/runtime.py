@@ -13,7 +13,8 @@ from typing import Any, TypeVar
 from ringcomm import sync
 from ringcomm.backend import TcpBackend
 from ringcomm.config import BackendConfig
-from ringcomm.engine import BLOCKING, Background, Communicator, Waiter, complete
+from ringcomm.engine import BLOCKING, Background, BackgroundCall, Communicator, Waiter, complete
+from ringcomm.errors import NotInitializedError
 from ringcomm.support import system
 from ringcomm.support.system import monotonic
 from ringcomm.torch import bootstrap, private
@@ -21,6 +22,8 @@ from ringcomm.torch import bootstrap, private
 T = TypeVar("T")
 _GRACE = 2.0
 _STORE_LINGERS = 1.0
+_SERVER_LINGERS = 1.0
+FORKED = "a forked child cannot use its parent's group"
 _open: "dict[Runtime, None]" = {}
 
 
@@ -33,6 +36,8 @@ class Runtime:
     """Calls run only in derived groups, so that after one has failed another can still be made."""
 
     def __init__(self, store: Any, rank: int, size: int, timeout: float) -> None:
+        self.inherited = False
+        """Whether this process is a forked child of the one that joined."""
         config = BackendConfig(timeout=timeout)
         config.validate()
         options = bootstrap.join_options(store, rank, size, config)
@@ -46,15 +51,23 @@ class Runtime:
         self._finalizer = multiprocessing.util.Finalize(None, _leave_all, exitpriority=0)
 
     def derive(self, ranks: Iterable[int], label: str) -> sync.ProcessGroup:
+        if self.inherited:
+            raise NotInitializedError(FORKED)
         group = self._job._derive(ranks, label)
         assert group
         return group
 
+    def collectives(self, comm: Communicator | None) -> list[BackgroundCall]:
+        """The collectives that run in the background: those of one group, or all."""
+        return [
+            each
+            for each in list(self.background.calls)
+            if comm in (None, each.comm) and each.call and each.call.partner is None
+        ]
+
     def drain(self, comm: Communicator | None, until: float = math.inf) -> None:
-        """Wait for the collectives that run in the background: those of one group, or all."""
-        for each in list(self.background.calls):
-            if comm in (None, each.comm) and each.call and each.call.partner is None:
-                each.join(until)
+        for each in self.collectives(comm):
+            each.join(until)
 
     def close(self) -> None:
         """Leave. Rank 0's server serves any rank that is still at work, but in the background."""
@@ -83,7 +96,20 @@ def _leave_all() -> None:
     error = sys.exception() or (None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
     for runtime in reversed(list(_open)):
         runtime.drain(None, monotonic() + (0 if error else _GRACE))
+        # The exit status cannot be seen from here. It may be a failure, of which the launcher must
+        # hear soon, so rank 0's server does not wait for the other ranks to finish.
+        if membership := runtime._backend._membership:
+            membership.linger = _SERVER_LINGERS
         runtime._leave(error, BLOCKING)
 
 
-system.after_fork(_open.clear)
+def _disown_all() -> None:
+    """In a forked child, make every call and wait raise. The connections are still the parent's."""
+    while _open:
+        runtime, _ = _open.popitem()
+        runtime.inherited = True
+        for each in runtime.background.calls:
+            each.done, each.error = True, NotInitializedError(FORKED)
+
+
+system.after_fork(_disown_all)

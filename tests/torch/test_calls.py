@@ -375,3 +375,18 @@ def test_calls_show_in_the_profiler(rank, size):
     assert shapes["ringcomm:all_reduce"] == [[2, 3]]
     assert shapes["ringcomm:broadcast"] == [[5]]
     assert "ringcomm:wait" in shapes
+
+
+@pytest.mark.parametrize("later", [False, True])
+@on_ranks(2)
+def test_a_barrier_waits_for_earlier_collectives_but_not_for_messages(rank, size, later):
+    receive = dist.irecv(message := torch.zeros(1), 1 - rank)
+    for _ in range(5):
+        tensors = [torch.ones(1 << 21), torch.ones(1 << 20, 2)[:, 0]]
+        works = [dist.all_reduce(x, async_op=True) for x in tensors]
+        dist.barrier(async_op=True).get_future().wait() if later else dist.barrier()
+        assert [x[-1].item() for x in tensors] == [size, size]
+        assert all(work.is_completed() for work in works)
+    dist.send(torch.ones(1), 1 - rank)
+    receive.wait()
+    assert message == 1

@@ -1,10 +1,13 @@
 """Starting and ending, under each launcher and each way of finding the store."""
 
+import contextlib
+import multiprocessing
 import os
 import subprocess
 import sys
 import time
 from datetime import timedelta
+from functools import partial
 
 import psutil
 import pytest
@@ -12,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 from ringcomm.support import system
-from tests.torch.nursery import ENVIRONMENT, REPOSITORY, join, on_ranks, scratch
+from tests.torch.nursery import ENVIRONMENT, REPOSITORY, join, on_ranks, outwait, scratch
 
 TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
 TORCHRUN += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
@@ -163,3 +166,42 @@ def test_forked_data_loaders_leave_the_group_alone(rank, size):
     for _ in torch.utils.data.DataLoader(range(4), num_workers=1, multiprocessing_context="fork"):
         assert count_ranks() == size
     assert count_ranks() == size
+
+
+@on_ranks(2)
+def test_a_forked_child_cannot_use_its_parents_groups(rank, size):
+    group = dist.new_group()
+    receive = dist.irecv(x := torch.zeros(1), 1 - rank)
+
+    def child():
+        send = partial(dist.send, torch.full([1], 9.0), 1 - rank)
+        for call in count_ranks, partial(count_ranks, group), send, receive.wait, dist.new_group:
+            with pytest.raises(dist.DistBackendError, match="forked"):
+                call()
+        group.abort()
+        dist.destroy_process_group()
+
+    process = multiprocessing.get_context("fork").Process(target=child)
+    process.start()
+    process.join()
+    assert process.exitcode == 0
+    assert count_ranks() == count_ranks(group) == size
+    dist.send(torch.ones(1), 1 - rank)
+    receive.wait()
+    assert x == 1
+
+
+@pytest.mark.parametrize("destroy", [False, True])
+@on_ranks(3, exits={0: 3})
+def test_rank_0_exits_while_the_others_work_on(rank, size, destroy):
+    others = dist.new_group([1, 2])
+    dist.broadcast(pid := torch.tensor(os.getpid()), 0)
+    outwait(rank, size, 0)
+    if rank == 0:
+        if destroy:
+            dist.destroy_process_group()
+        sys.exit(3)
+    with contextlib.suppress(psutil.NoSuchProcess):
+        while psutil.Process(int(pid)).status() != psutil.STATUS_ZOMBIE:
+            time.sleep(0.02)
+    assert count_ranks(others) == 2
