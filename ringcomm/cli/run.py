@@ -101,6 +101,9 @@ def _spellings(name: str) -> tuple[str, str]:
     metavar="FILE",
     help="Write a Chrome/Perfetto trace of every rank's calls.",
 )
+@click.option(
+    *_spellings("replace-gloo"), is_flag=True, help="Serve torch's Gloo groups with ringcomm."
+)
 @click.option("--standalone", is_flag=True, hidden=True, expose_value=False)
 @click.argument("script")
 @click.argument("args", nargs=-1, type=click.UNPROCESSED)
@@ -118,6 +121,7 @@ def command(
     master_addr: str | None,
     master_port: int | None,
     trace: Path | None,
+    replace_gloo: bool,
     script: str,
     args: tuple[str, ...],
 ) -> None:
@@ -136,6 +140,8 @@ def command(
     if (min_ranks or 0) > layout.world_size:
         raise click.UsageError(f"--min-ranks is more than the job's {layout.world_size} ranks")
     program = [*_interpreter(script, module, no_python), script, *args]
+    if replace_gloo:
+        env["RINGCOMM_REPLACE_GLOO"] = "1"
     os.environ.update({key: value for key, value in env.items() if key.startswith("RINGCOMM_")})
     min_ranks = min_ranks or layout.world_size
     agent = Agent(program, layout, env, min_ranks, max_restarts, prefix, trace, shutdown_timeout)

@@ -135,7 +135,14 @@ class Membership:
             ip = interface.address_of(self.tcp.interface, like=ip)
         # A rank that gives the others no address is dialled at the server's host.
         known_as = client.local_ip if is_wildcard(ip) and not is_loopback(client.local_ip) else None
-        connector = Connector(self.config.backend, self.tcp, self._credentials, ip, known_as)
+        connector = Connector(
+            self.config.backend,
+            self.tcp,
+            self._credentials,
+            ip,
+            known_as,
+            self.config.heartbeat_timeout,
+        )
         try:
             info = rank_info(connector.contact, self.config, self._server is not None)
             info["worker_id"] = self._worker_id

@@ -4,9 +4,14 @@ A store outlives a group, and under torchrun even its processes, so any key with
 stale. Rank 0 therefore publishes a random nonce. Each other rank writes a request under the newest
 nonce that it sees, and names a random key for the reply. Rank 0 replies with the address of its
 rendezvous server and the token. A request under a stale nonce is never read.
+
+If the ranks are those that `ringcomm run` started, rank 0 replies that they use the launcher's
+server instead. The job can then lose any of its ranks, and take in replacements.
 """
 
+import contextlib
 import json
+import os
 import secrets
 import socket
 import time
@@ -14,8 +19,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from ringcomm.config import BackendConfig, TcpConfig
-from ringcomm.errors import name_ranks
+from ringcomm.config import DEFAULT_PORT, BackendConfig, TcpConfig
+from ringcomm.errors import ConfigurationError, name_ranks
 from ringcomm.rendezvous.joining import Hosting, JoinOptions
 from ringcomm.support import system
 from ringcomm.torch import private
@@ -25,35 +30,79 @@ from ringcomm.transport.address import Address, is_loopback
 
 _NONCE = "ringcomm/nonce"
 _JOB = "torch"
+_PROBE_SECONDS = 2.0
 
 
-def join_options(store: Any, rank: int, size: int, config: BackendConfig) -> JoinOptions:
+def join_options(
+    store: Any, rank: int, size: int, config: BackendConfig, is_default: bool
+) -> JoinOptions:
     """How this rank joins. `config` gets the job's token, unless it has one, which stays secret."""
     if rank == 0:
-        return _host(store, size, config)
-    host, port, token = _await_reply(store, rank, config.timeout)
+        return _lead(store, size, config, is_default)
+    if not (reply := _await_reply(store, rank, config.timeout)):
+        return launcher_options(rank, size)
+    host, ips, port, token = reply
     config.token = token or config.token
-    address = Address(host or str(private.store_host(store)), port)
+    address = Address(_dialable(host or str(private.store_host(store)), ips, port), port)
     return JoinOptions(address, Hosting.NO, _JOB, rank, size)
 
 
-def _host(store: Any, size: int, config: BackendConfig) -> JoinOptions:
+def launcher_options(rank: int | None, size: int | None) -> JoinOptions:
+    """For the server of `ringcomm run`. A rank with no number joins late."""
+    if not (address := os.environ.get("RINGCOMM_ADDRESS")):
+        raise ConfigurationError("RINGCOMM_LATE is set but RINGCOMM_ADDRESS is not")
+    name = f"{_JOB}/{os.environ.get('MASTER_PORT')}"  # ranks may split into several default groups
+    where = Address.parse(address, DEFAULT_PORT)
+    return JoinOptions(where, Hosting.NO, name, rank, size, rank is None, worker_id=_worker_id())
+
+
+def _worker_id() -> str | None:
+    """What `ringcomm run` calls this process. Those that it starts in turn inherit the same."""
+    return os.environ.get("RINGCOMM_BADGE") or None
+
+
+def _lead(store: Any, size: int, config: BackendConfig, is_default: bool) -> JoinOptions:
     requests = _collect_requests(store, size, config.timeout)
+
+    def reply(value: object) -> None:
+        for name, _, _ in requests:
+            store.set(f"ringcomm/{name}", json.dumps(value))
+
+    workers = {_worker_id(), *(worker for _, _, worker in requests)} - {None}
+    if is_default and len(workers) == size > 1 and os.environ.get("WORLD_SIZE") == str(size):
+        reply(None)
+        return launcher_options(0, size)
     token = None if config.token else secrets.token_hex(32)
     config.token = config.token or token
-    if {host for _, host in requests} <= {system.host_identity()}:
+    if {host for _, host, _ in requests} <= {system.host_identity()}:
         listen = dial = "127.0.0.1"
     else:
         listen, dial = _server_hosts(store, TcpConfig.from_backend_config(config))
+    ips = _own_addresses() if dial == socket.gethostname() else []
 
-    def reply(address: Address) -> None:
-        for name, _ in requests:
-            store.set(f"ringcomm/{name}", json.dumps([dial, address.port, token]))
+    def announce(address: Address) -> None:
+        reply([dial, ips, address.port, token])
 
-    return JoinOptions(Address(listen, 0), Hosting.YES, _JOB, 0, size, announce=reply)
+    return JoinOptions(Address(listen, 0), Hosting.YES, _JOB, 0, size, announce=announce)
 
 
-def _collect_requests(store: Any, size: int, timeout: float) -> list[list[str]]:
+def _own_addresses() -> list[str]:
+    ips = (ip for _, name in socket.if_nameindex() for ip in system.interface_addresses(name))
+    return [ip for ip in ips if not is_loopback(ip)]
+
+
+def _dialable(host: str, ips: list[str], port: int) -> str:
+    """Rank 0's `host`, or if that name does not resolve here, the first of its `ips` to answer."""
+    with contextlib.suppress(socket.gaierror):
+        if not ips or socket.getaddrinfo(host, port):
+            return host
+    for ip in ips:
+        with contextlib.suppress(OSError), socket.create_connection((ip, port), _PROBE_SECONDS):
+            return ip
+    return host
+
+
+def _collect_requests(store: Any, size: int, timeout: float) -> list[Any]:
     nonce = secrets.token_hex(8)
     keys = {rank: f"ringcomm/{nonce}/{rank}" for rank in range(1, size)}
     store.set(_NONCE, nonce)
@@ -71,7 +120,8 @@ def _await_reply(store: Any, rank: int, timeout: float) -> Any:
     backoff = _Backoff(timeout)
     while not store.check([f"ringcomm/{name}"]):
         if store.check([_NONCE]) and (nonce := store.get(_NONCE).decode()) != requested:
-            store.set(f"ringcomm/{nonce}/{rank}", json.dumps([name, system.host_identity()]))
+            request = name, system.host_identity(), _worker_id()
+            store.set(f"ringcomm/{nonce}/{rank}", json.dumps(request))
             requested, backoff.seconds = nonce, _Backoff.seconds
         if not backoff.pause():
             raise _timed_out([0], timeout, ", or for a rank that it waits for" if requested else "")

@@ -3,7 +3,6 @@
 import itertools
 import math
 from functools import partial
-from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -11,8 +10,10 @@ from torch import Tensor
 
 from ringcomm.base import GroupBase
 from ringcomm.engine import Call, Prepared
+from ringcomm.errors import MismatchError
 from ringcomm.operations import data_movement, messages, shapes, vcollectives
 from ringcomm.operations.checks import check_rank
+from ringcomm.support import arrays
 from ringcomm.torch import flat
 from ringcomm.torch.flat import Flat, Outputs, prepare
 
@@ -27,15 +28,22 @@ def broadcast(group: GroupBase, tensor: Tensor, root: int) -> Prepared[Any]:
     return outputs.filled_by(prepare(group, data_movement.broadcast, x, root))
 
 
-def all_gather_single(group: GroupBase, output: Tensor, input: Tensor) -> Prepared[Any]:
-    size, outputs = group.world_size, Outputs()
+def gather_single(
+    group: GroupBase, output: Tensor, input: Tensor, root: int | None
+) -> Prepared[Any]:
+    """Into one tensor on `root`, or on all ranks if that is `None`."""
+    size, outputs, source = group.world_size, Outputs(), flat.read(input)
+    if root not in (None, group.rank):
+        return prepare(group, data_movement.gather, source, root)
     if output.numel() != size * input.numel():
         raise ValueError(
             f"the output must have {size} times the input's {input.numel()} elements,"
             f" but has {output.numel()}"
         )
     out = outputs.add(output).reshape(size, input.numel())
-    return outputs.filled_by(prepare(group, data_movement.all_gather, flat.read(input), out=out))
+    if root is None:
+        return outputs.filled_by(prepare(group, data_movement.all_gather, source, out=out))
+    return outputs.filled_by(prepare(group, data_movement.gather, source, root, out=out))
 
 
 def gather(
@@ -121,11 +129,27 @@ def send(group: GroupBase, tensor: Tensor, dst: int, tag: int) -> Prepared[Any]:
 
 
 def recv(group: GroupBase, tensor: Tensor, src: int | None, tag: int) -> Prepared[Any]:
-    """The call's result is the sender's rank."""
+    """The call's result is the sender's rank. A shorter message fills the start of `tensor`."""
     outputs = Outputs()
     out = outputs.add(tensor)
     if src is None:
-        receiving = flat.then(prepare(group, messages.recv_any, tag, out=out), itemgetter(0))
+        receiving = prepare(group, messages.recv_any, tag, out=out)
     else:
-        receiving = flat.then(prepare(group, messages.recv, src, tag, out=out), lambda _: src)
-    return outputs.filled_by(receiving)
+        receiving = prepare(group, messages.recv, src, tag, out=out)
+    if type(out) is not np.ndarray:
+        return outputs.filled_by(flat.then(receiving, lambda got: got[0] if src is None else src))
+    return outputs.filled_by((receiving[0], partial(_receive, receiving[0], out), None, None, None))
+
+
+async def _receive(plan: Any, out: Flat, call: Call) -> int:
+    envelope = await messages.match(plan, None, call)
+    sender: int = plan.comm.messages.sender_of(envelope)
+    (length,), room = envelope.layout.shape, arrays.Layout.of(out)
+    if envelope.layout.dtype != room.dtype or length > len(out):
+        raise MismatchError(
+            f"{plan.comm.name(sender)} called send({envelope.layout}), which does not fit"
+            f" {call.describe()} into {room}; the message is still there to be received",
+            ranks=[sender],
+        )
+    await messages.read(plan, envelope, out[:length], call)
+    return sender

@@ -20,6 +20,10 @@ Flat = Any
 _PLAIN = (Tensor, torch.nn.Parameter)
 
 
+class NoDataError(TypeError):
+    """The tensor is a meta or fake one, which only torch's dispatcher can serve."""
+
+
 def prepare(group: GroupBase, operation: Operation, *args: Any, **kwargs: Any) -> Prepared[Any]:
     """Prepare one of ringcomm's operations, by the GPU route if its arguments need that."""
     return route(group, operation, args, kwargs)(group._open, *args, **kwargs)
@@ -46,6 +50,8 @@ def view(tensor: Tensor) -> Flat:
     if type(tensor) not in _PLAIN:
         tensor = private.unwrapped(tensor)
     if type(tensor) not in _PLAIN or not tensor.is_cpu:
+        if private.has_no_data(tensor):
+            raise NoDataError("this tensor has no data to send or receive")
         return tensor.detach().view(-1)
     return arrays.tensor_memory(tensor, (tensor.numel(),))
 

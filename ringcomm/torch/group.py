@@ -3,18 +3,22 @@
 from collections import deque
 from collections.abc import Callable, Sequence
 from datetime import timedelta
+from functools import cached_property
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ringcomm.config import BackendConfig
 from ringcomm.engine import BLOCKING, BackgroundCall, Prepared, complete
 from ringcomm.errors import DistributedError, NotInitializedError
 from ringcomm.torch import data_movement, private, reducing
+from ringcomm.torch.dispatcher import Proxy, dispatched
 from ringcomm.torch.errors import translate
 from ringcomm.torch.reducing import SUM, Op
 from ringcomm.torch.runtime import FORKED, Runtime
+from ringcomm.torch.store import JobStore
 from ringcomm.torch.work import Work
 
 Tensors = list[Tensor]
@@ -22,11 +26,17 @@ Prepare = Callable[..., Prepared[Any]]
 
 
 def create(options: Any, backend_options: Any) -> "ProcessGroupRingcomm":
-    """Make a group for torch. A subgroup of our default group needs no communication."""
+    """Make a group for torch. A subgroup of our default group needs no communication.
+
+    `backend_options` may be the subclass of `ProcessGroupRingcomm` to make.
+    """
     private.add_kernels()
     parent = dist.group.WORLD if dist.is_initialized() else None
+    kind = ProcessGroupRingcomm
+    if isinstance(backend_options, type) and issubclass(backend_options, kind):
+        kind = backend_options
     try:
-        return ProcessGroupRingcomm(options, parent if options.global_ranks_in_group else None)
+        return kind(options, parent if options.global_ranks_in_group else None)
     except DistributedError as error:
         raise translate(error) from None
 
@@ -53,21 +63,38 @@ class ProcessGroupRingcomm(dist.ProcessGroup):
     supports_splitting = supports_coalescing = False
 
     def __init__(self, options: Any, parent: object) -> None:
-        rank, size, timeout = options.group_rank, options.group_size, options.timeout
-        super().__init__(rank, size)  # type: ignore[call-arg]
         self._owns_runtime = not isinstance(parent, ProcessGroupRingcomm)
         if isinstance(parent, ProcessGroupRingcomm):
             self._runtime: Runtime = parent._runtime
             members = options.global_ranks_in_group
         else:
-            self._runtime = Runtime(options.store, rank, size, timeout.total_seconds())
-            members = range(size)
-        self._name, self._description, self._store = options.group_id, "", options.store
+            self._runtime = self._join(options)
+            members = range(self._runtime.job.world_size)
         self._group = self._runtime.derive(members, options.group_id)
+        super().__init__(self._group.rank, self._group.world_size)  # type: ignore[call-arg]
+        self._name, self._description, self._store = options.group_id, "", options.store
         self._comm = self._group._open
         self._coalescing: list[Work] | None = None
         self._kept: deque[Work] = deque(maxlen=256)
-        self.set_timeout(timeout)
+        self.set_timeout(options.timeout)
+
+    def _join(self, options: Any) -> Runtime:
+        config = BackendConfig(timeout=options.timeout.total_seconds())
+        interface, store = self._configure(config), private.innermost(options.store)
+        if not isinstance(store, JobStore):
+            return Runtime(config, options, interface)
+        self._job_store = store  # torch keeps only its C++ half
+        store.runtime = store.runtime or Runtime(config, None, interface)
+        return store.runtime
+
+    @staticmethod
+    def _configure(config: BackendConfig) -> str | None:
+        """Lets a subclass change `config`, and name a network interface to prefer."""
+        return None
+
+    @cached_property
+    def _proxy(self) -> Proxy:
+        return Proxy(self)
 
     # Running a call
 
@@ -113,33 +140,42 @@ class ProcessGroupRingcomm(dist.ProcessGroup):
 
     # Reducing
 
+    @dispatched("allreduce")
     def allreduce(self, tensors: Any, opts: Any = None, *, op: Any = None) -> Work:  # type: ignore[override]
         tensor, given = _only(tensors), op if opts is None else opts
         op = SUM if given is None else Op.of(given)
-        return self._run("all_reduce", [tensor], opts, reducing.all_reduce, tensor, op)
+        work = self._run("all_reduce", [tensor], opts, reducing.all_reduce, tensor, op)
+        if tensor.dtype is torch.float16:  # as from DDP's built-in compression hook
+            work.typed = private.called_from_cpp()
+        return work
 
+    @dispatched("allreduce_coalesced")
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Work:
         op = SUM if opts is None else Op.of(opts)
         return self._run(
             "all_reduce_coalesced", tensors, opts, reducing.all_reduce_many, tensors, op
         )
 
+    @dispatched("reduce")
     def reduce(self, tensors: Any, opts: Any = None, op: Any = None) -> Work:  # type: ignore[override]
         tensor, given = _only(tensors), opts if hasattr(opts, "reduceOp") else op
         op = SUM if given is None else Op.of(given)
         return self._run("reduce", [tensor], opts, reducing.reduce, tensor, _root(opts), op)
 
+    @dispatched("reduce_scatter")
     def reduce_scatter(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:  # type: ignore[override]
         output, op = _only(outputs), SUM if opts is None else Op.of(opts)
         arguments = output, _inner(inputs), op
         return self._run("reduce_scatter", [output], opts, reducing.reduce_scatter, *arguments)
 
+    @dispatched("_reduce_scatter_base")
     def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
         arguments = output, input, SUM if opts is None else Op.of(opts)
         return self._run(
             "reduce_scatter", [output], opts, reducing.reduce_scatter_single, *arguments
         )
 
+    @dispatched("reduce_scatter_tensor_coalesced")
     def reduce_scatter_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: Any = None
     ) -> Work:
@@ -151,18 +187,21 @@ class ProcessGroupRingcomm(dist.ProcessGroup):
 
     # Moving data
 
+    @dispatched("broadcast")
     def broadcast(self, tensors: Any, opts: Any = None, *, root: int = 0) -> Work:  # type: ignore[override]
         tensor = _only(tensors)
         return self._run(
             "broadcast", [tensor], opts, data_movement.broadcast, tensor, _root(opts or root)
         )
 
+    @dispatched("allgather")
     def allgather(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
         tensors = _inner(outputs)
         return self._run(
             "all_gather", tensors, opts, data_movement.gather, tensors, _only(inputs), None
         )
 
+    @dispatched("allgather_coalesced")
     def allgather_coalesced(
         self, outputs: list[Tensors], inputs: Tensors, opts: Any = None
     ) -> Work:
@@ -172,38 +211,50 @@ class ProcessGroupRingcomm(dist.ProcessGroup):
         tensors = [tensor for each in outputs for tensor in each]
         return self._run_each("all_gather", tensors, opts, data_movement.gather, calls)
 
+    @dispatched("_allgather_base")
     def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
         return self._run(
-            "all_gather", [output], opts, data_movement.all_gather_single, output, input
+            "all_gather", [output], opts, data_movement.gather_single, output, input, None
         )
 
+    @dispatched("allgather_into_tensor_coalesced")
     def all_gather_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: Any = None
     ) -> Work:
-        calls = list(zip(outputs, inputs, strict=True))
-        return self._run_each("all_gather", outputs, opts, data_movement.all_gather_single, calls)
+        calls = [(*pair, None) for pair in zip(outputs, inputs, strict=True)]
+        return self._run_each("all_gather", outputs, opts, data_movement.gather_single, calls)
 
+    @dispatched("gather")
     def gather(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:  # type: ignore[override]
         tensors = _inner(outputs)
         return self._run(
             "gather", tensors, opts, data_movement.gather, tensors, _only(inputs), _root(opts)
         )
 
+    @dispatched("gather_single")
+    def gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
+        arguments = output, input, _root(opts)
+        return self._run("gather", [output], opts, data_movement.gather_single, *arguments)
+
+    @dispatched("scatter")
     def scatter(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:  # type: ignore[override]
         output, tensors = _only(outputs), _inner(inputs)
         return self._run(
             "scatter", [output], opts, data_movement.scatter, output, tensors, _root(opts)
         )
 
+    @dispatched("alltoall")
     def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
         return self._run("all_to_all", outputs, opts, data_movement.all_to_all, outputs, inputs)
 
+    @dispatched("alltoall_base")
     def all_to_all_single(
         self, output: Tensor, input: Tensor, received: Any, sent: Any, opts: Any = None
     ) -> Work:
         arguments = output, input, list(received), list(sent)
         return self._run("all_to_all", [output], opts, data_movement.all_to_all_single, *arguments)
 
+    @dispatched("barrier")
     def barrier(self, opts: Any = None, timeout: timedelta | None = None) -> Work:  # type: ignore[override]
         """Also waits for the group's earlier asynchronous collectives, as Gloo's does."""
         earlier = self._runtime.collectives(self._comm)
@@ -219,19 +270,23 @@ class ProcessGroupRingcomm(dist.ProcessGroup):
         """A barrier with a timeout. As with any call, the error names all the missing ranks."""
         self._run("barrier", [], timeout, data_movement.barrier).wait()
 
+    @dispatched("send")
     def send(self, tensors: Tensors, dst: int, tag: int = 0) -> Work:
         later = not private.waits_at_once()
         return self._run("send", tensors, later, data_movement.send, _only(tensors), dst, tag)
 
+    @dispatched("recv")
     def recv(self, tensors: Tensors, src: int, tag: int = 0) -> Work:
         later = not private.waits_at_once()
         return self._run("recv", tensors, later, data_movement.recv, _only(tensors), src, tag)
 
+    @dispatched("recv_anysource")
     def recv_anysource(self, tensors: Tensors, tag: int = 0) -> Work:
         later = not private.waits_at_once()
         return self._run("recv", tensors, later, data_movement.recv, _only(tensors), None, tag)
 
-    # The names of torch 2.12 and before
+    # The names that other versions of torch use
+    gather_into_tensor = gather_single
     _allgather_base = all_gather_single
     _reduce_scatter_base = reduce_scatter_single  # type: ignore[assignment]
     alltoall_base = all_to_all_single  # type: ignore[assignment]
@@ -245,6 +300,20 @@ class ProcessGroupRingcomm(dist.ProcessGroup):
         works, self._coalescing = self._coalescing or [], None
         outputs = [tensor for work in works for tensor in work.outputs]
         return Work(outputs, [call for work in works for call in work.calls])
+
+    # Outliving a rank
+
+    def commit(self) -> None:
+        """Return on all of the group's surviving ranks, or raise on all of them."""
+        try:
+            self._group.commit()
+        except DistributedError as error:
+            raise translate(error) from None
+
+    @property
+    def waiting(self) -> int:
+        """How many processes wait for `regroup` to let them in. Ranks hear at different times."""
+        return self._group.waiting
 
     # Timeouts and shutdown
 
@@ -295,6 +364,9 @@ class ProcessGroupRingcomm(dist.ProcessGroup):
 
     def _get_backend(self, device: torch.device) -> Any:
         return private.as_backend(self)
+
+    def get_backend(self, device: torch.device) -> Any:
+        return self
 
     @property
     def _device_types(self) -> list[torch.device]:

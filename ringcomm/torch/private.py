@@ -3,6 +3,7 @@
 import functools
 import inspect
 import sys
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
@@ -14,7 +15,11 @@ from ringcomm.engine import Site
 T = TypeVar("T", bound=type)
 _C: Any = torch._C
 _WRAPPERS = {distributed_c10d.__file__, c10d_logger.__file__}
+"""The files whose functions lie between the user's line and the group's method."""
+add_wrapper_file = _WRAPPERS.add
 
+dispatch_modes: Callable[[], int] = _C._len_torch_dispatch_stack
+transforms_active: Callable[[], bool] = _C._are_functorch_transforms_active
 _is_profiling = _C._autograd._profiler_enabled
 _UNPROFILED = nullcontext()
 
@@ -34,7 +39,8 @@ def uncompiled(cls: T) -> T:
     frames = _C._dynamo.eval_frame
     never = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
     for method in filter(inspect.isfunction, vars(cls).values()):
-        frames.set_code_exec_strategy(method.__code__, never)
+        for function in method, inspect.unwrap(method):
+            frames.set_code_exec_strategy(function.__code__, never)
     return cls
 
 
@@ -94,9 +100,108 @@ def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
+def has_no_data(tensor: torch.Tensor) -> bool:
+    return tensor.is_meta or isinstance(tensor, torch._subclasses.FakeTensor)
+
+
+def premul_factor(op: Any) -> Any:
+    """Before 2.13, the factor of `PREMUL_SUM` can only be read from the pickled state."""
+    return op.factor if hasattr(op, "factor") else op.__getstate__()[1]
+
+
+def backends_of(backend: str) -> set[str]:
+    """The backends that torch would create for a name such as "cpu:gloo,cuda:nccl"."""
+    config = distributed_c10d.BackendConfig(distributed_c10d.Backend(backend))
+    return set(config.get_device_backend_map().values())
+
+
+def redirect_groups(wanted: Callable[[str], bool], backend_options: object) -> None:
+    """Make a group on "ringcomm" if its backend is `wanted`, and record it under that backend."""
+    module: Any = distributed_c10d
+    make = module._new_process_group_helper
+
+    @functools.wraps(make)
+    def redirected(*args: Any, **kwargs: Any) -> Any:
+        given = inspect.signature(make).bind(*args, **kwargs)
+        if not wanted(backend := given.arguments["backend"]):
+            return make(*args, **kwargs)
+        given.arguments.update(backend="ringcomm", backend_options=backend_options)
+        group, store = make(*given.args, **given.kwargs)
+        if store is not None:  # this rank is a member
+            module._world.pg_map[group] = backend, store
+            module._world.pg_backend_config[group] = str(module.BackendConfig(backend))
+        return group, store
+
+    module._new_process_group_helper = redirected
+
+
+def add_idle_gloo(group: Any) -> None:
+    """Give `group` a Gloo of one rank. It is for a device that it will never be asked to serve."""
+    c10d = _C._distributed_c10d
+    options = c10d.ProcessGroupGloo._Options()
+    options._devices = [c10d.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
+    gloo = c10d.ProcessGroupGloo(c10d.HashStore(), 0, 1, options)
+    group._register_backend(torch.device("meta"), c10d.ProcessGroup.BackendType.GLOO, gloo)
+
+
+def intercept(kernels: dict[str, Callable[[dict[str, Any], int], Any]]) -> torch.library.Library:
+    """Run `kernels` for the `c10d` operators, after every mode and before the device's kernel.
+
+    Each gets the arguments by name and the number of results, and may return `NotImplemented`.
+    """
+    library: Any = torch.library.Library("c10d", "IMPL")  # type: ignore[no-untyped-call]
+    below = _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
+
+    def run(name: str, keys: Any, *args: Any) -> Any:
+        operator = getattr(torch.ops.c10d, name).default
+        schema = operator._schema
+        values = [*args, *(each.default_value for each in schema.arguments[len(args) :])]
+        named = {each.name: value for each, value in zip(schema.arguments, values, strict=True)}
+        result = kernels[name](named, len(schema.returns))
+        return operator.redispatch(keys & below, *args) if result is NotImplemented else result
+
+    for name in filter(functools.partial(hasattr, torch.ops.c10d), kernels):
+        library.impl(name, functools.partial(run, name), "BackendSelect", with_keyset=True)
+    return library  # type: ignore[no-any-return]
+
+
+_TYPED_FUTURE = """
+def wait(ended: Future[Any], tensors: List[Tensor]) -> List[Tensor]:
+    torch.wait(ended)
+    return tensors
+
+def chain(ended: Future[Any], tensors: List[Tensor]) -> Future[List[Tensor]]:
+    return torch.jit.fork(wait, ended, tensors)
+"""
+
+
+@functools.cache
+def _scripts() -> Any:
+    return torch.jit.CompilationUnit(_TYPED_FUTURE)
+
+
+def typed_future(ended: Any, tensors: list[torch.Tensor]) -> Any:
+    """A future that C++ sees as one of `tensors`. It completes, or fails, with `ended`.
+
+    To C++, the value of a future made in Python is an opaque object. Only TorchScript makes others.
+    """
+    return _scripts().chain(ended, tensors)
+
+
+def called_from_cpp() -> bool:
+    """Whether the caller serves torch's C++ code, rather than a function such as `all_reduce`."""
+    frame = sys._getframe(2).f_back
+    return not frame or frame.f_code.co_filename not in _WRAPPERS
+
+
+def innermost(store: Any) -> Any:
+    """The store behind any number of `PrefixStore`s."""
+    return getattr(store, "_underlying_non_prefix_store", store)
+
+
 def store_host(store: Any) -> str | None:
     """Where this process reaches the store, if that is over TCP."""
-    inner = getattr(store, "_underlying_non_prefix_store", store)
+    inner = innermost(store)
     return inner.host if isinstance(inner, _C._distributed_c10d.TCPStore) else None
 
 

@@ -1,17 +1,19 @@
 """torch's reducing collectives, each prepared as one of ringcomm's operations."""
 
+import copy
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from ringcomm.base import GroupBase
-from ringcomm.engine import Prepared
+from ringcomm.engine import Operation, Prepared, Signature, digest
 from ringcomm.operations import reducing, vcollectives
 from ringcomm.reductions import ReduceOp
 from ringcomm.support import arrays
-from ringcomm.torch import flat
+from ringcomm.torch import flat, private
 from ringcomm.torch.flat import Flat, Outputs, prepare
 
 _OPS = {int(getattr(dist.ReduceOp, op.name)): op for op in ReduceOp}
@@ -29,7 +31,7 @@ class Op(NamedTuple):
         given = getattr(given, "reduceOp", given)
         number = getattr(given, "op", given).value
         if number == _PREMULTIPLIED:
-            return Op(ReduceOp.SUM, given.factor)
+            return Op(ReduceOp.SUM, private.premul_factor(given))
         if number not in _PLAIN:
             raise ValueError(f"{given} is not a reduction")
         return _PLAIN[number]
@@ -44,10 +46,10 @@ class Op(NamedTuple):
             values = (values * self.factor).to(values.dtype)
         return flat.read(values)
 
-    def in_place(self, tensor: Tensor, outputs: Outputs) -> tuple[Flat, Flat | None]:
-        """The operation's input, and its `out` if that differs, for a result in `tensor`."""
+    def in_place(self, tensor: Tensor, outputs: Outputs) -> tuple[Flat, Flat]:
+        """The operation's input and output, for a result that replaces `tensor`."""
         target = outputs.add(tensor, _working_type(tensor))
-        return (target, None) if self.factor is None else (self.input(tensor), target)
+        return target if self.factor is None else self.input(tensor), target
 
 
 _PLAIN = {number: Op(op) for number, op in _OPS.items()}
@@ -60,22 +62,61 @@ def _working_type(tensor: Tensor) -> torch.dtype:
     return torch.float32 if dtype.itemsize == 1 and dtype.is_floating_point else dtype
 
 
+def _is_integer(tensor: Tensor) -> bool:
+    return not (tensor.is_floating_point() or tensor.is_complex() or tensor.dtype is torch.bool)
+
+
+def _prepare(
+    group: GroupBase,
+    operation: Operation,
+    op: Op,
+    tensors: list[Tensor],
+    targets: list[Flat],
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Prepared[Any]:
+    """Prepare a reduction of `tensors`, whose results on this rank are in `targets`.
+
+    ringcomm's operations refuse to average integers. NCCL sums them and rounds toward zero.
+    """
+    if op.op is not ReduceOp.AVG or not all(map(_is_integer, tensors)):
+        return prepare(group, operation, *args, op=op.op, **kwargs)
+
+    def divide(_: object) -> None:
+        for target in targets:
+            if isinstance(target, Tensor):
+                flat.synchronize(target.data.div_(group.world_size, rounding_mode="trunc"))
+            else:
+                size = np.array(group.world_size, f"{target.dtype.kind}8")
+                target[...] = (target - np.fmod(target, size)) // size
+
+    plan, work, *_ = flat.then(prepare(group, operation, *args, op="sum", **kwargs), divide)
+    text = f"{plan.signature.text} to average"  # so that it does not match another rank's sum
+    plan = copy.copy(plan)
+    plan.signature = Signature(text, digest(text))
+    return plan, work, None, None, None
+
+
 def all_reduce(group: GroupBase, tensor: Tensor, op: Op) -> Prepared[Any]:
     if tensor.is_sparse:
         return _all_reduce_sparse(group, tensor, op)
-    if op.factor is None and tensor.itemsize > 1 and flat.is_direct(tensor):
-        return prepare(group, reducing.all_reduce, flat.view(tensor), op.op)
     outputs = Outputs()
-    source, out = op.in_place(tensor, outputs)
-    return outputs.filled_by(prepare(group, reducing.all_reduce, source, op.op, out=out))
+    x, target = op.in_place(tensor, outputs)
+    out = None if x is target else target
+    return outputs.filled_by(
+        _prepare(group, reducing.all_reduce, op, [tensor], [target], x, out=out)
+    )
 
 
 def all_reduce_many(group: GroupBase, tensors: list[Tensor], op: Op) -> Prepared[Any]:
     outputs = Outputs()
     pairs = [op.in_place(tensor, outputs) for tensor in tensors]
-    sources = [source for source, _ in pairs]
-    out = None if op.factor is None else [target for _, target in pairs]
-    return outputs.filled_by(prepare(group, reducing.all_reduce, sources, op.op, out=out))
+    xs, targets = [x for x, _ in pairs], [target for _, target in pairs]
+    out = None if op.factor is None else targets
+    return outputs.filled_by(
+        _prepare(group, reducing.all_reduce, op, tensors, targets, xs, out=out)
+    )
 
 
 def _all_reduce_sparse(group: GroupBase, tensor: Tensor, op: Op) -> Prepared[Any]:
@@ -83,7 +124,7 @@ def _all_reduce_sparse(group: GroupBase, tensor: Tensor, op: Op) -> Prepared[Any
     if op.op not in (ReduceOp.SUM, ReduceOp.AVG):
         raise ValueError(f"a sparse all-reduce sums or averages; it cannot do {op.op.name}")
     mine = tensor.detach().coalesce().cpu()
-    if op.op is ReduceOp.AVG and not (mine.is_floating_point() or mine.is_complex()):
+    if op.op is ReduceOp.AVG and mine.dtype is torch.bool:
         raise ValueError(f"AVG of {mine.dtype} would be rounded: convert to a float type first")
 
     def add_up(shared: list[Any]) -> None:
@@ -94,7 +135,7 @@ def _all_reduce_sparse(group: GroupBase, tensor: Tensor, op: Op) -> Prepared[Any
         total = torch.sparse_coo_tensor(indices, values, mine.shape, check_invariants=True)
         total = total.coalesce()
         if op.op is ReduceOp.AVG:
-            total /= len(shared)
+            total.values().div_(len(shared), rounding_mode="trunc" if _is_integer(mine) else None)
         with torch.inference_mode(tensor.is_inference()), torch.no_grad():
             tensor.copy_(total.to(tensor.device))
         flat.synchronize(tensor)
@@ -106,9 +147,14 @@ def _all_reduce_sparse(group: GroupBase, tensor: Tensor, op: Op) -> Prepared[Any
 
 
 def reduce(group: GroupBase, tensor: Tensor, root: int, op: Op) -> Prepared[Any]:
+    if group.rank != root:
+        return _prepare(group, reducing.reduce, op, [tensor], [], op.input(tensor), root)
     outputs = Outputs()
-    source, out = op.in_place(tensor, outputs) if group.rank == root else (op.input(tensor), None)
-    return outputs.filled_by(prepare(group, reducing.reduce, source, root, op.op, out=out))
+    x, target = op.in_place(tensor, outputs)
+    out = None if x is target else target
+    return outputs.filled_by(
+        _prepare(group, reducing.reduce, op, [tensor], [target], x, root, out=out)
+    )
 
 
 def reduce_scatter(group: GroupBase, output: Tensor, inputs: list[Tensor], op: Op) -> Prepared[Any]:
@@ -134,5 +180,7 @@ def _reduce_scatter(
         raise TypeError(f"the output is {output.dtype}, but the input is {input.dtype}")
     outputs = Outputs()
     source, out = op.input(input), outputs.add(output, _working_type(output))
-    prepared = prepare(group, reducing.reduce_scatter, source, op.op, counts=counts, out=out)
+    prepared = _prepare(
+        group, reducing.reduce_scatter, op, [input], [out], source, counts=counts, out=out
+    )
     return outputs.filled_by(prepared)

@@ -6,6 +6,7 @@ import math
 import multiprocessing.util
 import sys
 import threading
+from collections import Counter
 from collections.abc import Iterable
 from concurrent.futures import Future
 from typing import Any, TypeVar
@@ -13,8 +14,17 @@ from typing import Any, TypeVar
 from ringcomm import sync
 from ringcomm.backend import TcpBackend
 from ringcomm.config import BackendConfig
-from ringcomm.engine import BLOCKING, Background, BackgroundCall, Communicator, Waiter, complete
+from ringcomm.engine import (
+    BLOCKING,
+    Background,
+    BackgroundCall,
+    Communicator,
+    Waiter,
+    complete,
+    digest,
+)
 from ringcomm.errors import NotInitializedError
+from ringcomm.operations import subgroups
 from ringcomm.support import system
 from ringcomm.support.system import monotonic
 from ringcomm.torch import bootstrap, private
@@ -35,27 +45,54 @@ class _TimedWaiter(Waiter):
 class Runtime:
     """Calls run only in derived groups, so that after one has failed another can still be made."""
 
-    def __init__(self, store: Any, rank: int, size: int, timeout: float) -> None:
+    def __init__(self, config: BackendConfig, options: Any, interface: str | None) -> None:
+        """Join as torch's `options` say, or late if there are none.
+
+        `interface` is listened on, unless ringcomm's own setting names one.
+        """
         self.inherited = False
         """Whether this process is a forked child of the one that joined."""
-        config = BackendConfig(timeout=timeout)
-        config.validate()
-        options = bootstrap.join_options(store, rank, size, config)
+        own = dict(config.parameters)
+        config.update(parameters={"tcp_interface": interface} | own).validate()
+        self._hosted_store = None
+        if options is None:
+            joining = bootstrap.launcher_options(None, None)
+        else:
+            store, rank, size = options.store, options.group_rank, options.group_size
+            is_default = not options.global_ranks_in_group
+            joining = bootstrap.join_options(store, rank, size, config, is_default)
+            self._hosted_store = store if rank == 0 and private.store_host(store) else None
+        if not config.token:  # as under a launcher on one host, where the job stays on loopback
+            config.parameters = own
         self._backend = TcpBackend(config)
-        complete(self._backend._join(options, BLOCKING))
-        self._job = sync.ProcessGroup(self._backend)
-        self.background = Background(self._job._open)
-        self._hosted_store = store if rank == 0 and private.store_host(store) else None
+        complete(self._backend._join(joining, BLOCKING))
+        self._enter(sync.ProcessGroup(self._backend))
         _open[self] = None
         # A forked child of `multiprocessing` runs these, but no `atexit` function.
         self._finalizer = multiprocessing.util.Finalize(None, _leave_all, exitpriority=0)
 
+    def _enter(self, job: sync.ProcessGroup) -> None:
+        self.job, self.background = job, Background(job._open)
+        self._derived: Counter[str] = Counter()
+
     def derive(self, ranks: Iterable[int], label: str) -> sync.ProcessGroup:
+        """Needs no communication. It works after a loss too, unless `ranks` has the lost one."""
+        self._refuse_child()
+        world = self.job._open
+        members = subgroups.check_members(world, ranks)
+        self._derived[origin := f"{label}/{members}"] += 1
+        comm = world.derive(digest(f"{origin}/{self._derived[origin]}"), members)
+        return self.job._relative(self.job._generation, comm)
+
+    def regroup(self, min_size: int, timeout: float | None) -> None:
+        self._refuse_child()
+        background = self.background
+        self._enter(self.job.regroup(min_size, timeout=timeout))
+        background.close(_GRACE)
+
+    def _refuse_child(self) -> None:
         if self.inherited:
             raise NotInitializedError(FORKED)
-        group = self._job._derive(ranks, label)
-        assert group
-        return group
 
     def collectives(self, comm: Communicator | None) -> list[BackgroundCall]:
         """The collectives that run in the background: those of one group, or all."""

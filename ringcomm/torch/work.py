@@ -23,6 +23,8 @@ class Work(dist.Work):
     """Ends when all its background calls have. A call that blocked has none."""
 
     _future: "torch.futures.Future[list[torch.Tensor]] | None" = None
+    typed = False
+    """Whether C++ insists that the future's value is of the type of a list of tensors."""
     sender = -1
     """The rank that sent the message, once a blocking receive has ended."""
 
@@ -71,6 +73,8 @@ class Work(dist.Work):
                 return self._future
             ended: torch.futures.Future[Any] = torch.futures.Future(devices=_gpus(self.outputs))
             self._future = ended.then(_outcome)
+            if self.typed:
+                self._future = private.typed_future(self._future, self.outputs)
         _finish(ended, self.outputs, self.calls, 0)
         return self._future
 

@@ -69,7 +69,10 @@ class Connector:
         credentials: Credentials,
         ip: str,
         known_as: str | None = None,
+        heartbeat_timeout: float = 0.0,
     ) -> None:
+        """A peer may take `heartbeat_timeout` to answer a dial, since it may be silent so long."""
+        self._heartbeat_timeout = heartbeat_timeout
         self._backend, self._config, self._credentials = backend, config, credentials
         self._prepare = partial(tune, config, loopback=is_loopback(ip))
         self._tasks = Tasks()
@@ -177,7 +180,7 @@ class Connector:
         """False if the peer's own call to this rank takes the place of this one."""
         answered = False
         try:
-            async with asyncio.timeout(6 * limits.HANDSHAKE_SECONDS):
+            async with asyncio.timeout(max(6 * limits.HANDSHAKE_SECONDS, self._heartbeat_timeout)):
                 await credentials.introduce(channel, host)
                 hello = {"nonce": self._nonce, "from": self._rank, "to": rank, "stream": stream}
                 await channel.send(hello)

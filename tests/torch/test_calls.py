@@ -390,3 +390,52 @@ def test_a_barrier_waits_for_earlier_collectives_but_not_for_messages(rank, size
     dist.send(torch.ones(1), 1 - rank)
     receive.wait()
     assert message == 1
+
+
+@pytest.mark.parametrize("later", [False, True])
+@on_ranks(3)
+def test_an_average_of_integers_rounds_toward_zero(rank, size, later):
+    def average(call, *arguments):
+        if work := call(*arguments, op=dist.ReduceOp.AVG, async_op=later):
+            work.wait()
+
+    for dtype in torch.int8, torch.int32, torch.int64:
+        mine = torch.tensor([[1, -1, 7], [2, -2, 0], [2, -2, -1]][rank], dtype=dtype)
+        expected = [1, -1, 2]
+        average(dist.all_reduce, x := mine.clone())
+        average(dist.all_reduce, strided := mine.repeat_interleave(2)[::2])
+        average(dist.all_reduce, sparse := mine.to_sparse())
+        average(dist.all_reduce_coalesced, many := [mine.clone(), mine.clone()])
+        for each in x, strided, sparse.to_dense(), *many:
+            assert each.tolist() == expected
+        average(dist.reduce, x := mine.clone(), 1)
+        assert x.tolist() == (expected if rank == 1 else mine.tolist())
+        average(dist.reduce_scatter_tensor, x := mine[:1].clone(), mine)
+        assert x.item() == expected[rank]
+    average(dist.all_reduce, x := torch.tensor([2**61 + 1 + rank]))
+    assert x.item() == 2**61 + 2
+    with pytest.raises(dist.DistBackendError, match="to average"):
+        dist.all_reduce(x, dist.ReduceOp.AVG if rank else dist.ReduceOp.SUM, dist.new_group())
+
+
+@on_ranks(2)
+def test_a_shorter_message_fills_the_start_of_the_tensor(rank, size):
+    for length in 0, 3, 100_000:
+        for src, step in (1, 1), (None, 1), (1, 2):
+            if rank:
+                dist.send(torch.arange(length), 0)
+            else:
+                x = torch.full([step * (length + 5)], -1)[::step]
+                assert dist.recv(x, src) == 1
+                assert x.tolist() == [*range(length), *[-1] * 5]
+
+
+@on_ranks(2)
+def test_the_calls_that_torch_2_14_adds(rank, size):
+    whole, mine, world = torch.zeros(4), torch.full([2], rank + 1.0), dist.group.WORLD
+    if hasattr(dist, "gather_single"):
+        dist.gather_single(mine, whole if rank else None, 1)
+        assert dist.get_backend_impl() is world
+    else:
+        world.gather_single(whole, mine, 1).wait()
+    assert whole.tolist() == ([1, 1, 2, 2] if rank else [0] * 4)

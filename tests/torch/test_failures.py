@@ -48,7 +48,7 @@ def test_a_message_that_does_not_fit_is_kept(rank, size):
     if rank:
         return dist.send(torch.ones(3), 0)
     with pytest.raises(dist.DistBackendError, match=r"rank 1 called send\(float32\[3\]\)"):
-        dist.recv(torch.zeros(4), 1)
+        dist.recv(torch.zeros(2), 1)
     dist.recv(x := torch.zeros(3), 1)
     assert x.all()
     return None
@@ -61,7 +61,7 @@ def test_bad_arguments_leave_the_group_usable(rank, size, later):
     for text, call, *arguments in [
         ("expanded", dist.all_reduce, ones(1).expand(4)),
         ("needs integers", dist.all_reduce, x, dist.ReduceOp.BAND),
-        ("would be rounded", dist.all_reduce, x.int(), dist.ReduceOp.AVG),
+        ("would be rounded", dist.all_reduce, x.bool(), dist.ReduceOp.AVG),
         ("floating-point", dist.all_reduce, x.int(), dist._make_nccl_premul_sum(0.5)),
         ("cannot do MAX", dist.all_reduce, x.to_sparse(), dist.ReduceOp.MAX),
         ("dense", dist.broadcast, x.to_sparse(), 0),

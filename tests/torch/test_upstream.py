@@ -1,8 +1,8 @@
 """PyTorch's own backend suite, as it ships in the wheel.
 
 upstream.txt lists the tests that Gloo passes on CPU at three ranks, and the all-to-all ones that
-the suite keeps for MPI. Left out are the five of `dist.monitored_barrier`, which refuses any
-backend that is not called "gloo".
+the suite keeps for MPI. The five of `dist.monitored_barrier`, which refuses any backend that is not
+called "gloo", run only in Gloo's place. The others run there in the slow tier.
 """
 
 import os
@@ -18,17 +18,30 @@ PRELOAD = ["torch._dynamo", "tests.torch.upstream"]
 
 
 def test_the_list_is_whole():
-    assert len(set(NAMES)) == 111 + 12 - 5
+    assert len(set(NAMES)) == 111 + 12
 
 
-@pytest.mark.parametrize("name", NAMES)
+def cases():
+    for name in NAMES:
+        if "monitored_barrier" in name:
+            yield name, "gloo"
+        else:
+            yield name, "ringcomm"
+            yield pytest.param(name, "gloo", marks=pytest.mark.frameworks)
+
+
+@pytest.mark.parametrize(("name", "backend"), list(cases()))
 @on_ranks(3, backend=None, quiet=False)
-def test_upstream(rank, size, name):
+def test_upstream(rank, size, name, backend):
+    import ringcomm.torch
     from tests.torch import upstream
 
     for directory in ("barrier", "test_dir", "init_dir"):
         (scratch() / directory).mkdir(exist_ok=True)
     os.environ["INIT_METHOD"] = f"file://{scratch()}/init_dir/store"
-    join(rank, size)
-    upstream.run(name, rank, str(scratch() / "store"))
+    if backend == "gloo":
+        ringcomm.torch.replace_gloo()
+    join(rank, size, backend)
+    assert isinstance(dist.group.WORLD, ringcomm.torch.ProcessGroupRingcomm)
+    upstream.run(name, backend, rank, str(scratch() / "store"))
     dist.destroy_process_group()

@@ -31,8 +31,9 @@ def _sleep(seconds):
     time.sleep(0.005 if inspect.currentframe().f_back.f_code.co_name == "sync" else seconds)
 
 
-def run(name, rank, store):
+def run(name, backend, rank, store):
     suite.time = types.SimpleNamespace(**vars(time) | {"sleep": _sleep})
+    os.environ["BACKEND"] = suite.BACKEND = backend
     if "no_sync" in name:  # these pick their model by the backend's name, and only for that
         suite.BACKEND = "gloo"
     case = Case(name)
