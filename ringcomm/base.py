@@ -6,14 +6,16 @@ import inspect
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, Self
 
 from ringcomm.algorithms.registry import ALGORITHMS, Order
-from ringcomm.algorithms.selection import choose
+from ringcomm.algorithms.selection import select
 from ringcomm.backend import TcpBackend
 from ringcomm.config import Backend, BackendConfig, Configuration, check_integer
 from ringcomm.engine import (
     WORLD,
+    Call,
     Communicator,
     Operation,
     Plan,
@@ -235,7 +237,7 @@ class GroupBase:
         reduces = "reduce" in collective or "scan" in collective
         order = Order.LEFT_FOLD if reduces and self._open.deterministic else Order.ANY
         nbytes = shapes.TYPICAL if collective in ("scatter", "all_to_all") else nbytes
-        return choose(collective, self._open.topology, nbytes, order).name
+        return select(collective, self._open.topology, nbytes, order).name
 
     def __repr__(self) -> str:
         if not self._comm:
@@ -277,13 +279,16 @@ class GroupBase:
 
     async def _commit(self, site: Site, key: str | None, timeout: float | None) -> None:
         comm = self._open
-        call = comm.begin(Plan(comm, Signature.of("commit")), self._waiter, site, key, timeout)
-        call.add(decided := Request())
+        plan, decided = Plan(comm, Signature.of("commit")), Request()
+        prepared = plan, partial(Call.wait, request=decided), None, key, timeout
+        call = comm.start(prepared, self._waiter, site)
+        assert call
+        call.add(decided)
         decision = self._backend._submit(self._generation.vote(comm, call, decided))
         try:
             # Even if the group fails, the server may have agreed first, and the server decides.
-            with contextlib.suppress(CommunicationError), call:
-                await call.wait(decided)
+            with contextlib.suppress(CommunicationError):
+                await call.complete(prepared)
             agreed = await self._waiter.result(decision)
         except (RendezvousError, GeneratorExit):
             raise

@@ -9,7 +9,14 @@ from typing import Any, Concatenate, NoReturn, ParamSpec, Self, TypeVar
 from ringcomm.base import GroupBase, present_as_method, route
 from ringcomm.config import Configuration
 from ringcomm.engine import Communicator, LoopWaiter, Operation, Prepared, Site, call_site
-from ringcomm.operations import data_movement, messages, reducing, subgroups, vcollectives
+from ringcomm.operations import (
+    data_movement,
+    messages,
+    reducing,
+    shared_arrays,
+    subgroups,
+    vcollectives,
+)
 from ringcomm.operations.windows import Accumulate, WindowState
 from ringcomm.store import Store
 from ringcomm.window import Window
@@ -19,11 +26,18 @@ T = TypeVar("T")
 
 
 async def _run(
-    group: GroupBase, operation: Operation, args: Any, kwargs: dict[str, Any], site: Site
+    group: "ProcessGroup", operation: Operation, args: Any, kwargs: dict[str, Any], site: Site
 ) -> Any:
+    waiter = group._waiter
+    if waiter.unstarted > 1:
+        waiter.unstarted -= 1
+        await waiter.let_earlier_calls_start(sys._getframe())
+    else:
+        waiter.unstarted = 0
     comm = group._comm or group._open
     prepared = operation(comm, *args, **kwargs)
-    return await comm.start(prepared, group._waiter, site).complete(prepared)
+    call = comm.start(prepared, waiter, site)
+    return await call.complete(prepared) if call else prepared[2]
 
 
 def _method(
@@ -34,7 +48,9 @@ def _method(
     def method(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, T]:
         frame = sys._getframe(1)
         site = frame.f_code, frame.f_lasti
-        return _run(self, route(self, operation, args, kwargs), args, kwargs, site)
+        prepare = route(self, operation, args, kwargs) if "torch" in sys.modules else operation
+        self._waiter.unstarted += 1
+        return _run(self, prepare, args, kwargs, site)
 
     present_as_method(method, operation)
     return _as_coroutine_function(method)
@@ -57,6 +73,7 @@ class ProcessGroup(GroupBase):
     """
 
     _new_waiter = LoopWaiter
+    _waiter: LoopWaiter
 
     all_reduce = _method(reducing.all_reduce)
     reduce = _method(reducing.reduce)
@@ -68,6 +85,8 @@ class ProcessGroup(GroupBase):
     all_gather = _method(data_movement.all_gather)
     gather = _method(data_movement.gather)
     barrier = _method(data_movement.barrier)
+
+    empty = _method(shared_arrays.empty)
 
     all_gather_v = _method(vcollectives.all_gather_v)
     gather_v = _method(vcollectives.gather_v)

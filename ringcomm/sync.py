@@ -22,7 +22,14 @@ from ringcomm.engine import (
     call_site,
     complete,
 )
-from ringcomm.operations import data_movement, messages, reducing, subgroups, vcollectives
+from ringcomm.operations import (
+    data_movement,
+    messages,
+    reducing,
+    shared_arrays,
+    subgroups,
+    vcollectives,
+)
 from ringcomm.operations.windows import Accumulate, WindowState
 from ringcomm.window import BlockingWindow
 
@@ -37,7 +44,8 @@ def _run(
 ) -> Any:
     comm = group._comm or group._open
     prepared = operation(comm, *args, **kwargs)
-    return complete(comm.start(prepared, BLOCKING, site).complete(prepared))
+    call = comm.start(prepared, BLOCKING, site)
+    return complete(call.complete(prepared)) if call else prepared[2]
 
 
 def _method(
@@ -46,7 +54,8 @@ def _method(
     def method(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> T:
         frame = sys._getframe(1)
         site = frame.f_code, frame.f_lasti
-        result: T = _run(self, route(self, operation, args, kwargs), args, kwargs, site)
+        prepare = route(self, operation, args, kwargs) if "torch" in sys.modules else operation
+        result: T = _run(self, prepare, args, kwargs, site)
         return result
 
     present_as_method(method, operation)
@@ -93,6 +102,8 @@ class ProcessGroup(GroupBase):
     all_gather = _method(data_movement.all_gather)
     gather = _method(data_movement.gather)
     barrier = _method(data_movement.barrier)
+
+    empty = _method(shared_arrays.empty)
 
     all_gather_v = _method(vcollectives.all_gather_v)
     gather_v = _method(vcollectives.gather_v)

@@ -9,6 +9,11 @@ from typing import NamedTuple
 from ringcomm.algorithms.registry import ALGORITHMS, Algorithm, Order
 from ringcomm.support.limits import KIB, MIB
 
+SLOTS = "slots"
+"""The name under which the slots executor and its algorithms can be asked for."""
+MOST_RANKS_IN_SLOTS = 16
+"""Each rank reads the flag and the slot of every other, which stops paying beyond a few."""
+
 
 class Place(NamedTuple):
     """Where a rank runs."""
@@ -56,6 +61,10 @@ class Topology(NamedTuple):
     @property
     def one_host(self) -> bool:
         return self.medium in (Medium.MEMORY, Medium.LOOPBACK)
+
+    @property
+    def has_slots(self) -> bool:
+        return self.medium is Medium.MEMORY and 1 < len(self.hosts) <= MOST_RANKS_IN_SLOTS
 
     @property
     def segment_size(self) -> int:
@@ -205,6 +214,45 @@ def choose(
         need = "a deterministic reduction" if order is Order.LEFT_FOLD else "a custom op"
         raise ValueError(f"{name!r} does not keep the order that {need} needs: use {fit}")
     return known[name]
+
+
+class Choice(NamedTuple):
+    name: str
+    in_slots: bool
+    algorithm: Algorithm
+    """What the message executor runs: for `in_slots`, only if the slots turn out to be unusable."""
+
+
+def select(
+    collective: str,
+    topology: Topology,
+    nbytes: int,
+    order: Order = Order.ANY,
+    name: str | None = None,
+    keyed: bool = False,
+) -> Choice:
+    """As `choose`, with the executor too. Only calls in the order can use the slots."""
+    possible = topology.has_slots and not keyed
+    if possible and (
+        name == SLOTS or (name is None and _suits_slots(collective, topology, nbytes))
+    ):
+        return Choice(SLOTS, True, choose(collective, topology, nbytes, order))
+    algorithm = choose(collective, topology, nbytes, order, name)
+    return Choice(algorithm.name, False, algorithm)
+
+
+def _suits_slots(collective: str, topology: Topology, nbytes: int) -> bool:
+    """Where every rank is busy copying, CMA's one copy beats the two that the slots make."""
+    gathers = collective.endswith("gather") and topology.single_copy
+    return not (gathers and nbytes >= topology.cma_from * len(topology.hosts))
+
+
+def is_two_shot(size: int, nbytes: int, costly: bool) -> bool:
+    """Whether an all-reduce in the slots should reduce each element on one rank only.
+
+    Two ranks copy no less that way, so they only gain where the arithmetic is `costly`.
+    """
+    return nbytes > 32 * KIB and (size > 2 or costly)
 
 
 def _look_up(ranges: Ranges, nbytes: int) -> str:

@@ -24,10 +24,14 @@ from ringcomm.engine.core import WORLD, Engine
 from ringcomm.engine.endpoint import Observer, Settings
 from ringcomm.engine.faults import Fault, describe_exception
 from ringcomm.engine.onesided import Exposed, Exposure
-from ringcomm.engine.plan import ANY, Plan, Signature, digest
+from ringcomm.engine.plan import ANY, Plan, Program, Signature, Steps, digest
 from ringcomm.engine.point_to_point import Envelope
+from ringcomm.engine.point_to_point import describe as describe_message
+from ringcomm.engine.program import Variant
 from ringcomm.engine.request import Request
 from ringcomm.engine.schedule import Pieces, Schedule, adjacent, apart, single, split_evenly
 from ringcomm.engine.schedule import build as build_schedule
+from ringcomm.engine.slot_memory import SLOT_SIZE, SlotMemory
+from ringcomm.engine.stats import Traffic
 from ringcomm.engine.transfer import Transfer
 from ringcomm.engine.waiting import BLOCKING, LoopWaiter, SimulatedWaiter, Waiter, complete

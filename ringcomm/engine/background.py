@@ -111,6 +111,9 @@ class BackgroundCall:
         except DistributedError as error:
             self.error = error
             return
+        if not self.call:
+            self.value = prepared[2]
+            return
         self.done, self._parked, self.deadline = False, False, math.inf
         self._coroutine, self._request = self.call.complete(prepared), Request()
         self._advancing = threading.Lock()

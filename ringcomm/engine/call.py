@@ -2,16 +2,18 @@
 
 import math
 import sys
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from types import CodeType, TracebackType
 from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
 from ringcomm.engine.faults import Fault, describe_exception
 from ringcomm.engine.group import Group
 from ringcomm.engine.matching import Matching
-from ringcomm.engine.plan import ANY, Plan, Signature
+from ringcomm.engine.plan import ANY, Plan, Signature, flag_of
 from ringcomm.engine.progress import locked
 from ringcomm.engine.request import Request
+from ringcomm.engine.slots import Slots
+from ringcomm.engine.stages import Waits
 from ringcomm.engine.transfer import Transfer
 from ringcomm.engine.waiting import Waiter
 from ringcomm.errors import CollectiveTimeoutError
@@ -86,7 +88,7 @@ class Call:
     __slots__ = (
         *("_table", "group", "progress", "site", "waiter"),
         *("counters", "fingerprint", "id", "key", "partner", "signature", "started", "timeout"),
-        *("ended", "heard", "phases", "requests", "undo"),
+        *("ended", "heard", "phases", "requests", "slots", "transfer", "undo", "vote"),
     )
 
     def __init__(
@@ -108,6 +110,12 @@ class Call:
         self.key, self.timeout = key, timeout
         self.started = self.heard = started
         self.phases, self.ended = 0, False
+        self.slots: Slots | None = None
+        """The slots, if the call has a place in their queue."""
+        self.vote: Request | None = None
+        """What tells whether they are usable, if that was not known as the call started."""
+        self.transfer: Request | None = None
+        """The transfer of a call that began inline, and could not end there."""
         self.requests: list[Request] = []
         """Those that end if the call is stopped."""
         self.undo: list[Callable[[], None]] = []
@@ -126,9 +134,14 @@ class Call:
         assert self.waiter
         with self:
             plan, work, result, _, _ = prepared
+            if self.vote:
+                await self.wait(self.vote)
+                self.slots = self.slots if self.slots and self.slots.usable else None
             if not isinstance(work, tuple):
                 result = await work(self)
-            elif not (transfer := self.launch(plan, work)).done or transfer.fault:
+            elif plan.message:
+                await plan.message.run(work[0], self)
+            elif not (transfer := self.transfer or self.launch(plan, work)).done or transfer.fault:
                 await self.wait(transfer)
             if self.progress.clock() > self.waiter.due:
                 await self.waiter.pause()
@@ -139,23 +152,48 @@ class Call:
         plan, work, result, _, _ = prepared
         if not isinstance(work, tuple):
             return await work(self)
-        await self.run(plan, work)
+        await (plan.message.run(work[0], self) if plan.message else self.run(plan, work))
         return result  # type: ignore[return-value]
 
-    def run(self, plan: Plan, arrays: Sequence[Array]) -> Awaitable[None]:
+    def run(self, plan: Plan, arrays: Sequence[Any]) -> Awaitable[None]:
         """`launch`, and wait for it."""
         return self.wait(self.launch(plan, arrays))
 
     @locked
-    def launch(self, plan: Plan, arrays: Sequence[Array]) -> Transfer:
+    def launch(self, plan: Plan, arrays: Sequence[Any]) -> Request:
         """Start the call's next transfer, on flat and contiguous `arrays` of the plan's dtype."""
-        schedule, alone = plan.schedule, bool(self.waiter) and not self.requests
+        waiter = None if self.requests else self.waiter
+        if (slots := self.slots) and plan.compile and not self.group.fault:
+            program, flag = plan.program, flag_of(self.fingerprint) ^ self.id << 3
+            self.counters.runs[program.traffic] += 1
+            slots.begin(queued := slots.enqueue(self, program.run(slots, arrays), flag), waiter)
+            return queued
+        return self.launch_messages(plan, arrays, waiter)
+
+    def launch_messages(
+        self, plan: Plan, arrays: Sequence[Array], waiter: Waiter | None
+    ) -> Transfer:
+        """The message executor may spin for the frames that it needs, if there is a `waiter`."""
+        schedule = plan.schedule
         transfer = Transfer(self, self._table.matching, self.phases, schedule, arrays)
         self.phases += 1
         self.add(transfer)
         if not self.group.halted:
-            transfer.resume(alone and schedule.segments == 1 and self.progress.may_spin_inline())
+            transfer.resume(schedule.brief and bool(waiter and waiter.may_spin(self.progress)))
         return transfer
+
+    def adopt(
+        self,
+        plan: Plan,
+        arrays: Sequence[Array],
+        views: list[Array],
+        run: Iterator[Waits],
+        waits: Waits,
+    ) -> None:
+        """Take over the call's transfer, which began inline and now `waits`."""
+        self.transfer = transfer = Transfer(self, self._table.matching, 0, plan.schedule, arrays)
+        self.add(transfer)
+        transfer.adopt(views, run, waits)
 
     def add(self, request: Request) -> None:
         """Have `request` end if the call is stopped, as it is when its communicator ends."""

@@ -1,10 +1,15 @@
 """A communicator: its plans, its calls, and the order in which they match."""
 
+import logging
 import math
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import Any, TypeVar, TypeVarTuple
 
+import numpy as np
+
+from ringcomm.algorithms.selection import Medium
 from ringcomm.algorithms.steps import Buffer, Combine, Recv, Send, Span
 from ringcomm.engine import schedule
 from ringcomm.engine.call import Call, Prepared, Record, Site, Tracer, check_timeout
@@ -13,19 +18,24 @@ from ringcomm.engine.endpoint import Endpoint
 from ringcomm.engine.faults import Fault, closed
 from ringcomm.engine.group import Group, GroupState
 from ringcomm.engine.matching import Matching
-from ringcomm.engine.plan import Plan, Signature, digest
+from ringcomm.engine.plan import Plan, Program, Signature, Steps, digest
 from ringcomm.engine.point_to_point import Messages
+from ringcomm.engine.program import SuperstepProgram, Variant
 from ringcomm.engine.progress import locked
 from ringcomm.engine.request import Request
-from ringcomm.engine.schedule import Sizes
+from ringcomm.engine.schedule import NEVER, Sizes
+from ringcomm.engine.slots import Slots
+from ringcomm.engine.stages import run_stages
 from ringcomm.engine.stats import Counters, Stats
 from ringcomm.engine.transfer import Transfer
 from ringcomm.engine.waiting import Waiter
 from ringcomm.errors import ProtocolError
 from ringcomm.reductions import Reduction
+from ringcomm.support import limits
 from ringcomm.support.arrays import Array
 from ringcomm.transport.frames import Frame
 
+log = logging.getLogger("ringcomm")
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
 
@@ -34,6 +44,19 @@ Ts = TypeVarTuple("Ts")
 _UNIQUE, _KEYED = 1 << 62, 1 << 63
 _REMEMBERED = 1024
 _CACHED = 512
+_STAGED = 64 * limits.KIB + 1
+_ENDED = Request()
+_ENDED.finish()
+
+
+_Rest = Callable[[Call], None]
+"""Hands a transfer that began inline, and must now wait, to its call."""
+
+
+def _park(steps: Steps, flag: int, call: Call) -> None:
+    if call.slots:
+        call.transfer = call.slots.enqueue(call, steps, flag)
+        call.slots.park()
 
 
 class Plans(dict[tuple[Hashable, ...], Any]):
@@ -46,6 +69,7 @@ class Plans(dict[tuple[Hashable, ...], Any]):
         made = key[0](self._comm, *key[1:])
         if len(self) >= _CACHED:
             self.clear()
+            self._comm.stats(False)  # which lets go of what the old plans had counted
         self[key] = made
         return made
 
@@ -76,7 +100,24 @@ class Communicator(Group):
         self._stats, self._tracer = Stats(), tracer
         self._key_uses: dict[int, int] = {}
         self._unique = 0
+        self.slots: Slots | None = None
+        self._early_votes: list[tuple[Connection, Frame, Array | None]] = []
         self.at_end.append(self._stop_everything)
+
+    def open(self, members: Sequence[int]) -> None:
+        super().open(members)
+        if self.topology.has_slots and not self.fault:
+            self.slots = Slots(self, inline=not self._tracer)
+            while self._early_votes:
+                self.slots.arrived(*self._early_votes.pop(0))
+
+    def change(self, state: GroupState, fault: Fault | None = None) -> bool:
+        if self.slots:
+            self.slots.catch_up()
+        changed = super().change(state, fault)
+        if self.slots:
+            self.slots.park()
+        return changed
 
     @locked
     def derive(self, id: int, ranks: Sequence[int]) -> "Communicator":
@@ -91,51 +132,137 @@ class Communicator(Group):
         """How to cut a transfer. With `cma`, large messages are read in place if they can be."""
         settings, topology = self.endpoint.settings, self.topology
         window, large = topology.window * settings.streams, topology.cma_segment_size
+        brief = NEVER if topology.medium is Medium.MEMORY else _STAGED
         if cma and topology.single_copy and (settings.segment_size or large) >= topology.cma_from:
-            return Sizes(settings.segment_size or large, window, topology.cma_from)
-        return Sizes(settings.segment_size or topology.segment_size, window)
+            return Sizes(settings.segment_size or large, window, brief, topology.cma_from)
+        return Sizes(settings.segment_size or topology.segment_size, window, brief)
+
+    def compile(
+        self, staged: Variant, shared: Variant | None, reduction: Reduction | None, divisor: int
+    ) -> Program:
+        """The program that runs these supersteps. The slots must be usable."""
+        assert self.slots
+        segment_size = self.endpoint.settings.segment_size
+        return SuperstepProgram(self.slots, staged, shared, reduction, divisor, segment_size)
+
+    def allocate(self, nbytes: int) -> Array | None:
+        """Bytes that the other ranks on this host can read in place, if there can be such."""
+        if nbytes and self.endpoint.settings.places[self.endpoint.rank].shared_memory:
+            try:
+                return self.endpoint.heap.allocate(nbytes)
+            except OSError as error:
+                log.warning("an array is not shared, which is slower: %s", error)
+        return None
 
     # Running
 
     async def run(self, prepared: Prepared[T], waiter: Waiter, site: Site | None) -> T:
-        return await self.start(prepared, waiter, site).complete(prepared)
+        call = self.start(prepared, waiter, site)
+        return await call.complete(prepared) if call else prepared[2]  # type: ignore[return-value]
 
-    def start(self, prepared: Prepared[Any], waiter: Waiter, site: Site | None) -> Call:
-        """Start a prepared call. The caller must `complete` what this returns."""
-        plan, _, _, key, timeout = prepared
-        return self.begin(plan, waiter, site, key, timeout)
+    def start(self, prepared: Prepared[Any], waiter: Waiter, site: Site | None) -> Call | None:
+        """Take the next place in the order of the collectives, or in that of the call's key.
 
-    def begin(
-        self, plan: Plan, waiter: Waiter, site: Site | None, key: str | None, timeout: float | None
-    ) -> Call:
-        """Take the next place in the order of the collectives, or in that of `key`."""
-        if key is not None and not isinstance(key, str):
-            raise TypeError(f"key must be a string, not {type(key).__name__}")
-        timeout = self.timeout if timeout is None else check_timeout(timeout)
-        if self.fault:
-            raise self.fault.error()
-        progress = self.progress
+        A call on the caller's own memory begins inline. If it can end without waiting, this returns
+        `None`, and has made no `Call`. Otherwise the caller must `complete` the call.
+        """
+        plan, work, _, key, timeout = prepared
+        if timeout is not None or key is not None or self.fault:
+            self._check(key, timeout)
+        progress, slots = self.progress, self.slots
         with progress.lock:
             try:
-                started = progress.clock()
-                if plan.partner is not None:
-                    id = self.unique_id()
-                else:
-                    id = self._next_id(key)
+                if (started := progress.clock()) > progress.poll_due:
+                    progress.attend(started)
+                if plan.partner is None:
+                    if key is None:
+                        self.count = id = self.count + 1
+                    else:
+                        id = self._keyed_id(key)
                     self.history.append((id, plan.signature, key, site, started))
+                rest: _Rest | bool
+                if plan.compile and slots and slots.idle and type(work) is tuple:
+                    program, flag = plan.program, plan.flag ^ id << 3
+                    plan.counters.runs[program.traffic] += 1
+                    steps = program.run(slots, work)
+                    rest = slots.advance(steps, flag, waiter) or partial(_park, steps, flag)
+                elif type(work) is not tuple or self._tracer or self.halted:
+                    rest = False
+                elif plan.message:
+                    rest = started <= waiter.due and plan.message.try_inline(work[0], waiter)
+                else:
+                    rest = not self._has_slots_for(plan) and self._run_inline(
+                        plan, work, id, waiter
+                    )
+                if rest is True and ((now := progress.clock()) <= waiter.due or plan.message):
+                    counters = plan.counters
+                    counters.calls += 1
+                    counters.seconds += now - started
+                    return None
+                id = id if plan.partner is None else self.unique_id()
+                timeout = self.timeout if timeout is None else timeout
                 call = Call(self, self, plan, id, waiter, site, key, timeout, started)
                 self._admit(call)
+                if rest is True:  # it has ended, but the loop is due its turn
+                    call.transfer = _ENDED
+                elif slots and self._has_slots_for(plan) and not self.fault:
+                    self._reserve(slots, call, type(work) is tuple)
+                if callable(rest):
+                    rest(call)
             except BaseException as error:
+                if slots:
+                    slots.retract()
                 progress.crash(error)
                 raise
             if self._tracer:
                 self._tracer.began(call)
         return call
 
-    def _next_id(self, key: str | None) -> int:
-        if key is None:
-            self.count += 1
-            return self.count
+    def _check(self, key: object, timeout: object) -> None:
+        if timeout is not None:
+            check_timeout(timeout)
+        if key is not None and not isinstance(key, str):
+            raise TypeError(f"key must be a string, not {type(key).__name__}")
+        if self.fault:
+            raise self.fault.error()
+
+    def _has_slots_for(self, plan: Plan) -> bool:
+        """Unless the ranks have found that the slots are not usable."""
+        return bool(plan.compile and self.slots and self.slots.usable is not False)
+
+    def _run_inline(
+        self, plan: Plan, arrays: tuple[Array, ...], id: int, waiter: Waiter
+    ) -> _Rest | bool:
+        """True if the transfer has ended, False if it has not begun, or else the rest of it."""
+        schedule, matching = plan.schedule, self.matching
+        if not schedule.brief:
+            return False
+        views, fingerprint = [*arrays], plan.signature.fingerprint
+        if schedule.scratch:
+            views.append(np.empty(schedule.scratch, schedule.dtype))
+        spin = waiter.may_spin(self.progress)
+        run = run_stages(
+            self, matching, schedule, views, plan.counters, id, fingerprint, 0, 0, spin
+        )
+        matching.inline = id
+        waits = next(run, None)
+        matching.inline = 0
+        if waits:
+            return lambda call: call.adopt(plan, arrays, views, run, waits)
+        if id in matching.unexpected:  # a rank that agreed with this one would not have sent that
+            return lambda call: call.adopt(plan, arrays, views, run, ([], []))
+        return True
+
+    def _reserve(self, slots: Slots, call: Call, single: bool) -> None:
+        call.slots = slots
+        slots.reserve(call, single)
+        if slots.usable is None:
+            call.vote = slots.ask()
+            call.add(call.vote)
+            if gone := [rank for rank in call.vote.awaited() if self.peers[rank].gone]:
+                call.deserted_by(min(gone))
+
+    def _keyed_id(self, key: str) -> int:
         base = digest(key)
         uses = self._key_uses[base] = self._key_uses.get(base, 0) + 1
         return _KEYED | (base + uses) % _KEYED
@@ -160,6 +287,8 @@ class Communicator(Group):
             call.abandon(error)
         self.calls.pop(call.id, None)
         call.ended = True
+        if call.slots:
+            call.slots.release(call)
         if call.id in self.matching.unexpected:
             self.matching.discard(call.id)
         call.counters.calls += 1
@@ -191,7 +320,7 @@ class Communicator(Group):
         call = Call(self, self, plan, id, None, None, None, math.inf, self.progress.clock())
         call.counters = counters
         self._admit(call)
-        return call.launch(plan, (array,))
+        return call.launch_messages(plan, (array,), None)
 
     def execute(self, function: Callable[[*Ts], T], *args: *Ts) -> T:
         """Call `function` inside the engine, where requests' callbacks run, one at a time."""
@@ -213,6 +342,11 @@ class Communicator(Group):
     @locked
     def stats(self, reset: bool) -> dict[str, Any]:
         return self._stats.read(reset)
+
+    @property
+    def uses_slots(self) -> bool:
+        """Whether the ranks have agreed that the slots are usable."""
+        return bool(self.slots and self.slots.usable)
 
     def counters(self, operation: str) -> Counters:
         return self._stats[operation]
@@ -248,7 +382,9 @@ class Communicator(Group):
             if call := self.calls.get(id):
                 fits = frame.fingerprint == call.fingerprint
             else:  # a call that has ended has had all the frames that its peers would send
-                fits = id > self.count and not (id >= _KEYED and self.find(id))
+                fits = id == self.matching.inline or (
+                    id > self.count and not (id >= _KEYED and self.find(id))
+                )
             if fits:
                 self.matching.hold(key, frame)
             elif (sender := self.rank_of(peer.rank)) is None:
@@ -256,6 +392,13 @@ class Communicator(Group):
             else:
                 peer.consumed(frame)
                 self.halt(id, sender)
+
+    def voted(self, peer: Connection, frame: Frame, memory: Array | None) -> None:
+        """Take a SLOTS frame, with the memory that came with it."""
+        if self.state is GroupState.UNOPENED:
+            self._early_votes.append((peer, frame, memory))
+        elif self.slots and not self.fault:
+            self.slots.arrived(peer, frame, memory)
 
     # Ending
 
@@ -283,6 +426,9 @@ class Communicator(Group):
             self.matching.discard(id)
         self.messages.clear()
         self.plans.clear()
+        self._early_votes.clear()
+        if self.slots:
+            self.slots.close()
 
 
 def _plan_stream(

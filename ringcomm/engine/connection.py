@@ -10,10 +10,13 @@ An RTS may carry a CMA descriptor. The receiver then reads the data in place, an
 from collections.abc import Callable
 from enum import Enum, auto
 
+from ringcomm.support.system import monotonic, yield_cpu
 from ringcomm.transport import frames
 from ringcomm.transport.frames import NOTHING, Frame
 from ringcomm.transport.link import Link
 
+INLINE_SPIN = 0.0002
+"""How long a call spins on the one flag or link that it needs, before it polls everything."""
 _OVERHEAD = 512
 """The credit that a message costs besides its payload: about what holding a frame takes."""
 
@@ -196,6 +199,38 @@ class Connection:
             if self._owed >= self._repay_at:  # no data has gone the other way for a long time
                 owed, self._owed = self._owed, 0
                 self.send(Frame(frames.CREDIT, credit=owed))
+
+    def pull(
+        self, kind: int, context: int, call: int, tag: int, yield_after: float
+    ) -> Frame | None:
+        """Spin briefly on the first link for one frame, which is quicker than polling them all.
+
+        The caller must pass what this returns to `pulled`. Any other frame is delivered as usual.
+        """
+        links, start = self.links, 0.0
+        while links:
+            link = links[0]
+            if (not link.has_input or link.has_input()) and (frame := link.receive()):
+                if (frame.kind, frame.context, frame.call, frame.tag) == (kind, context, call, tag):
+                    return frame
+                link.deliver(frame)
+                break
+            now = monotonic()
+            if (waited := now - (start := start or now)) > INLINE_SPIN:
+                break
+            if waited >= yield_after:
+                yield_cpu()
+        return None
+
+    def pulled(self, frame: Frame, used: bool) -> None:
+        """The caller has `used` a frame that it pulled, or else leaves it to be delivered."""
+        link = self.links[0]
+        if used:
+            self.frames_heard += 1
+            self.credit += frame.credit
+        link.deliver(None if used else frame)
+        if used:
+            self.consumed(frame)
 
     def unplace(self) -> None:
         for link in self.links:

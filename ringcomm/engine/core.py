@@ -244,6 +244,7 @@ class Engine(Endpoint):
     def release(self) -> None:
         """Free the thread and the descriptors of a closed engine. This waits for its sleepers."""
         self.progress.stop()
+        self.heap.close()
 
     def release_loop(self) -> None:
         """Take a closed engine's descriptor from the running loop, if that has it."""

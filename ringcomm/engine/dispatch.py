@@ -58,6 +58,8 @@ class Dispatcher:
                 comm = engine.communicator(frame.context)
                 if not comm.halted and (answer := comm.windows.get(frame.tag)):
                     answer(peer, frame)
+            case frames.SLOTS:
+                engine.communicator(frame.context).voted(peer, frame, link.memory_of(frame))
             case frames.FAULT:
                 engine.communicator(frame.context).fail(_read_fault(frame))
             case frames.LOSS:

@@ -12,6 +12,7 @@ from ringcomm.engine.faults import Fault
 from ringcomm.engine.progress import Progress
 from ringcomm.transport import cma, frames
 from ringcomm.transport.frames import Frame
+from ringcomm.transport.heap import Heap
 from ringcomm.transport.poller import Poller
 
 
@@ -53,7 +54,7 @@ class Endpoint:
     def __init__(self, rank: int, settings: Settings, poller: Poller, observer: Observer) -> None:
         self.rank, self.settings, self.observer = rank, settings, observer
         self.progress = Progress(poller, settings.spin, settings.topology.oversubscribed)
-        self.descriptors = cma.Descriptors()
+        self.descriptors, self.heap = cma.Descriptors(), Heap()
         self.connections: dict[int, Connection] = {}
         """By rank in the job, for the peers that have been dealt with so far."""
         self.losses: dict[int, Fault] = {}

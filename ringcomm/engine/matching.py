@@ -24,6 +24,8 @@ class Receiver(Protocol):
 class Matching:
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
+        self.inline = 0
+        """The number of the call that is running inline, and so is not yet a `Call`."""
         self.posted: dict[Key, tuple[Receiver, Move, int]] = {}
         self.unexpected: dict[int, dict[Key, Frame]] = {}
         """The frames that came before their receive was posted, by call."""
@@ -51,6 +53,16 @@ class Matching:
     def hold(self, key: Key, frame: Frame) -> None:
         frame.unpin()
         self.unexpected.setdefault(key[0], {})[key] = frame
+
+    def take(self, key: Key, fingerprint: int) -> Frame | None:
+        """The unexpected frame for a receive, if it has come and has that fingerprint."""
+        held = self.unexpected.get(key[0])
+        if not (held and (frame := held.get(key)) and frame.fingerprint == fingerprint):
+            return None
+        del held[key]
+        if not held:
+            del self.unexpected[key[0]]
+        return frame
 
     def dissenter(self, call: int, fingerprint: int) -> int | None:
         """A rank of the job whose unexpected frame for `call` has another fingerprint."""

@@ -1,12 +1,15 @@
 """What an operation decides once, for all the calls that are described alike."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from ringcomm.engine.schedule import Schedule
-from ringcomm.engine.stats import Counters
+from ringcomm.engine.slot_memory import SlotMemory
+from ringcomm.engine.stats import Counters, Traffic
+from ringcomm.engine.waiting import Waiter
+from ringcomm.support.arrays import Array
 
 ANY = -1
 """As a partner: any rank."""
@@ -15,6 +18,11 @@ ANY = -1
 def digest(text: str) -> int:
     data = hashlib.blake2b(text.encode(errors="replace"), digest_size=8).digest()
     return int.from_bytes(data, "little")
+
+
+def flag_of(fingerprint: int) -> int:
+    """A call's flag in the slots, before its number is mixed in. The low two bits are left free."""
+    return fingerprint >> 5 << 3 | 4
 
 
 class Signature(NamedTuple):
@@ -35,28 +43,62 @@ class Signature(NamedTuple):
         return self.text.partition("(")[0]
 
 
+Steps = Iterator[bool | None]
+"""A running program. It yields True for a barrier, and False wherever it may be interrupted. One
+that was started inline yields `None` if it needs its call, which is then `SlotMemory.owner`."""
+
+
+class Program(Protocol):
+    """What the slots executor runs."""
+
+    traffic: Traffic
+
+    def run(self, slots: SlotMemory, arrays: Sequence[Any], /) -> Steps: ...
+
+
+class Direct(Protocol):
+    """A send or a receive of an array whose dtype and shape the plan knows."""
+
+    def try_inline(self, array: Array, waiter: Waiter, /) -> bool:
+        """Do all of it now, inside the engine; or else nothing."""
+
+    async def run(self, array: Array, call: Any, /) -> object: ...
+
+
 class HasCounters(Protocol):
     def counters(self, operation: str) -> Counters: ...
 
 
 class Plan:
-    """Valid for one communicator, which caches it. `build` makes its schedule on first use."""
+    """Valid for one communicator, which caches it. `build` makes its schedule on first use.
+
+    A plan with `compile` runs in the slots, unless the ranks turn out to have none.
+    """
 
     def __init__(
         self,
         comm: HasCounters,
         signature: Signature,
         build: Callable[[], Schedule] | None = None,
+        compile: Callable[[], Program] | None = None,
         *,
         partner: int | None = None,
     ) -> None:
-        self.signature, self._build = signature, build
+        self.signature, self._build, self.compile = signature, build, compile
+        self.flag = flag_of(signature.fingerprint)
         self.counters = comm.counters(signature.operation)
         self.partner = partner
         """The other rank of a point-to-point call, or `ANY`. It is `None` for a collective."""
+        self.message: Direct | None = None
+        """For a point-to-point call on the caller's own memory."""
 
     @cached_property
     def schedule(self) -> Schedule:
         """What the message executor runs."""
         assert self._build
         return self._build()
+
+    @cached_property
+    def program(self) -> Program:
+        assert self.compile
+        return self.compile()

@@ -19,6 +19,7 @@ from ringcomm.engine.progress import locked
 from ringcomm.engine.request import Request
 from ringcomm.engine.stats import Counters
 from ringcomm.engine.transfer import Transfer
+from ringcomm.engine.waiting import Waiter
 from ringcomm.errors import ProtocolError
 from ringcomm.support import arrays, limits
 from ringcomm.support.arrays import Array, Layout
@@ -31,7 +32,8 @@ _HEAD = struct.Struct("<I?")
 
 
 @lru_cache(1024)
-def _describe(layout: Layout, is_object: bool) -> bytes:
+def describe(layout: Layout, is_object: bool) -> bytes:
+    """How the payload of a message's first frame begins."""
     encoded = layout.encode()
     return _HEAD.pack(len(encoded), is_object) + encoded
 
@@ -99,16 +101,12 @@ class Messages:
         self, call: Call, dst: int, tag: int, layout: Layout, is_object: bool, row: Array
     ) -> Request | None:
         """Send the bytes in `row`. Returns what to wait for before they may change, if anything."""
-        group, peer = self._group, self._group.peers[dst]
+        group = self._group
         if dst == group.rank:
-            self.post(Envelope(peer.rank, tag, layout, is_object, row.copy()))
+            self.post(Envelope(group.endpoint.rank, tag, layout, is_object, row.copy()))
             return None
-        if len(row) <= _SMALL and not peer.gone:
-            payload = memoryview(_describe(layout, is_object) + row.data)
-            if peer.spend(frame := Frame(MESSAGE, group.id, 0, tag, 0, payload)):
-                peer.send(frame)
-                call.counters.sent[dst] += len(row)
-                return None
+        if self.send_eagerly(dst, tag, describe(layout, is_object), row, call.counters):
+            return None
         stream = self._streams.unique_id()
         self.announce(dst, tag, layout, is_object, stream)
         body = self._streams.stream(stream, dst, row, call.counters, send=True)
@@ -119,12 +117,26 @@ class Messages:
             call.undo += body.detach, lambda: self.sending.discard(body)
         return body
 
+    def send_eagerly(
+        self, dst: int, tag: int, head: bytes, data: Array, counters: Counters
+    ) -> bool:
+        """Send another rank a whole message in one frame, if it is small and there is credit."""
+        peer, nbytes = self._group.peers[dst], data.nbytes
+        if nbytes > _SMALL or peer.gone:
+            return False
+        frame = Frame(MESSAGE, self._group.id, 0, tag, 0, memoryview(head + data.tobytes()))
+        if not peer.spend(frame):
+            return False
+        peer.send(frame)
+        counters.sent[dst] += nbytes
+        return True
+
     @locked
     def announce(
         self, dst: int, tag: int, layout: Layout, is_object: bool, stream: int, route: bytes = b""
     ) -> None:
         """Send an envelope whose data is to follow as the stream with that number."""
-        payload = memoryview(_describe(layout, is_object) + route)
+        payload = memoryview(describe(layout, is_object) + route)
         self._group.peers[dst].send(Frame(ENVELOPE, self._group.id, stream, tag, 0, payload))
 
     @locked
@@ -214,10 +226,33 @@ class Messages:
             self._give(receive, envelope)
             return receive
         self._posted.setdefault((tag, source), {})[receive] = None
-        if src != ANY and not self._group.peers[src].links:
-            self._group.peers[src].dial()
-        self._stop_if_hopeless(receive)
+        if src == ANY or not (peer := self._group.peers[src]).links:
+            if src != ANY:
+                peer.dial()
+            self._stop_if_hopeless(receive)
         return receive
+
+    def receive_eagerly(
+        self, src: int, tag: int, head: bytes, row: Array, counters: Counters, waiter: Waiter
+    ) -> bool:
+        """Fill `row` with the next message straight from its link, if it comes at once and fits.
+
+        That is only right if no earlier receive is posted, and no earlier message is waiting.
+        """
+        group, start = self._group, len(head)
+        if self._posted or tag in self._unexpected or len(row) > _SMALL:
+            return False
+        peer, progress = group.peers[src], self.progress
+        if not waiter.may_spin(progress):
+            return False
+        if not (frame := peer.pull(MESSAGE, group.id, 0, tag, progress.yield_after)):
+            return False
+        payload = frame.payload
+        if fits := len(payload) == start + len(row) and payload[:start].tobytes() == head:
+            row.data[:] = payload[start:]
+            counters.received[src] += len(row)
+        peer.pulled(frame, fits)
+        return fits
 
     @locked
     def read(self, call: Call, envelope: Envelope, target: Array | None) -> bool:

@@ -47,10 +47,12 @@ class Progress:
         arithmetic.run(np.seterr, all="ignore")
         self.quietly = arithmetic.run
         self.spins = spins and poller.real_time
-        self._spin = _SPIN if self.spins and not oversubscribed else 0.0
+        self._spin = _SPIN if self.spins else 0.0
+        self.yield_after = 0.0 if oversubscribed else 0.00002
+        """How long a caller spins before it offers its core to others between tries."""
         self._deferred: dict[Resumable, None] = {}
-        self._alarm = poller.new_alarm()
-        poller.add(self._alarm)
+        self.poll_due = 0.0
+        """When a caller must next `attend`, because calls that end inline do not poll."""
         self._visits = 0
         self._blocked: set[Request] = set()
         self._pins = 0
@@ -77,7 +79,7 @@ class Progress:
                 self._resume_deferred()  # first, so that their receives are posted in time
                 self.poller.dispatch()
                 if self._deferred:
-                    self._alarm.ring()
+                    self.poller.wake()
             except BaseException as error:
                 self.crash(error)
                 if not isinstance(error, Exception):
@@ -87,7 +89,7 @@ class Progress:
     def defer(self, work: Resumable) -> None:
         """Resume `work` in a later `poll`."""
         self._deferred[work] = None
-        self._alarm.ring()
+        self.poller.wake()
 
     def _resume_deferred(self) -> None:
         stop = self.clock() + _DEFERRED_SECONDS
@@ -102,26 +104,38 @@ class Progress:
         """Poll while there is work, and a moment longer. True if `request` has ended."""
         poll = self.poll
         self._visits += 1
-        limit = monotonic() + self._spin
+        idle_since = monotonic()
         while True:
             worked = poll()
             if request.done:
                 return True
             now = monotonic()
             if worked:
-                limit = now + self._spin
-            elif now >= limit:
+                idle_since = now
+            elif now - idle_since >= self._spin:
                 return False
-            else:
+            elif now - idle_since >= self.yield_after:
                 system.yield_cpu()
             if now >= until:
                 self._iterations_owed = _LOOP_ITERATIONS
                 return False
 
+    def attend(self, now: float) -> None:
+        """Poll in the place of the thread, which then stays out of the way."""
+        self.poll_due = now + _STAND_BY / 2
+        self._visits += 1
+        self.poll()
+
     def may_spin_inline(self) -> bool:
         """Whether a call may wait for one peer alone, because nothing else needs the engine."""
-        self._visits += 1
         return self.spins and not (self.loop_waiters or self._pins)
+
+    def _arm(self, change: int) -> None:
+        with self.lock:
+            if not self.closed:
+                self.poller.arm(change)
+                if self._deferred:
+                    self.poller.wake()
 
     # Blocking callers
 
@@ -146,11 +160,13 @@ class Progress:
             doorbell = self._doorbells.pop() if self._doorbells else Doorbell()
             self._sleepers.add(doorbell)
             request.wake = doorbell.ring
+            self._arm(1)
             sleep = self.poller.sleeper(doorbell)
         try:
             sleep(None if deadline == math.inf else max(0.0, deadline - monotonic()))
         finally:
             with self.lock:
+                self._arm(-1)
                 request.wake = None
                 doorbell.readable()
                 self._sleepers.remove(doorbell)
@@ -163,6 +179,8 @@ class Progress:
         """Have `loop` make progress until `discharge`. False if the thread has to instead."""
         if self._loop is loop or self._watch(loop):
             self.loop_waiters += 1
+            if self.loop_waiters == 1:
+                self._arm(1)
             return True
         self.pin(1)
         return False
@@ -172,6 +190,8 @@ class Progress:
             self.pin(-1)
             return
         self.loop_waiters -= 1
+        if not self.loop_waiters:
+            self._arm(-1)
         if self.closed:
             self.unwatch()
 
@@ -187,6 +207,8 @@ class Progress:
                 loop.add_reader(watched.fileno(), self._on_ready)
             except NotImplementedError:
                 return False
+            if self.loop_waiters:  # they were on a loop that has been closed
+                self._arm(-1)
             self._loop, self._watched, self.loop_waiters = loop, watched, 0
             return True
 
@@ -197,7 +219,11 @@ class Progress:
             self._iterations_owed -= 1
         else:
             self.woken.done = False
-            self.spin(self.woken, monotonic() + SLICE)
+            self._arm(-1)
+            try:
+                self.spin(self.woken, monotonic() + SLICE)
+            finally:
+                self._arm(1)
 
     def unwatch(self) -> None:
         """Let the running loop go, if it is the one that makes progress."""
@@ -252,7 +278,7 @@ class Progress:
         """Free the descriptors, once `closed` is set. Waits for the sleepers to wake."""
         if self._thread:
             self._thread.join()
-        with self._idle, contextlib.closing(self.poller), contextlib.closing(self._alarm):
+        with self._idle, contextlib.closing(self.poller):
             self._idle.wait_for(lambda: not self._sleepers)
             while self._doorbells:
                 self._doorbells.pop().close()

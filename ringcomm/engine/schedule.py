@@ -82,6 +82,8 @@ class Sizes(NamedTuple):
     """The bytes of each chunk that one segment moves."""
     window: int
     """How many segments run at once."""
+    brief: int
+    """Shorter messages can be used where they arrive: in a link's buffer, or in the outbox."""
     cma_from: int = NEVER
     """Messages of this many bytes or more are read by CMA instead of being sent."""
 
@@ -95,6 +97,8 @@ class Schedule:
     segments: int
     window: int
     cma_from: int
+    brief: bool
+    """It is one segment, whose messages can be used where they arrive. It may then run inline."""
     scratch: int
     """The elements of scratch that each segment needs."""
     reduction: Reduction | None
@@ -148,6 +152,7 @@ def build(
         segments=max(1, -(-longest // segment)),
         window=max(2, min(sizes.window, affordable)),
         cma_from=sizes.cma_from,
+        brief=longest <= segment and longest * dtype.itemsize < min(sizes.brief, sizes.cma_from),
         # Even an empty reduction needs the array, for its dtype.
         scratch=builder.scratch or int(bool(reduction and builder.places[Buffer.SCRATCH])),
         reduction=reduction,

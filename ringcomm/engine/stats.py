@@ -1,13 +1,23 @@
 """Counters of what a communicator's calls have moved and waited for."""
 
 from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
+
+
+@dataclass(eq=False)
+class Traffic:
+    """The bytes that one run of a program moves, by rank."""
+
+    sent: Mapping[int, int]
+    received: Mapping[int, int]
 
 
 class Counters:
     """Those of one operation. The maps are by rank in the communicator."""
 
-    __slots__ = ("calls", "received", "seconds", "sent", "waited")
+    __slots__ = ("calls", "received", "runs", "seconds", "sent", "waited")
 
     def __init__(self) -> None:
         self.reset()
@@ -17,6 +27,15 @@ class Counters:
         self.sent: defaultdict[int, int] = defaultdict(int)
         self.received: defaultdict[int, int] = defaultdict(int)
         self.waited: defaultdict[int, float] = defaultdict(float)
+        self.runs: defaultdict[Traffic, int] = defaultdict(int)
+        """Bytes that are not yet in `sent` and `received`. Counting runs is cheaper."""
+
+    def settle(self) -> None:
+        while self.runs:
+            traffic, runs = self.runs.popitem()
+            for total, each in (self.sent, traffic.sent), (self.received, traffic.received):
+                for rank, nbytes in each.items():
+                    total[rank] += runs * nbytes
 
 
 class Stats(dict[str, Counters]):
@@ -26,7 +45,12 @@ class Stats(dict[str, Counters]):
         counters = self[operation] = Counters()
         return counters
 
+    def settle(self) -> None:
+        for counters in list(self.values()):
+            counters.settle()
+
     def read(self, reset: bool) -> dict[str, Any]:
+        self.settle()
         used = {name: c for name, c in sorted(self.items()) if c.calls or c.sent or c.received}
         operations = {
             name: {

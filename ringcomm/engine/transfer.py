@@ -1,31 +1,29 @@
 """The message executor. It runs a schedule once for each *segment* of the chunks.
 
 Segments touch disjoint memory, so a schedule that is right for one is right for all, and running
-several at once pipelines it. A segment runs until it must wait, and resumes from the same stage
-when its last frame has left or arrived. Everything here runs inside the engine.
+several at once pipelines it. `stages` runs each. This module posts what a segment waits for, and
+resumes it when its last frame has left or arrived. Everything here runs inside the engine.
 """
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import Protocol
 
 import numpy as np
 
+from ringcomm.engine import stages
 from ringcomm.engine.faults import Fault
 from ringcomm.engine.group import Group
 from ringcomm.engine.matching import Key, Matching
 from ringcomm.engine.request import Request
-from ringcomm.engine.schedule import NEVER, Move, Piece, Schedule
+from ringcomm.engine.schedule import NEVER, Move, Schedule
+from ringcomm.engine.stages import Waits
 from ringcomm.engine.stats import Counters
-from ringcomm.errors import ProtocolError
-from ringcomm.support import system
 from ringcomm.support.arrays import Array
-from ringcomm.support.memory import copy_bytes
-from ringcomm.support.system import monotonic
-from ringcomm.transport.frames import EAGER, RTS, Frame
+from ringcomm.transport.frames import Frame
 
 # A frame's tag is the phase, the segment and the ordinal of the move, from the high bits down.
 _PHASE_SHIFT, _SEGMENT_SHIFT = 44, 18
-_INLINE_SPIN = 0.0002
 
 
 class Owner(Protocol):
@@ -36,6 +34,8 @@ class Owner(Protocol):
     group: Group
     counters: Counters
 
+    def describe(self) -> str: ...
+    def add(self, request: Request) -> None: ...
     def waited_for(self, rank: int) -> None: ...
     def deserted_by(self, rank: int) -> None: ...
     def transfer_ended(self, transfer: Request) -> None: ...
@@ -59,22 +59,41 @@ class Transfer(Request):
         self.segments: set[Segment] = set()
         self.spare: list[Array] = []
 
-    def resume(self, inline: bool = False) -> None:
+    def resume(self, spin: bool = False) -> None:
         """Start segments until the window is full, and finish if none is left.
 
-        `inline` says that the caller is about to wait for this transfer and nothing else.
+        `spin` says that the caller is about to wait for this transfer and nothing else.
         """
         schedule, segments = self.schedule, self.segments
         while self.started < schedule.segments and len(segments) < schedule.window:
             if self.done:
                 return
-            if Segment(self).advance(inline) and self.started < schedule.segments:
+            if self._next(spin).advance() and self.started < schedule.segments:
                 # Nothing made that segment wait, so this loop could go on for seconds.
                 self.owner.group.progress.defer(self)
                 return
         if not segments and not self.done:
             self._end()
             self.finish()
+
+    def _next(self, spin: bool) -> "Segment":
+        owner, schedule, index = self.owner, self.schedule, self.started
+        offset = index * schedule.segment_size
+        views = [array[offset:] for array in self.arrays] if index else [*self.arrays]
+        if schedule.scratch:
+            spare = self.spare
+            views.append(spare.pop() if spare else np.empty(schedule.scratch, schedule.dtype))
+        tag = self.phase << _PHASE_SHIFT | index << _SEGMENT_SHIFT
+        run = stages.run_stages(
+            *(owner.group, self.matching, schedule, views, owner.counters),
+            *(owner.id, owner.fingerprint, index, tag, spin),
+        )
+        return Segment(self, views, tag, run)
+
+    def adopt(self, views: list[Array], run: Iterator[Waits], waits: Waits) -> None:
+        """Go on with a single segment that began inline, and now `waits`."""
+        if Segment(self, views, 0, itertools.chain([waits], run)).advance():
+            self.resume()
 
     def stop(self, fault: Fault) -> None:
         if not self.done:
@@ -115,138 +134,72 @@ class Transfer(Request):
 
     def awaited(self) -> set[int]:
         posted, segments = self.matching.posted, self.segments
-        ranks = {rank for each in segments for frame, rank in each.queued if frame.sender}
+        ranks = {move.peer for each in segments for frame, move in each.queued if frame.sender}
         return ranks | {rank for each in segments for key, rank in each.posted if key in posted}
 
 
 class Segment:
-    """The next segment of a transfer."""
-
     __slots__ = (
-        *("fingerprint", "index", "offset", "tag", "transfer", "views"),
-        *("posted", "queued", "stages", "waiting"),
+        *("fingerprint", "offset", "run", "tag", "transfer", "views"),
+        *("posted", "queued", "waiting"),
     )
 
-    def __init__(self, transfer: Transfer) -> None:
-        schedule, index = transfer.schedule, transfer.started
-        transfer.started = index + 1
-        transfer.segments.add(self)
-        self.transfer, self.index, self.fingerprint = transfer, index, transfer.owner.fingerprint
-        self.tag = transfer.phase << _PHASE_SHIFT | index << _SEGMENT_SHIFT
-        self.offset = offset = index * schedule.segment_size
-        self.views = [a[offset:] for a in transfer.arrays] if index else [*transfer.arrays]
-        if schedule.scratch:
-            spare = transfer.spare
-            self.views.append(spare.pop() if spare else np.empty(schedule.scratch, schedule.dtype))
-        self.stages = iter(schedule.stages)
+    def __init__(
+        self, transfer: Transfer, views: list[Array], tag: int, run: Iterator[Waits]
+    ) -> None:
+        self.transfer, self.views, self.tag = transfer, views, tag
+        self.run = run
         """The cursor."""
+        self.fingerprint = transfer.owner.fingerprint
+        self.offset = transfer.started * transfer.schedule.segment_size
         self.waiting = 0
-        self.queued: list[tuple[Frame, int]] = []
+        self.queued: list[tuple[Frame, Move]] = []
         self.posted: list[tuple[Key, int]] = []
+        transfer.started += 1
+        transfer.segments.add(self)
 
-    def advance(self, inline: bool = False) -> bool:
+    def advance(self) -> bool:
         """Run stages until one has to wait. True if none did, and the segment has ended."""
-        transfer, offset = self.transfer, self.offset
-        longest = transfer.schedule.segment_size
-        for sends, copies, receives in self.stages:
-            self.waiting = 1  # so that nothing that completes meanwhile resumes this segment
-            for move in sends:
-                if ((size := move.size - offset) > 0 or not offset) and not transfer.done:
-                    self._send(move, size if size < longest else longest)
-            for source, into in copies:
-                if (size := min(source.size - offset, longest)) > 0 and not transfer.done:
-                    copy_bytes(self.target(into, size), self.target(source, size))
-            for move in receives:
-                if ((size := move.size - offset) > 0 or not offset) and not transfer.done:
-                    self._post(move, size if size < longest else longest)
-            if inline and self.waiting > 1:
-                self._read_links()
-            self.waiting -= 1
-            if self.waiting or transfer.done:
-                return False
-            self.posted.clear()
-        self._end()
+        transfer = self.transfer
+        if waits := next(self.run, None):
+            self._wait_for(*waits)
+            return False
+        if transfer.schedule.scratch:
+            transfer.spare.append(self.views[-1])
+        transfer.segments.discard(self)
         return True
 
-    def _send(self, move: Move, size: int) -> None:
-        owner = self.transfer.owner
-        group, payload = owner.group, self.target(move, size)
-        peer, length = group.peers[move.peer], len(payload)
-        frame = Frame(EAGER, group.id, owner.id, self.tag | move.ordinal, self.fingerprint, payload)
-        owner.counters.sent[move.peer] += length
-        if length >= self.transfer.schedule.cma_from and not move.snapshot:
-            peer.request_to_send(frame, self.index, group.endpoint.descriptors.issue(payload))
-        elif not peer.spend(frame):
-            peer.request_to_send(frame, self.index)
-        elif peer.send(frame, self.index):
-            return
-        frame.sender = self
-        self.queued.append((frame, move.peer))
-        self.waiting += 1
-        if move.snapshot:
-            frame.unpin()
-        if peer.gone:
-            owner.deserted_by(move.peer)
+    def _wait_for(self, queued: list[tuple[Frame, Move]], missing: list[tuple[Move, int]]) -> None:
+        transfer, owner = self.transfer, self.transfer.owner
+        if transfer.done:  # a frame that the segment read itself has failed the group
+            for frame, _ in queued:
+                frame.unpin()
+            return None
+        peers, needed = owner.group.peers, []
+        self.queued, self.posted, self.waiting = queued, [], len(queued) + len(missing)
+        for frame, move in queued:
+            frame.sender = self
+            needed.append(move.peer)
+        for move, size in missing:
+            key = owner.id, peers[move.peer].rank, self.tag | move.ordinal
+            transfer.matching.posted[key] = self, move, size
+            self.posted.append((key, move.peer))
+            needed.append(move.peer)
+        for rank in needed:
+            if not (peer := peers[rank]).links:
+                if peer.gone:
+                    return owner.deserted_by(rank)
+                peer.dial()
+        return None
 
-    def _post(self, move: Move, size: int) -> None:
-        owner, matching = self.transfer.owner, self.transfer.matching
-        peer = owner.group.peers[move.peer]
-        key = owner.id, peer.rank, self.tag | move.ordinal
-        held = matching.unexpected.get(owner.id)
-        if held and (frame := held.pop(key, None)) and self.take(move, size, frame, False):
-            return
-        matching.posted[key] = self, move, size
-        self.posted.append((key, move.peer))
-        self.waiting += 1
-        if peer.gone:
-            owner.deserted_by(move.peer)
-        elif not peer.links:
-            peer.dial()
-
-    def _read_links(self) -> None:
-        """Spin briefly on the links that the posted receives need, which is quicker than a poll."""
-        transfer, limit = self.transfer, 0.0
-        posted, peers = transfer.matching.posted, transfer.owner.group.peers
-        for key, rank in self.posted:
-            links = peers[rank].links
-            while key in posted and links:
-                if not links[0].poll():
-                    if monotonic() > (limit := limit or monotonic() + _INLINE_SPIN):
-                        return
-                    system.yield_cpu()
-
-    def target(self, move: Move | Piece, size: int) -> memoryview:
-        return self.views[move.array][move.start : move.start + size].data.cast("B")
+    def target(self, move: Move, size: int) -> memoryview:
+        return stages.target(self.views, move, size)
 
     def take(self, move: Move, size: int, frame: Frame, placed: bool) -> bool:
-        """Store or reduce a message, or answer its RTS. False if the data is still to come."""
         owner, schedule = self.transfer.owner, self.transfer.schedule
-        peer, length = owner.group.peers[move.peer], size * schedule.dtype.itemsize
-        if frame.kind == RTS:
-            if not peer.accept(frame, None if move.mine else self.target(move, size)):
-                return False
-        elif len(frame.payload) != length:
-            raise ProtocolError("a frame has the wrong length for its call", ranks=[peer.rank])
-        elif move.mine:
-            self._reduce(move, size, np.frombuffer(frame.payload, schedule.dtype))
-        elif not placed:
-            copy_bytes(self.target(move, size), frame.payload)
-        owner.counters.received[move.peer] += length
-        peer.consumed(frame)
-        return True
-
-    def _reduce(self, move: Move, size: int, theirs: Array) -> None:
-        assert move.mine
-        transfer, (array, start, _) = self.transfer, move.mine
-        mine = into = self.views[move.array][move.start : move.start + size]
-        if array != move.array or start != move.start:
-            mine = self.views[array][start : start + size]
-        quietly, kernel = transfer.owner.group.progress.quietly, transfer.schedule.kernel
-        assert kernel
-        if move.mine_first:
-            quietly(kernel, mine, theirs, into)
-        else:
-            quietly(kernel, theirs, mine, into)
+        return stages.take(
+            owner.group, schedule, self.views, owner.counters, move, size, frame, placed
+        )
 
     def received(self, move: Move) -> None:
         self.transfer.owner.waited_for(move.peer)
@@ -256,20 +209,7 @@ class Segment:
         self.waiting -= 1
         if not self.waiting and not self.transfer.done:
             if self.queued:
-                self.transfer.owner.waited_for(self.queued[-1][1])
-                self.queued.clear()
-            self.posted.clear()
+                self.transfer.owner.waited_for(self.queued[-1][1].peer)
+            self.queued, self.posted = [], []
             if self.advance():
                 self.transfer.resume()
-
-    def _end(self) -> None:
-        transfer = self.transfer
-        schedule, group = transfer.schedule, transfer.owner.group
-        for array, start, size in schedule.averaged:
-            assert schedule.reduction
-            end = start + max(0, min(size - self.offset, schedule.segment_size))
-            values = self.views[array][start:end]
-            group.progress.quietly(schedule.reduction.divide, values, group.size)
-        if schedule.scratch:
-            transfer.spare.append(self.views[-1])
-        transfer.segments.discard(self)

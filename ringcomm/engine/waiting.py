@@ -5,6 +5,7 @@ import math
 import threading
 from collections.abc import Coroutine
 from concurrent.futures import Future
+from types import FrameType
 from typing import Any, TypeVar
 
 from ringcomm.engine.progress import SLICE, Progress
@@ -19,6 +20,11 @@ class Waiter:
 
     due = math.inf
     """When other tasks should next be allowed to run."""
+    unstarted = 0
+    """How many calls have been made and have not started, such as those just handed to tasks."""
+
+    def may_spin(self, progress: Progress) -> bool:
+        return not self.unstarted and progress.may_spin_inline()
 
     async def wait(self, progress: Progress, request: Request, deadline: float) -> bool:
         """Make progress until `request` ends. False if the deadline came first."""
@@ -56,7 +62,8 @@ class LoopWaiter(Waiter):
         self.due = 0.0
 
     async def wait(self, progress: Progress, request: Request, deadline: float) -> bool:
-        if request.done or (not progress.loop_waiters and progress.spin(request, self.due)):
+        until = 0.0 if self.unstarted else self.due
+        if request.done or (not progress.loop_waiters and progress.spin(request, until)):
             return True
         by_loop = progress.enlist(asyncio.get_running_loop())
         try:
@@ -69,6 +76,17 @@ class LoopWaiter(Waiter):
 
     async def result(self, future: Future[T]) -> T:
         return await asyncio.wrap_future(future)
+
+    async def let_earlier_calls_start(self, frame: FrameType) -> None:
+        """Keep the call that runs in `frame` behind those that were handed to tasks before it.
+
+        Tasks start in the order they were made. So a call that is itself a task's coroutine is
+        behind them already, and any other is once the loop has had a turn.
+        """
+        task = asyncio.current_task()
+        if not task or getattr(task.get_coro(), "cr_frame", None) is not frame:
+            await asyncio.sleep(0)
+            self.unstarted = 0  # the rest are bare coroutines, which start when they are awaited
 
     async def pause(self) -> None:
         if monotonic() > self.due:

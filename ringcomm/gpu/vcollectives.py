@@ -17,7 +17,7 @@ from ringcomm.gpu import tensors
 from ringcomm.gpu.invocation import Invocation
 from ringcomm.gpu.worker import Steps, finish
 from ringcomm.operations import vcollectives as host
-from ringcomm.operations.shapes import check_fit
+from ringcomm.operations.labels import check_fit
 from ringcomm.support.arrays import Array, Layout
 
 NAMES = ("all_gather_v", "gather_v", "all_to_all", "scatter")

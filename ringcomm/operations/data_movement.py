@@ -1,14 +1,13 @@
 """The collectives that move arrays whose shape every rank knows, and the barrier."""
 
-from functools import partial
 from typing import Any
 
 import numpy as np
 
-from ringcomm.algorithms.selection import choose
+from ringcomm.algorithms.selection import select
 from ringcomm.engine import Call, Communicator, Plan, Prepared, Signature
 from ringcomm.operations.checks import check_out, check_rank
-from ringcomm.operations.planning import lay_out
+from ringcomm.operations.planning import Collective
 from ringcomm.support import arrays
 from ringcomm.support.arrays import EMPTY, Array, Layout
 
@@ -20,21 +19,25 @@ def _plan(
     shape: arrays.Shape,
     root: int | None,
     name: str | None,
+    keyed: bool,
 ) -> Plan:
     layout, gathers = Layout(arrays.portable(dtype), shape), collective.endswith("gather")
     whole = layout.nbytes * (comm.size if gathers else 1)
-    algorithm = choose(collective, comm.topology, whole, name=name)
+    choice = select(collective, comm.topology, whole, name=name, keyed=keyed)
     sizes = [layout.nbytes] * comm.size if gathers else whole
-    signature = Signature.of(collective, layout, root=root, algorithm=algorithm.name)
-    build = partial(lay_out, comm, algorithm, sizes, root=root or 0, in_place=not gathers)
-    return Plan(comm, signature, build)
+    signature = Signature.of(collective, layout, root=root, algorithm=choice.name)
+    return Plan(
+        comm, signature, *Collective(comm, choice, sizes, root or 0, not gathers).executors()
+    )
 
 
-def plan_barrier(comm: Communicator, name: str | None, signature: Signature | None = None) -> Plan:
+def plan_barrier(
+    comm: Communicator, name: str | None, keyed: bool, signature: Signature | None = None
+) -> Plan:
     """With a `signature`, it is a barrier that fails unless all ranks give the same one."""
-    algorithm = choose("barrier", comm.topology, 0, name=name)
-    signature = signature or Signature.of("barrier", algorithm=algorithm.name)
-    return Plan(comm, signature, partial(lay_out, comm, algorithm, 0, in_place=True))
+    choice = select("barrier", comm.topology, 0, name=name, keyed=keyed)
+    signature = signature or Signature.of("barrier", algorithm=choice.name)
+    return Plan(comm, signature, *Collective(comm, choice, 0, in_place=True).executors())
 
 
 def barrier(
@@ -45,7 +48,7 @@ def barrier(
     timeout: float | None = None,
 ) -> Prepared[None]:
     """Return once every rank has called this."""
-    return comm.plans[plan_barrier, algorithm], (EMPTY,), None, key, timeout
+    return comm.plans[plan_barrier, algorithm, key is not None], (EMPTY,), None, key, timeout
 
 
 async def all_agree(comm: Communicator, call: Call, yes: bool) -> bool:
@@ -65,7 +68,9 @@ def broadcast(
     """Fill `x` with the root's, and return it."""
     root = check_rank(comm, "root", root)
     array = arrays.view(x, writable=comm.rank != root)
-    plan = comm.plans[_plan, "broadcast", array.dtype, array.shape, root, algorithm]
+    plan = comm.plans[
+        _plan, "broadcast", array.dtype, array.shape, root, algorithm, key is not None
+    ]
     if array.flags.c_contiguous:
         return plan, (arrays.raw(array), EMPTY), x, key, timeout
 
@@ -117,7 +122,9 @@ def _gather(
     timeout: float | None,
 ) -> Prepared[Any]:
     source = arrays.view(x)
-    plan = comm.plans[_plan, collective, source.dtype, source.shape, root, algorithm]
+    plan = comm.plans[
+        _plan, collective, source.dtype, source.shape, root, algorithm, key is not None
+    ]
     target: Array
     if root is not None and root != comm.rank:
         target, out = EMPTY, None

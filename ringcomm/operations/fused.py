@@ -7,18 +7,17 @@ Large arrays that need no converting are not copied.
 import math
 from collections import deque
 from collections.abc import Iterator, Mapping
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from ringcomm.algorithms.registry import Order
-from ringcomm.algorithms.selection import choose
+from ringcomm.algorithms.selection import select
 from ringcomm.engine import Call, Communicator, Plan, Prepared, Request, Signature, digest
 from ringcomm.operations.checks import check_out
 from ringcomm.operations.data_movement import plan_barrier
-from ringcomm.operations.planning import lay_out
+from ringcomm.operations.planning import Collective
 from ringcomm.operations.precision import Precision, is_direct, numbers, store
 from ringcomm.reductions import Function, ReduceOp
 from ringcomm.support import arrays, limits
@@ -56,7 +55,7 @@ def all_reduce(
             raise ValueError("out must hold the same keys, or as many arrays, as x")
         targets = [check_out(o, s.dtype, s.shape) for o, s in zip(outs, sources, strict=True)]
     layouts = tuple((each.dtype, each.shape) for each in sources)
-    plan, buckets, precisions = comm.plans[_plan, names, layouts, options]
+    plan, buckets, precisions = comm.plans[_plan, names, layouts, options, key is not None]
 
     async def work(call: Call) -> Any:
         if out is not None:
@@ -97,6 +96,7 @@ def _plan(
     names: tuple[Any, ...] | None,
     layouts: tuple[tuple[arrays.Dtype, arrays.Shape], ...],
     options: Options,
+    keyed: bool,
 ) -> tuple[Plan, list[_Bucket], list[Precision]]:
     sources = [Layout(*each) for each in layouts]
     op, compress, deterministic, name = options
@@ -114,7 +114,7 @@ def _plan(
             f"compress='bf16' is for float32, not {arrays.dtype_name(sources[0].dtype)}"
         )
     order = Order.LEFT_FOLD if deterministic else Order.ANY
-    choose("all_reduce", comm.topology, 0, order, name)
+    select("all_reduce", comm.topology, 0, order, name, keyed)
     described = [str(Layout(s.dtype.newbyteorder("="), s.shape)) for s in sources]
     if names:
         described = [f"{n!r}: {each}" for n, each in zip(names, described, strict=True)]
@@ -125,14 +125,13 @@ def _plan(
     signature, buckets = Signature.of("all_reduce", f"[{text}]", op=op, **named), []
     for precision, parts in _fill(sources, precisions):
         size, reduction = sum(stop - start for _, start, stop in parts), precision.carried
-        algorithm = choose(
-            "all_reduce", comm.topology, size * reduction.dtype.itemsize, order, name
-        )
-        build = partial(lay_out, comm, algorithm, size, in_place=True, reduction=reduction)
-        buckets.append(_Bucket(precision, parts, Plan(comm, signature, build)))
+        nbytes = size * reduction.dtype.itemsize
+        choice = select("all_reduce", comm.topology, nbytes, order, name, keyed)
+        executors = Collective(comm, choice, size, 0, True, reduction).executors()
+        buckets.append(_Bucket(precision, parts, Plan(comm, signature, *executors)))
     if not buckets:  # so that the ranks still compare their calls
         precision = Precision.of(ReduceOp.SUM, np.dtype(np.uint8), False, False)
-        buckets.append(_Bucket(precision, [], plan_barrier(comm, None, signature)))
+        buckets.append(_Bucket(precision, [], plan_barrier(comm, None, keyed, signature)))
     return buckets[0].plan, buckets, precisions
 
 

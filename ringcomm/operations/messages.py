@@ -5,12 +5,22 @@ from typing import Any
 
 import numpy as np
 
-from ringcomm.engine import ANY, Call, Communicator, Envelope, Plan, Prepared, Signature
+from ringcomm.engine import (
+    ANY,
+    Call,
+    Communicator,
+    Envelope,
+    Plan,
+    Prepared,
+    Signature,
+    Waiter,
+    describe_message,
+)
 from ringcomm.errors import MismatchError
 from ringcomm.operations import gpu_handshake
 from ringcomm.operations.checks import check_integer, check_rank
 from ringcomm.support import arrays, objects
-from ringcomm.support.arrays import Array, Layout
+from ringcomm.support.arrays import Array, Dtype, Layout, Shape
 
 
 class MessagePlan(Plan):
@@ -21,6 +31,43 @@ class MessagePlan(Plan):
         super().__init__(comm, Signature(f"{operation}({whom}tag={tag})"), partner=partner)
         self.comm, self.peer, self.tag = comm, partner, tag
         self.is_object = operation.endswith("_object")
+
+
+class _Send:
+    """As `Plan.message`, for the arrays of one dtype and shape."""
+
+    def __init__(self, plan: MessagePlan, layout: Layout) -> None:
+        self._plan, self._layout, self._head = plan, layout, describe_message(layout, False)
+        self._messages = None if plan.peer == plan.comm.rank else plan.comm.messages
+
+    def try_inline(self, array: Array, waiter: Waiter) -> bool:
+        plan, messages = self._plan, self._messages
+        return messages is not None and messages.send_eagerly(
+            plan.peer, plan.tag, self._head, array, plan.counters
+        )
+
+    async def run(self, array: Array, call: Call) -> None:
+        await _send(self._plan, self._layout, array, call)
+
+
+class _Receive(_Send):
+    def try_inline(self, array: Array, waiter: Waiter) -> bool:
+        plan, messages = self._plan, self._messages
+        if messages is None or not array.flags.c_contiguous:
+            return False
+        row = arrays.raw(array)
+        return messages.receive_eagerly(plan.peer, plan.tag, self._head, row, plan.counters, waiter)
+
+    async def run(self, array: Array, call: Call) -> None:
+        await read(self._plan, await match(self._plan, self._layout, call), array, call)
+
+
+def _plan_direct(
+    comm: Communicator, operation: str, peer: int, tag: int, dtype: Dtype, shape: Shape
+) -> MessagePlan:
+    plan, layout = MessagePlan(comm, operation, peer, tag), Layout(arrays.portable(dtype), shape)
+    plan.message = (_Send if operation == "send" else _Receive)(plan, layout)
+    return plan
 
 
 def _plan(comm: Communicator, operation: str, partner: int, tag: Any) -> MessagePlan:
@@ -37,10 +84,10 @@ def send(
     If this is cancelled or times out, the message is still delivered whole, from a copy, should
     `dst` ask for it while this rank is in the group.
     """
-    source, plan = arrays.view(x), _plan(comm, "send", check_rank(comm, "dst", dst), tag)
-    layout = Layout.of(source)
-    layout.encode()  # which refuses a dtype that cannot be described
-    return plan, partial(_send, plan, layout, source), None, None, timeout
+    source, dst = arrays.view(x), check_rank(comm, "dst", dst)
+    tag = tag if type(tag) is int else check_integer("tag", tag)
+    plan = comm.plans[_plan_direct, "send", dst, tag, source.dtype, source.shape]
+    return plan, (source,), None, None, timeout
 
 
 def send_object(
@@ -62,9 +109,14 @@ def recv(
     comm: Communicator, src: int, tag: int = 0, *, out: Any = None, timeout: float | None = None
 ) -> Prepared[Any]:
     """The next array from `src` with `tag`. Cancelling this, or a timeout, loses no message."""
-    plan = _plan(comm, "recv", check_rank(comm, "src", src), tag)
-    target = None if out is None else arrays.view(out, writable=True)
-    return plan, partial(_receive, plan, target, out), None, None, timeout
+    src = check_rank(comm, "src", src)
+    if out is None:
+        plan = _plan(comm, "recv", src, tag)
+        return plan, partial(_receive, plan, None, None), None, None, timeout
+    target = arrays.view(out, writable=True)
+    tag = tag if type(tag) is int else check_integer("tag", tag)
+    plan = comm.plans[_plan_direct, "recv", src, tag, target.dtype, target.shape]
+    return plan, (target,), out, None, timeout
 
 
 def recv_any(

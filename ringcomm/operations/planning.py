@@ -1,45 +1,81 @@
 """Laying a collective's algorithm over its input and output arrays."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
 
 from ringcomm import engine
-from ringcomm.algorithms.registry import Algorithm
+from ringcomm.algorithms.selection import Choice, is_two_shot
 from ringcomm.algorithms.steps import Buffer, Team
-from ringcomm.engine import Communicator, Pieces, Schedule
+from ringcomm.algorithms.supersteps import chunks, supersteps
+from ringcomm.engine import Communicator, Pieces, Program, Schedule, Variant
 from ringcomm.reductions import ReduceOp, Reduction
+from ringcomm.support import limits
+
+_SHARED_FROM = 32 * limits.KIB
+"""Below this, staging a shared array is quicker than the barriers of reading it in place."""
 
 
-def lay_out(
-    comm: Communicator,
-    algorithm: Algorithm,
-    size: int | Sequence[int],
-    *,
-    root: int = 0,
-    in_place: bool = False,
-    reduction: Reduction | None = None,
-) -> Schedule:
-    """The schedule for the arrays `(input, output)`, or for the one array if `in_place`.
+class Collective(NamedTuple):
+    """What both executors need to know of a collective on fixed arrays.
 
-    `size` is that of the whole array, or else of each rank's chunk.
+    The arrays are `(input, output)`, or just the one if `in_place`.
     """
-    team, collective = Team(comm.topology.hosts, root), algorithm.collective
-    sizes = engine.split_evenly(size, algorithm.chunks(team)) if isinstance(size, int) else size
-    source = (engine.single if collective.endswith("gather") else engine.adjacent)(0, sizes)
-    scattered = collective == "reduce_scatter"
-    target = source if in_place else (engine.single if scattered else engine.adjacent)(1, sizes)
-    averaged: Pieces = ()
-    if reduction and reduction.op is ReduceOp.AVG:
-        if collective == "all_reduce" or (collective == "reduce" and comm.rank == root):
-            averaged = target
-        elif scattered:
-            averaged = [target[comm.rank]]
-    schedule = engine.build_schedule(
-        algorithm.rounds(team, comm.rank),
-        {Buffer.INPUT: source, Buffer.OUTPUT: target},
-        comm.sizes(cma=not reduction),  # reducing straight out of the outbox is one copy already
-        reduction=reduction,
-        redundant=algorithm.redundant,
-        averaged=averaged,
-    )
-    schedule.check_root(collective, root, comm.rank, comm.size)
-    return schedule
+
+    comm: Communicator
+    choice: Choice
+    size: int | Sequence[int]
+    """That of the whole array, or else of each rank's chunk."""
+    root: int = 0
+    in_place: bool = False
+    reduction: Reduction | None = None
+
+    def executors(self) -> tuple[Callable[[], Schedule], Callable[[], Program] | None]:
+        """As a `Plan` takes them."""
+        return self._schedule, self._program if self.choice.in_slots else None
+
+    def _places(self, chunks: int) -> dict[Buffer, Pieces]:
+        size, collective = self.size, self.choice.algorithm.collective
+        sizes = engine.split_evenly(size, chunks) if isinstance(size, int) else size
+        source = (engine.single if collective.endswith("gather") else engine.adjacent)(0, sizes)
+        target = (engine.single if collective == "reduce_scatter" else engine.adjacent)(1, sizes)
+        return {Buffer.INPUT: source, Buffer.OUTPUT: source if self.in_place else target}
+
+    def _averages(self) -> bool:
+        """The operation itself divides the result of a scan."""
+        is_scan = self.choice.algorithm.collective.endswith("scan")
+        return bool(self.reduction and self.reduction.op is ReduceOp.AVG and not is_scan)
+
+    def _schedule(self) -> Schedule:
+        comm, algorithm, root = self.comm, self.choice.algorithm, self.root
+        team, collective = Team(comm.topology.hosts, root), algorithm.collective
+        places = self._places(algorithm.chunks(team))
+        averaged: Pieces = ()
+        if self._averages() and (collective != "reduce" or comm.rank == root):
+            averaged = places[Buffer.OUTPUT]
+            averaged = [averaged[comm.rank]] if collective == "reduce_scatter" else averaged
+        schedule = engine.build_schedule(
+            algorithm.rounds(team, comm.rank),
+            places,
+            comm.sizes(cma=not self.reduction),  # reducing out of the outbox is one copy already
+            reduction=self.reduction,
+            redundant=algorithm.redundant,
+            averaged=averaged,
+        )
+        schedule.check_root(collective, root, comm.rank, comm.size)
+        return schedule
+
+    def _program(self) -> Program:
+        comm, collective, reduction = self.comm, self.choice.algorithm.collective, self.reduction
+        elements = self.size if isinstance(self.size, int) else sum(self.size)
+        nbytes = elements * (reduction.dtype.itemsize if reduction else 1)
+
+        def variant(two_shot: bool) -> Variant:
+            two_shot &= collective == "all_reduce"
+            steps = partial(supersteps, collective, comm.size, root=self.root, two_shot=two_shot)
+            return Variant(steps, self._places(chunks(collective, comm.size, two_shot)))
+
+        # An all-reduce that reads arrays in place takes two shots, since it also overwrites them.
+        shared = variant(True) if nbytes >= _SHARED_FROM else None
+        staged = variant(is_two_shot(comm.size, nbytes, bool(reduction and reduction.half)))
+        return comm.compile(staged, shared, reduction, comm.size * self._averages())

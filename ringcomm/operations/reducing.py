@@ -2,23 +2,23 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from ringcomm import reductions
 from ringcomm.algorithms.registry import Order
-from ringcomm.algorithms.selection import choose
+from ringcomm.algorithms.selection import select
 from ringcomm.engine import Call, Communicator, Plan, Prepared, Signature, split_evenly
 from ringcomm.operations import custom, fused
 from ringcomm.operations.checks import check_integer, check_out, check_rank
-from ringcomm.operations.planning import lay_out
+from ringcomm.operations.planning import Collective
 from ringcomm.operations.precision import Precision, is_direct, numbers, store
 from ringcomm.reductions import Function, Op, ReduceOp
 from ringcomm.support import arrays
 from ringcomm.support.arrays import EMPTY, Array
 
+_NAMED = str, ReduceOp
 _MANY = list, tuple, Mapping
 
 
@@ -32,6 +32,7 @@ class _ReducingPlan(Plan):
         given: ReduceOp | str | custom.Named,
         name: str | None,
         deterministic: bool | None,
+        keyed: bool,
         in_place: bool = False,
         root: int | None = None,
         rows: tuple[int, ...] | None = None,
@@ -46,25 +47,21 @@ class _ReducingPlan(Plan):
         """That of the arrays that the plan runs on, if they need no converting or further work."""
         self.divisor = 0
         """For the average of a scan, which the executors do not know to divide by."""
-        build = None
+        executors: tuple[Any, ...] = ()
         if isinstance(op, ReduceOp):
             self.precision = Precision.of(op, dtype, deterministic, False)
-            self.algorithm = choose(collective, comm.topology, size * dtype.itemsize, order, name)
+            choice = select(collective, comm.topology, size * dtype.itemsize, order, name, keyed)
+            name, carried = choice.name, self.precision.carried
             if op is ReduceOp.AVG and collective.endswith("scan"):
                 self.divisor = comm.rank + (collective == "scan")
             if not (self.precision.converts or self.divisor):
                 self.dtype = self.precision.given.dtype
             sizes = size if rows is None else [count * math.prod(shape[1:]) for count in rows]
-            build = partial(
-                lay_out,
-                *(comm, self.algorithm, sizes),
-                root=self.root,
-                in_place=in_place,
-                reduction=self.precision.carried,
-            )
+            executors = Collective(comm, choice, sizes, self.root, in_place, carried).executors()
             dtype = dtype.newbyteorder("=")
         else:  # a user's function gets the bytes as they were sent, so the byte order must agree
             self.algorithm = custom.choose(comm, collective, order, name)
+            name = self.algorithm.name
         signature = Signature.of(
             collective,
             arrays.Layout(dtype, shape),
@@ -72,9 +69,9 @@ class _ReducingPlan(Plan):
             root=root,
             counts=rows and list(rows),
             deterministic=deterministic or None,
-            algorithm=self.algorithm.name,
+            algorithm=name,
         )
-        super().__init__(comm, signature, build)
+        super().__init__(comm, signature, *executors)
 
 
 def _describe(op: Op) -> ReduceOp | custom.Named:
@@ -146,20 +143,22 @@ def all_reduce(
     `x` may be a list or dict of arrays, which are reduced as one call. `compress="bf16"` sends
     float32 as bfloat16. Cancelling this, as any collective, fails the group on every rank.
     """
-    if compress is not None or (type(x) is not np.ndarray and isinstance(x, _MANY)):
+    keyed = key is not None
+    if type(x) is np.ndarray and type(op) in _NAMED and out is compress is None and x.flags.carray:
+        plan = comm.plans[
+            _ReducingPlan, "all_reduce", x.dtype, x.shape, op, algorithm, deterministic, keyed, True
+        ]
+        if plan.dtype is x.dtype:  # there is nothing to adapt or convert
+            return plan, (x.ravel(),), x, key, timeout
+    if compress is not None or isinstance(x, _MANY):
         options = fused.Options(reductions.resolve(op), compress, deterministic, algorithm)
         return fused.all_reduce(comm, x, out, options, key, timeout)
     in_place = out is None or out is x
     source = arrays.view(x, writable=in_place)
-    dtype, given = source.dtype, op if type(op) is str else _describe(op)
-    plan = comm.plans[
-        _ReducingPlan, "all_reduce", dtype, source.shape, given, algorithm, deterministic, in_place
-    ]
-    if not in_place:
-        return _bind(plan, op, x, source, check_out(out, dtype, source.shape), out, key, timeout)
-    if plan.dtype is dtype and source.flags.c_contiguous:
-        return plan, (source.ravel(),), x, key, timeout
-    return _bind(plan, op, x, source, source, x, key, timeout)
+    target = source if in_place else check_out(out, source.dtype, source.shape)
+    description = source.dtype, source.shape, _describe(op), algorithm, deterministic, keyed
+    plan = comm.plans[_ReducingPlan, "all_reduce", *description, in_place]
+    return _bind(plan, op, x, source, target, x if in_place else out, key, timeout)
 
 
 def reduce(
@@ -182,7 +181,16 @@ def reduce(
     dtype, shape, given = source.dtype, source.shape, op if type(op) is str else _describe(op)
     target = source if in_place else check_out(out, dtype, shape) if is_root else None
     plan = comm.plans[
-        _ReducingPlan, "reduce", dtype, shape, given, algorithm, deterministic, in_place, root
+        _ReducingPlan,
+        "reduce",
+        dtype,
+        shape,
+        given,
+        algorithm,
+        deterministic,
+        key is not None,
+        in_place,
+        root,
     ]
     result = x if in_place else out if is_root else None
     return _bind(plan, op, x, source, target, result, key, timeout)
@@ -206,7 +214,17 @@ def reduce_scatter(
     rows = _rows(source, counts, comm.size)
     shape = rows[comm.rank], *source.shape[1:]
     target = np.empty(shape, dtype) if out is None else check_out(out, dtype, shape)
-    description = dtype, source.shape, given, algorithm, deterministic, False, None, rows
+    description = (
+        dtype,
+        source.shape,
+        given,
+        algorithm,
+        deterministic,
+        key is not None,
+        False,
+        None,
+        rows,
+    )
     plan = comm.plans[_ReducingPlan, "reduce_scatter", *description]
     result = arrays.like(x, target) if out is None else out
     return _bind(plan, op, x, source, target, result, key, timeout)
@@ -237,7 +255,14 @@ def scan(
 ) -> Prepared[Any]:
     """A new array: the reduction over the ranks up to and including this one."""
     source = arrays.view(x)
-    description = source.dtype, source.shape, _describe(op), algorithm, deterministic
+    description = (
+        source.dtype,
+        source.shape,
+        _describe(op),
+        algorithm,
+        deterministic,
+        key is not None,
+    )
     plan = comm.plans[_ReducingPlan, "scan", *description]
     target = np.empty(source.shape, source.dtype)
     return _bind(plan, op, x, source, target, arrays.like(x, target), key, timeout)
@@ -256,7 +281,14 @@ def exscan(
     """A new array: the reduction over the ranks before this one; on rank 0, the op's identity."""
     source = arrays.view(x)
     identity = _identity(reductions.resolve(op), source.dtype)
-    description = source.dtype, source.shape, _describe(op), algorithm, deterministic
+    description = (
+        source.dtype,
+        source.shape,
+        _describe(op),
+        algorithm,
+        deterministic,
+        key is not None,
+    )
     plan = comm.plans[_ReducingPlan, "exscan", *description]
     target = np.empty(source.shape, source.dtype)
     if not comm.rank:

@@ -1,27 +1,25 @@
 """Moving pieces whose shapes the receivers do not know.
 
-The same algorithm runs twice. First it moves a *label* of fixed size for each piece, with the
-piece's layout and, if there is room, its data. Then it moves the pieces that did not fit, if any.
+Each piece has a label with its layout. In the slots, the label and the data go together. With
+messages, the same algorithm runs twice: first for the labels, and then for what did not fit them.
 """
 
-import struct
 from collections.abc import Mapping
-from functools import lru_cache
-from typing import NamedTuple
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 from ringcomm import engine
-from ringcomm.algorithms.selection import choose
-from ringcomm.algorithms.steps import Buffer, Team
-from ringcomm.engine import Call, Communicator, Fault, Plan, Signature
-from ringcomm.errors import ProtocolError
+from ringcomm.algorithms.selection import choose, select
+from ringcomm.algorithms.steps import Buffer, Recv, Send, Span, Team
+from ringcomm.engine import Call, Communicator, Plan, Signature
 from ringcomm.operations.data_movement import all_agree
+from ringcomm.operations.labels import HEAD, Arrival, write_label
+from ringcomm.operations.lanes import Lanes, Large
 from ringcomm.support import arrays, limits
-from ringcomm.support.arrays import EMPTY, Array, Layout
+from ringcomm.support.arrays import EMPTY, Array
 
-_HEAD = struct.Struct("<QQ")
-"""The length of the layout, and of what follows in the second run."""
 _GATHERED = 16
 TYPICAL = 4 * limits.MIB
 """The size that the second run's algorithm is chosen for, since no rank knows the real one."""
@@ -40,8 +38,11 @@ class LabelledPlan(Plan):
         operation: str,
         root: int | None,
         name: str | None,
+        keyed: bool,
         dtype: arrays.Dtype | None = None,
     ) -> None:
+        in_slots = select(collective, comm.topology, 0, name=name, keyed=keyed).in_slots
+        name = None if in_slots else name
         chunks = 1 if collective == "broadcast" else comm.size
         label = max(128, 2048 // chunks + 64)
         tables = [engine.adjacent(array, [label] * chunks) for array in (0, 1)]
@@ -73,7 +74,13 @@ class LabelledPlan(Plan):
             return schedule
 
         kind = () if dtype is None else (arrays.dtype_name(dtype),)
-        super().__init__(comm, Signature.of(operation, *kind, root=root, algorithm=name), build)
+        signature = Signature.of(operation, *kind, root=root, algorithm=name)
+        super().__init__(
+            comm,
+            signature,
+            build,
+            partial(Lanes, comm, collective, self.root, signature.operation) if in_slots else None,
+        )
 
 
 async def exchange(
@@ -89,60 +96,75 @@ async def exchange(
     blank labels, to ask whether all ranks can take their pieces `on_gpu`. On a rank that can, this
     then returns nothing.
     """
+    if not (call.slots and plan.compile):
+        return await _exchange_messages(call, plan, pieces, wanted, on_gpu)
+    found: dict[int, Array] = {}
+    large: Large = {}, {}
+    await call.run(plan, (pieces, wanted, found, large, on_gpu))
+    outgoing, incoming = large
+    if outgoing or incoming:
+        await _exchange_large(call, plan, outgoing, incoming)
+        found |= {chunk: arrival.finish() for chunk, arrival in incoming.items()}
+    return [found[chunk] for chunk in wanted] if found else []
+
+
+async def _exchange_large(
+    call: Call, plan: LabelledPlan, outgoing: dict[int, Array], incoming: dict[int, Arrival]
+) -> None:
+    """Move the pieces that the slots leave to CMA. Both ends of each know that from its size."""
+    comm, collective = plan.comm, plan.algorithm.collective
+    rows = [*outgoing.values(), *(arrival.rest for arrival in incoming.values())]
+    sends = tuple((reader, len(row)) for reader, row in outgoing.items())
+    rooted = collective in ("broadcast", "scatter")
+    receives = tuple((plan.root if rooted else n, len(a.rest)) for n, a in incoming.items())
+    await call.run(comm.plans[_plan_large, plan.signature, sends, receives], rows)
+
+
+def _plan_large(
+    comm: Communicator,
+    signature: Signature,
+    sends: tuple[tuple[int, int], ...],
+    receives: tuple[tuple[int, int], ...],
+) -> Plan:
+    """Given the peer and the size of each message, which has an array of its own."""
+    kinds: list[Any] = [Send] * len(sends) + [Recv] * len(receives)
+    peers, sizes = zip(*sends, *receives, strict=True)
+    steps = [kinds[n](peer, Span(Buffer.OUTPUT, n)) for n, peer in enumerate(peers)]
+    places = {Buffer.OUTPUT: engine.apart(0, sizes)}
+    schedule = engine.build_schedule([steps], places, comm.sizes(cma=True), separate=True)
+    return Plan(comm, signature, lambda: schedule)
+
+
+async def _exchange_messages(
+    call: Call,
+    plan: LabelledPlan,
+    pieces: Mapping[int, Array],
+    wanted: Mapping[int, Array | None],
+    on_gpu: bool,
+) -> list[Array]:
     comm, swaps = plan.comm, plan.algorithm.collective == "all_to_all"
     mine = np.zeros(plan.label * plan.chunks, np.uint8)
     room, label = mine.data, plan.label
     theirs = np.zeros(plan.table, np.uint8) if swaps else mine
     outgoing = [EMPTY] * plan.chunks
     for chunk, piece in pieces.items():
-        outgoing[chunk] = _write_label(room[chunk * label : (chunk + 1) * label], piece)
+        outgoing[chunk] = write_label(room[chunk * label : (chunk + 1) * label], piece)
     await call.run(plan, (mine, theirs))
     scatters = plan.algorithm.collective == "scatter"
-    if scatters and not _HEAD.unpack_from(theirs.data, plan.starts[comm.rank])[0]:
+    if scatters and not HEAD.unpack_from(theirs.data, plan.starts[comm.rank])[0]:
         if on_gpu:
             return []
         await all_agree(comm, call, False)
         await call.run(plan, (mine, theirs))
     table = theirs.data
     labels = [table[start : start + label] for start in plan.starts]
-    arrivals = {n: _Arrival(call, labels[n], target, n) for n, target in wanted.items()}
-    sizes = tuple([_HEAD.unpack_from(each)[1] for each in labels])
+    arrivals = {n: Arrival(call, labels[n], target, n) for n, target in wanted.items()}
+    sizes = tuple([HEAD.unpack_from(each)[1] for each in labels])
     given = tuple(map(len, outgoing)) if swaps else sizes
     if any(sizes) or any(given):
         incoming = [arrivals[n].rest if n in arrivals else outgoing[n] for n in range(len(sizes))]
         await call.run(comm.plans[_plan_rest, plan, given, sizes], outgoing + incoming)
     return [arrival.finish() for arrival in arrivals.values()]
-
-
-class _Heading(NamedTuple):
-    """How the label of a piece begins."""
-
-    text: bytes
-    spilled: bytes
-    """The layout, if even that does not fit."""
-    inline: bool
-    """Whether the data fits behind it."""
-
-
-@lru_cache(1024)
-def _heading(dtype: arrays.Dtype, shape: arrays.Shape, room: int) -> _Heading:
-    layout = Layout(arrays.portable(dtype), shape)
-    description, nbytes = layout.encode(), layout.nbytes
-    length, free = len(description), room - _HEAD.size - len(description)
-    if free < 0:
-        return _Heading(_HEAD.pack(length, length + nbytes), description, False)
-    return _Heading(_HEAD.pack(length, nbytes * (nbytes > free)) + description, b"", nbytes <= free)
-
-
-def _write_label(label: memoryview, piece: Array) -> Array:
-    """Returns what did not fit."""
-    text, spilled, inline = _heading(piece.dtype, piece.shape, len(label))
-    data = arrays.raw(piece)
-    label[: len(text)] = text
-    if inline:
-        label[len(text) : len(text) + len(data)] = data.data
-        return EMPTY
-    return np.concatenate((np.frombuffer(spilled, np.uint8), data)) if spilled else data
 
 
 def _plan_rest(
@@ -153,62 +175,3 @@ def _plan_rest(
     places = {Buffer.INPUT: engine.apart(0, given), Buffer.OUTPUT: engine.apart(len(given), sizes)}
     schedule = engine.build_schedule(rounds, places, comm.sizes(cma=True), separate=True)
     return Plan(comm, plan.signature, lambda: schedule)
-
-
-def check_fit(call: Call, chunk: int, out: Layout, piece: Layout) -> None:
-    """Fail the group if the `out` that this rank gave for a piece cannot take it."""
-    if out != piece:
-        group = call.group
-        text = (
-            f"{group.name(group.rank)} gave an out of {out} for piece"
-            f" {chunk} of {call.describe()}, but that piece is {piece}"
-        )
-        group.fail(fault := Fault("mismatch", (group.rank,), text))
-        raise fault.error()
-
-
-class _Arrival:
-    """A piece on its way in. `rest` is where the second run puts its part."""
-
-    def __init__(self, call: Call, label: memoryview, target: Array | None, chunk: int) -> None:
-        self._call, self._target, self._chunk = call, target, chunk
-        self._array: Array | None = None
-        if target is not None and target.flags.c_contiguous:
-            text, spilled, inline = _heading(target.dtype, target.shape, len(label))
-            if not (spilled or inline) and label[: len(text)].tobytes() == text:  # as expected
-                self._array, self.rest = target, arrays.raw(target)
-                return
-        self._length, remaining = _HEAD.unpack_from(label)
-        start = _HEAD.size + self._length
-        if start > len(label):
-            self.rest = np.empty(remaining, np.uint8)
-            return
-        self.rest = self._make_room(label[_HEAD.size : start])
-        if not remaining:
-            _fill(self.rest, label[start : start + len(self.rest)])
-            self.rest = EMPTY
-        elif remaining != len(self.rest):
-            raise ProtocolError("a piece's label contradicts itself")
-
-    def _make_room(self, description: memoryview) -> Array:
-        layout, target = Layout.decode(description.tobytes()), self._target
-        if target is not None:
-            check_fit(self._call, self._chunk, Layout.of(target), layout)
-        direct = target is not None and target.flags.c_contiguous
-        self._array = target if target is not None and direct else layout.allocate()
-        return arrays.raw(self._array)
-
-    def finish(self) -> Array:
-        if self._array is None:
-            rest = self.rest.data
-            _fill(self._make_room(rest[: self._length]), rest[self._length :])
-        assert self._array is not None
-        if self._target is not None and self._target is not self._array:
-            self._target[...] = self._array.view(self._target.dtype)
-        return self._array
-
-
-def _fill(row: Array, data: memoryview) -> None:
-    if len(data) != len(row):
-        raise ProtocolError("a piece's label contradicts itself")
-    row.data[:] = data

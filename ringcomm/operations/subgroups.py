@@ -36,7 +36,9 @@ def new_group(
     members = check_members(comm, ranks)
     if not members:
         raise ValueError("a group needs at least one rank")
-    plan = plan_barrier(comm, algorithm, Signature.of("new_group", members, algorithm=algorithm))
+    plan = plan_barrier(
+        comm, algorithm, key is not None, Signature.of("new_group", members, algorithm=algorithm)
+    )
 
     async def work(call: Call) -> Communicator | None:
         await call.run(plan, (EMPTY,))

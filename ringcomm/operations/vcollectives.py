@@ -9,6 +9,7 @@ import numpy as np
 
 from ringcomm.engine import Call, Communicator, Prepared
 from ringcomm.operations.checks import check_rank
+from ringcomm.operations.lanes import SMALL
 from ringcomm.operations.shapes import LabelledPlan, exchange
 from ringcomm.support import arrays, objects
 from ringcomm.support.arrays import Array
@@ -17,6 +18,8 @@ T = TypeVar("T")
 
 
 def _one_each(comm: Communicator, name: str, pieces: Any) -> list[Any]:
+    if type(pieces) is list and len(pieces) == comm.size:
+        return pieces
     if not hasattr(pieces, "__len__") or isinstance(pieces, str | Mapping):
         raise TypeError(f"{name} must be a list with an entry for each rank, not {pieces!r:.40}")
     if len(pieces) != comm.size:
@@ -46,6 +49,25 @@ def _prepare(
         return present(await exchange(call, plan, _apart_from(targets, sources), wanted))
 
     return plan, work, None, key, timeout
+
+
+def _prepare_into(
+    plan: LabelledPlan,
+    sources: dict[int, Array],
+    targets: Mapping[int, Array],
+    result: T,
+    key: str | None,
+    timeout: float | None,
+) -> Prepared[T]:
+    """The same, where every wanted piece has a target. Small pieces then need no coroutine."""
+    if plan.compile and plan.comm.uses_slots:
+        for array in (*sources.values(), *targets.values()):
+            if array.nbytes > SMALL:
+                break
+        else:
+            arguments: Any = sources, targets, {}, ({}, {}), False
+            return plan, arguments, result, key, timeout
+    return _prepare(plan, sources, targets, lambda _: result, key, timeout)
 
 
 def _view_each(pieces: Iterable[Any]) -> dict[int, Array]:
@@ -86,7 +108,9 @@ def all_gather_v(
 ) -> Prepared[list[Any]]:
     """Every rank's `x`, as a list. The shapes may differ."""
     source = arrays.view(x)
-    plan = comm.plans[LabelledPlan, "all_gather", "all_gather_v", None, algorithm, source.dtype]
+    plan = comm.plans[
+        LabelledPlan, "all_gather", "all_gather_v", None, algorithm, key is not None, source.dtype
+    ]
     return _prepare(plan, {comm.rank: source}, _everyone(comm), partial(_like, x), key, timeout)
 
 
@@ -102,7 +126,9 @@ def gather_v(
     """As `all_gather_v` on `root`; `None` elsewhere."""
     source = arrays.view(x)
     root = check_rank(comm, "root", root)
-    plan = comm.plans[LabelledPlan, "gather", "gather_v", root, algorithm, source.dtype]
+    plan = comm.plans[
+        LabelledPlan, "gather", "gather_v", root, algorithm, key is not None, source.dtype
+    ]
     mine, wanted = {comm.rank: source}, _everyone(comm, root)
     return _prepare(plan, mine, wanted, lambda got: _like(x, got) or None, key, timeout)
 
@@ -121,12 +147,13 @@ def scatter(
     root = check_rank(comm, "root", root)
     given = _one_each(comm, "pieces", pieces) if comm.rank == root else []
     target = None if out is None else arrays.view(out, writable=True)
-    plan = comm.plans[LabelledPlan, "scatter", "scatter", root, algorithm]
+    plan = comm.plans[LabelledPlan, "scatter", "scatter", root, algorithm, key is not None]
 
-    def present(got: list[Array]) -> Any:
-        return arrays.like(given[root] if given else None, got[0]) if out is None else out
-
-    return _prepare(plan, _view_each(given), {comm.rank: target}, present, key, timeout)
+    sources, model = _view_each(given), given[root] if given else None
+    if target is not None:
+        return _prepare_into(plan, sources, {comm.rank: target}, out, key, timeout)
+    wanted = {comm.rank: None}
+    return _prepare(plan, sources, wanted, lambda got: arrays.like(model, got[0]), key, timeout)
 
 
 def all_to_all(
@@ -145,12 +172,13 @@ def all_to_all(
     sources = _view_each(given)
     dtypes = {source.dtype for source in sources.values()}
     dtype = dtypes.pop() if len(dtypes) == 1 else None
-    plan = comm.plans[LabelledPlan, "all_to_all", "all_to_all", None, algorithm, dtype]
-    wanted = dict(enumerate(targets)) or _everyone(comm)
+    plan = comm.plans[
+        LabelledPlan, "all_to_all", "all_to_all", None, algorithm, key is not None, dtype
+    ]
     if out is None:
-        return _prepare(plan, sources, wanted, partial(_like, given[0]), key, timeout)
+        return _prepare(plan, sources, _everyone(comm), partial(_like, given[0]), key, timeout)
     result = out if isinstance(out, list) else outs
-    return _prepare(plan, sources, wanted, lambda _: result, key, timeout)
+    return _prepare_into(plan, sources, dict(enumerate(targets)), result, key, timeout)
 
 
 def broadcast_object(
@@ -164,7 +192,9 @@ def broadcast_object(
 ) -> Prepared[Any]:
     """The root's `obj`: plain data, arrays included. Nothing is ever pickled."""
     root = check_rank(comm, "root", root)
-    plan = comm.plans[LabelledPlan, "broadcast", "broadcast_object", root, algorithm]
+    plan = comm.plans[
+        LabelledPlan, "broadcast", "broadcast_object", root, algorithm, key is not None
+    ]
     if comm.rank == root:
         return _prepare(plan, {0: objects.encode(obj)}, {}, lambda _: obj, key, timeout)
     return _prepare(plan, {}, {0: None}, lambda got: _decode(got)[0], key, timeout)
@@ -191,7 +221,7 @@ def share(
     timeout: float | None,
 ) -> Prepared[list[Any]]:
     """`all_gather_object` under the name of another `operation`."""
-    plan = comm.plans[LabelledPlan, "all_gather", operation, None, algorithm]
+    plan = comm.plans[LabelledPlan, "all_gather", operation, None, algorithm, key is not None]
     mine = {comm.rank: objects.encode(obj)}
     return _prepare(plan, mine, _everyone(comm), _decode, key, timeout)
 
@@ -207,7 +237,7 @@ def gather_object(
 ) -> Prepared[list[Any] | None]:
     """As `all_gather_object` on `root`; `None` elsewhere."""
     root = check_rank(comm, "root", root)
-    plan = comm.plans[LabelledPlan, "gather", "gather_object", root, algorithm]
+    plan = comm.plans[LabelledPlan, "gather", "gather_object", root, algorithm, key is not None]
     mine = {comm.rank: objects.encode(obj)}
     return _prepare(
         plan, mine, _everyone(comm, root), lambda got: _decode(got) or None, key, timeout
@@ -226,6 +256,6 @@ def scatter_object(
     """The root's `objs[rank]`. Off the root, pass `None`."""
     root = check_rank(comm, "root", root)
     given = _one_each(comm, "objs", objs) if comm.rank == root else []
-    plan = comm.plans[LabelledPlan, "scatter", "scatter_object", root, algorithm]
+    plan = comm.plans[LabelledPlan, "scatter", "scatter_object", root, algorithm, key is not None]
     sources = {rank: objects.encode(obj) for rank, obj in enumerate(given)}
     return _prepare(plan, sources, {comm.rank: None}, lambda got: _decode(got)[0], key, timeout)

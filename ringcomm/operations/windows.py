@@ -148,7 +148,13 @@ class WindowState:
 
     def _barrier(self, edge: str, key: str | None, timeout: float | None) -> Prepared[None]:
         signature = Signature.of(f"{edge} of epoch", window=f"{self._number:x}")
-        return self.comm.plans[plan_barrier, None, signature], (EMPTY,), None, key, timeout
+        return (
+            self.comm.plans[plan_barrier, None, key is not None, signature],
+            (EMPTY,),
+            None,
+            key,
+            timeout,
+        )
 
     def _end(self) -> None:
         assert self._exposure

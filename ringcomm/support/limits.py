@@ -15,6 +15,8 @@ NESTING = 100
 """How deep the containers in an object go."""
 DTYPE = 64 * KIB
 """The description of a structured dtype."""
+SLOT_MEMORY = 128 * MIB
+"""The slots that one process maps, for all its groups. Further groups use messages instead."""
 WORLD_SIZE = 65536
 LOCAL_RANKS = 1024
 """Processes that one `ringcomm run` or `spawn` starts."""

@@ -2,15 +2,34 @@
 
 import ctypes
 import errno
+import mmap
 import os
+import platform
 import struct
 import sys
+import threading
+import weakref
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import Any
 
-HAS_MEMFD = sys.platform == "linux" and hasattr(os, "memfd_create")
+HAS_MEMFD = sys.platform == "linux" and hasattr(os, "posix_fallocate")
+REORDERS = platform.machine().lower() not in ("x86_64", "amd64")
+"""Whether the processor may reorder two stores or two loads, as Arm may and x86 may not."""
+Fence = threading.Lock
+"""On x86, acquiring one is an atomic instruction, which keeps later loads behind earlier stores."""
 _COPY = 512 * 1024
+_CLOSE_ON_EXEC, _REMOVE = 1, 9  # MFD_CLOEXEC and MADV_REMOVE
+
+
+def full_barrier() -> None:
+    """Order all earlier loads and stores before all later ones, on any processor.
+
+    Python has no fence, but Linux's scheduler is documented to make a full one.
+    """
+    os.sched_yield()
 
 
 def copy_bytes(target: memoryview, source: memoryview) -> None:
@@ -29,14 +48,75 @@ def create_shared_memory(size: int) -> int:
     """The descriptor of memory that has no name, so it ends with the processes that hold it."""
     if not HAS_MEMFD:
         raise OSError("this system has no memfd_create")
-    fd = os.memfd_create("ringcomm")
+    # Pythons that were built for an old C library, such as conda's, have no `os.memfd_create`.
+    if (fd := int(_libc().memfd_create(b"ringcomm", _CLOSE_ON_EXEC))) < 0:
+        raise _last_error()
     try:
         os.fchmod(fd, 0o600)
-        os.posix_fallocate(fd, 0, size)  # running out later, on first touch, would be SIGBUS
+        if size:
+            os.posix_fallocate(fd, 0, size)  # running out on first touch would be SIGBUS
     except OSError:
         os.close(fd)
         raise
     return fd
+
+
+def address_of(array: Any) -> int:
+    """That of a contiguous numpy array. ctypes is quicker, but takes only what may be written."""
+    if array.flags.writeable and array.nbytes:
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))
+    return int(array.ctypes.data)
+
+
+@dataclass
+class Range:
+    """Where a mapping lies, in this process and in its file."""
+
+    address: int
+    offset: int
+    size: int
+    freed: bool = False
+
+
+class Mapping:
+    """Part of a file of shared memory, for `np.asarray`. It is unmapped with its last view.
+
+    Unlike `mmap.mmap` it keeps no descriptor open. If it `owns_pages`, they are then freed too.
+    """
+
+    def __init__(self, fd: int, size: int, offset: int = 0, *, owns_pages: bool = False) -> None:
+        access = mmap.PROT_READ | mmap.PROT_WRITE
+        address = _libc().mmap(None, size, access, mmap.MAP_SHARED, fd, offset)
+        if address == -1:
+            raise _last_error()
+        self.range = Range(address, offset, size)
+        self.__array_interface__ = {
+            "data": (address, False),
+            "shape": (size,),
+            "typestr": "|u1",
+            "version": 3,
+        }
+        weakref.finalize(self, _unmap, self.range, owns_pages and os.getpid()).atexit = False
+
+
+def _unmap(mapped: Range, owner: int) -> None:
+    if owner == os.getpid():  # a forked child must not free its parent's pages
+        _libc().madvise(mapped.address, mapped.size, _REMOVE)
+    mapped.freed = True
+    _libc().munmap(mapped.address, mapped.size)
+
+
+@cache
+def _libc() -> ctypes.CDLL:
+    libc, memory = ctypes.CDLL(None, use_errno=True), (ctypes.c_void_p, ctypes.c_size_t)
+    libc.mmap.argtypes = *memory, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long
+    libc.mmap.restype = ctypes.c_ssize_t
+    libc.madvise.argtypes, libc.munmap.argtypes = (*memory, ctypes.c_int), memory
+    return libc
+
+
+def _last_error() -> OSError:
+    return OSError(number := ctypes.get_errno(), os.strerror(number))
 
 
 # Reading another process's memory
@@ -59,7 +139,7 @@ def read_process(pid: int, parts: Sequence[tuple[int, int, int]]) -> bool:
 
 @cache
 def _process_vm_readv() -> Callable[..., int]:
-    function = ctypes.CDLL(None, use_errno=True).process_vm_readv
+    function = _libc().process_vm_readv
     vectors = ctypes.c_char_p, ctypes.c_ulong
     function.argtypes = ctypes.c_int, *vectors, *vectors, ctypes.c_ulong
     function.restype = ctypes.c_ssize_t

@@ -18,6 +18,8 @@ from typing import Protocol, TypeVar
 HAS_EPOLL = hasattr(select, "epoll")
 READABLE, WRITABLE = 0x1, 0x4
 HAS_SENDMSG = hasattr(socket.socket, "sendmsg")
+NO_SIGPIPE: int = getattr(socket, "MSG_NOSIGNAL", 0)
+"""A flag for sending, so that a lost peer cannot kill a process that has SIGPIPE's default."""
 HAS_LOCAL_ADDRESSES = sys.platform == "linux"
 _OWN_CGROUPS, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
@@ -166,13 +168,15 @@ def local_address(name: str) -> str:
     return f"\0ringcomm-{name}"
 
 
-def send_descriptor(sock: socket.socket, fd: int) -> None:
-    socket.send_fds(sock, [b"\0"], [fd])
+def send_descriptors(sock: socket.socket, data: bytes, fds: list[int]) -> None:
+    rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack(f"{len(fds)}i", *fds)
+    sock.sendmsg([data], [rights], NO_SIGPIPE)
 
 
-def receive_descriptors(sock: socket.socket) -> list[int]:
-    """What `send_descriptor` sent; nothing if the connection ended instead."""
-    return socket.recv_fds(sock, 1, 1)[1]
+def receive_descriptors(sock: socket.socket, length: int, most: int) -> tuple[bytes, list[int]]:
+    """Up to `length` bytes, which end with those that the descriptors were sent with, if any."""
+    data, rights, _, _ = sock.recvmsg(length, socket.CMSG_LEN(4 * most), socket.MSG_CMSG_CLOEXEC)
+    return data, [fd for _, _, fds in rights for fd in memoryview(fds).cast("i")]
 
 
 def same_user(sock: socket.socket) -> bool:

@@ -10,7 +10,7 @@ from ringcomm.support import limits
 from ringcomm.testing.network import Network, Node, Pipe
 from ringcomm.transport.connector import Subscriber
 from ringcomm.transport.link import Link
-from ringcomm.transport.poller import Doorbell, Source
+from ringcomm.transport.poller import Doorbell, MemorySource, Source
 
 _SOCKET_BUFFER = 4 * limits.MIB
 _STAGING = 4 * limits.KIB
@@ -41,10 +41,18 @@ class MemoryPoller:
             self._loop.call_soon(lambda: self.poll())
         self._ready[number] = None
 
-    def new_alarm(self) -> "_Alarm":
-        return _Alarm(self)
+    def wake(self) -> None:
+        self.mark_ready(-1)
 
-    def add(self, source: Source) -> None:
+    def arm(self, change: int) -> None:
+        """Nobody sleeps on it."""
+
+    def watch(self, source: MemorySource) -> NoReturn:
+        raise RuntimeError("simulated ranks share no memory")
+
+    unwatch = watch
+
+    def add(self, source: Source, data: bool = True) -> None:
         self._sources[source.fileno()] = source
         self.mark_ready(source.fileno())
 
@@ -103,16 +111,6 @@ class _End:
         self._poller.mark_ready(self._number)
 
 
-class _Alarm(_End):
-    def ring(self) -> None:
-        self.arrived(None)
-
-    def readable(self) -> None:
-        self._input.clear()
-
-    writable = close = readable
-
-
 class _Stream(_End):
     other: "_Stream"
     room = _SOCKET_BUFFER
@@ -121,7 +119,7 @@ class _Stream(_End):
         super().__init__(poller)
         self.pipe = pipe
 
-    def sendmsg(self, buffers: Sequence[bytes | memoryview], /) -> int:
+    def sendmsg(self, buffers: Sequence[bytes | memoryview], *_: object) -> int:
         if not (data := b"".join(buffers)[: self.room]):
             raise BlockingIOError
         self.room -= len(data)

@@ -62,7 +62,7 @@ def gather(
     if any(np.may_share_memory(source, target) for target in others):
         source = source.copy()
     name = "all_gather" if root is None else "gather"
-    plan = comm.plans[shapes.LabelledPlan, name, name, root, None, source.dtype]
+    plan = comm.plans[shapes.LabelledPlan, name, name, root, None, False, source.dtype]
 
     async def work(call: Call) -> None:
         await shapes.exchange(call, plan, {comm.rank: source}, dict(enumerate(targets)))

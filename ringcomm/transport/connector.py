@@ -4,8 +4,8 @@ When two ranks dial each other at once, the lower rank's call is the one that is
 """
 
 import asyncio
+import contextlib
 import logging
-import mmap
 import os
 import secrets
 import socket
@@ -21,8 +21,9 @@ from ringcomm.transport.channel import Channel, Message
 from ringcomm.transport.handshake import Credentials
 from ringcomm.transport.link import Link
 from ringcomm.transport.listener import Listener, bind_first_free
+from ringcomm.transport.ring import RING_SIZE, RingStream
 from ringcomm.transport.service import Tasks
-from ringcomm.transport.shared import OUTBOX_SIZE, Outbox, SharedLink
+from ringcomm.transport.shared import OUTBOX_SIZE, Outbox, SharedLink, map_whole
 from ringcomm.transport.streams import stream_of
 
 log = logging.getLogger("ringcomm")
@@ -107,8 +108,8 @@ class Connector:
     def _do_without_shared_memory(self, reason: str) -> None:
         if self._backend is Backend.CPU:
             raise ConfigurationError(f"Backend.CPU needs shared memory, but {reason}")
-        level = logging.WARNING if memory.HAS_MEMFD else logging.INFO
-        log.log(level, "using TCP instead of shared memory: %s", reason)
+        level = logging.WARNING if system.HAS_LOCAL_ADDRESSES else logging.INFO
+        log.log(level, "using TCP instead of shared memory, which is slower: %s", reason)
 
     def start(
         self,
@@ -170,7 +171,7 @@ class Connector:
         except OSError as error:
             if contact.port is None or self.contact.port is None:
                 raise
-            log.info("trying TCP, as rank %d's shared memory is out of reach: %s", rank, error)
+            log.warning("trying TCP, as rank %d's shared memory is out of reach: %s", rank, error)
             return False
         return True
 
@@ -219,25 +220,26 @@ class Connector:
             self._prepare(sock)
             link = Link(stream_of(sock), size)
         else:
-            link = await self._swap_outboxes(channel)
+            link = await self._share_memory(channel)
         self._linked.add(rank)
         self._subscriber.attach(rank, link)
         return True
 
-    async def _swap_outboxes(self, channel: Channel) -> SharedLink:
+    async def _share_memory(self, channel: Channel) -> SharedLink:
         assert self._outbox
         if not system.same_user(channel.sock):
             raise PermissionError("it runs as another user")
-        system.send_descriptor(channel.sock, self._outbox.fd)
-        fds = await channel.retry(system.receive_descriptors, channel.sock)
-        if not fds:
+        with contextlib.ExitStack() as descriptors:
+            descriptors.callback(os.close, ring := memory.create_shared_memory(RING_SIZE))
+            system.send_descriptors(channel.sock, b"\0", [self._outbox.fd, ring])
+            _, fds = await channel.retry(system.receive_descriptors, channel.sock, 1, 2)
+            for fd in fds:
+                descriptors.callback(os.close, fd)
+            mine, *theirs = (map_whole(fd).data for fd in (ring, *fds))
+        if list(map(len, theirs)) != [OUTBOX_SIZE, RING_SIZE]:
             raise ConnectionResetError("no shared memory came with the handshake")
-        try:
-            theirs = mmap.mmap(fds[0], OUTBOX_SIZE)
-        finally:
-            os.close(fds[0])
-        pid = system.process_at(channel.sock)
-        return SharedLink(channel.sock, self._config.buffer_size, self._outbox, theirs, pid)
+        stream = RingStream(channel.sock, mine, theirs[1])
+        return SharedLink(stream, self._outbox, theirs[0], system.process_at(channel.sock))
 
     async def stop(self) -> None:
         """Make and take no more calls."""

@@ -32,6 +32,8 @@ PING: Final = 13
 """Asks for any frame in return."""
 GOODBYE: Final = 14
 """The last frame from a rank that leaves cleanly."""
+SLOTS: Final = 15
+"""A rank's vote on whether a communicator has slots. That of rank 0 brings their memory."""
 
 OF_TRANSFERS: Final = frozenset({EAGER, RTS, DATA})
 ON_CREDIT: Final = frozenset({EAGER, MESSAGE})
@@ -96,6 +98,16 @@ class Frame:
         sender, self.sender = self.sender, None
         if sender:
             sender.sent()
+
+
+class FrameWithMemory(Frame):
+    """A link within a host also passes `fd` to the peer, which must stay open until then."""
+
+    __slots__ = ("fd",)
+
+    def __init__(self, frame: Frame, fd: int) -> None:
+        super().__init__(frame.kind, frame.context, frame.call, frame.tag)
+        self.fd = fd
 
 
 def unpack(data: memoryview, position: int) -> tuple[Frame, int, int, int]:

@@ -6,13 +6,16 @@ does not fit is read straight to where the sink wants it.
 """
 
 from collections import deque
+from collections.abc import Callable
 from typing import Protocol
 
 import numpy as np
 
 from ringcomm.errors import ProtocolError
 from ringcomm.support import limits
-from ringcomm.transport.frames import HEADER, RELEASE, Frame, unpack
+from ringcomm.support.arrays import Array
+from ringcomm.support.system import NO_SIGPIPE
+from ringcomm.transport.frames import CREDIT, HEADER, RELEASE, Frame, unpack
 from ringcomm.transport.poller import Poller
 from ringcomm.transport.streams import Stream
 
@@ -37,13 +40,16 @@ class Link:
     transport = "tcp"
     _sink: Sink
     _poller: Poller
+    has_input: Callable[[], bool] | None = None
+    """Where that is quicker to ask than to try a read."""
 
     def __init__(self, stream: Stream, buffer_size: int) -> None:
         self.stream = stream
         self.closed = False
         self._queue: deque[Frame] = deque()
         self._staging = _allocate(buffer_size + _HEADER_SIZE)
-        self._staged = 0  # the start of a header, at the front of the staging buffer
+        self._start = self._end = 0  # the bytes in the staging buffer that are not yet parsed
+        self._in_use = False  # whether the last frame's payload lies in shared memory
         self._landing = _allocate(0)
         self._arriving: Frame | None = None
         self._arrived = 0
@@ -71,100 +77,112 @@ class Link:
         """True if the frame has left already. If not, its `sender` is told when it does."""
         return self._write(frame.pack(), frame)
 
-    def _write(self, header: bytes, frame: Frame) -> bool:
-        if self._queue:
-            frame.header = header
-        elif self._try_write(header, frame):
-            return True
-        elif not self.closed:
-            self._poller.want_write(self, True)
-        self._queue.append(frame)
+    def _write(self, header: bytes, frame: Frame, first: bool = False) -> bool:
+        """Queue what the stream does not take at once. `first` is for the head of the queue."""
+        payload, written = frame.payload, 0
+        if first or not self._queue:
+            try:
+                written = self.stream.sendmsg((header, payload), (), NO_SIGPIPE)
+            except OSError:  # full; or broken, which the read side reports once it has been drained
+                written = 0
+            if written == len(header) + len(payload):
+                return True
+        frame.header, frame.payload = header[written:], payload[max(0, written - len(header)) :]
+        if not first:
+            self._queue.append(frame)
+            if len(self._queue) == 1 and not self.closed:
+                self._want_write(True)
         return False
 
-    def _try_write(self, header: bytes, frame: Frame) -> bool:
-        payload = frame.payload
-        try:
-            written = self.stream.sendmsg((header, payload))
-        except OSError:  # full; or broken, which the read side reports once it has been drained
-            written = 0
-        if written == len(header) + len(payload):
-            return True
-        frame.header = header[written:]
-        frame.payload = payload[max(0, written - len(header)) :]
-        return False
+    def _want_write(self, wanted: bool) -> None:
+        self._poller.want_write(self, wanted)
 
     def writable(self) -> None:
         queue, budget = self._queue, _WRITE_BUDGET
         while queue and budget > 0:
             frame = queue[0]
             budget -= len(frame.payload) + limits.KIB
-            if not self._try_write(frame.header, frame):
+            if not self._write(frame.header, frame, first=True):
                 return
             queue.popleft()
             if not queue:
-                self._poller.want_write(self, False)
+                self._want_write(False)
             frame.sent()
 
     # Reading
 
-    def poll(self) -> bool:
-        """Read what has arrived, and deliver the whole frames in it. False if there was nothing."""
-        try:
-            while self._read() and self._buffered and not self.closed and self._buffered():
-                pass
-        except BlockingIOError:
-            return False
-        except (OSError, ProtocolError) as error:
-            self._end(error)
-        return True
-
     def readable(self) -> None:
-        self.poll()
+        self.deliver(self.receive())
 
-    def _end(self, error: Exception | None) -> None:
+    def receive(self) -> Frame | None:
+        """The next frame, if one read of the stream completes it. This is the only parser.
+
+        The caller must then call `deliver`: with the frame, or with `None` once it has used it.
+        """
+        try:
+            if frame := self._arriving:
+                return self._receive_payload(frame)
+            staging, start, end = self._staging, self._start, self._end
+            if end - start < _HEADER_SIZE:
+                if end := end - start:
+                    staging[:end] = staging[start : start + end]
+                start, self._start, self._end = 0, 0, end
+                if not (count := self.stream.recv_into(staging[end:] if end else staging)):
+                    raise EOFError
+                self._end = end = end + count
+                if end < _HEADER_SIZE:
+                    return None
+            frame, length, flags, blocks = unpack(staging, start)
+            self._start = start = start + _HEADER_SIZE
+            if blocks:
+                frame.payload, self._in_use = self._in_blocks(flags, blocks, length), True
+            elif length <= end - start:
+                self._start = start + length
+                frame.payload = staging[start : start + length]
+            else:
+                self._start = end
+                self._await_payload(frame, length, staging[start:end])
+                return None
+            return frame
+        except BlockingIOError:
+            return None
+        except (EOFError, OSError, ProtocolError) as error:
+            self._fail(None if type(error) is EOFError else error)
+            return None
+
+    def deliver(self, frame: Frame | None) -> None:
+        """Give the sink `frame`, if there is one, and then all that has been read behind it."""
+        while not self.closed:
+            if frame and frame.kind != RELEASE:
+                try:
+                    self._sink.deliver(self, frame, self._placed)
+                except ProtocolError as error:
+                    self._fail(error)
+                self._placed = False
+            if self._in_use:
+                self._in_use = False
+                self._release_blocks()
+            if self.closed or (
+                self._end - self._start < _HEADER_SIZE and not (self._buffered and self._buffered())
+            ):
+                return
+            frame = self.receive()
+
+    def _fail(self, error: Exception | None) -> None:
         self.close()
         self._sink.disconnected(self, error)
 
-    def _read(self) -> bool:
-        frame = self._arriving
-        if frame is None:
-            staging = self._staging
-            count = self.stream.recv_into(staging[self._staged :] if self._staged else staging)
-            if count:
-                self._parse(self._staged + count)
-        else:
-            # Its receive may have been posted since it began to arrive.
-            if not self._placed and (place := self._sink.place(frame, len(frame.payload))):
-                self._aim(frame, place, len(place), frame.payload[: self._arrived])
-            count = self.stream.recv_into(frame.payload[self._arrived :])
-            self._arrived += count
-            if self._arrived == len(frame.payload):
-                self._arriving = None
-                self._sink.deliver(self, frame, self._placed)
-        if not count:
-            self._end(None)
-        return count > 0
-
-    def _parse(self, end: int) -> None:
-        staging, position = self._staging, 0
-        while end - position >= _HEADER_SIZE and not self.closed:
-            frame, length, flags, blocks = unpack(staging, position)
-            position += _HEADER_SIZE
-            if blocks:
-                frame.payload = self._in_blocks(flags, blocks, length)
-                if frame.kind != RELEASE:
-                    self._sink.deliver(self, frame, False)
-                self._release_blocks()
-            elif length <= end - position:
-                frame.payload = staging[position : position + length]
-                position += length
-                self._sink.deliver(self, frame, False)
-            else:
-                self._await_payload(frame, length, staging[position:end])
-                position = end
-        self._staged = end - position
-        if self._staged:
-            staging[: self._staged] = staging[position:end]
+    def _receive_payload(self, frame: Frame) -> Frame | None:
+        # Its receive may have been posted since it began to arrive.
+        if not self._placed and (place := self._sink.place(frame, len(frame.payload))):
+            self._aim(frame, place, len(place), frame.payload[: self._arrived])
+        if not (count := self.stream.recv_into(frame.payload[self._arrived :])):
+            raise EOFError
+        self._arrived += count
+        if self._arrived < len(frame.payload):
+            return None
+        self._arriving = None
+        return frame
 
     def _await_payload(self, frame: Frame, length: int, start: memoryview) -> None:
         if length > limits.FRAME:
@@ -185,6 +203,24 @@ class Link:
         """Stop reading into the sink's memory: the frame under way will be delivered unplaced."""
         if (frame := self._arriving) and self._placed:
             self._aim(frame, None, len(frame.payload), frame.payload[: self._arrived])
+
+    # What only a link within a host can do
+
+    def wake(self) -> None:
+        """See that the peer polls soon, even if it sleeps."""
+        self.send(Frame(CREDIT))
+
+    def memory_of(self, frame: Frame) -> Array | None:
+        """The shared memory that came with `frame`, if any did."""
+        return None
+
+    def share_heap(self, fd: int) -> bool:
+        """Let the peer map this rank's heap. False if it cannot."""
+        return False
+
+    def heap(self, length: int) -> Array:
+        """At least the first `length` bytes of the peer's heap."""
+        raise ProtocolError("a peer on a TCP link speaks of shared memory")
 
     def read(self, descriptor: memoryview, target: memoryview) -> bool:
         """Fill `target` from the peer's own memory by CMA, if that can be done."""

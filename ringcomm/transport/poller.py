@@ -10,6 +10,8 @@ from typing import Protocol
 from ringcomm.support import system
 from ringcomm.support.system import READABLE, WRITABLE, monotonic
 
+_SELDOM = 0.0002
+
 
 class Source(Protocol):
     def fileno(self) -> int: ...
@@ -17,11 +19,16 @@ class Source(Protocol):
     def writable(self) -> None: ...
 
 
-class Alarm(Source, Protocol):
-    """A source that is readable from `ring` until `readable` is called."""
+class MemorySource(Protocol):
+    """Work that is found by reading shared memory."""
 
-    def ring(self) -> None: ...
-    def close(self) -> None: ...
+    def poll(self) -> bool:
+        """Do a bounded amount of it. False if there was none."""
+
+    def ready(self) -> bool: ...
+
+    def arm(self, armed: bool) -> None:
+        """While armed, whoever makes more work must also ring a doorbell."""
 
 
 class Poller(Protocol):
@@ -31,11 +38,22 @@ class Poller(Protocol):
     real_time: bool
     """Whether anything can arrive while a caller spins."""
 
-    def new_alarm(self) -> Alarm: ...
-    def add(self, source: Source) -> None: ...
+    def add(self, source: Source, data: bool = True) -> None:
+        """A source with no `data` only wakes sleepers, so a caller that spins polls it seldom."""
+
     def remove(self, source: Source) -> None: ...
     def want_write(self, source: Source, wanted: bool) -> None: ...
+    def unwatch(self, source: MemorySource) -> None: ...
     def close(self) -> None: ...
+
+    def watch(self, source: MemorySource) -> None:
+        """Poll `source` too. Call this again if it may have become ready with no doorbell."""
+
+    def arm(self, change: int) -> None:
+        """Count a sleeper in, with 1, or out. While there is one, all work wakes it."""
+
+    def wake(self) -> None:
+        """Wake the sleepers, if there are any."""
 
     def dispatch(self) -> bool:
         """Serve every source that is ready now. False if none was."""
@@ -63,7 +81,7 @@ class Doorbell:
     def ring(self) -> None:
         if not self._rung:
             self._rung = True
-            self._out.send(b"\0")
+            self._out.send(b"\0", system.NO_SIGPIPE)
 
     def fileno(self) -> int:
         return self._in.fileno()
@@ -86,8 +104,64 @@ class _Real:
     clock: Callable[[], float] = monotonic
     real_time = True
 
-    def new_alarm(self) -> Alarm:
-        return Doorbell()
+    def __init__(self) -> None:
+        self._watched: tuple[MemorySource, ...] = ()
+        self._with_data: set[Source] = set()
+        self._sleepers, self._sockets_due = 0, 0.0
+        self._alarm = Doorbell()
+        self.add(self._alarm, data=False)
+
+    def add(self, source: Source, data: bool = True) -> None:
+        if data:
+            self._with_data.add(source)
+
+    def remove(self, source: Source) -> None:
+        self._with_data.discard(source)
+
+    def watch(self, source: MemorySource) -> None:
+        if source not in self._watched:
+            self._watched += (source,)
+            if self._sleepers:
+                source.arm(True)
+        if self._sleepers and source.ready():
+            self._alarm.ring()
+
+    def unwatch(self, source: MemorySource) -> None:
+        self._watched = tuple(each for each in self._watched if each is not source)
+        source.arm(False)
+
+    def arm(self, change: int) -> None:
+        before, self._sleepers, self._sockets_due = self._sleepers, self._sleepers + change, 0.0
+        if not (before and self._sleepers):
+            for source in self._watched:
+                source.arm(not before)
+        self._wake_if_ready()
+
+    def wake(self) -> None:
+        if self._sleepers:
+            self._alarm.ring()
+
+    def _wake_if_ready(self) -> None:
+        if self._sleepers and any(source.ready() for source in self._watched):
+            self._alarm.ring()
+
+    def dispatch(self) -> bool:
+        worked = False
+        if self._with_data or self._sleepers:
+            worked = self._dispatch_sockets()
+        elif (now := monotonic()) > self._sockets_due:
+            worked, self._sockets_due = self._dispatch_sockets(), now + _SELDOM
+        for source in self._watched:  # after the sockets, whose doorbells tell of work here
+            worked |= source.poll()
+        if worked and self._sleepers:
+            self._wake_if_ready()
+        return worked
+
+    def _dispatch_sockets(self) -> bool:
+        raise NotImplementedError
+
+    def close(self) -> None:
+        self._alarm.close()
 
 
 class _Epoll(_Real):
@@ -97,24 +171,27 @@ class _Epoll(_Real):
         self._epoll = system.new_epoll()
         self._sources: dict[int, Source] = {}
         system.private(self)
+        super().__init__()
 
     def fileno(self) -> int:
         return self._epoll.fileno()
 
     descriptor = fileno
 
-    def add(self, source: Source) -> None:
+    def add(self, source: Source, data: bool = True) -> None:
+        super().add(source, data)
         self._sources[source.fileno()] = source
         self._epoll.register(source, READABLE)
 
     def remove(self, source: Source) -> None:
+        super().remove(source)
         del self._sources[source.fileno()]
         self._epoll.unregister(source)
 
     def want_write(self, source: Source, wanted: bool) -> None:
         self._epoll.modify(source, READABLE | (WRITABLE if wanted else 0))
 
-    def dispatch(self) -> bool:
+    def _dispatch_sockets(self) -> bool:
         events, sources = self._epoll.poll(0, 32), self._sources
         for fd, mask in events:
             if mask != WRITABLE and fd in sources:
@@ -127,6 +204,7 @@ class _Epoll(_Real):
         return partial(system.wait_for_io, (self.fileno(), doorbell.fileno()), ())
 
     def close(self) -> None:
+        super().close()
         self._epoll.close()
 
 
@@ -136,15 +214,18 @@ class _Select(_Real):
     def __init__(self) -> None:
         self._selector = selectors.DefaultSelector()
         self._doorbells: set[Doorbell] = set()
+        super().__init__()
 
     def descriptor(self) -> int | None:
         return None
 
-    def add(self, source: Source) -> None:
+    def add(self, source: Source, data: bool = True) -> None:
+        super().add(source, data)
         self._selector.register(source.fileno(), selectors.EVENT_READ, source)
         self._changed()
 
     def remove(self, source: Source) -> None:
+        super().remove(source)
         self._selector.unregister(source.fileno())
         self._changed()
 
@@ -157,7 +238,7 @@ class _Select(_Real):
         while self._doorbells:
             self._doorbells.pop().ring()
 
-    def dispatch(self) -> bool:
+    def _dispatch_sockets(self) -> bool:
         events, sources = self._selector.select(0), self._selector.get_map()
         for key, mask in events:
             if mask & selectors.EVENT_READ and key.fd in sources:
@@ -173,4 +254,5 @@ class _Select(_Real):
         return partial(system.wait_for_io, [doorbell.fileno(), *(key.fd for key in keys)], writers)
 
     def close(self) -> None:
+        super().close()
         self._selector.close()

@@ -1,4 +1,4 @@
-"""Links between ranks on one host: payloads in shared memory, headers on a local socket.
+"""Links between ranks on one host: frames go through a ring, and large payloads an outbox.
 
 Each rank has one *outbox*, which all its peers on the host map, so memory grows with the number of
 ranks and not with its square. The sender copies a payload into free *blocks* and sends a header
@@ -8,37 +8,41 @@ them back, so nothing is overwritten however late it reads.
 It gives them back with its next payload inside, if it has one. Writing to memory that this core has
 just read is about twice as fast as writing to memory that another core has.
 
-No flag lives in shared memory. Every hand-over passes through the socket, which orders memory on
-every processor, lets a waiting rank sleep, and ends when the peer dies.
-
 A peer may keep blocks for ever, so once the outbox runs short the sender marks its frames urgent,
 and those make the peer give back all it has. It waits only for an urgent frame of the same link,
 and then leaves half the outbox to the other links. With no such frame and no room, the payload goes
-through the socket: no peer holds up another.
+through the ring, so no peer holds up another.
 """
 
+import errno
 import logging
-import mmap
 import os
 from collections import deque
 
+import numpy as np
+
 from ringcomm.errors import ProtocolError
 from ringcomm.support import limits
-from ringcomm.support.memory import copy_bytes, create_shared_memory
+from ringcomm.support.arrays import EMPTY, Array
+from ringcomm.support.memory import Mapping, copy_bytes, create_shared_memory
 from ringcomm.transport import cma
-from ringcomm.transport.frames import NOTHING, RELEASE, Frame
-from ringcomm.transport.link import Link
-from ringcomm.transport.streams import Stream
+from ringcomm.transport.frames import NOTHING, RELEASE, Frame, FrameWithMemory
+from ringcomm.transport.link import Link, Sink
+from ringcomm.transport.poller import Poller
+from ringcomm.transport.ring import CAPACITY, RingStream
 
 log = logging.getLogger("ringcomm")
 _BLOCK = 128 * limits.KIB
 _BLOCKS = 64  # a set of blocks is a 64-bit mask
 _BLOCKS_PER_LINK = 24
-_SMALL = 8 * limits.KIB  # up to here the socket is quicker
+_SMALL = 8 * limits.KIB  # up to here the ring is quicker
 _SKEW = 2048 + 16
 """Where in a page the blocks start. Large arrays start 16 bytes into theirs, and AMD's Zen 3 copies
 15 times slower when the target lies that little further into its page than the source."""
 OUTBOX_SIZE = _BLOCK * _BLOCKS + 4 * limits.KIB
+
+_HEAP = (1 << 64) - 1
+"""The key under which the heap's descriptor is passed. Other keys are context ids."""
 
 # A header's flags
 _URGENT = 1
@@ -59,11 +63,15 @@ def _put(payload: memoryview, memory: memoryview, available: int) -> int:
     return 0
 
 
+def map_whole(fd: int) -> Array:
+    return np.asarray(Mapping(fd, os.fstat(fd).st_size))
+
+
 class Outbox:
     def __init__(self) -> None:
         """Raises `OSError` where shared memory cannot be had."""
         self.fd = create_shared_memory(OUTBOX_SIZE)
-        self.memory = memoryview(mmap.mmap(self.fd, OUTBOX_SIZE))
+        self.memory = map_whole(self.fd).data
         self.free = (1 << _BLOCKS) - 1
 
     def close(self) -> None:
@@ -76,20 +84,55 @@ class SharedLink(Link):
 
     transport = "shm"
 
-    def __init__(
-        self, stream: Stream, buffer_size: int, mine: Outbox, theirs: mmap.mmap, pid: int
-    ) -> None:
-        super().__init__(stream, buffer_size)
+    stream: RingStream
+
+    def __init__(self, stream: RingStream, mine: Outbox, theirs: memoryview, pid: int) -> None:
+        super().__init__(stream, CAPACITY)
+        self.arm, self.has_input = stream.arm, stream.has_input
+        self._shares_heap, self._heap_fd, self._heap = False, -1, EMPTY
         self._pid = pid  # 0 if the peer's memory cannot be read
         self._outbox = mine
-        self._theirs = memoryview(theirs)
+        self._theirs = theirs
         self._waiting: deque[Frame] = deque()
         self._lent = 0  # my blocks that the peer has
         self._urgent = 0  # those of them that it will give back promptly
         self._borrowed = 0  # its blocks that I have
         self._recalled = False
 
+    # Polling: the poller watches the rings, and the socket only wakes it
+
+    def open(self, sink: Sink, poller: Poller) -> None:
+        self._sink, self._poller = sink, poller
+        poller.add(self, data=False)
+        poller.watch(self)
+
+    def readable(self) -> None:
+        self.stream.read_socket()
+
+    def ready(self) -> bool:
+        return self.stream.has_input() or bool(self._queue and self.stream.has_room())
+
+    def poll(self) -> bool:
+        if self._queue and self.stream.has_room():
+            self.writable()
+        elif not self.stream.has_input():
+            return False
+        if not self.closed:
+            self.deliver(self.receive())
+        return True
+
+    def wake(self) -> None:
+        self.stream.wake()
+
+    def _want_write(self, wanted: bool) -> None:
+        self.stream.want_room(wanted)
+        self._poller.watch(self)  # the peer may have made room before it saw that
+
+    # Sending
+
     def send(self, frame: Frame) -> bool:
+        if type(frame) is FrameWithMemory:
+            self.stream.give(frame.context, frame.fd)
         if not self._waiting and (sent := self._try_send(frame)) is not None:
             return sent
         self._waiting.append(frame)
@@ -137,6 +180,33 @@ class SharedLink(Link):
         self._recalled = bool(flags & _URGENT)
         return self._theirs[start : start + length]
 
+    # The peer's other memory
+
+    def memory_of(self, frame: Frame) -> Array | None:
+        if (fd := self.stream.take(frame.context)) < 0:
+            return None
+        try:
+            return map_whole(fd)
+        except OSError:
+            return None
+        finally:
+            os.close(fd)
+
+    def share_heap(self, fd: int) -> bool:
+        if not self._shares_heap:
+            self._shares_heap = True
+            self.stream.give(_HEAP, fd)
+        return True
+
+    def heap(self, length: int) -> Array:
+        if self._heap_fd < 0 and (fd := self.stream.take(_HEAP)) >= 0:
+            self._heap_fd = fd
+        if self._heap_fd < 0:
+            raise OSError(errno.EMFILE, "no descriptor is left for a peer's shared arrays")
+        if len(self._heap) < length:
+            self._heap = map_whole(self._heap_fd)
+        return self._heap
+
     def read(self, descriptor: memoryview, target: memoryview) -> bool:
         try:
             return bool(self._pid) and cma.read(self._pid, descriptor, target)
@@ -170,6 +240,10 @@ class SharedLink(Link):
 
     def close(self) -> None:
         """What is lent stays out of use: an evicted peer may yet wake, and write to it."""
-        super().close()
-        self._waiting.clear()
-        self._theirs = NOTHING
+        if not self.closed:
+            self._poller.unwatch(self)
+            super().close()
+            self._waiting.clear()
+            self._theirs, self._heap = NOTHING, EMPTY
+            if self._heap_fd >= 0:
+                os.close(self._heap_fd)

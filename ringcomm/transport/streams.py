@@ -7,11 +7,13 @@ from typing import Protocol
 
 from ringcomm.support import limits, system
 
+Buffers = Sequence[bytes | memoryview]
+
 
 class Stream(Protocol):
     """Both calls raise `BlockingIOError` rather than wait."""
 
-    def sendmsg(self, buffers: Sequence[bytes | memoryview], /) -> int: ...
+    def sendmsg(self, buffers: Buffers, ancillary: tuple[()], flags: int, /) -> int: ...
     def recv_into(self, buffer: memoryview, /) -> int: ...
     def fileno(self) -> int: ...
     def close(self) -> None: ...
@@ -29,7 +31,7 @@ class _PlainStream:
     def __init__(self, sock: socket.socket) -> None:
         self._sock = sock
 
-    def sendmsg(self, buffers: Sequence[bytes | memoryview], /) -> int:
+    def sendmsg(self, buffers: Buffers, ancillary: tuple[()], flags: int, /) -> int:
         header, payload = buffers
         return self._sock.send(bytes(header) + payload[: 8 * limits.KIB] if header else payload)
 

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from ringcomm.algorithms.registry import Algorithm, Order
 from ringcomm.algorithms.steps import Buffer, Combine, Copy, Recv, Round, Send, Span, Step, Team
+from ringcomm.algorithms.supersteps import Get, Source, Superstep
 
 
 class PlanError(Exception):
@@ -287,3 +288,66 @@ class _Run:
             if self._collective == "all_reduce" and value is not first:
                 raise rank.error(f"reduces chunk {chunk} in another order than rank 0")
             yield value.order
+
+
+def check_supersteps(
+    collective: str, team: Team, programs: list[list[Superstep]], count: int
+) -> Order:
+    """The same for the slots executor: staged and read in place, with each aliasing of buffers."""
+    if len({len(program) for program in programs}) != 1:
+        raise PlanError("the ranks pass different numbers of barriers")
+    algorithm = Algorithm(collective, "slots", lambda *_: iter(()), lambda _: count, "", "")
+    runs = [
+        _SlotRun(algorithm, team, programs, in_place=aliased).run(staged=True)
+        for aliased in {False, collective in ("all_reduce", "reduce")}
+    ]
+    if count == team.size or collective != "all_reduce":  # one shot never reads in place
+        aliased = collective in ("all_reduce", "reduce")
+        runs.append(_SlotRun(algorithm, team, programs, in_place=aliased).run(staged=False))
+    return min(runs)
+
+
+class _SlotRun(_Run):
+    def run(self, staged: bool) -> Order:
+        for number, steps in enumerate(zip(*self._plans, strict=True)):
+            slots = [self._put(*pair, number) for pair in zip(self._ranks, steps, strict=True)]
+            written = {
+                cell
+                for rank, step in zip(self._ranks, steps, strict=True)
+                for get in step.gets
+                for cell in rank._cells(get.into)
+            }
+            for rank, step in zip(self._ranks, steps, strict=True):
+                rank.heard = (1 << len(self._ranks)) - 1
+                for get in step.gets:
+                    self._get(rank, step, get, slots, written if not staged else set())
+        return min((o for r in self._ranks for o in self._check_result(r)), default=Order.LEFT_FOLD)
+
+    def _put(self, rank: _Rank, step: Superstep, number: int) -> dict[int, tuple[Span, _Value]]:
+        rank.round = number
+        slot = {span.first % step.width: (span, *rank.read(span)) for span in step.puts}
+        if len(slot) != len(step.puts):
+            raise rank.error("puts two chunks in one place")
+        return slot
+
+    def _get(self, rank: _Rank, step: Superstep, get: Get, slots, written) -> None:
+        def read(source: Source) -> _Value:
+            if source.rank is None:
+                return rank.read(source.span)[0]
+            span, value = slots[source.rank].get(source.span.first % step.width, (None, None))
+            if span != source.span:
+                raise rank.error(f"gets {source}, which was not put")
+            if source.rank == rank.number and len(self._ranks) == 2:
+                raise rank.error("reads its own slot, which its one peer is about to write")
+            owner = self._ranks[source.rank]
+            if owner is not rank and written & set(owner._cells(span)):
+                raise rank.error(f"reads {source} in place while that rank overwrites it")
+            return value
+
+        if get.into.first not in rank.layout[get.into.buffer] or get.into.buffer is Buffer.INPUT:
+            raise rank.error(f"{get} writes where it may not")
+        first, *rest = get.sources
+        value = read(first)
+        for source in rest:
+            rank.write(get.into, [value := self._combine(rank, value, read(source))])
+        rank.write(get.into, [value])

@@ -1,5 +1,6 @@
 """Looking into the engine of a forked rank. The patches end with that process."""
 
+import itertools
 import time
 from collections import Counter
 
@@ -7,6 +8,8 @@ import numpy as np
 import pytest
 
 from ringcomm.engine import transfer
+from ringcomm.engine.program import SuperstepProgram
+from ringcomm.operations.lanes import Lanes
 from ringcomm.support import memory
 from ringcomm.transport.shared import SharedLink
 from tests.processes import PATIENCE, hear
@@ -23,23 +26,38 @@ def watch(owner, name, before):
     """Call `before` with the arguments of each call of a function."""
     original = getattr(owner, name)
 
-    def watched(*args):
+    def watched(*args, **keywords):
         before(*args)
-        return original(*args)
+        return original(*args, **keywords)
 
     setattr(owner, name, watched)
+
+
+def at_each_segment(action):
+    """Call `action` with its number, inside the engine, as either executor starts a segment."""
+    watch(transfer.Segment, "__init__", lambda _, owner, *rest: action(owner.started))
+    for owner, name in (SuperstepProgram, "_run_staged"), (Lanes, "_stream"):
+
+        def watched(*args, original=getattr(owner, name)):  # noqa: B008
+            numbers = itertools.count(1)
+            for step in original(*args):
+                yield step
+                if step is False:
+                    action(next(numbers))
+
+        setattr(owner, name, watched)
 
 
 def count_segments():
     """Counts the segments after the first that this rank has `started`."""
     counts = Counter()
-    watch(transfer.Segment, "__init__", lambda _, owner: counts.update(started=owner.started > 0))
+    at_each_segment(lambda number: counts.update(started=number > 0))
     return counts
 
 
 def midway(action):
-    """Call `action`, inside the engine, as each segment from the twentieth on starts."""
-    watch(transfer.Segment, "__init__", lambda _, owner: owner.started >= 20 and action())
+    """Call `action` as each segment from the twentieth on starts."""
+    at_each_segment(lambda number: number >= 20 and action())
 
 
 def inputs(seed, ranks, size):

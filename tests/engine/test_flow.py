@@ -49,7 +49,7 @@ async def collectives(group, xs):
     assert np.array_equal(await done(group.all_gather(x, algorithm="star")), xs)
     assert np.array_equal(await done(group.reduce_scatter(x)), np.array_split(total, size)[rank])
     uneven = [row[: len(row) * n // (size - 1)] for n, row in enumerate(xs)]
-    assert all(map(np.array_equal, await done(group.all_gather_v(uneven[rank])), uneven))
+    assert all(map(np.array_equal, await done(group.all_gather_v(uneven[rank], key="a")), uneven))
     piece = await done(group.scatter(None if rank else uneven, algorithm="tree"))
     assert np.array_equal(piece, uneven[rank])
     swapped = await done(group.all_to_all([x[: len(each) // (1 + rank)] for each in uneven]))
@@ -158,6 +158,8 @@ def test_credit_and_blocks_are_all_back_after_traffic_both_ways(mode, size, segm
         seen, rng = set(), np.random.default_rng(size)
 
         def note_header(link, header, frame):
+            if len(header) < HEADER.size:  # the rest of one that has been noted
+                return
             kind, _, length, *_, credit, blocks = HEADER.unpack(header)
             if credit and kind != frames.CREDIT:
                 seen.add("credit in passing")
@@ -169,10 +171,11 @@ def test_credit_and_blocks_are_all_back_after_traffic_both_ways(mode, size, segm
         for seed, count in enumerate([*rng.integers(1, 1 << rng.integers(4, 19, 12)), 3 << 20]):
             xs = inputs(seed, size, count)
             await done(group.send(xs[group.rank, :100_000], right))
-            assert np.array_equal(await done(group.all_reduce(xs[group.rank].copy())), xs.sum(0))
+            total = await done(group.all_reduce(xs[group.rank].copy(), key="a"))
+            assert np.array_equal(total, xs.sum(0))
             root = seed % size
             assert np.array_equal(
-                await done(group.broadcast(xs[group.rank].copy(), root)), xs[root]
+                await done(group.broadcast(xs[group.rank].copy(), root, key="b")), xs[root]
             )
             assert np.array_equal(await done(group.recv(left)), xs[left, :100_000])
         show_books(group, line)

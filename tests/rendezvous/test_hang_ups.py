@@ -68,7 +68,7 @@ async def test_no_message_overtakes_those_that_a_broken_stream_swallowed(monkeyp
         await until(lambda: len(ours.connection(1).links) == len(theirs.connection(0).links) == 2)
         waiting = asyncio.create_task(failure(b.recv, 0))
         with ours.progress.lock:
-            ours.connection(1).links[0]._end(ConnectionResetError())
+            ours.connection(1).links[0]._fail(ConnectionResetError())
         sending = asyncio.create_task(a.send(np.ones(1), 1))
         await until(lambda: not theirs.connection(0).links)
         with ours.progress.lock:
@@ -123,7 +123,7 @@ async def test_so_is_one_whose_very_first_message_went_with_the_link(
         with engine.progress.lock:
             if attached:
                 engine.attach(0, unread[0])
-                unread[0]._end(ConnectionResetError())
+                unread[0]._fail(ConnectionResetError())
             else:
                 unread[0].stream.close()
         await a.close()
@@ -142,5 +142,5 @@ async def test_a_link_that_breaks_unread_after_the_server_s_word_is_a_loss_too(b
         with engine.progress.lock:
             engine.attach(0, unread[0])
             engine.peer_left(0, wrote=True)
-            unread[0]._end(ConnectionResetError())
+            unread[0]._fail(ConnectionResetError())
         assert_blames([await waiting], PeerLostError, [0], "was lost")

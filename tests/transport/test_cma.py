@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 from ringcomm import AbortedError, PeerLostError, ProtocolError
+from ringcomm.algorithms.selection import choose
 from ringcomm.engine.dispatch import Dispatcher
 from ringcomm.support import memory
 from ringcomm.testing import local_groups
@@ -39,7 +40,7 @@ from tests.ranks import config, each
 
 pytestmark = needs_single_copy
 ONE_SEGMENT = 500_000
-"""Floats that get one descriptor."""
+"""Floats that get one descriptor. A broadcast needs a key for that, or it runs in the slots."""
 
 
 def count_kinds():
@@ -142,11 +143,11 @@ def test_an_array_that_is_reused_after_a_cancellation_is_never_taken_for_the_pay
         if group.rank:
             before_read(read, lambda: (line.say(), line.hear()))
             heard = count_kinds()
-            (outcome,) = await asyncio.gather(group.broadcast(x), return_exceptions=True)
+            (outcome,) = await asyncio.gather(group.broadcast(x, key="k"), return_exceptions=True)
             return outcome, heard[frames.DATA], x.any()
-        calls = {"this": asyncio.create_task(group.broadcast(x))}
+        calls = {"this": asyncio.create_task(group.broadcast(x, key="k"))}
         if victim == "another":
-            calls[victim] = asyncio.create_task(other.broadcast(x := x.copy()))
+            calls[victim] = asyncio.create_task(other.broadcast(x := x.copy(), key="k"))
         await asyncio.to_thread(line.hear)
         calls[victim].cancel()
         await asyncio.wait([calls[victim]])
@@ -175,7 +176,7 @@ def test_a_rank_that_is_killed_with_a_descriptor_outstanding_is_named(mode, vict
         await done(group.barrier())
         if group.rank:
             before_read(PAYLOAD, die if victim else lambda: (line.say(), line.hear()))
-        return await failure(group.broadcast, np.ones(ONE_SEGMENT, np.float32))
+        return await failure(group.broadcast, np.ones(ONE_SEGMENT, np.float32), key="k")
 
     with Job(mode) as job:
         sender, reader = ranks = job.ranks(2, body)
@@ -190,7 +191,7 @@ async def test_failing_many_calls_copies_no_payload_and_revokes_once(monkeypatch
     async with local_groups(2, config=config()) as groups:
         await each(groups, lambda group: group.barrier())
         x, copied = np.ones(ONE_SEGMENT, np.float32), []
-        calls = [asyncio.create_task(failure(groups[0].broadcast, x)) for _ in range(50)]
+        calls = [asyncio.create_task(failure(groups[0].broadcast, x, key="k")) for _ in range(50)]
         while len(groups[0]._comm.peers[1]._awaiting_cts) < len(calls):
             await asyncio.sleep(0.001)
         engine, unpin = groups[0]._generation.engine, Frame.unpin
@@ -205,8 +206,9 @@ async def test_failing_many_calls_copies_no_payload_and_revokes_once(monkeypatch
 @pytest.mark.parametrize("single_copy", [True, False])
 async def test_all_read_a_large_broadcast_from_its_root_if_they_can(single_copy):
     async with local_groups(3, config=config(single_copy=single_copy)) as (group, *_):
-        assert group.algorithm_for("broadcast", (1 << 20) - 1) == "tree"
-        assert (group.algorithm_for("broadcast", 1 << 20) == "linear") is single_copy
+        topology = group._comm.topology
+        assert choose("broadcast", topology, (1 << 20) - 1).name == "tree"
+        assert (choose("broadcast", topology, 1 << 20).name == "linear") is single_copy
 
 
 def test_a_descriptor_holds_until_it_is_revoked():

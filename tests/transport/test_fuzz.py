@@ -103,7 +103,7 @@ def plausible_frame(rng):
     layout = Layout(np.dtype("<f4"), (2,)).encode()
     kind, payload = rng.choice(
         [
-            (rng.randrange(16), rng.randbytes(rng.choice([0, 8, 100]))),
+            (rng.randrange(17), rng.randbytes(rng.choice([0, 8, 100]))),
             (rng.choice([frames.EAGER, frames.RTS, frames.CTS, frames.CREDIT, frames.PING]), b""),
             (frames.MESSAGE, struct.pack("<I?", len(layout), False) + layout + bytes(8)),
             (
@@ -130,8 +130,9 @@ async def test_frames(backend, caplog, monkeypatch):
             await asyncio.sleep(0)
             (link,) = groups[1]._open.peers[0].links
             with groups[1]._generation.engine.progress.lock:
-                link.stream.sendall(b"".join(plausible_frame(rng) for _ in range(4)))
-                link.stream.shutdown(socket.SHUT_WR)
+                rubbish = b"".join(plausible_frame(rng) for _ in range(4))
+                assert link.stream.sendmsg((b"", rubbish), (), 0) == len(rubbish)
+                getattr(link.stream, "sock", link.stream).shutdown(socket.SHUT_WR)
             with pytest.raises(CommunicationError) as caught:
                 await waiting
             errors.add(type(caught.value))

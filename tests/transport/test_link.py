@@ -18,7 +18,7 @@ class Pipe:
     def __init__(self, step, data=b""):
         self.tag, self.data, self.ended = step, bytearray(data), False
 
-    def sendmsg(self, buffers):
+    def sendmsg(self, buffers, *_):
         taken = b"".join(buffers)[: self.tag]
         self.data += taken
         return len(taken)

@@ -125,7 +125,7 @@ async def test_a_frame_past_the_limit_is_refused_on_its_header_and_its_sender_na
     (link,) = groups[1]._open.peers[0].links
     with allocates_little():
         rest = [0] * (len(HEADER.unpack(bytes(HEADER.size))) - 3)
-        link.stream.send(HEADER.pack(frames.EAGER, 0, limits.FRAME + 1, *rest))
+        link.stream.sendmsg((HEADER.pack(frames.EAGER, 0, limits.FRAME + 1, *rest), b""), (), 0)
         with pytest.raises(ProtocolError, match=f"past the limit of {limits.FRAME}") as caught:
             await groups[0].recv(1)
     assert caught.value.ranks == [1]

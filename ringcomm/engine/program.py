@@ -1,0 +1,280 @@
+"""Laying supersteps over arrays and slots, as a program for the slots executor.
+
+Arrays that are longer than a slot go a segment at a time. But if every rank's chunks lie in shared
+arrays, nothing is put: the ranks read each other's arrays in place. They say at the first barrier
+whether theirs do. One more barrier at the end then keeps each array unchanged until all have read.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+from ringcomm.algorithms.steps import Buffer, Span
+from ringcomm.algorithms.supersteps import Source, Superstep
+from ringcomm.engine.plan import Steps
+from ringcomm.engine.schedule import Piece, Pieces
+from ringcomm.engine.slot_memory import SLOT_SIZE, SlotMemory
+from ringcomm.engine.stats import Traffic
+from ringcomm.reductions import Kernel, Reduction
+from ringcomm.support.arrays import EMPTY, Array
+
+_STAGED, _UNREAD = -1, -2
+"""In the place of an offset in the heap: the rank has put its chunks; or no rank reads them."""
+
+Action = tuple[Kernel | None, int, int, int]
+"""`kernel(a, b, into)` or, with none, a copy from `a` to `into`. The numbers are those of views."""
+
+
+class Variant(NamedTuple):
+    """Supersteps for every rank, and where their chunks lie."""
+
+    supersteps: Callable[[int], Sequence[Superstep]]
+    places: Mapping[Buffer, Pieces]
+
+
+@dataclass(slots=True)
+class _Step:
+    in_slots: list[tuple[Array, ...]]
+    """For each side, the views of the slots. They come before those of the arrays."""
+    puts: list[tuple[int, int]]
+    actions: list[Action]
+    barrier: bool
+    """False where the actions read arrays in place, and the barrier was passed beforehand."""
+
+    def run(self, slots: SlotMemory, own: Sequence[Array]) -> Steps:
+        views = (*self.in_slots[slots.side], *own)
+        for into, source in self.puts:
+            views[into][...] = views[source]
+        yield self.barrier
+        for kernel, a, b, into in self.actions:
+            if kernel is None:
+                views[into][...] = views[a]
+            else:
+                slots.quietly(kernel, views[a], views[b], views[into])
+
+
+class _Run(NamedTuple):
+    """Segments that are all cut alike."""
+
+    offsets: range
+    cuts: list[tuple[int, int, int]] | None
+    """The views of the arrays: which, from where and to where. `None` for the arrays themselves."""
+    steps: list[_Step]
+
+
+class SuperstepProgram:
+    def __init__(
+        self,
+        slots: SlotMemory,
+        staged: Variant,
+        shared: Variant | None,
+        reduction: Reduction | None,
+        divisor: int,
+        segment_size: int | None,
+    ) -> None:
+        """With no `shared` variant, shared arrays are staged like any others."""
+        self._slots, self._staged, self._shared = slots, staged, shared
+        self._reduction, self._divisor = reduction, divisor
+        self._dtype = reduction.dtype if reduction else EMPTY.dtype
+        self._room = min(segment_size or SLOT_SIZE, SLOT_SIZE) // self._dtype.itemsize
+        self._runs = self._compile(staged, staged.supersteps(slots.rank), in_place=False)
+        self._interruptible = sum(len(run.offsets) for run in self._runs) > 1
+        self._in_place: list[list[_Run]] = []
+        self.traffic = self._count_traffic()
+        self._stage: Callable[[SlotMemory, Sequence[Any]], Steps] = self._run_staged
+        match self._runs:
+            case [_Run(_, None, [step])]:  # one step on whole arrays needs no loop around it
+                self._stage = step.run
+        self.run = self._run_either if shared else self._stage
+        if shared:
+            steps = shared.supersteps(slots.rank)
+            self._in_place = [self._compile(shared, [step], in_place=True) for step in steps]
+            buffers = sorted({span.buffer for step in steps for span in step.puts})
+            self._exposed = [shared.places[buffer][0].array for buffer in buffers]
+            self._unshared = (_STAGED if buffers else _UNREAD,) * 2
+            sources = (s for step in steps for get in step.gets for s in get.sources)
+            read = {(source.rank, source.span.buffer) for source in sources}
+            self._read = [(r, buffer) for r, buffer in read if r is not None and r != slots.rank]
+            self._theirs: tuple[tuple[int, ...] | None, list[Array]] = None, []
+            """Where their arrays lay in the last call, and those arrays."""
+
+    # Running
+
+    def _run_staged(self, slots: SlotMemory, arrays: Sequence[Any]) -> Steps:
+        for offsets, cuts, steps in self._runs:
+            for at in offsets:
+                own = arrays if cuts is None else [arrays[n][a + at : b + at] for n, a, b in cuts]
+                for step in steps:
+                    yield from step.run(slots, own)
+                if self._interruptible:
+                    yield False
+
+    def _run_either(self, slots: SlotMemory, arrays: Sequence[Any]) -> Steps:
+        """Each rank notes beside its flag where its input and output lie, if they are shared."""
+        words, notes = slots.words, slots.notes[slots.side]
+        mine = self._locate(slots, arrays) if slots.heap.ranges else self._unshared
+        if mine is self._unshared:
+            next(staged := self._stage(slots, arrays))  # it puts, and stops at the barrier
+        words[notes[slots.rank]], words[notes[slots.rank] + 1] = mine
+        yield True
+        for note in notes:
+            if words[note] >= 0:
+                break
+        else:
+            yield from staged
+            return
+        if _STAGED in [words[note] for note in notes]:  # the ranks differ, so all start again
+            yield from self._stage(slots, arrays)
+            return
+        where = tuple([words[notes[rank] + buffer] for rank, buffer in self._read])
+        if where != self._theirs[0]:
+            self._theirs = where, self._map(slots, where)
+        yield from self._run_in_place(slots, [arrays[0], arrays[-1], *self._theirs[1]])
+
+    def _locate(self, slots: SlotMemory, arrays: Sequence[Array]) -> tuple[int, int]:
+        """The offsets of the first and the last array that this rank's chunks are read from."""
+        if not self._exposed or (first := slots.offset_of(arrays[self._exposed[0]])) is None:
+            return self._unshared
+        if self._exposed[0] == self._exposed[-1]:
+            return first, first
+        last = slots.offset_of(arrays[self._exposed[-1]])
+        return self._unshared if last is None else (first, last)
+
+    def _map(self, slots: SlotMemory, offsets: tuple[int, ...]) -> list[Array]:
+        """The input and output of each rank, for those that this rank reads."""
+        assert self._shared
+        theirs = [EMPTY] * (2 * slots.size)
+        for (rank, buffer), offset in zip(self._read, offsets, strict=True):
+            size = max(piece.start + piece.size for piece in self._shared.places[buffer])
+            array = slots.array_of(rank, offset, size * self._dtype.itemsize)
+            theirs[2 * rank + buffer] = array.view(self._dtype)
+        return theirs
+
+    def _run_in_place(self, slots: SlotMemory, arrays: Sequence[Array]) -> Steps:
+        for runs in self._in_place:
+            for offsets, cuts, (step,) in runs:
+                for at in offsets:
+                    yield from step.run(
+                        slots, [arrays[n][a + at : b + at] for n, a, b in cuts or ()]
+                    )
+            yield True
+
+    # Compiling
+
+    def _compile(self, variant: Variant, steps: Sequence[Superstep], in_place: bool) -> list[_Run]:
+        segment = max(1, self._room // max(step.width for step in steps))
+        if in_place and self._slots.size == 2:  # then nothing needs to fit a slot
+            segment *= 8
+        sizes = {piece.size for pieces in variant.places.values() for piece in pieces}
+        # A segment is cut differently from the one before only where some chunk ends.
+        edges = {0, max(1, *(-(-size // segment) for size in sizes))}
+        edges |= {edge for size in sizes for edge in (size // segment, -(-size // segment))}
+        runs = []
+        for first, last in pairwise(sorted(edges)):
+            builder = _Builder(self._slots, variant.places, self._dtype, segment, first * segment)
+            built = [builder.step(step, in_place, self._kernels(builder)) for step in steps]
+            whole = not in_place and builder.uses_whole_arrays()
+            offsets = range(first * segment, last * segment, segment)
+            runs.append(
+                _Run(offsets, None if whole else builder.cuts, builder.finish(built, whole))
+            )
+        return runs
+
+    def _kernels(self, builder: "_Builder") -> tuple[Kernel | None, Kernel | None]:
+        """Those that reduce and divide. Ranks may compute the same element, so bits must agree."""
+        if not (reduction := self._reduction):
+            return None, None
+        kernel, divisor = reduction.kernel(portable=True, lone=builder.has_lone()), self._divisor
+        return kernel, (lambda a, b, out: reduction.divide(out, divisor)) if divisor else None
+
+    def _count_traffic(self) -> Traffic:
+        """What one rank reads from the slot of another counts as sent by that one."""
+        me, (supersteps, places) = self._slots.rank, self._staged
+        sent, received = Counter[int](), Counter[int]()
+        for reader in range(self._slots.size):
+            for get in (get for step in supersteps(reader) for get in step.gets):
+                for rank, span in get.sources:
+                    nbytes = places[span.buffer][span.first].size * self._dtype.itemsize
+                    if rank == me != reader:
+                        sent[reader] += nbytes
+                    elif reader == me and rank not in (None, me):
+                        received[rank or 0] += nbytes
+        return Traffic(sent, received)
+
+
+class _Builder:
+    """Makes the steps of the segment that starts at `offset` in every chunk."""
+
+    def __init__(
+        self,
+        slots: SlotMemory,
+        places: Mapping[Buffer, Pieces],
+        dtype: Any,
+        segment: int,
+        offset: int,
+    ) -> None:
+        self._slots, self._places, self._dtype = slots, places, dtype
+        self._segment, self._offset = segment, offset
+        self.cuts: list[tuple[int, int, int]] = []
+
+    def _length(self, piece: Piece) -> int:
+        return max(0, min(piece.size - self._offset, self._segment))
+
+    def has_lone(self) -> bool:
+        return any(self._length(piece) == 1 for each in self._places.values() for piece in each)
+
+    def uses_whole_arrays(self) -> bool:
+        pieces = [piece for each in self._places.values() for piece in each]
+        return all(not piece.start and piece.size <= self._segment for piece in pieces)
+
+    def step(
+        self, step: Superstep, in_place: bool, kernels: tuple[Kernel | None, Kernel | None]
+    ) -> _Step:
+        """Views of the arrays get negative numbers here, which `finish` replaces."""
+        me, in_slots = self._slots.rank, list[tuple[int, int, int]]()
+
+        def view(source: Source) -> int:
+            rank, (buffer, chunk, _) = source
+            piece = self._places[buffer][chunk]
+            if rank is None or (in_place and rank != me):
+                array = piece.array if rank is None else 2 + 2 * rank + buffer
+                return ~_index(self.cuts, (array, piece.start, piece.start + self._length(piece)))
+            start = 0 if in_place else chunk % step.width * self._segment
+            return _index(in_slots, (rank, start, start + self._length(piece)))
+
+        def is_empty(span: Span) -> bool:
+            return not self._length(self._places[span.buffer][span.first])
+
+        needed = {source.span for get in step.gets for source in get.sources if source.rank == me}
+        spans = [s for s in step.puts if not is_empty(s) and (s in needed or not in_place)]
+        puts = [(view(Source(me, span)), view(Source(None, span))) for span in spans]
+        actions, (kernel, divide) = list[Action](), kernels
+        for get in (get for get in step.gets if not is_empty(get.into)):
+            into, (first, *rest) = view(Source(None, get.into)), map(view, get.sources)
+            actions += [(kernel, into if n else first, each, into) for n, each in enumerate(rest)]
+            if not rest:
+                actions.append((None, first, first, into))
+            if divide and get.sources[0].span.buffer is Buffer.INPUT:
+                actions.append((divide, into, into, into))
+        sides = [[slot.view(self._dtype) for slot in side] for side in self._slots.slots]
+        views = [tuple(side[rank][a:b] for rank, a, b in in_slots) for side in sides]
+        return _Step(views, puts, actions, not in_place)
+
+    def finish(self, steps: list[_Step], whole: bool) -> list[_Step]:
+        return [self._renumber(step, whole) for step in steps]
+
+    def _renumber(self, step: _Step, whole: bool) -> _Step:
+        def number(n: int) -> int:
+            return n if n >= 0 else len(step.in_slots[0]) + (self.cuts[~n][0] if whole else ~n)
+
+        puts = [(number(into), number(source)) for into, source in step.puts]
+        actions = [(f, number(a), number(b), number(into)) for f, a, b, into in step.actions]
+        return _Step(step.in_slots, puts, actions, step.barrier)
+
+
+def _index(items: list[tuple[int, int, int]], item: tuple[int, int, int]) -> int:
+    if item not in items:
+        items.append(item)
+    return items.index(item)

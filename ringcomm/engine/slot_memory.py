@@ -1,0 +1,200 @@
+"""The shared memory of a communicator's slots, and how its ranks agree whether they have it.
+
+The memory is made on first use. Rank 0 sends every rank a SLOTS frame with its descriptor, and each
+of the others then tells every rank whether it could map it. The slots are usable only if all could.
+Otherwise every rank uses the message executor for this communicator, from then on.
+"""
+
+import logging
+import os
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ringcomm.algorithms.selection import MOST_RANKS_IN_SLOTS
+from ringcomm.engine.connection import Connection
+from ringcomm.engine.group import Group
+from ringcomm.engine.request import Request
+from ringcomm.errors import ProtocolError
+from ringcomm.support import limits, memory
+from ringcomm.support.arrays import EMPTY, Array
+from ringcomm.transport import frames
+from ringcomm.transport.frames import Frame, FrameWithMemory
+
+log = logging.getLogger("ringcomm")
+SLOT_SIZE = 256 * limits.KIB
+_LINE = 16
+"""The words from one flag to the next: two cache lines, since processors fetch them in pairs."""
+_HEAD = 8 * _LINE * (1 + 2 * MOST_RANKS_IN_SLOTS) + 2048
+"""The bytes before the slots. As in the outbox, they start in the middle of a page."""
+_budget = threading.BoundedSemaphore(limits.SLOT_MEMORY // (2 * SLOT_SIZE))
+"""Counts the pairs of slots that this process may still map."""
+
+
+def _flag(side: int, rank: int) -> int:
+    return _LINE * (1 + 2 * rank + side)
+
+
+class Vote(Request):
+    """Ends once it is known whether the slots are usable."""
+
+    __slots__ = ("_missing",)
+
+    def __init__(self, missing: set[int]) -> None:
+        super().__init__()
+        self._missing = missing
+
+    def awaited(self) -> set[int]:
+        return set() if self.done else self._missing
+
+
+class SlotMemory:
+    def __init__(self, group: Group) -> None:
+        self.group, self.rank, self.size = group, group.rank, group.size
+        self.quietly = group.progress.quietly
+        self.usable: bool | None = None
+        self.owner: Any = None
+        """The call whose program is running, unless that was started inline."""
+        self.side = self.phase = 0
+        """The slot to write before the next barrier; and that barrier's place in `phases`."""
+        self.slots: Sequence[Sequence[Array]] = ()
+        """By side, then by rank."""
+        self.phases: Sequence[tuple[int, Sequence[tuple[int, int]], int, int, int]] = ()
+        """This rank's flag, the others' with their ranks, the count, the next side and phase."""
+        self.words = self.parked = EMPTY.data
+        self.notes = [[_flag(side, rank) + 1 for rank in range(self.size)] for side in (0, 1)]
+        """By side and rank, the index of a few words that a program may publish with its flag."""
+        self.heap, self._shares_heap = group.endpoint.heap, False
+        self._offer: Array | None = None
+        self._fd, self._paid = -1, 0
+        self._missing, self._refusers = set(range(group.size)), set[int]()
+        self._votes: list[Vote] = []
+        self._last = (group.rank + 1) % group.size
+
+    def wake_parked(self) -> None:
+        for rank in range(self.size):
+            if self.parked[rank] and rank != self.rank and (links := self.group.peers[rank].links):
+                links[0].wake()
+
+    # Agreeing
+
+    def ask(self) -> Vote:
+        """For a call that needs the slots before it is known whether they are usable."""
+        self._votes.append(vote := Vote(self._missing))
+        if len(self._votes) == 1:
+            for rank in range(self.size):
+                self.group.peers[rank].dial()
+            self._vote()
+        return vote
+
+    def arrived(self, peer: Connection, frame: Frame, offer: Array | None) -> None:
+        """Take a SLOTS frame. That of rank 0 comes with the memory, if it could be mapped."""
+        if (rank := self.group.rank_of(peer.rank)) not in self._missing or rank == self.rank:
+            raise ProtocolError("a vote on the slots is not expected")
+        if rank == 0:
+            self._offer = offer
+        self._count(rank, bool(frame.tag))
+        self._vote()
+
+    def _vote(self) -> None:
+        """Vote, once this rank needs the slots and has heard from rank 0."""
+        group, heard = self.group, self.rank == 0 or 0 not in self._missing
+        if self._votes and heard and self.rank in self._missing:
+            reason = None if self._refusers else self._map()
+            if reason:
+                log.warning("%s uses no slots, which is slower: %s", group.name(self.rank), reason)
+            yes = not (self._refusers or reason)
+            for rank in set(range(self.size)) - {self.rank}:
+                frame = Frame(frames.SLOTS, group.id, tag=yes)
+                group.peers[rank].send(FrameWithMemory(frame, self._fd) if self._fd >= 0 else frame)
+            self._count(self.rank, yes)
+
+    def _map(self) -> str | None:
+        """Why this rank cannot have the slots, if it cannot."""
+        while self._paid < self.size and _budget.acquire(blocking=False):
+            self._paid += 1
+        if self._paid < self.size:
+            return f"the slots of its other groups take {limits.SLOT_MEMORY >> 20} MiB"
+        size = _HEAD + 2 * self.size * SLOT_SIZE
+        if self.rank == 0:
+            try:
+                self._fd = memory.create_shared_memory(size)
+                self._offer = np.asarray(memory.Mapping(self._fd, size))
+            except OSError as error:
+                return str(error)
+        if self._offer is None or len(self._offer) != size:
+            return "it could not map the memory of rank 0"
+        return None
+
+    def _count(self, rank: int, yes: bool) -> None:
+        self._missing.remove(rank)
+        if not yes:
+            self._refusers.add(rank)
+        if self._missing:
+            return
+        self.usable = not self._refusers
+        if self.usable:
+            self._lay_out()
+        self._let_go(everything=not self.usable)
+        self.decided()
+        for vote in self._votes:
+            if not vote.done:
+                vote.finish()
+        self._votes.clear()
+
+    def decided(self) -> None:
+        """Called once `usable` is known."""
+
+    def _lay_out(self) -> None:
+        assert self._offer is not None
+        self.parked, self.words = self._offer[:_HEAD].data, self._offer[:_HEAD].data.cast("q")
+        self.slots = [list(side) for side in self._offer[_HEAD:].reshape(2, self.size, SLOT_SIZE)]
+        if self.size == 2:
+            # Each writes to the slot that it has just read, which is in its own cache. So neither
+            # may read its own slot after a barrier.
+            self.slots = [self.slots[0], self.slots[0][::-1]]
+        others = [rank for rank in range(self.size) if rank != self.rank]
+        self.phases = [
+            (
+                _flag(phase & 1, self.rank),
+                [(_flag(phase & 1, rank), rank) for rank in others],
+                phase + 2 & 3,  # the first two differ from the zeros that the flags start with
+                ~phase & 1,
+                phase + 1 & 3,
+            )
+            for phase in range(4)
+        ]
+
+    def close(self) -> None:
+        self._let_go(everything=True)
+
+    def _let_go(self, everything: bool) -> None:
+        self._offer = None
+        if self._fd >= 0:
+            os.close(self._fd)
+            self._fd = -1
+        if everything:
+            self.slots, self.words, self.parked = (), EMPTY.data, EMPTY.data
+            if self._paid:
+                _budget.release(self._paid)
+                self._paid = 0
+
+    # Shared arrays
+
+    def offset_of(self, array: Array) -> int | None:
+        """Where `array` lies in this rank's heap, if it does and every peer can read it there."""
+        heap = self.heap
+        if (offset := heap.offset_of(array)) is None:
+            return None
+        if not self._shares_heap:
+            links = [self.group.peers[rank].links for rank in range(self.size) if rank != self.rank]
+            self._shares_heap = all(each and each[0].share_heap(heap.fd) for each in links)
+        return offset if self._shares_heap else None
+
+    def array_of(self, rank: int, offset: int, nbytes: int) -> Array:
+        """The bytes at that place in the heap of another rank."""
+        if not (links := self.group.peers[rank].links):
+            raise ConnectionResetError(f"the link to rank {rank} has ended")
+        return links[0].heap(offset + nbytes)[offset : offset + nbytes]

@@ -1,0 +1,142 @@
+"""The message executor's interpreter: it runs the stages of a schedule on one segment.
+
+It is a generator, which runs until a stage must wait. It then yields the frames that have yet to
+leave and the receives whose frames have yet to come, and is resumed once those are done. A call
+whose peers are ready therefore ends inline, with nothing posted and no request made.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from ringcomm.engine.group import Group
+from ringcomm.engine.matching import Matching
+from ringcomm.engine.schedule import Move, Schedule
+from ringcomm.engine.stats import Counters
+from ringcomm.errors import ProtocolError
+from ringcomm.support.arrays import Array
+from ringcomm.support.memory import copy_bytes
+from ringcomm.transport.frames import EAGER, RTS, Frame
+
+Waits = tuple[list[tuple[Frame, Move]], list[tuple[Move, int]]]
+"""The frames that are queued, and the receives that are missing with their sizes."""
+
+
+def run_stages(
+    group: Group,
+    matching: Matching,
+    schedule: Schedule,
+    views: Sequence[Array],
+    counters: Counters,
+    call: int,
+    fingerprint: int,
+    index: int = 0,
+    first_tag: int = 0,
+    spin: bool = False,
+) -> Iterator[Waits]:
+    """Run segment number `index`, at which `views` start.
+
+    With `spin`, a receive reads its link itself, until the first time that it has to wait.
+    """
+    longest, context, peers = schedule.segment_size, group.id, group.peers
+    offset, unexpected = index * longest, matching.unexpected
+    for sends, copies, receives in schedule.stages:
+        waits: Waits = [], []
+        for move in sends:
+            if (size := move.size - offset) <= 0 and offset:
+                continue
+            end = move.start + (size if size < longest else longest)
+            peer, payload = peers[move.peer], views[move.array][move.start : end].data.cast("B")
+            frame = Frame(EAGER, context, call, first_tag | move.ordinal, fingerprint, payload)
+            counters.sent[move.peer] += len(payload)
+            if len(payload) >= schedule.cma_from and not move.snapshot:
+                peer.request_to_send(frame, index, group.endpoint.descriptors.issue(payload))
+            elif not peer.spend(frame):
+                peer.request_to_send(frame, index)
+            elif peer.send(frame, index):
+                continue
+            if move.snapshot:
+                frame.unpin()
+            waits[0].append((frame, move))
+            spin = False  # nothing may finish that frame before its sender is known
+        for (source, start, size), (into, to, _) in copies:
+            if (size := min(size - offset, longest)) > 0:
+                data = views[source][start : start + size].data.cast("B")
+                copy_bytes(views[into][to : to + size].data.cast("B"), data)
+        for move in receives:
+            if (size := move.size - offset) <= 0 and offset:
+                continue
+            size = size if size < longest else longest
+            peer, tag = peers[move.peer], first_tag | move.ordinal
+            if spin and not (call in unexpected and (call, peer.rank, tag) in unexpected[call]):
+                if pulled := peer.pull(EAGER, context, call, tag, group.progress.yield_after):
+                    fits = pulled.fingerprint == fingerprint
+                    if fits := fits and len(pulled.payload) == size * schedule.dtype.itemsize:
+                        absorb(group, schedule, views, counters, move, size, pulled)
+                    peer.pulled(pulled, fits)
+                    if fits:
+                        continue
+                spin = False
+            held = matching.take((call, peer.rank, tag), fingerprint)
+            if not (held and take(group, schedule, views, counters, move, size, held, False)):
+                waits[1].append((move, size))
+        if waits[0] or waits[1]:
+            spin = False
+            yield waits
+    for array, start, size in schedule.averaged:
+        assert schedule.reduction
+        values = views[array][start : start + max(0, min(size - offset, longest))]
+        group.progress.quietly(schedule.reduction.divide, values, group.size)
+
+
+def target(views: Sequence[Array], move: Move, size: int) -> memoryview:
+    return views[move.array][move.start : move.start + size].data.cast("B")
+
+
+def take(
+    group: Group,
+    schedule: Schedule,
+    views: Sequence[Array],
+    counters: Counters,
+    move: Move,
+    size: int,
+    frame: Frame,
+    placed: bool,
+) -> bool:
+    """Store or reduce a message, or answer its RTS. False if the data is still to come."""
+    peer, length = group.peers[move.peer], size * schedule.dtype.itemsize
+    if frame.kind == RTS:
+        if not peer.accept(frame, None if move.mine else target(views, move, size)):
+            return False
+    elif len(frame.payload) != length:
+        raise ProtocolError("a frame has the wrong length for its call", ranks=[peer.rank])
+    if placed or frame.kind == RTS:
+        counters.received[move.peer] += length
+    else:
+        absorb(group, schedule, views, counters, move, size, frame)
+    peer.consumed(frame)
+    return True
+
+
+def absorb(
+    group: Group,
+    schedule: Schedule,
+    views: Sequence[Array],
+    counters: Counters,
+    move: Move,
+    size: int,
+    frame: Frame,
+) -> None:
+    counters.received[move.peer] += len(frame.payload)
+    mine = into = views[move.array][move.start : move.start + size]
+    if not (move.mine and schedule.kernel):
+        copy_bytes(into.data.cast("B"), frame.payload)
+        return
+    array, start, _ = move.mine
+    if array != move.array or start != move.start:
+        mine = views[array][start : start + size]
+    theirs = np.frombuffer(frame.payload, schedule.dtype)
+    if move.mine_first:
+        group.progress.quietly(schedule.kernel, mine, theirs, into)
+    else:
+        group.progress.quietly(schedule.kernel, theirs, mine, into)
