@@ -2,7 +2,6 @@
 
 import asyncio
 import atexit
-import sys
 from collections.abc import Coroutine
 from concurrent.futures import Future
 from typing import Any, TypeVar
@@ -13,7 +12,7 @@ from ringcomm.errors import ConfigurationError, NotInitializedError
 from ringcomm.rendezvous.generation import Generation
 from ringcomm.rendezvous.joining import JoinOptions
 from ringcomm.rendezvous.membership import Membership
-from ringcomm.support import system
+from ringcomm.support import exits, system
 from ringcomm.transport.service import ServiceLoop
 from ringcomm.world import WorldInfo
 
@@ -78,6 +77,7 @@ class TcpBackend:
         self._service, self._membership = self._assemble()
         self._leaving = None
         _connected[self] = None
+        exits.watch_for_errors()
         try:
             if self.config.backend in (Backend.NCCL, Backend.RCCL):
                 from ringcomm.gpu import require
@@ -111,7 +111,7 @@ class TcpBackend:
 @atexit.register
 def _leave_all() -> None:
     """A script that ends without closing its groups still leaves them in good order."""
-    error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+    error = exits.uncaught_error()
     for backend in reversed(list(_connected)):
         complete(backend._leave(error, BLOCKING))
 

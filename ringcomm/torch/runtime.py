@@ -4,7 +4,6 @@ import atexit
 import contextlib
 import math
 import multiprocessing.util
-import sys
 import threading
 from collections import Counter
 from collections.abc import Iterable
@@ -25,7 +24,7 @@ from ringcomm.engine import (
 )
 from ringcomm.errors import NotInitializedError
 from ringcomm.operations import subgroups
-from ringcomm.support import system
+from ringcomm.support import exits, system
 from ringcomm.support.system import monotonic
 from ringcomm.torch import bootstrap, private
 
@@ -130,7 +129,7 @@ class Runtime:
 @atexit.register
 def _leave_all() -> None:
     """A thread that is inside torch when Python ends aborts the process, so none may be left."""
-    error = sys.exception() or (None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
+    error = exits.uncaught_error()
     for runtime in reversed(list(_open)):
         runtime.drain(None, monotonic() + (0 if error else _GRACE))
         # The exit status cannot be seen from here. It may be a failure, of which the launcher must
