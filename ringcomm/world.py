@@ -107,6 +107,13 @@ def is_launched() -> bool:
     return bool(_text("RANK") or _signs_of_several_ranks())
 
 
+def parents_with_same_rank() -> list[int]:
+    """On Linux, the processes between this one and its launcher, nearest first."""
+    launcher = _innermost_launcher()
+    names = launcher.variables if launcher else _signs_of_several_ranks()
+    return _inheritors("MASTER_PORT", *names)[1:]
+
+
 def _signs_of_several_ranks() -> list[str]:
     return [name for name, one in _SIGNS_OF_SEVERAL_RANKS.items() if _text(name) not in (None, one)]
 

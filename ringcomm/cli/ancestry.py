@@ -3,15 +3,8 @@
 Both have the launcher's variables. What tells them apart is whether a parent has them too.
 """
 
-import os
-from pathlib import Path
-
-from ringcomm.world import is_launched
-
-_IDENTITY = [
-    *("RANK", "WORLD_SIZE", "MASTER_PORT", "RINGCOMM_ADDRESS", "TORCHELASTIC_RUN_ID"),
-    *("OMPI_COMM_WORLD_RANK", "SLURM_PROCID", "SLURM_STEP_ID", "JOB_COMPLETION_INDEX"),
-]
+from ringcomm.support import processes
+from ringcomm.world import is_launched, parents_with_same_rank
 
 
 def is_rank(*, wants_own_processes: bool) -> bool:
@@ -22,22 +15,5 @@ def is_rank(*, wants_own_processes: bool) -> bool:
     """
     if not is_launched():
         return False
-    parents = _parents_with_same_identity()
+    parents = map(processes.executable_name, parents_with_same_rank())
     return not any(wants_own_processes or name.startswith("python") for name in parents)
-
-
-def _parents_with_same_identity() -> list[str]:
-    """The names of their executables, nearest first. Only Linux shows them."""
-    mine = [os.environ.get(name) for name in _IDENTITY]
-    names: list[str] = []
-    parent = Path("/proc", str(os.getppid()))
-    try:
-        while True:
-            entries = os.fsdecode((parent / "environ").read_bytes()).split("\0")
-            theirs = dict(entry.partition("=")[::2] for entry in entries)
-            if [theirs.get(name) for name in _IDENTITY] != mine:
-                return names
-            names.append((parent / "exe").readlink().name)
-            parent = Path("/proc", (parent / "stat").read_text().rpartition(")")[2].split()[1])
-    except OSError:  # past the first process, or at another user's
-        return names

@@ -130,6 +130,14 @@ def ancestors() -> Iterator[tuple[int, dict[str, str]]]:
             pid = int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[1])
 
 
+def executable_name(pid: int) -> str:
+    """On Linux, the name of the program that a process runs. Empty if it cannot be read."""
+    try:
+        return Path(f"/proc/{pid}/exe").readlink().name
+    except OSError:
+        return ""
+
+
 def input_path() -> str | None:
     """A path by which other processes can open this one's terminal, or on Linux its pipe."""
     if sys.platform == "win32":
