@@ -1,7 +1,7 @@
 """Choosing an algorithm, from nothing but what every rank of a call agrees on."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from enum import Enum
 from typing import NamedTuple
@@ -20,9 +20,23 @@ class Place(NamedTuple):
 
     host: str
     cores: int
+    """How many CPUs it can keep busy. A container's quota makes that fewer than `cpu_mask` has."""
     shared_memory: bool
     readers: str | None
     """Equal for the ranks of a host that can read each other's arrays."""
+    cpu_mask: int = 0
+    """The CPUs that it may run on, with one bit for each."""
+
+
+def _is_oversubscribed(places: Sequence[Place]) -> bool:
+    """Whether, for some rank, the ranks that are confined to its CPUs outnumber its cores."""
+    hosts: defaultdict[str, Counter[int]] = defaultdict(Counter)
+    for place in places:
+        hosts[place.host][place.cpu_mask] += 1
+    return any(
+        sum(ranks for mask, ranks in hosts[host].items() if not mask & ~own) > cores
+        for host, own, cores in {(place.host, place.cpu_mask, place.cores) for place in places}
+    )
 
 
 class Medium(Enum):
@@ -50,8 +64,7 @@ class Topology(NamedTuple):
             medium = Medium.NETWORK if len(ranks) == len(places) else Medium.CLUSTER
         else:
             medium = Medium.MEMORY if all(p.shared_memory for p in places) else Medium.LOOPBACK
-        # A rank that is bound to cores of its own sees only those.
-        oversubscribed = any(1 < place.cores < ranks[place.host] for place in places)
+        oversubscribed = _is_oversubscribed(places)
         readers = {place.readers for place in places}
         single_copy = medium is Medium.MEMORY and len(readers) == 1 and None not in readers
         return cls(

@@ -17,6 +17,7 @@ from ringcomm.data import files, sources, tokenizer
 from ringcomm.data.encoder import EncoderSettings
 from ringcomm.data.preprocess import Corpus, Output, Total, bare_prefix, preprocess
 from ringcomm.errors import printable
+from ringcomm.support import system
 
 _PROGRESS_SECONDS = 2.0
 _POSITIVE = click.IntRange(min=1)
@@ -160,7 +161,7 @@ def _run(corpus: Corpus, workers: int | None) -> list[Total]:
             ):
                 return _work(group, corpus)
         try:
-            count = workers or min(8, os.cpu_count() or 1)
+            count = workers or min(8, system.cpu_count())
             totals: list[Total] = ringcomm.spawn(_work, count, corpus)[0]
         finally:
             corpus.discard(corpus.run_id)  # workers that were killed could not

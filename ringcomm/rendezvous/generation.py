@@ -64,6 +64,7 @@ def rank_info(contact: Contact, config: BackendConfig, hosts_server: bool) -> Me
         "hostname": socket.gethostname(),
         "pid": os.getpid(),
         "cores": system.cpu_count(),
+        "cpu_mask": f"{system.cpu_mask():x}",
         "readers": memory.readers() if contact.local and config.single_copy else None,
         "hosts_server": hosts_server,
         "backend": str(config.backend),
@@ -78,7 +79,13 @@ def _settings(roster: Message, config: BackendConfig, streams: int) -> Settings:
     contacts = [Contact(*each["contact"]) for each in cards]
     processes = [(contact.host, each["pid"]) for contact, each in zip(contacts, cards, strict=True)]
     places = [
-        Place(contact.host, each["cores"], contact.local is not None, each["readers"])
+        Place(
+            contact.host,
+            each["cores"],
+            contact.local is not None,
+            each["readers"],
+            int(each["cpu_mask"], 16),
+        )
         for contact, each in zip(contacts, cards, strict=True)
     ]
     return Settings(

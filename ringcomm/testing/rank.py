@@ -1,6 +1,7 @@
 """A simulated process: the real group, membership and engine, with no thread and no socket."""
 
 import asyncio
+import sys
 from collections.abc import Coroutine
 from concurrent.futures import Future
 from typing import Any, Protocol
@@ -108,7 +109,7 @@ class _Membership(Membership):
         node, diallers = self._node, self._simulated.diallers
         dialler = MemoryDialler(self._simulated.network, node)
         info = rank_info(Contact(node.host.name, None, len(diallers), None), self.config, False)
-        info |= {"hostname": node.host.name, "pid": node.number, "cores": 1}
+        info |= {"hostname": node.host.name, "pid": node.number, "cores": sys.maxsize}
         diallers.append(dialler)
         roster = await self.client.request_roster(verb, timeout, info=info, **request)
         self.generation = Generation(
