@@ -1,9 +1,11 @@
 """What ringcomm costs its caller at 2 ranks: loop time, memory and CPU, and how they scale."""
 
+import statistics
 import time
 from typing import Any
 
 import click
+import numpy as np
 
 import ringcomm
 from bench import report, tasks
@@ -93,6 +95,30 @@ def idle(budget: Budget) -> Row:
     return shares
 
 
+def _cpu_by_layout(group: ringcomm.sync.ProcessGroup, rounds: int) -> dict[str, float]:
+    data = np.arange(16 * MIB, dtype="f4").reshape(4096, -1) % 1021
+    orders = {"C": "CC", "Fortran": "FF", "one of each": "CF"}
+    arrays = {name: data.copy(order[group.rank]) for name, order in orders.items()}
+    seconds: dict[str, list[float]] = {name: [] for name in arrays}
+    for _ in range(rounds):
+        for name, x in arrays.items():
+            x[...] = data
+            group.barrier()
+            start = time.process_time()
+            group.all_reduce(x)
+            seconds[name].append(time.process_time() - start)
+            np.testing.assert_array_equal(x, 2 * data)
+    return {name: statistics.median(each) for name, each in seconds.items()}
+
+
+def layout(budget: Budget) -> Row:
+    ranks = ringcomm.spawn(_cpu_by_layout, 2, budget.rounds)
+    cpu = {name: statistics.mean(rank[name] for rank in ranks) for name in ranks[0]}
+    rows = ([name, format_time(each), number(each / cpu["C"])] for name, each in cpu.items())
+    report.table("A 64 MiB all-reduce", ["order", "CPU time a rank", "times that of C"], rows)
+    return cpu
+
+
 def half(budget: Budget) -> Row:
     with (
         start_pool("gloo", 2) as gloo,
@@ -132,7 +158,7 @@ def _show_gains(title: str, corner: str, comparisons: dict[str, dict[str, float]
     report.table(title, [corner, *times], rows)
 
 
-PARTS = {part.__name__: part for part in (loop, size, flight, idle, half, fused)}
+PARTS = {part.__name__: part for part in (loop, size, flight, idle, layout, half, fused)}
 
 
 @click.command(help=__doc__)

@@ -109,8 +109,13 @@ class Messages:
             return None
         stream = self._streams.unique_id()
         self.announce(dst, tag, layout, is_object, stream)
+        return self.send_body(call, dst, stream, row)
+
+    @locked
+    def send_body(self, call: Call, dst: int, stream: int, row: Array) -> Request:
+        """Start the stream that an envelope has announced."""
         body = self._streams.stream(stream, dst, row, call.counters, send=True)
-        if body.fault and not group.fault:
+        if body.fault and not self._group.fault:
             body.fault = call.desertion(dst)
         elif not body.done:
             self.sending.add(body)

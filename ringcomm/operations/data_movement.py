@@ -7,6 +7,7 @@ import numpy as np
 from ringcomm.algorithms.selection import select
 from ringcomm.engine import Call, Communicator, Plan, Prepared, Signature
 from ringcomm.operations.checks import check_out, check_rank
+from ringcomm.operations.conversion import contiguous, copied, copy, may_transpose
 from ringcomm.operations.planning import Collective
 from ringcomm.support import arrays
 from ringcomm.support.arrays import EMPTY, Array, Layout
@@ -71,14 +72,20 @@ def broadcast(
     plan = comm.plans[
         _plan, "broadcast", array.dtype, array.shape, root, algorithm, key is not None
     ]
-    if array.flags.c_contiguous:
+    votes = array.ndim > 1 and may_transpose(comm, array.shape, array.itemsize)
+    if array.flags.c_contiguous and not votes:
         return plan, (arrays.raw(array), EMPTY), x, key, timeout
 
     async def through_a_copy(call: Call) -> Any:
-        copy = array.copy() if comm.rank == root else np.empty(array.shape, array.dtype)
-        await call.run(plan, (arrays.raw(copy), EMPTY))
-        if comm.rank != root:
-            array[...] = copy
+        transposed = votes and await all_agree(comm, call, array.flags.f_contiguous)
+        work = whole = array.T if transposed else array
+        if not whole.flags.c_contiguous:
+            work = (
+                await copied(call, whole) if comm.rank == root else np.empty_like(whole, order="C")
+            )
+        await call.run(plan, (arrays.raw(work), EMPTY))
+        if work is not whole and comm.rank != root:
+            await copy(call, whole, work)
         return x
 
     return plan, through_a_copy, None, key, timeout
@@ -139,9 +146,10 @@ def _gather(
 
     async def through_copies(call: Call) -> Any:
         work = target if target.flags.c_contiguous else np.empty(target.shape, target.dtype)
-        await call.run(plan, (arrays.raw(source.copy() if overlaps else source), arrays.raw(work)))
+        mine = await (copied if overlaps else contiguous)(call, source)
+        await call.run(plan, (arrays.raw(mine), arrays.raw(work)))
         if work is not target:
-            target[...] = work
+            await copy(call, target, work)
         return out
 
     return plan, through_copies, None, key, timeout

@@ -18,7 +18,7 @@ from ringcomm.engine import Call, Communicator, Plan, Prepared, Request, Signatu
 from ringcomm.operations.checks import check_out
 from ringcomm.operations.data_movement import plan_barrier
 from ringcomm.operations.planning import Collective
-from ringcomm.operations.precision import Precision, is_direct, numbers, store
+from ringcomm.operations.precision import Precision, is_direct, load, store
 from ringcomm.reductions import Function, ReduceOp
 from ringcomm.support import arrays, limits
 from ringcomm.support.arrays import Array, Layout
@@ -63,11 +63,13 @@ def all_reduce(
                 target[...] = source.view(target.dtype)
         tied = _tied(targets) if len(buckets) > 1 else ()
         works = [each.copy() if n in tied else each for n, each in enumerate(targets)]
-        rows = [numbers(each, p.given.dtype) for each, p in zip(works, precisions, strict=True)]
+        rows = [
+            await load(call, each, p.given.dtype) for each, p in zip(works, precisions, strict=True)
+        ]
         await _reduce(call, buckets, rows)
         for target, work, row in zip(targets, works, rows, strict=True):
             if work is not target or not is_direct(target):
-                store(target, row)
+                await store(call, target, row)
         return x if out is None else out
 
     return plan, work, None, key, timeout

@@ -12,6 +12,7 @@ from ringcomm.engine import (
     Envelope,
     Plan,
     Prepared,
+    Request,
     Signature,
     Waiter,
     describe_message,
@@ -19,7 +20,8 @@ from ringcomm.engine import (
 from ringcomm.errors import MismatchError
 from ringcomm.operations import gpu_handshake
 from ringcomm.operations.checks import check_integer, check_rank
-from ringcomm.support import arrays, objects
+from ringcomm.operations.conversion import copy
+from ringcomm.support import arrays, limits, objects
 from ringcomm.support.arrays import Array, Dtype, Layout, Shape
 
 
@@ -99,10 +101,32 @@ def send_object(
 
 
 async def _send(plan: MessagePlan, layout: Layout, source: Array, call: Call) -> None:
-    row = arrays.raw(source)
-    if stream := plan.comm.messages.send(call, plan.peer, plan.tag, layout, plan.is_object, row):
-        await call.wait(stream)
+    body: Request | None
+    if source.flags.c_contiguous or source.nbytes <= limits.MIB or plan.peer == plan.comm.rank:
+        row = arrays.raw(source)
+        body = plan.comm.messages.send(call, plan.peer, plan.tag, layout, plan.is_object, row)
+    else:
+        body = await _send_strided(plan, layout, source, call)
+    if body:
+        await call.wait(body)
         call.waited_for(plan.peer)
+
+
+async def _send_strided(plan: MessagePlan, layout: Layout, source: Array, call: Call) -> Request:
+    """The envelope goes first, so that no send overtakes this one while it converts."""
+    messages, converting = plan.comm.messages, Request()
+    stream, room = plan.comm.execute(plan.comm.unique_id), np.empty_like(source, order="C")
+    messages.announce(plan.peer, plan.tag, layout, plan.is_object, stream)
+    messages.track(converting)
+    try:
+        await copy(call, room, source)
+    except BaseException:
+        room[...] = source
+        raise
+    finally:
+        body = messages.send_body(call, plan.peer, stream, arrays.raw(room))
+        messages.untrack(converting)
+    return body
 
 
 def recv(
@@ -177,5 +201,5 @@ async def read(plan: MessagePlan, envelope: Envelope, target: Array | None, call
     if target is None:
         return array if envelope.body else array.copy()
     if not direct:
-        target[...] = array.view(target.dtype)
+        await copy(call, target, array.view(target.dtype))
     return target

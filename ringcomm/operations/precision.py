@@ -5,6 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ringcomm import reductions
+from ringcomm.engine import Call
+from ringcomm.operations.conversion import copied, copy
 from ringcomm.reductions import ReduceOp, Reduction
 from ringcomm.support.arrays import Array, Dtype
 from ringcomm.support.half import BFLOAT16, FLOAT16
@@ -24,9 +26,16 @@ def is_direct(array: Array) -> bool:
     return array.flags.c_contiguous and array.dtype.isnative
 
 
-def store(target: Array, row: Array) -> None:
-    """The inverse of `numbers`."""
-    target[...] = row.view(target.dtype.newbyteorder("=")).reshape(target.shape)
+async def load(call: Call, array: Array, dtype: Dtype) -> Array:
+    """As `numbers`, for an array that may be large and need converting."""
+    if not is_direct(array):
+        array = await copied(call, array, array.dtype.newbyteorder("="))
+    return numbers(array, dtype)
+
+
+async def store(call: Call, target: Array, row: Array) -> None:
+    """The inverse of `load`."""
+    await copy(call, target, row.view(target.dtype.newbyteorder("=")).reshape(target.shape))
 
 
 class Precision(NamedTuple):

@@ -12,8 +12,10 @@ from ringcomm.algorithms.selection import select
 from ringcomm.engine import Call, Communicator, Plan, Prepared, Signature, split_evenly
 from ringcomm.operations import custom, fused
 from ringcomm.operations.checks import check_integer, check_out, check_rank
+from ringcomm.operations.conversion import may_transpose
+from ringcomm.operations.data_movement import all_agree
 from ringcomm.operations.planning import Collective
-from ringcomm.operations.precision import Precision, is_direct, numbers, store
+from ringcomm.operations.precision import Precision, is_direct, load, numbers, store
 from ringcomm.reductions import Function, Op, ReduceOp
 from ringcomm.support import arrays
 from ringcomm.support.arrays import EMPTY, Array
@@ -47,6 +49,7 @@ class _ReducingPlan(Plan):
         """That of the arrays that the plan runs on, if they need no converting or further work."""
         self.divisor = 0
         """For the average of a scan, which the executors do not know to divide by."""
+        self.votes = rows is None and may_transpose(comm, shape, dtype.itemsize)
         executors: tuple[Any, ...] = ()
         if isinstance(op, ReduceOp):
             self.precision = Precision.of(op, dtype, deterministic, False)
@@ -54,7 +57,7 @@ class _ReducingPlan(Plan):
             name, carried = choice.name, self.precision.carried
             if op is ReduceOp.AVG and collective.endswith("scan"):
                 self.divisor = comm.rank + (collective == "scan")
-            if not (self.precision.converts or self.divisor):
+            if not (self.precision.converts or self.divisor or self.votes):
                 self.dtype = self.precision.given.dtype
             sizes = size if rows is None else [count * math.prod(shape[1:]) for count in rows]
             executors = Collective(comm, choice, sizes, self.root, in_place, carried).executors()
@@ -108,19 +111,23 @@ def _bind(
     async def through_copies(call: Call) -> Any:
         precision = plan.precision
         assert precision
-        mine = row = precision.encode(numbers(source, precision.given.dtype))
-        in_target = direct and not precision.converts
-        if target is None:
+        given, into = source, target
+        fortran = source.flags.f_contiguous and (target is None or target.flags.f_contiguous)
+        if plan.votes and await all_agree(plan.comm, call, fortran):
+            given, into = source.T, None if target is None else target.T
+        mine = row = precision.encode(await load(call, given, precision.given.dtype))
+        in_target = apart and into is not None and is_direct(into) and not precision.converts
+        if into is None:
             row = EMPTY
         elif target is not source:
             dtype = precision.carried.dtype
-            row = numbers(target, dtype) if in_target else np.empty(target.size, dtype)
+            row = numbers(into, dtype) if in_target else np.empty(into.size, dtype)
         await call.run(plan, (mine, row))
         if plan.divisor:
             with np.errstate(all="ignore"):
                 precision.carried.divide(row, plan.divisor)
-        if target is not None and not in_target:
-            store(target, precision.decode(row))
+        if into is not None and not in_target:
+            await store(call, into, precision.decode(row))
         return result
 
     return plan, through_copies if plan.precision else by_function, None, key, timeout

@@ -9,6 +9,7 @@ import numpy as np
 
 from ringcomm.engine import Call, Communicator, Prepared
 from ringcomm.operations.checks import check_rank
+from ringcomm.operations.conversion import contiguous, copy
 from ringcomm.operations.lanes import SMALL
 from ringcomm.operations.shapes import LabelledPlan, exchange
 from ringcomm.support import arrays, objects
@@ -45,8 +46,14 @@ def _prepare(
     """Give `sources` and take the `wanted` pieces, of which `present` makes the result."""
 
     async def work(call: Call) -> T:
-        targets = [target for target in wanted.values() if target is not None]
-        return present(await exchange(call, plan, _apart_from(targets, sources), wanted))
+        given = {chunk: await contiguous(call, source) for chunk, source in sources.items()}
+        rooms = {n: None if each is None else _room(each) for n, each in wanted.items()}
+        targets = [room for room in rooms.values() if room is not None]
+        found = await exchange(call, plan, _apart_from(targets, given), rooms)
+        for target, room in zip(wanted.values(), rooms.values(), strict=True):
+            if target is not None and room is not None and room is not target:
+                await copy(call, target, room)
+        return present(found)
 
     return plan, work, None, key, timeout
 
@@ -68,6 +75,10 @@ def _prepare_into(
             arguments: Any = sources, targets, {}, ({}, {}), False
             return plan, arguments, result, key, timeout
     return _prepare(plan, sources, targets, lambda _: result, key, timeout)
+
+
+def _room(target: Array) -> Array:
+    return target if target.flags.c_contiguous else np.ndarray(target.shape, target.dtype)
 
 
 def _view_each(pieces: Iterable[Any]) -> dict[int, Array]:

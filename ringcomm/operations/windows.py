@@ -193,7 +193,7 @@ class WindowState:
                 call.undo += [transfer.detach for transfer in pull.transfers]
             await exposure.wait(call, pull.transfers)
             if target is not None and not direct:
-                store(target, pull.row)
+                await store(call, target, pull.row)
             return array.present(pull.row) if target is None else out
 
         return await self._run_alone(site, f"window.gather({name!r})", work, timeout)
