@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from ringcomm.group import ProcessGroup, connect
     from ringcomm.launch.invitation import invite
     from ringcomm.launch.spawn import spawn
+    from ringcomm.operations.messages import Status
     from ringcomm.reductions import ReduceOp
     from ringcomm.rendezvous.server import RendezvousServer
     from ringcomm.support.registered import register_type
@@ -53,6 +54,7 @@ __all__ = [
     "ReduceOp",
     "RendezvousError",
     "RendezvousServer",
+    "Status",
     "TcpBackend",
     "TcpConfig",
     "Tls",
@@ -69,6 +71,7 @@ _HOMES = {
     "ProcessGroup": "group",
     "ReduceOp": "reductions",
     "RendezvousServer": "rendezvous.server",
+    "Status": "operations.messages",
     "TcpBackend": "backend",
     "Window": "window",
     "connect": "group",

@@ -102,6 +102,9 @@ class ProcessGroup(GroupBase):
     recv_any = _method(messages.recv_any)
     send_object = _method(messages.send_object)
     recv_object = _method(messages.recv_object)
+    recv_any_object = _method(messages.recv_any_object)
+    sendrecv = _method(messages.sendrecv)
+    probe = _method(messages.probe)
 
     @property
     def store(self) -> Store:

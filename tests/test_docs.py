@@ -75,3 +75,7 @@ def test_scheduler():
 
 def test_blocking():
     assert python("examples/blocking.py").count("83333.25") == 4
+
+
+def test_farm():
+    assert "9592 primes below 100000, in 40 tasks" in launch(3, "examples/farm.py")

@@ -9,10 +9,9 @@ from ringcomm.engine.schedule import Schedule
 from ringcomm.engine.slot_memory import SlotMemory
 from ringcomm.engine.stats import Counters, Traffic
 from ringcomm.engine.waiting import Waiter
-from ringcomm.support.arrays import Array
 
 ANY = -1
-"""As a partner: any rank."""
+"""As a partner: any rank. As the tag of a probe: any tag."""
 
 
 def digest(text: str) -> int:
@@ -57,12 +56,12 @@ class Program(Protocol):
 
 
 class Direct(Protocol):
-    """A send or a receive of an array whose dtype and shape the plan knows."""
+    """A send, a receive or both, of arrays whose dtypes and shapes the plan knows."""
 
-    def try_inline(self, array: Array, waiter: Waiter, /) -> bool:
-        """Do all of it now, inside the engine; or else nothing."""
+    def try_inline(self, data: Any, waiter: Waiter, /) -> bool:
+        """Do all of it now, inside the engine; or else leave the rest to `run`."""
 
-    async def run(self, array: Array, call: Any, /) -> object: ...
+    async def run(self, data: Any, call: Any, /) -> object: ...
 
 
 class HasCounters(Protocol):

@@ -65,7 +65,7 @@ class Envelope:
 
 
 class PostedReceive(Request):
-    """Ends when it has its envelope."""
+    """Ends when it has its envelope. That of a probe stays queued, and its tag may be `ANY`."""
 
     __slots__ = ("call", "envelope", "order", "source", "tag")
 
@@ -90,6 +90,7 @@ class Messages:
         self._group, self.progress, self._streams = group, group.progress, streams
         self._unexpected: dict[int, dict[int, deque[Envelope]]] = {}  # by tag, then sender
         self._posted: dict[tuple[int, int], dict[PostedReceive, None]] = {}  # by tag and source
+        self._probes: dict[PostedReceive, None] = {}
         self._order = 0
         self.sending: set[Request] = set()
         """The sends that closing the communicator waits for."""
@@ -181,6 +182,7 @@ class Messages:
             envelope.arrival = self._order = self._order + 1
             if not self._match(envelope):
                 self._queue(envelope).append(envelope)
+                self._answer_probes()
 
     def _queue(self, envelope: Envelope) -> deque[Envelope]:
         return self._unexpected.setdefault(envelope.tag, {}).setdefault(envelope.sender, deque())
@@ -231,11 +233,47 @@ class Messages:
             self._give(receive, envelope)
             return receive
         self._posted.setdefault((tag, source), {})[receive] = None
+        self._expect(receive, src)
+        return receive
+
+    def _expect(self, receive: PostedReceive, src: int) -> None:
         if src == ANY or not (peer := self._group.peers[src]).links:
             if src != ANY:
                 peer.dial()
             self._stop_if_hopeless(receive)
-        return receive
+
+    @locked
+    def probe(self, call: Call, src: int, tag: int, wait: bool) -> PostedReceive:
+        """Ask for the oldest such envelope that no receive has taken. Either may be `ANY`."""
+        probe = PostedReceive(call, ANY if src == ANY else self._group.members[src], tag, 0)
+        call.add(probe)
+        if not wait:
+            self.progress.poll()
+        if probe.done:
+            return probe
+        probe.envelope = self._oldest(probe)
+        if probe.envelope or not wait:
+            probe.finish()
+        else:
+            self._probes[probe] = None
+            call.undo.append(lambda: self._withdraw(probe))
+            self._expect(probe, src)
+        return probe
+
+    def _oldest(self, probe: PostedReceive) -> Envelope | None:
+        unexpected = self._unexpected
+        tags = unexpected.values() if probe.tag == ANY else [unexpected.get(probe.tag, {})]
+        firsts = (queue[0] for queues in tags for queue in queues.values())
+        fitting = (each for each in firsts if probe.source in (ANY, each.sender))
+        return min(fitting, key=lambda each: each.arrival, default=None)
+
+    def _answer_probes(self) -> None:
+        for probe in list(self._probes):
+            if envelope := self._oldest(probe):
+                del self._probes[probe]
+                probe.call.waited_for(self.sender_of(envelope))
+                probe.envelope = envelope
+                probe.finish()
 
     def receive_eagerly(
         self, src: int, tag: int, head: bytes, row: Array, counters: Counters, waiter: Waiter
@@ -292,6 +330,7 @@ class Messages:
         return envelope
 
     def _withdraw(self, receive: PostedReceive) -> None:
+        self._probes.pop(receive, None)
         key = receive.tag, receive.source
         if queue := self._posted.get(key):
             queue.pop(receive, None)
@@ -307,11 +346,12 @@ class Messages:
             queue = self._queue(envelope)
             later = (i for i, other in enumerate(queue) if other.arrival > envelope.arrival)
             queue.insert(next(later, len(queue)), envelope)
+            self._answer_probes()
 
     # Ending
 
     def peer_left(self) -> None:
-        for receive in [receive for queue in self._posted.values() for receive in queue]:
+        for receive in [each for queue in (*self._posted.values(), self._probes) for each in queue]:
             self._stop_if_hopeless(receive)
 
     def _stop_if_hopeless(self, receive: PostedReceive) -> None:
@@ -333,4 +373,5 @@ class Messages:
                     self._group.endpoint.connection(envelope.sender).consumed(envelope.frame)
         self._unexpected.clear()
         self._posted.clear()
+        self._probes.clear()
         self.sending.clear()

@@ -5,6 +5,7 @@ A message takes its place in the order at once, before the GPU has handed over i
 """
 
 import math
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from typing import Any
 
 from torch import Tensor
@@ -16,27 +17,35 @@ from ringcomm.gpu.ends import ReceiveRequest, SendRequest
 from ringcomm.gpu.invocation import Invocation
 from ringcomm.gpu.worker import Steps, Worker, WorkItem, drain
 from ringcomm.operations import gpu_handshake, messages
-from ringcomm.operations.messages import MessagePlan
+from ringcomm.operations.messages import ExchangePlan, MessagePlan
 from ringcomm.support import arrays, objects
 from ringcomm.support.arrays import Array, Layout
 
 
 async def send(plan: MessagePlan, invocation: Invocation, bridge: Bridge) -> None:
+    for request in await _post(plan, invocation, bridge):
+        await invocation.call.wait(request)
+
+
+async def _post(plan: MessagePlan, invocation: Invocation, bridge: Bridge) -> Iterable[Request]:
+    """The part of a send that needs no receiver. Returns what is still to be waited for."""
     comm, call, x = plan.comm, invocation.call, invocation["x"]
     suits = not plan.is_object and x.numel() and plan.peer != comm.rank
     if not (suits and hardware.current.library) or bridge.excluded:
-        await _send_staged(plan, invocation, bridge.worker)
-        return
+        return await _post_staged(plan, invocation, bridge.worker)
     item, here = WorkItem(call, invocation.events), invocation.location()
     request = comm.execute(SendRequest, bridge.messages, invocation, plan.peer, plan.tag, here)
     call.undo.append(request.abandon)
     await bridge.worker.complete(item, request.copy(x, item))
-    await call.wait(request.buffered)
-    for stream in request.streams:
-        await call.wait(stream)
+    return _rest_of(request)
 
 
-async def _send_staged(plan: MessagePlan, invocation: Invocation, worker: Worker) -> None:
+def _rest_of(request: SendRequest) -> Iterator[Request]:
+    yield request.buffered
+    yield from request.streams  # which are only known then
+
+
+async def _post_staged(plan: MessagePlan, invocation: Invocation, worker: Worker) -> list[Request]:
     comm, call = plan.comm, invocation.call
     described, item = invocation.replaced(tensors.describe), WorkItem(call, invocation.events)
     layout = Layout.of(_payload(described))
@@ -47,7 +56,7 @@ async def _send_staged(plan: MessagePlan, invocation: Invocation, worker: Worker
         call.add(filled)
         comm.messages.post(envelope)
         await worker.complete(item, _fill(invocation, room, filled))
-        return
+        return []
     stream, abandoned = comm.execute(comm.unique_id), False
 
     def start(row: Array) -> None:
@@ -70,7 +79,7 @@ async def _send_staged(plan: MessagePlan, invocation: Invocation, worker: Worker
     call.undo.append(abandon)
     comm.messages.track(item.released)
     comm.messages.announce(plan.peer, plan.tag, layout, plan.is_object, stream)
-    await call.wait(await worker.complete(item, steps()))
+    return [await worker.complete(item, steps())]
 
 
 def _payload(arguments: dict[str, Any]) -> Array:
@@ -88,7 +97,33 @@ def _fill(invocation: Invocation, room: Array, filled: Request) -> Steps:
     invocation.comm.finish(filled)
 
 
-async def receive(plan: MessagePlan, invocation: Invocation, bridge: Bridge) -> Any:
+def check_exchange(plan: ExchangePlan, invocation: Invocation) -> None:
+    for half, name in (plan.sending, "x"), (plan.receiving, "out"):
+        if half and not tensors.on_gpu(invocation[name]):
+            raise TypeError(f"a sendrecv with a GPU tensor needs one as {name} too")
+
+
+async def exchange(plan: ExchangePlan, invocation: Invocation, bridge: Bridge) -> Any:
+    sending, call = plan.sending, invocation.call
+    rest = await _post(sending, invocation, bridge) if sending else ()
+
+    async def finish_sending() -> None:
+        call.partner = sending.peer if sending else call.partner
+        for request in rest:
+            await call.wait(request)
+
+    if plan.receiving:
+        return await receive(plan.receiving, invocation, bridge, finish_sending)
+    await finish_sending()
+    return None
+
+
+async def receive(
+    plan: MessagePlan,
+    invocation: Invocation,
+    bridge: Bridge,
+    before_delivery: Callable[[], Awaitable[None]] | None = None,
+) -> Any:
     comm, call, out = plan.comm, invocation.call, invocation["out"]
     envelope = await messages.match(plan, tensors.layout_of(out), call)
     if envelope.route == gpu_handshake.ON_GPU:
@@ -99,6 +134,8 @@ async def receive(plan: MessagePlan, invocation: Invocation, bridge: Bridge) -> 
         steps = _copy(out, request.row)
     else:
         steps = staging.deliver(out, await messages.read(plan, envelope, None, call))
+    if before_delivery:  # while the message can still go back to its place
+        await before_delivery()
     call.timeout = math.inf  # the message is here, and only this rank's GPU is waited for
     await bridge.worker.run(invocation, steps)
     envelope.route = None  # the envelope may stay until garbage is collected

@@ -9,7 +9,7 @@ from ringcomm.engine import Call, Communicator, Operation, Plan, Prepared, Signa
 from ringcomm.gpu import collectives, hardware, messages, scatter, staging, tensors
 from ringcomm.gpu.bridge import Bridge, excluded
 from ringcomm.gpu.invocation import DATA, Invocation
-from ringcomm.operations.messages import MessagePlan
+from ringcomm.operations.messages import ExchangePlan, MessagePlan
 from ringcomm.operations.shapes import LabelledPlan
 from ringcomm.rendezvous.generation import Generation
 
@@ -46,6 +46,9 @@ def _prepare(generation: Generation, invocation: Invocation) -> Prepared[Any]:
     route: Callable[..., Awaitable[Any]]
     if isinstance(plan, MessagePlan):
         route = partial(messages.send if name.startswith("send") else messages.receive, plan)
+    elif isinstance(plan, ExchangePlan):
+        messages.check_exchange(plan, invocation)
+        route = partial(messages.exchange, plan)
     elif comm.plans[excluded, generation] or not collectives.suits(invocation):
         route = staging.collective
     elif name == "scatter" and isinstance(plan, LabelledPlan):

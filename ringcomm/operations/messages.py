@@ -1,7 +1,7 @@
 """Point-to-point messages. The engine does their matching."""
 
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,10 +25,24 @@ from ringcomm.support import arrays, limits, objects
 from ringcomm.support.arrays import Array, Dtype, Layout, Shape
 
 
+class Status(NamedTuple):
+    """What `probe` tells of a message."""
+
+    src: int
+    tag: int
+    is_object: bool
+    """Whether it takes `recv_object`, and not `recv`."""
+
+
+def _check_tag(tag: Any) -> int:
+    if not 0 <= (checked := check_integer("tag", tag)) < 1 << 63:
+        raise ValueError(f"tag must be from 0 to 2**63 - 1, not {tag}")
+    return checked
+
+
 class MessagePlan(Plan):
     def __init__(self, comm: Communicator, operation: str, partner: int, tag: int) -> None:
-        if not 0 <= tag < 1 << 63:
-            raise ValueError(f"tag must be from 0 to 2**63 - 1, not {tag}")
+        _check_tag(tag)
         whom = "" if partner == ANY else f"{'dst' if 'send' in operation else 'src'}={partner}, "
         super().__init__(comm, Signature(f"{operation}({whom}tag={tag})"), partner=partner)
         self.comm, self.peer, self.tag = comm, partner, tag
@@ -55,10 +69,14 @@ class _Send:
 class _Receive(_Send):
     def try_inline(self, array: Array, waiter: Waiter) -> bool:
         plan, messages = self._plan, self._messages
-        if messages is None or not array.flags.c_contiguous:
+        if messages is None:
             return False
-        row = arrays.raw(array)
-        return messages.receive_eagerly(plan.peer, plan.tag, self._head, row, plan.counters, waiter)
+        room = array if array.flags.c_contiguous else np.empty(array.shape, array.dtype)
+        row = arrays.raw(room)
+        done = messages.receive_eagerly(plan.peer, plan.tag, self._head, row, plan.counters, waiter)
+        if done and room is not array:
+            array[...] = room
+        return done
 
     async def run(self, array: Array, call: Call) -> None:
         await read(self._plan, await match(self._plan, self._layout, call), array, call)
@@ -158,6 +176,146 @@ def recv_object(
     """As `recv`, for what `send_object` sent."""
     plan = _plan(comm, "recv_object", check_rank(comm, "src", src), tag)
     return plan, partial(_receive, plan, None, None), None, None, timeout
+
+
+def recv_any_object(
+    comm: Communicator, tag: int = 0, *, timeout: float | None = None
+) -> Prepared[tuple[int, Any]]:
+    """`(src, obj)` for the oldest object with `tag` from any rank. Safe to cancel, as `recv`."""
+    plan = _plan(comm, "recv_any_object", ANY, tag)
+    return plan, partial(_receive, plan, None, None), None, None, timeout
+
+
+def probe(
+    comm: Communicator,
+    src: int | None = None,
+    tag: int | None = None,
+    *,
+    wait: bool = True,
+    timeout: float | None = None,
+) -> Prepared[Status | None]:
+    """The `Status` of the oldest message from `src` with `tag`, where `None` means any.
+
+    The message stays queued. With `wait=False` this returns `None` if there is none. Cancelling
+    it, or a timeout, changes nothing.
+    """
+    source = ANY if src is None else check_rank(comm, "src", src)
+    wanted = ANY if tag is None else _check_tag(tag)
+
+    async def work(call: Call) -> Status | None:
+        await call.wait(posted := comm.messages.probe(call, source, wanted, wait))
+        if not (found := posted.envelope):
+            return None
+        return Status(comm.messages.sender_of(found), found.tag, found.is_object)
+
+    return comm.plans[_plan_probe, source, wanted], work, None, None, timeout
+
+
+def _plan_probe(comm: Communicator, src: int, tag: int) -> Plan:
+    given = {name: value for name, value in (("src", src), ("tag", tag)) if value != ANY}
+    return Plan(comm, Signature.of("probe", **given), partner=src)
+
+
+class ExchangePlan(Plan):
+    """That of `sendrecv`. Its halves are the plans of a `send` and a `recv`, or `None`."""
+
+    def __init__(
+        self,
+        comm: Communicator,
+        dst: int | None,
+        src: int | None,
+        tag: int,
+        given: tuple[Dtype, Shape] | None = None,
+        wanted: tuple[Dtype, Shape] | None = None,
+    ) -> None:
+        text = f"sendrecv(dst={dst}, src={src}, tag={_check_tag(tag)})"
+        dst = dst if dst is None else check_rank(comm, "dst", dst)
+        src = src if src is None else check_rank(comm, "src", src)
+        partner = next(rank for rank in (src, dst, comm.rank) if rank is not None)
+        super().__init__(comm, Signature(text), partner=partner)
+        self.sending = self._half(comm, "send", dst, tag, given)
+        self.receiving = self._half(comm, "recv", src, tag, wanted)
+        self.message = self
+
+    def _half(
+        self,
+        comm: Communicator,
+        operation: str,
+        peer: int | None,
+        tag: int,
+        layout: tuple[Dtype, Shape] | None,
+    ) -> MessagePlan | None:
+        if peer is None:
+            return None
+        if layout:
+            half = _plan_direct(comm, operation, peer, tag, *layout)
+        else:
+            half = MessagePlan(comm, operation, peer, tag)
+        half.counters = self.counters
+        return half
+
+    def try_inline(self, pair: list[Any], waiter: Waiter) -> bool:
+        """`pair` is `[source, target]`. A source that has been sent is taken out of it."""
+        if half := self.sending:
+            if not (half.message and half.message.try_inline(pair[0], waiter)):
+                return False
+            pair[0] = None
+        half = self.receiving
+        return not half or bool(half.message and half.message.try_inline(pair[1], waiter))
+
+    async def run(self, pair: list[Any], call: Call) -> Array | None:
+        (source, target), stream, received = pair, None, None
+        if (sending := self.sending) and source is not None:
+            if target is not None and np.may_share_memory(source, target):
+                source = source.copy()
+            layout, row = Layout.of(source), arrays.raw(source)
+            stream = sending.comm.messages.send(call, sending.peer, sending.tag, layout, False, row)
+        if (receiving := self.receiving) and not (stream and stream.fault):
+            envelope = await match(receiving, None if target is None else Layout.of(target), call)
+            received = await read(receiving, envelope, target, call)
+        if sending and stream:
+            call.partner = sending.peer
+            await call.wait(stream)
+            call.waited_for(sending.peer)
+        return received
+
+
+def sendrecv(
+    comm: Communicator,
+    x: Any,
+    dst: int | None,
+    src: int | None,
+    tag: int = 0,
+    *,
+    out: Any = None,
+    timeout: float | None = None,
+) -> Prepared[Any]:
+    """Send `x` to `dst`, and return what `src` sent. It cannot deadlock, and `out` may be `x`.
+
+    `None` for `dst` or `src` skips that half. With no `src` this returns `None`, and leaves `out`
+    alone. If this is cancelled or times out, `x` is still delivered and no message is lost.
+    """
+    source = target = given = wanted = None
+    if dst is not None:
+        dst, source = dst if type(dst) is int else check_integer("dst", dst), arrays.view(x)
+        given = source.dtype, source.shape
+    if src is not None:
+        src = src if type(src) is int else check_integer("src", src)
+        if out is not None:
+            target = arrays.view(out, writable=True)
+            wanted = target.dtype, target.shape
+    tag = tag if type(tag) is int else check_integer("tag", tag)
+    plan = comm.plans[ExchangePlan, dst, src, tag, given, wanted]
+    pair: Any = [source, target]
+    if src is None or wanted:
+        return plan, (pair,), wanted and out, None, timeout
+    return plan, partial(_exchange, plan, pair, x), None, None, timeout
+
+
+async def _exchange(plan: ExchangePlan, pair: list[Any], model: Any, call: Call) -> Any:
+    received = await plan.run(pair, call)
+    assert received is not None
+    return arrays.like(model, received)
 
 
 async def _receive(plan: MessagePlan, target: Array | None, out: Any, call: Call) -> Any:

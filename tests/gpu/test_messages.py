@@ -79,6 +79,20 @@ async def test_a_ring_in_which_every_rank_sends_first(cards):
     assert [carried(cards, rank, (rank + 1) % 3) for rank in range(3)] == [[60] * 3] * 3
 
 
+@pytest.mark.parametrize("backend", ["auto", "tcp"])
+async def test_a_ring_of_sendrecvs_with_no_room_to_buffer(cards, backend):
+    async def body(group):
+        dst, src, x = (group.rank + 1) % 3, (group.rank - 1) % 3, gpu(data(group.rank, (9,)))
+        with pytest.raises(TypeError, match="needs one as out too"):
+            await group.sendrecv(x, dst, src)
+        assert await group.sendrecv(x, None, None, out=x) is None
+        assert await group.sendrecv(x, dst, src, out=x) is x
+        same(host(x), data(src, (9,)))
+
+    await on_ranks(3, on_own_card(body), early_limit=0, backend=backend)
+    assert carried(cards, 0, 1) == ([36] if backend == "auto" else [])
+
+
 async def test_no_gpu_is_asked_to_run_two_transfers_at_once(cards):
     """CUDA may run only one of them, whose kernel would spin until its partner's runs."""
     busy = [threading.Lock() for _ in range(3)]
