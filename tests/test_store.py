@@ -3,7 +3,13 @@ import asyncio
 import numpy as np
 import pytest
 
-from ringcomm import CollectiveTimeoutError, DistributedError, NotInitializedError
+from ringcomm import (
+    CollectiveTimeoutError,
+    DistributedError,
+    NotInitializedError,
+    RendezvousServer,
+    connect,
+)
 from ringcomm.support import limits
 from ringcomm.testing import local_groups
 from tests.ranks import config, on_ranks
@@ -64,3 +70,43 @@ async def test_refusals_leave_it_usable_until_the_group_closes():
         await pending
     with pytest.raises(NotInitializedError):
         await store.get("text")
+
+
+async def test_a_full_store_refuses_to_grow_until_keys_are_deleted(monkeypatch):
+    monkeypatch.setattr(limits, "STORE_TOTAL", 10_000)
+    async with local_groups(2, config=config()) as (a, b):
+        for _ in range(5):  # a value that is replaced no longer counts
+            await a.store.set("large", bytes(9_000))
+        waiting = asyncio.create_task(b.store.get("more"))
+        for call in [
+            a.store.set("more", bytes(2_000)),
+            a.store.compare_set("more", None, bytes(2_000)),
+            a.store.add("k" * 2_000),
+        ]:
+            with pytest.raises(ValueError, match="its limit is 10000; delete"):
+                await call
+        assert not waiting.done()
+        await b.store.delete("large")
+        await a.store.set("more", bytes(2_000))
+        assert await waiting == bytes(2_000)
+
+
+async def test_a_cancelled_get_leaves_nothing_on_the_server_and_spares_the_others():
+    async with (
+        RendezvousServer() as server,
+        connect(server.address, world_size=1, config=config()) as group,
+    ):
+        keys = [f"key {n % 500}" for n in range(2000)]
+        gets = [asyncio.create_task(group.store.get(key)) for key in keys]
+        await asyncio.sleep(0)
+        await group.store.add("all are waiting")
+        store = server._running[1].state.jobs["default"][0].store
+        assert sum(map(len, store._readers.values())) == 2000
+        for get in gets[1:]:
+            get.cancel()
+        await asyncio.wait(gets[1:])
+        await group.store.set(keys[0], 7)
+        assert await gets[0] == 7
+        async with asyncio.timeout(30):
+            while store._readers or any(store._gets.values()):
+                await asyncio.sleep(0.005)

@@ -99,6 +99,8 @@ class Client:
         match reply:
             case {"error": str(text), "lost": int(rank)}:
                 future.set_exception(PeerLostError(printable(text), ranks=[rank]))
+            case {"error": str(text), "limit": True}:
+                future.set_exception(ValueError(printable(text)))
             case {"error": str(text)}:
                 self.worth_retrying = bool(reply.get("retry"))
                 future.set_exception(RendezvousError(printable(text)))

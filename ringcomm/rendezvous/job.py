@@ -155,6 +155,7 @@ class Job:
             self.members.remove(member)
             self._claimed |= {r: None for r, each in self._claimed.items() if each is member}
         else:
+            self.store.cancel_all(member.id)
             if loss:
                 yield from self.fail(None, ["lost", [member.rank], loss])
             else:

@@ -90,7 +90,7 @@ class ServerState:
             case commands.StoreAccess():
                 yield from job.store.access(command)
             case commands.CancelGet():
-                job.store.cancel(command)
+                job.store.cancel(member.id, command.request)
             case commands.Report():
                 yield from job.report(member, command.number, command.report)
             case commands.InGeneration() if command.generation != job.generation:

@@ -7,6 +7,8 @@ FRAME = 4 * MIB
 """The payload of one frame on a data connection. Arrays of any size are cut into frames."""
 STORE_KEY = 4 * KIB
 STORE_VALUE = 16 * MIB
+STORE_TOTAL = 1024 * MIB
+"""All keys and values in one job's store."""
 CONTROL_MESSAGE = 2 * STORE_VALUE + MIB
 """One message to or from the rendezvous server; `compare_set` carries two values."""
 OBJECT = 1024 * MIB

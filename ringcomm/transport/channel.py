@@ -24,6 +24,7 @@ Message = dict[str, Any]
 Prepare = Callable[[socket.socket], None]
 """Sets a new socket's options."""
 _LENGTH = struct.Struct("<I")
+_BURST = 64
 
 
 async def ready(sock: socket.socket, *, write: bool = False) -> None:
@@ -40,6 +41,7 @@ class Channel:
     def __init__(self, sock: socket.socket) -> None:
         sock.setblocking(False)
         self.sock = system.private(sock)
+        self._messages = 0
 
     @classmethod
     async def open(cls, sock: socket.socket, address: Any) -> "Channel":
@@ -107,11 +109,19 @@ class Channel:
             data += part
         return bytes(data)
 
+    async def _share_the_loop(self) -> None:
+        """A busy channel never has to wait, and would keep the loop from others' heartbeats."""
+        self._messages += 1
+        if self._messages % _BURST == 0:
+            await asyncio.sleep(0)
+
     async def send(self, message: Message) -> None:
+        await self._share_the_loop()
         data = msgpack.packb(message, unicode_errors="backslashreplace")  # as in file names
         await self.write(_LENGTH.pack(len(data)) + data)
 
     async def receive(self, limit: int = limits.CONTROL_MESSAGE) -> Message:
+        await self._share_the_loop()
         (length,) = _LENGTH.unpack(await self.read(_LENGTH.size))
         if length > limit:
             raise ProtocolError(f"a message of {length} bytes is past the limit of {limit}")
