@@ -1,19 +1,23 @@
 """Reaching the rendezvous server, or hosting it."""
 
 import asyncio
+import contextlib
 import errno
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import partial
 
 from ringcomm.errors import AuthenticationError, RendezvousError
 from ringcomm.rendezvous import wire
 from ringcomm.rendezvous.client import SocketClient
 from ringcomm.rendezvous.port_mapper import PortMapper
 from ringcomm.rendezvous.server import SocketServer
+from ringcomm.support import limits
 from ringcomm.transport import interface
 from ringcomm.transport.address import Address
+from ringcomm.transport.channel import Channel, race
 from ringcomm.transport.handshake import Credentials
 from ringcomm.transport.listener import bind_first_free
 from ringcomm.world import WorldInfo
@@ -43,6 +47,8 @@ class JoinOptions:
     worker_id: str | None = None
     announce: Callable[[Address], None] | None = None
     """If given, this process hosts the server on any port, and tells the others through this."""
+    other_hosts: tuple[str, ...] = ()
+    """More names and addresses of a running server's host. The first to answer is used."""
 
     @classmethod
     def of(cls, world: WorldInfo, default_port: int, name: str = "default") -> "JoinOptions":
@@ -54,6 +60,8 @@ class JoinOptions:
             address, hosting = Address("127.0.0.1", 0), Hosting.YES
         else:
             address = Address.parse(world.master_addr, 0)._replace(port=world.master_port)
+            if address.host == "localhost" and world.local_world_size == world.world_size:
+                address = address._replace(host="127.0.0.1")  # no other host needs to get in
             hosting = Hosting.NO if world.rank or world.late else Hosting.UNLESS_RUNNING
             launch_id = world.launch_id
         place = world.rank, world.world_size, world.late
@@ -71,7 +79,7 @@ class JoinOptions:
 
 def host_anywhere(host: str, ports: range | None, credentials: Credentials) -> SocketServer:
     """A server on any free port, for ranks that know this host as `host`."""
-    ip = interface.address_behind(host)
+    ip = interface.address_behind(host, authenticated=bool(credentials.token))
     credentials.check_may_listen(ip)
     return SocketServer(bind_first_free(ip, ports or [0], wire.tune), credentials)
 
@@ -83,7 +91,8 @@ async def host(options: JoinOptions, credentials: Credentials) -> SocketServer |
     address = options.address
     may_open = credentials.token or credentials.insecure
     if options.hosting is Hosting.UNLESS_RUNNING and may_open:
-        address = address._replace(host=interface.address_behind(address.host))
+        ip = interface.address_behind(address.host, authenticated=bool(credentials.token))
+        address = address._replace(host=ip)
     try:
         return await SocketServer.start(address, credentials)
     except RendezvousError as error:
@@ -105,6 +114,21 @@ async def _is_server(address: Address, credentials: Credentials) -> bool:
     return True
 
 
+async def find_route(hosts: Sequence[str], port: int) -> Address:
+    """An address at which a running server answers, given several for its host."""
+    try:
+        async with asyncio.timeout(limits.HANDSHAKE_SECONDS):
+            dials = [partial(Channel.dial, Address(host, port)) for host in hosts]
+            with contextlib.closing(await race(dials)) as channel:
+                return Address(channel.sock.getpeername()[0], port)
+    except OSError as error:
+        raise RendezvousError(
+            f"cannot reach rank 0 on port {port} of any of {', '.join(hosts)}"
+            f" ({str(error) or 'no answer'}). On rank 0, set RINGCOMM_TCP_INTERFACE to an"
+            " interface that this host can reach, or RINGCOMM_TCP_ADVERTISE to the address to dial"
+        ) from None
+
+
 async def reach(
     address: Address, credentials: Credentials, heartbeat_timeout: float, deadline: float
 ) -> SocketClient:
@@ -112,6 +136,7 @@ async def reach(
     pause, trouble = 0.005, "no answer"
     try:
         async with asyncio.timeout_at(deadline):
+            await address.wait_for_name(deadline - asyncio.get_running_loop().time())
             while True:
                 try:
                     return await SocketClient.dial(address, credentials, heartbeat_timeout)

@@ -91,6 +91,9 @@ class Membership:
             self._server = joining.host_anywhere(host, ports, self._credentials)
             options.announce(self._server.address)
             return self._server.address
+        if options.other_hosts:
+            host, port = options.address
+            return await joining.find_route([host, *options.other_hosts], port)
         if not options.launch_id:
             self._server = await joining.host(options, self._credentials)
             return self._server.address if self._server else options.address

@@ -96,6 +96,7 @@ class PortMapper:
             dials, where = [self._dial_locally], "this host"
         else:
             addresses = [Address(self._host, port) for port in self.ports]
+            await addresses[0].wait_for_name(seconds)
             dials = [partial(Channel.dial, address) for address in addresses]
             where = f"{addresses[0]}-{self.ports[-1]}"
         polls = [asyncio.create_task(self._poll(dial)) for dial in dials]

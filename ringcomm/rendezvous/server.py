@@ -15,6 +15,7 @@ from ringcomm.rendezvous.state import ServerState
 from ringcomm.transport.address import Address, is_wildcard
 from ringcomm.transport.channel import Channel, Message
 from ringcomm.transport.handshake import Credentials
+from ringcomm.transport.interface import is_mine
 from ringcomm.transport.listener import Listener, bind_tcp
 from ringcomm.transport.service import ServiceLoop, Tasks
 
@@ -64,7 +65,8 @@ class SocketServer(Server):
     @classmethod
     async def start(cls, address: Address, credentials: Credentials) -> "SocketServer":
         try:
-            family, target = (await address.resolve())[0]
+            found = await address.resolve()
+            family, target = next((each for each in found if is_mine(each[1][0])), found[0])
             credentials.check_may_listen(target[0])
             return cls(bind_tcp(family, target, wire.tune), credentials)
         except OSError as error:

@@ -5,6 +5,7 @@ import contextlib
 import math
 import os
 import select
+import signal
 import socket
 import struct
 import sys
@@ -90,6 +91,12 @@ def wait_for_io(readers: Iterable[int], writers: Iterable[int], timeout: float |
     for fd, mask in masks.items():
         poll.register(fd, mask)
     poll.poll(None if timeout is None else timeout * 1000)
+
+
+def block_sigpipe() -> None:
+    """Make this thread's writes to a closed connection only raise, those of OpenSSL included."""
+    if hasattr(signal, "pthread_sigmask"):
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])
 
 
 def allow_rebinding(sock: socket.socket) -> None:

@@ -9,12 +9,12 @@ If the ranks are those that `ringcomm run` started, rank 0 replies that they use
 server instead. The job can then lose any of its ranks, and take in replacements.
 """
 
-import contextlib
 import json
 import os
 import secrets
 import socket
 import time
+from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
@@ -30,7 +30,8 @@ from ringcomm.transport.address import Address, is_loopback
 
 _NONCE = "ringcomm/nonce"
 _JOB = "torch"
-_PROBE_SECONDS = 2.0
+Hosts = list[str | None]
+"""Names and addresses of rank 0's host. `None` stands for the store's, as the reader knows it."""
 
 
 def join_options(
@@ -41,10 +42,10 @@ def join_options(
         return _lead(store, size, config, is_default)
     if not (reply := _await_reply(store, rank, config.timeout)):
         return launcher_options(rank, size)
-    host, ips, port, token = reply
+    hosts, port, token = reply
     config.token = token or config.token
-    address = Address(_dialable(host or str(private.store_host(store)), ips, port), port)
-    return JoinOptions(address, Hosting.NO, _JOB, rank, size)
+    first, *others = (host or str(private.store_host(store)) for host in hosts)
+    return JoinOptions(Address(first, port), Hosting.NO, _JOB, rank, size, other_hosts=(*others,))
 
 
 def launcher_options(rank: int | None, size: int | None) -> JoinOptions:
@@ -64,42 +65,31 @@ def _worker_id() -> str | None:
 def _lead(store: Any, size: int, config: BackendConfig, is_default: bool) -> JoinOptions:
     requests = _collect_requests(store, size, config.timeout)
 
-    def reply(value: object) -> None:
-        for name, _, _ in requests:
-            store.set(f"ringcomm/{name}", json.dumps(value))
+    def reply(value_for: Callable[[str], object]) -> None:
+        for name, host, _ in requests:
+            store.set(f"ringcomm/{name}", json.dumps(value_for(host)))
 
     workers = {_worker_id(), *(worker for _, _, worker in requests)} - {None}
     if is_default and len(workers) == size > 1 and os.environ.get("WORLD_SIZE") == str(size):
-        reply(None)
+        reply(lambda _: None)
         return launcher_options(0, size)
     token = None if config.token else secrets.token_hex(32)
     config.token = config.token or token
-    if {host for _, host, _ in requests} <= {system.host_identity()}:
-        listen = dial = "127.0.0.1"
-    else:
-        listen, dial = _server_hosts(store, TcpConfig.from_backend_config(config))
-    ips = _own_addresses() if dial == socket.gethostname() else []
+    here, listen = system.host_identity(), "127.0.0.1"
+    near: Hosts = [listen]
+    far = near
+    if any(host != here for _, host, _ in requests):
+        tcp = TcpConfig.from_backend_config(config)
+        if tcp.interface:
+            listen = interface.address_of(tcp.interface, like="0.0.0.0")
+            near = far = [tcp.advertise or listen]
+        else:
+            listen, far = interface.wildcard(), [tcp.advertise] if tcp.advertise else _hosts(store)
 
     def announce(address: Address) -> None:
-        reply([dial, ips, address.port, token])
+        reply(lambda host: [near if host == here else far, address.port, token])
 
     return JoinOptions(Address(listen, 0), Hosting.YES, _JOB, 0, size, announce=announce)
-
-
-def _own_addresses() -> list[str]:
-    ips = (ip for _, name in socket.if_nameindex() for ip in system.interface_addresses(name))
-    return [ip for ip in ips if not is_loopback(ip)]
-
-
-def _dialable(host: str, ips: list[str], port: int) -> str:
-    """Rank 0's `host`, or if that name does not resolve here, the first of its `ips` to answer."""
-    with contextlib.suppress(socket.gaierror):
-        if not ips or socket.getaddrinfo(host, port):
-            return host
-    for ip in ips:
-        with contextlib.suppress(OSError), socket.create_connection((ip, port), _PROBE_SECONDS):
-            return ip
-    return host
 
 
 def _collect_requests(store: Any, size: int, timeout: float) -> list[Any]:
@@ -154,16 +144,9 @@ def _timed_out(ranks: list[int], timeout: float, more: str = "") -> dist.DistSto
     )
 
 
-def _server_hosts(store: Any, tcp: TcpConfig) -> tuple[str, Any]:
-    """Where rank 0 listens, and what the other hosts dial: `None` for the store's host."""
-    name = socket.gethostname()
-    if tcp.interface:
-        ip = interface.address_of(tcp.interface, like="0.0.0.0")
-        return ip, tcp.advertise or ip
-    if tcp.advertise or not (store_host := private.store_host(store)):
-        return name, tcp.advertise or name
-    family, *_, place = socket.getaddrinfo(store_host, 1, type=socket.SOCK_DGRAM)[0]
-    with socket.socket(family, socket.SOCK_DGRAM) as probe:
-        probe.connect(place)  # sends nothing, but picks the route
-        ip = probe.getsockname()[0]
-    return (name, None) if is_loopback(ip) else (ip, ip)
+def _hosts(store: Any) -> Hosts:
+    """All that other hosts might dial to reach this one, with the likeliest first."""
+    routes = interface.routes_to(host) if (host := private.store_host(store)) else []
+    likeliest: Hosts = [None if is_loopback(ip) else ip for ip in routes]
+    likeliest = likeliest or [socket.gethostname()]
+    return list(dict.fromkeys([*likeliest, *interface.own_addresses()]))

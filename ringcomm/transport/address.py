@@ -3,10 +3,15 @@
 import asyncio
 import contextlib
 import ipaddress
+import os
 import socket
 from typing import Any, NamedTuple
 
-from ringcomm.errors import ConfigurationError
+from ringcomm.errors import ConfigurationError, RendezvousError
+
+_NAME_SECONDS = 10.0
+"""How long a name has to appear, as when the containers of a job start together."""
+_NAME_RETRY = 0.5
 
 
 class Address(NamedTuple):
@@ -37,8 +42,32 @@ class Address(NamedTuple):
                 (socket.AF_INET if version == 4 else socket.AF_INET6, (host, self.port))
                 for host, version in zip(hosts, versions, strict=True)
             ]
-        found = await asyncio.to_thread(socket.getaddrinfo, *self, type=socket.SOCK_STREAM)
-        return [(family, address) for family, _, _, _, address in found]
+        try:
+            found = await asyncio.to_thread(socket.getaddrinfo, *self, type=socket.SOCK_STREAM)
+        except (socket.gaierror, UnicodeError) as error:
+            raise socket.gaierror(f"the name {self.host!r} does not resolve: {error}") from None
+        return list(dict.fromkeys((family, address) for family, _, _, _, address in found))
+
+    async def wait_for_name(self, timeout: float) -> None:
+        """Raise unless the name of this rendezvous host resolves soon, or within `timeout`."""
+        loop = asyncio.get_running_loop()
+        # Kubernetes publishes a pod's name only once that pod runs, which can take minutes.
+        seconds = (
+            timeout if "KUBERNETES_SERVICE_HOST" in os.environ else min(timeout, _NAME_SECONDS)
+        )
+        deadline = loop.time() + seconds
+        while True:
+            try:
+                await self.resolve()
+                return
+            except socket.gaierror as error:
+                if loop.time() + _NAME_RETRY >= deadline:
+                    raise RendezvousError(
+                        f"cannot find the rendezvous, as {error}. Set MASTER_ADDR, or the address"
+                        " given to ringcomm, to that host's IP address, or add the name to this"
+                        " host's /etc/hosts"
+                    ) from None
+            await asyncio.sleep(_NAME_RETRY)
 
 
 def is_loopback(ip: str) -> bool:

@@ -10,7 +10,8 @@ import os
 import socket
 import ssl
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import msgpack
@@ -25,6 +26,7 @@ Prepare = Callable[[socket.socket], None]
 """Sets a new socket's options."""
 _LENGTH = struct.Struct("<I")
 _BURST = 64
+_HEAD_START = 0.25
 
 
 async def ready(sock: socket.socket, *, write: bool = False) -> None:
@@ -44,10 +46,13 @@ class Channel:
         self._messages = 0
 
     @classmethod
-    async def open(cls, sock: socket.socket, address: Any) -> "Channel":
+    async def open(
+        cls, sock: socket.socket, address: Any, prepare: Prepare = lambda _: None
+    ) -> "Channel":
         """Connect `sock`, or close it."""
         channel = cls(sock)
         try:
+            prepare(sock)
             with contextlib.suppress(BlockingIOError):
                 sock.connect(address)
             await ready(sock, write=True)
@@ -62,16 +67,12 @@ class Channel:
 
     @classmethod
     async def dial(cls, address: Address, prepare: Prepare = lambda _: None) -> "Channel":
-        """Connect over TCP to the first of the address's hosts that answers."""
-        errors = []
-        for family, target in await address.resolve():
-            try:
-                sock = socket.socket(family)
-                prepare(sock)
-                return await cls.open(sock, target)
-            except OSError as error:
-                errors.append(error)
-        raise errors[0]
+        """Connect over TCP to whichever of the name's addresses answers first."""
+
+        async def connect(family: socket.AddressFamily, target: Any) -> Channel:
+            return await cls.open(socket.socket(family), target, prepare)
+
+        return await race([partial(connect, *each) for each in await address.resolve()])
 
     async def start_tls(self, context: ssl.SSLContext, server_hostname: str | None) -> None:
         """Encrypt from here on; without a `server_hostname`, as the server."""
@@ -136,3 +137,40 @@ class Channel:
 
     def close(self) -> None:
         self.sock.close()
+
+
+async def race(dials: Sequence[Callable[[], Coroutine[Any, Any, Channel]]]) -> Channel:
+    """The first dial to connect. Each starts when the one before has failed or had a head start.
+
+    This is Happy Eyeballs (RFC 8305): an address that drops packets does not hide the others.
+    """
+    if len(dials) == 1:
+        return await dials[0]()
+    tasks: list[asyncio.Task[Channel]] = []
+    winner = None
+    try:
+        while not (connected := _connected(tasks)):
+            if len(tasks) < len(dials):
+                tasks.append(asyncio.create_task(dials[len(tasks)]()))
+            if not (running := [task for task in tasks if not task.done()]):
+                raise _combined([task.exception() for task in tasks])
+            await asyncio.wait(running, timeout=_HEAD_START, return_when=asyncio.FIRST_COMPLETED)
+        return (winner := connected[0])
+    finally:
+        for task in tasks:
+            task.cancel()
+        for channel in _connected(tasks):
+            if channel is not winner:
+                channel.close()
+
+
+def _connected(tasks: list[asyncio.Task[Channel]]) -> list[Channel]:
+    ended = (task for task in tasks if task.done() and not task.cancelled())
+    return [task.result() for task in ended if not task.exception()]
+
+
+def _combined(errors: list[Any]) -> OSError:
+    """The first error's number, and each different text."""
+    texts = dict.fromkeys(getattr(error, "strerror", None) or str(error) for error in errors)
+    code = getattr(errors[0], "errno", None)
+    return OSError(code, "; ".join(texts)) if code else OSError("; ".join(texts))

@@ -27,6 +27,7 @@ class ServiceLoop:
         self._thread.start()
 
     def _run(self) -> None:
+        system.block_sigpipe()
         with asyncio.Runner(loop_factory=lambda: self.loop):  # cancels what is left, and closes
             self.loop.run_forever()
 

@@ -57,6 +57,17 @@ def test_a_host_that_does_not_know_its_own_address(hosts, tmp_path, own, launche
     findings(together(*jobs), 2)
 
 
+@pytest.mark.parametrize("launcher", ["run", "plain"])
+def test_rank_0_alone_knows_its_host_as_localhost(hosts, tmp_path, launcher):
+    jobs = [
+        ([*host.prefix, *launch(i, master, n=1), *probe(tmp_path)], TOKEN)
+        if launcher == "run"
+        else ([*host.prefix, *probe(tmp_path)], plain(i, master))
+        for i, (host, master) in enumerate(zip(hosts, ["localhost", hosts[0].address], strict=True))
+    ]
+    findings(together(*jobs), 2)
+
+
 def add_fast_network(hosts):
     on(hosts[0], *f"ip link add fast type veth peer name fast netns {hosts[1].namespace}".split())
     for index, host in enumerate(hosts):

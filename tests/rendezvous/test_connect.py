@@ -271,3 +271,79 @@ async def test_a_timeout_may_be_endless(forever, loop, monkeypatch):
     async with connect(config=config(timeout=forever, heartbeat_timeout=forever)) as group:
         assert await group.store.add("n", 2) == 2
         assert (await group.regroup()).generation == 1
+
+
+def resolver(monkeypatch, answer):
+    """Every name resolves to the loopback addresses that `answer()` gives, or to none."""
+
+    def getaddrinfo(host, port, **_):
+        if not (ips := answer()):
+            raise socket.gaierror(socket.EAI_NONAME, "Name or service not known")
+        families = [socket.AF_INET6 if ":" in ip else socket.AF_INET for ip in ips]
+        return [
+            (f, socket.SOCK_STREAM, 0, "", (ip, port)) for f, ip in zip(families, ips, strict=True)
+        ]
+
+    monkeypatch.setattr(socket, "getaddrinfo", getaddrinfo)
+    monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs 127.0.0.2, and a backlog that drops")
+async def test_every_address_of_a_name_is_tried_even_past_a_silent_one(port, monkeypatch):
+    resolver(monkeypatch, lambda: ["::1", "127.0.0.2", "127.0.0.1"])
+    with (
+        socket.create_server(("127.0.0.2", port), backlog=0),
+        socket.socket() as filler,
+    ):
+        filler.connect(("127.0.0.2", port))  # the backlog is now full, so further calls are dropped
+        async with RendezvousServer(port=port):
+            assert await member(f"master:{port}", 1) == (0, 1)
+
+
+@pytest.mark.parametrize("launch_id", [None, "job"])
+async def test_a_name_that_does_not_resolve_fails_long_before_the_timeout(launch_id, monkeypatch):
+    resolver(monkeypatch, list)
+    monkeypatch.setattr("ringcomm.transport.address._NAME_SECONDS", 0.1)
+    world = WorldInfo(1, 2, master_addr="master", launch_id=launch_id)
+    with pytest.raises(RendezvousError, match=r"'master' does not resolve.*Set MASTER_ADDR"):
+        await ProcessGroup(config(timeout=3600), world)
+
+
+@pytest.mark.parametrize("kubernetes", [False, True])
+async def test_a_name_may_appear_late(kubernetes, port, monkeypatch):
+    answers = [[], []]
+    resolver(monkeypatch, lambda: answers.pop() if answers else ["127.0.0.1"])
+    monkeypatch.setattr("ringcomm.transport.address._NAME_RETRY", 0.01)
+    if kubernetes:
+        monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
+        monkeypatch.setattr("ringcomm.transport.address._NAME_SECONDS", 0)
+    async with RendezvousServer(port=port):
+        assert await member(f"master:{port}", 1) == (0, 1)
+
+
+@pytest.mark.parametrize(("token", "local_size"), [(None, 1), ("secret", 2)])
+async def test_localhost_stays_on_loopback_with_no_token_or_no_other_host(port, token, local_size):
+    async def run(rank):
+        world = WorldInfo(rank, 2, 0, local_size, "localhost", port)
+        async with ProcessGroup(config(token=token), world) as group:
+            await group.barrier()
+            return group.address
+
+    assert (await asyncio.gather(run(0), run(1)))[0] == f"127.0.0.1:{port}"
+
+
+WRITE_AFTER_THE_END = """
+import asyncio, signal, socket
+from ringcomm.transport.channel import Channel
+from ringcomm.transport.service import ServiceLoop
+signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+near, far = socket.socketpair()
+far.close()
+print(repr(ServiceLoop("test").submit(Channel(near).send({})).exception()))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere SIGPIPE goes to any thread")
+def test_a_control_channel_raises_no_sigpipe():
+    done = subprocess.run([sys.executable, "-c", WRITE_AFTER_THE_END], capture_output=True)
+    assert (done.returncode, done.stdout[:15]) == (0, b"BrokenPipeError")

@@ -7,12 +7,13 @@ import sys
 import pytest
 
 from bench import namespaces
+from tests.launch.hosts import named, on
 from tests.torch.nursery import ENVIRONMENT
 
 SCRIPT = """
 import os, sys, torch, torch.distributed as dist
 from datetime import timedelta
-rank, first, second = int(sys.argv[1]), *sys.argv[2:]
+rank, path, first, second = int(sys.argv[1]), *sys.argv[2:]
 # The store is with rank 0, which knows it as localhost; and then with rank 1.
 for owner, host in enumerate([first if rank else "127.0.0.1", second]):
     store = dist.TCPStore(host, 29500, is_master=rank == owner, wait_for_workers=False)
@@ -21,21 +22,28 @@ for owner, host in enumerate([first if rank else "127.0.0.1", second]):
     dist.all_reduce(x := torch.ones(1 << 18))
     print(x.mean().item())
     dist.destroy_process_group()
+# With a file for a store, the second host has only rank 0's word for where that is.
+dist.init_process_group("ringcomm", f"file://{path}", rank=rank, world_size=2, timeout=timeout)
+dist.all_reduce(x := torch.ones(1 << 18))
+print(x.mean().item())
 """
+PYTHON = [sys.executable, "-c", SCRIPT]
 
 
-def test_hosts_meet_wherever_the_store_is():
+def test_hosts_meet_wherever_the_store_is(tmp_path):
     if not namespaces.available():
         pytest.skip("cannot make network namespaces here")
     with namespaces.network(2) as hosts:
-        addresses = [host.address for host in hosts]
+        arguments = [tmp_path / "store", *(host.address for host in hosts)]
+        # No name resolves, and rank 0 also has an address that the other host has no route to.
+        on(hosts[0], "ip", "address", "add", "fd00:99::1/64", "dev", "eth0", "nodad")
         ranks = [
             subprocess.Popen(
-                [*host.prefix, sys.executable, "-c", SCRIPT, str(rank), *addresses],
+                [*named(host, tmp_path, f"box{rank}", {}), *PYTHON, str(rank), *arguments],
                 env=os.environ | ENVIRONMENT,
                 stdout=subprocess.PIPE,
                 text=True,
             )
             for rank, host in enumerate(hosts)
         ]
-        assert [rank.communicate()[0] for rank in ranks] == ["2.0\n2.0\n"] * 2
+        assert [rank.communicate()[0] for rank in ranks] == ["2.0\n" * 3] * 2
