@@ -1,11 +1,16 @@
 """How the algorithms and the rendezvous scale, in simulated time: `python -m bench.simulated`.
 
 One rank a host, 50 µs of latency with no jitter, 10 Gbit/s. Code takes no time, so the figures are
-those of the network alone, and the same on every machine.
+those of the network alone, and the same on every machine. The exception is the table of costs:
+what it takes this machine to simulate a job of one all-reduce.
 """
 
 import argparse
 import asyncio
+import multiprocessing
+import resource
+import sys
+import time
 
 import numpy as np
 
@@ -90,13 +95,43 @@ def rendezvous_rows(sizes):
         yield size, *times, f"{simulation.server_bytes / 1e6:.3g}"
 
 
+async def one_all_reduce(group):
+    assert await group.all_reduce(np.array(group.rank)) == sum(range(group.world_size))
+
+
+def cost_of_one_all_reduce(size):
+    """This process's CPU seconds for the job, and its peak memory in bytes."""
+    start = time.process_time()
+    Simulation(size).run(one_all_reduce)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return time.process_time() - start, peak if sys.platform == "darwin" else peak * KIB
+
+
+def cost_rows(sizes):
+    for size in sizes:
+        with multiprocessing.get_context("spawn").Pool(1) as fresh_process:
+            seconds, peak = fresh_process.apply(cost_of_one_all_reduce, [size])
+        yield size, f"{seconds:.1f}", round(peak / 1e6)
+
+
+TABLES = {
+    "costs": (["ranks", "real CPU, s", "real peak memory, MB"], cost_rows),
+    "algorithms": (["all-reduce, ms", *ALGORITHMS, "chosen"], algorithm_rows),
+    "rendezvous": (
+        ["ranks", "join, ms", "commit, ms", "kill to next result, ms", "server sent, MB"],
+        rendezvous_rows,
+    ),
+}
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("ranks", type=int, nargs="*", default=[4, 16, 64, 256, 1024])
-    sizes = parser.parse_args().ranks
-    report.table("Algorithms", ["all-reduce, ms", *ALGORITHMS, "chosen"], algorithm_rows(sizes))
-    headings = ["ranks", "join, ms", "commit, ms", "kill to next result, ms", "server sent, MB"]
-    report.table("Rendezvous", headings, rendezvous_rows(sizes))
+    parser.add_argument("--only", nargs="+", choices=TABLES, default=list(TABLES))
+    arguments = parser.parse_args()
+    for name in arguments.only:
+        headings, rows = TABLES[name]
+        report.table(name.capitalize(), headings, rows(arguments.ranks))
 
 
 if __name__ == "__main__":

@@ -35,7 +35,7 @@ _NO_LIBRARY, _MIXED, _SCATTERED, _SHARED, _MOVED = range(1, 6)
 def excluded(comm: Communicator, generation: Generation) -> str | None:
     """The route in words, if a rank has asked for a backend that rules the library out."""
     for rank, member in enumerate(comm.members):
-        if not (backend := Backend(generation.cards[member]["backend"])).supports_gpu:
+        if not (backend := Backend(generation.infos[member]["backend"])).supports_gpu:
             return f"staged: rank {rank} asked for Backend.{backend.name}"
     return None
 

@@ -124,7 +124,8 @@ class Fail(InGeneration):
 class Vote(InGeneration):
     context: int
     call: int
-    ranks: list[int]
+    ranks: list[int] | None
+    """Those that must vote, or `None` for all."""
 
 
 class Survey(InGeneration):

@@ -13,7 +13,6 @@ from collections import deque
 from concurrent.futures import Future
 from typing import Any, Protocol
 
-from ringcomm.algorithms.selection import Place, Topology
 from ringcomm.config import BackendConfig
 from ringcomm.engine import (
     WORLD,
@@ -28,6 +27,7 @@ from ringcomm.engine import (
 )
 from ringcomm.rendezvous.client import Client
 from ringcomm.rendezvous.monitor import Monitor
+from ringcomm.rendezvous.roster import Roster
 from ringcomm.support import memory, system
 from ringcomm.tracing.recorder import Recorder
 from ringcomm.transport.channel import Message
@@ -60,7 +60,7 @@ class Dialler(Protocol):
 def rank_info(contact: Contact, config: BackendConfig, hosts_server: bool) -> Message:
     """What a rank tells the others about itself."""
     return {
-        "contact": contact,
+        **contact._asdict(),
         "hostname": socket.gethostname(),
         "pid": os.getpid(),
         "cores": system.cpu_count(),
@@ -73,39 +73,12 @@ def rank_info(contact: Contact, config: BackendConfig, hosts_server: bool) -> Me
     }
 
 
-def _settings(roster: Message, config: BackendConfig, streams: int) -> Settings:
-    """Where the ranks must agree but are configured differently, the smallest value holds."""
-    cards = roster["infos"]
-    contacts = [Contact(*each["contact"]) for each in cards]
-    processes = [(contact.host, each["pid"]) for contact, each in zip(contacts, cards, strict=True)]
-    places = [
-        Place(
-            contact.host,
-            each["cores"],
-            contact.local is not None,
-            each["readers"],
-            int(each["cpu_mask"], 16),
-        )
-        for contact, each in zip(contacts, cards, strict=True)
-    ]
-    return Settings(
-        places=places,
-        topology=Topology.of(places),
-        timeout=config.timeout,
-        deterministic=config.deterministic,
-        early_limit=min(each["early_limit"] for each in cards),
-        segment_size=min(filter(None, (each["segment_size"] for each in cards)), default=None),
-        streams=streams,
-        spin=processes.count(processes[roster["rank"]]) == 1,
-    )
-
-
 class Generation:
-    """The engine's observer, the connector's subscriber and the rendezvous client's audience."""
+    """The engine's observer, the connector's subscriber and the handler of the server's notices."""
 
     def __init__(
         self,
-        roster: Message,
+        answer: Message,
         config: BackendConfig,
         streams: int,
         client: Client,
@@ -113,11 +86,12 @@ class Generation:
         poller: Poller,
         tracer: Tracer | None = None,
     ) -> None:
-        self.number: int = roster["generation"]
-        self.rank: int = roster["rank"]
-        self.previous_ranks: list[int | None] = roster["previous"]
-        self.waiting: int = roster["waiting"]
-        self.cards: list[Message] = roster["infos"]
+        """`answer` is the server's, to a join or a regroup."""
+        self.number: int = answer["generation"]
+        self.rank: int = answer["rank"]
+        self.waiting: int = answer["waiting"]
+        self.roster = roster = Roster.shared(answer["roster"])
+        self.previous_ranks, self.infos = roster.previous, roster.infos
         self.regrouping: float | None = None
         """When this rank began to wait for the next generation."""
         self._loop = asyncio.get_running_loop()
@@ -125,8 +99,18 @@ class Generation:
         self.bridges: dict[int, Bridge] = {}
         """By context, for those that have seen a GPU tensor."""
         self._client, self._dialler = client, dialler
-        tracer = tracer or Recorder.if_asked(self.rank, self.number, roster["nonce"])
-        self.engine = Engine(self.rank, _settings(roster, config, streams), poller, self, tracer)
+        tracer = tracer or Recorder.if_asked(self.rank, self.number, answer["nonce"])
+        settings = Settings(
+            places=roster.places,
+            topology=roster.topology,
+            timeout=config.timeout,
+            deterministic=config.deterministic,
+            early_limit=roster.early_limit,
+            segment_size=roster.segment_size,
+            streams=streams,
+            spin=roster.has_own_process(self.rank),
+        )
+        self.engine = Engine(self.rank, settings, poller, self, tracer)
         self._monitor = Monitor(self.engine, client, self.number, config.heartbeat_timeout)
         self._closed: deque[int] = deque()
         self._tasks = Tasks()
@@ -217,12 +201,11 @@ class Generation:
         return report
 
     def server_lost(self, reason: str) -> None:
-        hosts = [rank for rank, each in enumerate(self.cards) if each["hosts_server"]]
-        engine = self.engine
+        engine, host = self.engine, self.roster.server_host
         if engine.leaving or self.rank in engine.losses:
             return
-        if hosts and hosts[0] != self.rank and not engine.world.has_left(hosts[0]):
-            engine.lose(Fault("lost", (hosts[0],), f"was lost: it hosted {reason}"))
+        if host is not None and host != self.rank and not engine.world.has_left(host):
+            engine.lose(Fault("lost", (host,), f"was lost: it hosted {reason}"))
         else:
             level = logging.INFO if hosts and hosts[0] != self.rank else logging.WARNING
             log.log(level, "%s; collectives go on without it", reason)
@@ -232,12 +215,12 @@ class Generation:
     async def vote(self, comm: Communicator, call: Call, decided: Request) -> bool:
         """Whether every rank of `comm` voted. All that hear an answer hear the same."""
         try:
-            ranks = list(comm.members)
+            ranks = None if comm.id == WORLD else list(comm.members)
             outcome = await self._client.request(
                 "vote", generation=self.number, context=comm.id, call=call.id, ranks=ranks
             )
             if outcome["gone"] is not None:
-                comm.fail(call.desertion(ranks.index(outcome["gone"])))
+                comm.fail(call.desertion(comm.members.index(outcome["gone"])))
             return bool(outcome["agreed"])
         finally:
             comm.finish(decided)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ringcomm.errors import name_ranks
+from ringcomm.rendezvous import roster
 from ringcomm.rendezvous.commands import Join, Regroup, Replies, Status, Survey, Vote
 from ringcomm.rendezvous.key_value import KeyValueStore
 from ringcomm.rendezvous.member import ACTIVE, LATE, Member
@@ -49,6 +50,8 @@ class Job:
         """By the rank that each joined as. `None` where one left before generation 0."""
         self._failed: set[int] = set()
         self._lost: set[int] = set()
+        self._gone: set[int] = set()
+        """The ranks that are lost or have left."""
         self._votes: dict[tuple[int, int], list[Vote]] = {}
         self._surveys: dict[Question, _OpenSurvey] = {}
         self._surveyed = 0
@@ -113,17 +116,16 @@ class Job:
             member.outlived = member.gone
         self.generation += 1
         self.members, self.size = members, len(members)
-        self._failed, self._lost, self._leavers = set(), set(), []
-        roster = {
+        self._failed, self._lost, self._gone, self._leavers = set(), set(), set(), []
+        answer = {
             "generation": self.generation,
-            "infos": [member.info for member in members],
-            "previous": [member.rank for member in members],
+            "roster": roster.encode([m.info for m in members], [m.rank for m in members]),
             "waiting": len(self.late),
             "nonce": hashlib.blake2b(b"%d" % self.generation, key=self._seed).digest()[:16],
         }
         for rank, member in enumerate(members):
             assert member.pending
-            yield member.pending.answer({"rank": rank, **roster})
+            yield member.pending.answer({"rank": rank, **answer})
             member.rank = rank
             member.move(ACTIVE)
 
@@ -189,17 +191,19 @@ class Job:
 
     def vote(self, vote: Vote) -> Replies:
         """Agreed once all of its ranks have voted, and refused for all if a failure comes first."""
-        key = vote.context, vote.call
+        key, ranks = (vote.context, vote.call), vote.ranks or range(self.size)
         self._votes.setdefault(key, []).append(vote)
-        gone = next((r for r in vote.ranks if r in self._lost or self.members[r].gone), None)
+        gone = min((rank for rank in self._gone if rank in ranks), default=None)
         if gone is not None or vote.context in self._failed:
             yield from self._decide(key, False, gone)
-        elif len(self._votes[key]) == len(vote.ranks):
+        elif len(self._votes[key]) == len(ranks):
             yield from self._decide(key, True, None)
 
     def _refuse_votes(self, gone: int) -> Replies:
-        for key in [key for key, votes in self._votes.items() if gone in votes[0].ranks]:
-            yield from self._decide(key, False, gone)
+        self._gone.add(gone)
+        for key, (first, *_) in list(self._votes.items()):
+            if not first.ranks or gone in first.ranks:
+                yield from self._decide(key, False, gone)
 
     def _decide(self, key: tuple[int, int], agreed: bool, gone: int | None) -> Replies:
         for vote in self._votes.pop(key):

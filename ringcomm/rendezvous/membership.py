@@ -17,7 +17,7 @@ from ringcomm.rendezvous.server import SocketServer
 from ringcomm.transport import interface
 from ringcomm.transport.address import Address, is_loopback, is_wildcard
 from ringcomm.transport.channel import Message
-from ringcomm.transport.connector import Connector, Contact
+from ringcomm.transport.connector import Connector
 from ringcomm.transport.handshake import Credentials
 from ringcomm.transport.poller import new_poller
 from ringcomm.transport.service import run_to_end
@@ -151,21 +151,21 @@ class Membership:
             info["worker_id"] = self._worker_id
             if verb == "regroup":
                 info["device_index"] = self.generation.device_index()
-            roster = await client.request_roster(verb, timeout, info=info, **request)
+            answer = await client.request_roster(verb, timeout, info=info, **request)
         except BaseException:
             with contextlib.closing(connector):
                 await run_to_end(connector.stop())
             raise
-        self._begin(roster, client, connector)
+        self._begin(answer, client, connector)
 
-    def _begin(self, roster: Message, client: SocketClient, connector: Connector) -> None:
+    def _begin(self, answer: Message, client: SocketClient, connector: Connector) -> None:
         self.generation = generation = Generation(
-            roster, self.config, self.tcp.streams, client, connector, new_poller()
+            answer, self.config, self.tcp.streams, client, connector, new_poller()
         )
         generation.engine.start()
         client.set_handler(generation)
-        contacts = [Contact(*each["contact"]) for each in roster["infos"]]
-        connector.start(roster["rank"], contacts, roster["nonce"], client.server_ip, generation)
+        contacts = generation.roster.contacts
+        connector.start(answer["rank"], contacts, answer["nonce"], client.server_ip, generation)
 
     async def leave(self, error: BaseException | None) -> None:
         """Safe at any point. With an `error`, the others are told of it, and quickly."""

@@ -104,7 +104,7 @@ class ServerState:
                 and (len(ranks) == 1 or context is not None)
             ):
                 yield from job.fail(context, command.fault)
-            case commands.Vote() if _are_ranks(command.ranks, job):
+            case commands.Vote() if _are_ranks(command.ranks or [], job):
                 yield from job.vote(command)
             case commands.Survey():
                 yield from job.survey((command.context, command.call), command)

@@ -43,7 +43,6 @@ class SimulatedServer(Server):
         self.network, self.node = network, node
         self.diallers: list[MemoryDialler] = []
         """By the port in their ranks' infos."""
-        self._infos: tuple[object, Any, int] = None, None, 0
         network.loop.call_later(_TICK, self._tick)
 
     def _tick(self) -> None:
@@ -54,33 +53,29 @@ class SimulatedServer(Server):
     def connect(self, node: Node, heartbeat_timeout: float) -> Client:
         up = Pipe(self.network, node, self.node, data=False)
         down = Pipe(self.network, self.node, node, data=False)
-        id = self.accept(_Connection(self, down))
-        client = Client(_Connection(self, up), _ADDRESS, heartbeat_timeout)
+        id = self.accept(_Connection(down))
+        client = Client(_Connection(up), _ADDRESS, heartbeat_timeout)
         up.receiver = lambda got: self.receive(id, got) if got else self.apply(Disconnect(id))
         down.receiver = lambda got: client.receive(got) if got else client.server_gone("is gone")
         return client
 
-    def transcribe(self, message: Message) -> tuple[Message, int]:
-        """What msgpack makes of a message, and its size. All ranks share one copy of the infos."""
-        match message:
-            case {"value": {"nonce": _, "infos": infos} as roster}:
-                if self._infos[0] is not infos:
-                    self._infos = infos, *_transcribe(infos)
-                return {**message, "value": {**roster, "infos": self._infos[1]}}, self._infos[2]
-        return _transcribe(message)
 
-
-def _transcribe(value: Any) -> tuple[Any, int]:
-    data = msgpack.packb(value)
-    return msgpack.unpackb(data), len(data)
+def _transcribe(message: Message) -> tuple[Message, int]:
+    """What msgpack makes of a message, and its size. All ranks share one copy of a roster."""
+    data = msgpack.packb(message)
+    copy = msgpack.unpackb(data)
+    match message:
+        case {"value": {"roster": roster}}:
+            copy["value"]["roster"] = roster
+    return copy, len(data)
 
 
 class _Connection:
-    def __init__(self, server: SimulatedServer, pipe: Pipe) -> None:
-        self._server, self._pipe = server, pipe
+    def __init__(self, pipe: Pipe) -> None:
+        self._pipe = pipe
 
     def send(self, message: Message) -> None:
-        self._pipe.send(*self._server.transcribe(message))
+        self._pipe.send(*_transcribe(message))
 
     def close(self) -> None:
         self._pipe.close()
@@ -111,13 +106,13 @@ class _Membership(Membership):
         info = rank_info(Contact(node.host.name, None, len(diallers), None), self.config, False)
         info |= {"hostname": node.host.name, "pid": node.number, "cores": sys.maxsize}
         diallers.append(dialler)
-        roster = await self.client.request_roster(verb, timeout, info=info, **request)
+        answer = await self.client.request_roster(verb, timeout, info=info, **request)
         self.generation = Generation(
-            roster, self.config, 1, self.client, dialler, dialler.poller, self._tracer
+            answer, self.config, 1, self.client, dialler, dialler.poller, self._tracer
         )
         dialler.poller.poll = self.generation.engine.poll
-        others = [diallers[each["contact"][2]] for each in roster["infos"]]
-        dialler.start(roster["rank"], others, self.generation)
+        contacts = self.generation.roster.contacts
+        dialler.start(answer["rank"], lambda r: diallers[contacts[r].port or 0], self.generation)
         self.client.set_handler(self.generation)
 
 

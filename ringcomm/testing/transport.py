@@ -160,13 +160,15 @@ class MemoryDialler:
         self._timers: dict[MemoryDialler, asyncio.TimerHandle] = {}
         self._stopped = False
 
-    def start(self, rank: int, others: Sequence["MemoryDialler"], subscriber: Subscriber) -> None:
-        self._rank, self._others, self._subscriber = rank, others, subscriber
+    def start(
+        self, rank: int, dialler_of: Callable[[int], "MemoryDialler"], subscriber: Subscriber
+    ) -> None:
+        self._rank, self._dialler_of, self._subscriber = rank, dialler_of, subscriber
         while self._unanswered:
             self._unanswered.pop(0)()
 
     def dial(self, rank: int) -> None:
-        other, network = self._others[rank], self._network
+        other, network = self._dialler_of(rank), self._network
         self._timers[other] = network.loop.call_later(limits.HANDSHAKE_SECONDS, self._fail, rank)
         if self in other._called:
             return
@@ -191,13 +193,15 @@ class MemoryDialler:
     def _attach(self, rank: int, stream: _Stream) -> None:
         assert self._subscriber
         stream.other.pipe.receiver = stream.arrived
-        if timer := self._timers.pop(self._others[rank], None):
+        if timer := self._timers.pop(self._dialler_of(rank), None):
             timer.cancel()
         self._subscriber.attach(rank, Link(stream, _STAGING))
 
     def _fail(self, rank: int) -> None:
         if self._subscriber and not self._stopped:
-            self._subscriber.unreachable(rank, f"{self._others[rank]._node.host.name}: no answer")
+            self._subscriber.unreachable(
+                rank, f"{self._dialler_of(rank)._node.host.name}: no answer"
+            )
 
     async def stop(self) -> None:
         self._stopped = True

@@ -9,6 +9,7 @@ from ringcomm import ProtocolError
 from ringcomm.engine import Fault
 from ringcomm.rendezvous import commands
 from ringcomm.rendezvous.member import TRANSITIONS, Member, MemberState
+from ringcomm.rendezvous.roster import decode
 from ringcomm.rendezvous.state import ServerState
 from tests.transport.test_fuzz import distort
 
@@ -77,9 +78,11 @@ def test_fuzzed_requests(seed):
         if isinstance(roster := message.get("value"), dict) and "nonce" in roster:
             generations.setdefault(roster["nonce"], []).append(roster)
     for rosters in generations.values():
-        assert sorted(each["rank"] for each in rosters) == list(range(len(rosters[0]["infos"])))
-        survivors = [rank for rank in rosters[0]["previous"] if rank is not None]
-        assert rosters[0]["previous"][: len(survivors)] == sorted(survivors)
+        (encoded,) = {each["roster"] for each in rosters}
+        previous, infos = decode(encoded)
+        assert sorted(each["rank"] for each in rosters) == list(range(len(infos)))
+        survivors = [rank for rank in previous if rank is not None]
+        assert previous[: len(survivors)] == sorted(survivors)
     assert refused > 50
     assert any(rosters[0]["generation"] > 1 for rosters in generations.values())
 

@@ -8,7 +8,7 @@ from ringcomm.transport.address import Address
 
 def data_address(group):
     """Where a rank listens for its peers."""
-    _, ip, port, _ = group._generation.cards[group.rank]["contact"]
+    _, ip, port, _ = group._generation.roster.contacts[group.rank]
     return Address(ip, port)
 
 
