@@ -301,7 +301,9 @@ class GroupBase:
             fault = comm.fault
             raise fault.error() if fault else RendezvousError("the vote was void")
 
-    async def _regroup(self, min_size: int, timeout: float | None) -> Self:
+    async def _regroup(
+        self, min_size: int, timeout: float | None, exclude: Iterable[int] = ()
+    ) -> Self:
         backend = self._backend
         check_integer("min_size", min_size, 1, WORLD_SIZE)
         seconds = self.config.timeout if timeout is None else check_timeout(timeout)
@@ -312,9 +314,11 @@ class GroupBase:
             raise NotInitializedError(
                 "the group has regrouped: use the one that `regroup` returned"
             )
+        excluded = self._generation.check_excluded(exclude)
         self._generation.regrouping = self._generation.engine.clock()
         try:
-            await self._waiter.result(backend._submit(backend._member.regroup(min_size, seconds)))
+            regroup = backend._member.regroup(min_size, seconds, excluded)
+            await self._waiter.result(backend._submit(regroup))
         except RendezvousError:
             raise
         except BaseException as error:  # the others may count this rank in, so it cannot stay

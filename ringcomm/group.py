@@ -160,13 +160,18 @@ class ProcessGroup(GroupBase):
         """
         await self._commit(call_site(), key, timeout)
 
-    async def regroup(self, min_size: int = 1, *, timeout: float | None = None) -> Self:
+    async def regroup(
+        self, min_size: int = 1, *, exclude: Iterable[int] = (), timeout: float | None = None
+    ) -> Self:
         """The next generation: the survivors in their order, then the processes waiting to join.
 
         Waits until there are `min_size` of them. This group and its subgroups end. Cancelling
         this leaves the job.
+
+        The ranks in any caller's `exclude` are not waited for, and are left out. They get a
+        `PeerLostError` that names themselves, and may return with `connect(late=True)`.
         """
-        return await self._regroup(min_size, timeout)
+        return await self._regroup(min_size, timeout, exclude)
 
     async def close(self) -> None:
         """Flush what was sent, then leave. Safe to call twice."""

@@ -163,8 +163,10 @@ class ProcessGroup(GroupBase):
     def commit(self, *, key: str | None = None, timeout: float | None = None) -> None:
         complete(self._commit(call_site(), key, timeout))
 
-    def regroup(self, min_size: int = 1, *, timeout: float | None = None) -> Self:
-        return complete(self._regroup(min_size, timeout))
+    def regroup(
+        self, min_size: int = 1, *, exclude: Iterable[int] = (), timeout: float | None = None
+    ) -> Self:
+        return complete(self._regroup(min_size, timeout, exclude))
 
     def close(self) -> None:
         complete(self._close())

@@ -15,7 +15,6 @@ PATIENT = {
     "ringcomm.rendezvous.job._SURVEY_SECONDS": 10,
     "ringcomm.rendezvous.monitor._SURVEY_SECONDS": 15,
     "ringcomm.rendezvous.monitor._LATECOMERS": 3,
-    "ringcomm.rendezvous.generation._AWAIT_VERDICT": 10,
     "ringcomm.launch.supervisor.EXIT_TIMEOUT": 30,
 }
 """Waits that end when everyone has answered, long enough for a machine that stalls."""

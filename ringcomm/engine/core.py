@@ -148,6 +148,14 @@ class Engine(Endpoint):
             self.connection(rank).change(Event.LOSS)
             self._check_left()
 
+    @locked
+    def exclude(self, text: str) -> None:
+        """The job goes on without this rank. Later calls say so, whatever had failed before."""
+        self.lose(Fault("lost", (self.rank,), text))
+        for comm in self.communicators.values():
+            if comm.members and comm.state is GroupState.FAILED:
+                comm.fault = Fault("lost", (comm.rank,), f"{comm.name(comm.rank)} {text}")
+
     def _crash(self, error: BaseException) -> None:
         if isinstance(error, Exception) and self.rank not in self.losses:
             log.error("rank %d's engine failed", self.rank, exc_info=error)

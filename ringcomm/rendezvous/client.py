@@ -40,6 +40,7 @@ class Client:
         self._requests: dict[int, asyncio.Future[Any]] = {}
         self._ids = itertools.count(1)
         self._silence = 0.0
+        self._excluded_as: int | None = None
         self._handler: NoticeHandler | None = None
         self._notices: list[Message] = []
         self.tasks = Tasks()
@@ -59,7 +60,7 @@ class Client:
 
     async def request(self, do: str, /, **fields: Any) -> Any:
         if self.lost:
-            raise RendezvousError(self.lost)
+            raise self._error()
         id = next(self._ids)
         self._requests[id] = future = asyncio.get_running_loop().create_future()
         self._connection.send({"do": do, "id": id, **fields})
@@ -83,11 +84,16 @@ class Client:
         match message:
             case {"notice": "heartbeat"}:
                 pass
+            case {"notice": "ping"}:
+                self.send("pong")
             case {"notice": str(kind)}:
                 self._notices.append(message)
                 self.set_handler(self._handler)
                 if kind == "evicted":
                     self.lose(f"this rank was evicted from its job: it {message.get('text')}")
+                elif kind == "excluded":
+                    self._excluded_as = message["rank"]
+                    self.lose(f"rank {message['rank']} {message['text']}")
             case {"id": int(id)}:
                 future = self._requests.pop(id, None)
                 if future and not future.done():
@@ -132,7 +138,12 @@ class Client:
         while self._requests:
             future = self._requests.popitem()[1]
             if not future.done():
-                future.set_exception(RendezvousError(self.lost))
+                future.set_exception(self._error())
+
+    def _error(self) -> Exception:
+        if self._excluded_as is None:
+            return RendezvousError(self.lost)
+        return PeerLostError(self.lost or "", ranks=[self._excluded_as])
 
     async def close(self) -> None:
         self._handler = None

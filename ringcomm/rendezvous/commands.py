@@ -65,6 +65,10 @@ class Heartbeat(ClientCommand):
     """The client is alive, and wants to hear that the server is."""
 
 
+class Pong(ClientCommand):
+    """The answer to a ping."""
+
+
 class Join(ClientCommand):
     name: str
     info: dict[str, Any]
@@ -114,11 +118,18 @@ class InGeneration(ClientCommand):
 class Regroup(InGeneration):
     info: dict[str, Any]
     min_size: int
+    exclude: list[int]
 
 
 class Fail(InGeneration):
     context: int | None
     fault: list[Any]
+
+
+class Probe(InGeneration):
+    """The client cannot reach a rank, and asks to hear first what the server knows of it."""
+
+    rank: int
 
 
 class Vote(InGeneration):
@@ -146,6 +157,8 @@ VERBS: dict[str, type[ClientCommand]] = {
     "report": Report,
     "regroup": Regroup,
     "fail": Fail,
+    "probe": Probe,
+    "pong": Pong,
     "vote": Vote,
     "survey": Survey,
 }

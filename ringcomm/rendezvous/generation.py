@@ -7,9 +7,11 @@ so a frame from an old one has no way in.
 import asyncio
 import contextlib
 import logging
+import operator
 import os
 import socket
 from collections import deque
+from collections.abc import Iterable
 from concurrent.futures import Future
 from typing import Any, Protocol
 
@@ -25,6 +27,7 @@ from ringcomm.engine import (
     Tracer,
     describe_exception,
 )
+from ringcomm.errors import DistributedError
 from ringcomm.rendezvous.client import Client
 from ringcomm.rendezvous.monitor import Monitor
 from ringcomm.rendezvous.roster import Roster
@@ -37,7 +40,6 @@ from ringcomm.transport.poller import Poller
 from ringcomm.transport.service import Tasks
 
 log = logging.getLogger("ringcomm")
-_AWAIT_VERDICT = 0.5
 _CLOSED_KEPT = 16
 """Closed subgroups that can still tell a stalled rank what they did. Older ones are freed."""
 
@@ -120,7 +122,7 @@ class Generation:
         """Which GPU of its host is this process's. Newcomers take the lowest that are free."""
         hosts = self.engine.world.topology.hosts
         local = [rank for rank, host in enumerate(hosts) if host == hosts[self.rank]]
-        kept: dict[int, int | None] = {rank: self.cards[rank].get("device_index") for rank in local}
+        kept: dict[int, int | None] = {rank: self.infos[rank].get("device_index") for rank in local}
         if (mine := kept[self.rank]) is not None:
             return mine
         newcomers = [rank for rank in local if kept[rank] is None]
@@ -142,13 +144,14 @@ class Generation:
         self._tasks.start_threadsafe(self._await_verdict, rank, "")
 
     async def _await_verdict(self, rank: int, text: str) -> None:
-        """Give the server time to explain why a rank does not answer.
+        """Hear from the server before giving up on a rank that does not answer.
 
-        It reports a death at once. It also knows whether the rank has left, or has hung up because
-        of an earlier failure whose news was stuck behind data.
+        The rank may have died or left, or hung up because of a failure whose news is stuck behind
+        data. The server sends those notices before it answers a probe. If the server or the rank
+        is frozen, the heartbeat timeout ends the wait.
         """
-        if text or not self._client.lost:
-            await asyncio.sleep(_AWAIT_VERDICT)
+        with contextlib.suppress(DistributedError):
+            await self._client.request("probe", generation=self.number, rank=rank)
         self.engine.no_answer(rank, text)
 
     def overdue(self, context: int, call: int) -> None:
@@ -170,6 +173,10 @@ class Generation:
         text = f"cannot be reached from rank {self.rank}, which dialled {reason}"
         self._tasks.start(self._await_verdict, rank, text)
 
+    def out_of_descriptors(self, error: OSError) -> None:
+        text = f"ran out of file descriptors for its connections ({error.strerror})"
+        self.engine.lose(Fault("lost", (self.rank,), f"{text}; close files, or raise `ulimit -n`"))
+
     # From the rendezvous server
 
     def notified(self, notice: Message) -> None:
@@ -183,8 +190,11 @@ class Generation:
                 engine.find(context).fail(Fault.decode(fault))
             case {"notice": "evicted", "text": str(text)}:
                 engine.lose(Fault("lost", (self.rank,), text))
-            case {"notice": "left", "rank": int(rank)}:
-                engine.peer_left(rank, bool(notice.get("wrote")))
+            case {"notice": "excluded", "text": str(text)}:
+                engine.exclude(text)
+            case {"notice": "left", "ranks": [*ranks], "wrote": [*wrote]}:
+                for rank in ranks:
+                    engine.peer_left(rank, rank in wrote)
             case {"notice": "waiting", "count": int(count)}:
                 self.waiting = count
             case {"notice": "regrouping"}:
@@ -207,7 +217,7 @@ class Generation:
         if host is not None and host != self.rank and not engine.world.has_left(host):
             engine.lose(Fault("lost", (host,), f"was lost: it hosted {reason}"))
         else:
-            level = logging.INFO if hosts and hosts[0] != self.rank else logging.WARNING
+            level = logging.INFO if host not in (None, self.rank) else logging.WARNING
             log.log(level, "%s; collectives go on without it", reason)
 
     # Agreement
@@ -226,6 +236,24 @@ class Generation:
             comm.finish(decided)
 
     # The end
+
+    def check_excluded(self, exclude: Iterable[int]) -> list[int]:
+        """The distinct ranks in `regroup`'s argument."""
+        try:
+            ranks = sorted(set(map(operator.index, exclude)))
+        except TypeError:
+            raise TypeError(f"exclude must be a list of ranks, not {exclude!r}") from None
+        for rank in ranks:
+            if not 0 <= rank < len(self.infos):
+                raise ValueError(
+                    f"exclude has {rank}, but the ranks are 0 to {len(self.infos) - 1}"
+                )
+            if rank == self.roster.server_host:
+                raise ValueError(
+                    f"rank {rank} cannot be excluded, since it hosts the rendezvous server: start"
+                    " the job with `ringcomm run`, or give it a server from `ringcomm serve`"
+                )
+        return ranks
 
     async def leave(self, error: BaseException | None, timeout: float) -> None:
         """Flush what was sent and say goodbye; or, given an `error`, tell all the reason."""

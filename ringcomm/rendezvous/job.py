@@ -5,14 +5,16 @@ side of a partition goes on.
 """
 
 import hashlib
+from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
 from ringcomm.errors import name_ranks
 from ringcomm.rendezvous import roster
-from ringcomm.rendezvous.commands import Join, Regroup, Replies, Status, Survey, Vote
+from ringcomm.rendezvous.commands import Join, Probe, Replies, Status, Survey, Vote
 from ringcomm.rendezvous.key_value import KeyValueStore
 from ringcomm.rendezvous.member import ACTIVE, LATE, Member
+from ringcomm.rendezvous.regrouping import Regrouping
 from ringcomm.transport.channel import Message
 
 _SURVEY_SECONDS = 0.4
@@ -44,10 +46,14 @@ class Job:
         """-1 until the first ranks have all joined."""
         self.members: list[Member] = []
         """By rank, including those that are gone. Before generation 0, in order of arrival."""
+        self.present: dict[Member, None] = {}
+        """The same, without those that are gone."""
         self.late: list[Member] = []
         self.store = KeyValueStore()
         self._claimed: dict[int, Member | None] = {}
         """By the rank that each joined as. `None` where one left before generation 0."""
+        self._regrouping: Regrouping | None = None
+        self._probes: dict[Member, list[Probe]] = {}
         self._failed: set[int] = set()
         self._lost: set[int] = set()
         self._gone: set[int] = set()
@@ -58,11 +64,8 @@ class Job:
         self._leavers: list[Member] = []
         """Announced at the next tick. By then most ranks of a job that is ending have gone too."""
 
-    def present(self) -> list[Member]:
-        return [member for member in self.members if not member.gone]
-
     def _notify_all(self, notice: str, **fields: Any) -> Replies:
-        for member in self.present():
+        for member in self.present:
             yield member.notify(notice, generation=self.generation, **fields)
 
     # Membership
@@ -81,9 +84,9 @@ class Job:
         if member.state is LATE:
             self.late.append(member)
             yield from self._announce_late()
-            yield from self._try_regroup()
             return
         self.members.append(member)
+        self.present[member] = None
         if (rank := _rank_of(member)) is not None:
             self._claimed[rank] = member
         if len(self.members) == self.size:
@@ -93,19 +96,31 @@ class Job:
             yield from self._begin(ranked)
 
     def regroup(self, member: Member) -> Replies:
-        if not any(other.pending for other in self.members if other is not member):
+        if not self._regrouping:
+            self._regrouping = Regrouping(self.members)
             yield from self._notify_all("regrouping")
-        yield from self._try_regroup()
+        self._regrouping.add(member)
 
-    def _try_regroup(self) -> Replies:
-        survivors = self.present() if self.generation >= 0 else []
-        ready = survivors and all(member.pending for member in survivors)
-        if ready and len(members := survivors + self.late) >= self._min_size():
-            self.late = []
+    def withdraw(self, member: Member) -> None:
+        """`member` is gone, or its regroup has timed out."""
+        self._regrouping = self._regrouping and self._regrouping.without(member)
+
+    def to_exclude(self) -> list[tuple[Member, Member]]:
+        """The ranks that must go now, each with the rank that excluded it.
+
+        They stay until all others have called regroup. An earlier loss would fail the calls that
+        those still have to finish.
+        """
+        if not self._regrouping or self._regrouping.awaited:
+            return []
+        return [(member, by) for member, by in self._regrouping.excluded.items() if not member.gone]
+
+    def try_regroup(self) -> Replies:
+        regrouping = self._regrouping
+        size = len(self.present) + len(self.late)
+        if regrouping and not regrouping.awaited and size >= regrouping.min_size:
+            members, self.late = [*self.present, *self.late], []
             yield from self._begin(members)
-
-    def _min_size(self) -> int:
-        return max(m.pending.min_size for m in self.members if isinstance(m.pending, Regroup))
 
     def _begin(self, members: list[Member]) -> Replies:
         for key in list(self._votes):
@@ -115,7 +130,8 @@ class Job:
         for member in self.members:
             member.outlived = member.gone
         self.generation += 1
-        self.members, self.size = members, len(members)
+        self.members, self.present, self.size = members, dict.fromkeys(members), len(members)
+        self._regrouping = None
         self._failed, self._lost, self._gone, self._leavers = set(), set(), set(), []
         answer = {
             "generation": self.generation,
@@ -129,6 +145,16 @@ class Job:
             member.rank = rank
             member.move(ACTIVE)
 
+    def _announce_leavers(self) -> Replies:
+        leavers, self._leavers = self._leavers, []
+        ranks, writers = [leaver.rank for leaver in leavers], defaultdict(list)
+        for leaver in leavers:
+            for rank in leaver.wrote_to:
+                writers[rank].append(leaver.rank)
+        for member in self.present if leavers else ():
+            wrote = writers[member.rank or 0]
+            yield member.notify("left", generation=self.generation, ranks=ranks, wrote=wrote)
+
     def _announce_late(self) -> Replies:
         if self.generation >= 0:
             yield from self._notify_all("waiting", count=len(self.late))
@@ -137,10 +163,11 @@ class Job:
         """What `member`'s join or regroup is waiting for."""
         if member.state is LATE:
             return f"job {self.name!r} to regroup"
-        if self.generation >= 0:
-            if absent := [each.rank or 0 for each in self.present() if not each.pending]:
+        if regrouping := self._regrouping:
+            if absent := [each.rank or 0 for each in regrouping.awaited]:
                 return f"{name_ranks(absent)} to call regroup"
-            return f"min_size={self._min_size()} ranks: there are {len(self.present() + self.late)}"
+            size = len(self.present) + len(self.late)
+            return f"min_size={regrouping.min_size} ranks: there are {size}"
         text = f"job {self.name!r}, which {len(self.members)} of {self.size} ranks have joined"
         empty = [rank for rank in range(self.size) if not self.holder(rank)]
         if never := [rank for rank in empty if rank not in self._claimed]:
@@ -150,6 +177,7 @@ class Job:
 
     def remove(self, member: Member, loss: str | None) -> Replies:
         """`loss` tells how the member was lost, unless it went of its own accord."""
+        self.present.pop(member, None)
         if member in self.late:
             self.late.remove(member)
             yield from self._announce_late()
@@ -158,6 +186,7 @@ class Job:
             self._claimed |= {r: None for r, each in self._claimed.items() if each is member}
         else:
             self.store.cancel_all(member.id)
+            self.withdraw(member)
             if loss:
                 yield from self.fail(None, ["lost", [member.rank], loss])
             else:
@@ -165,7 +194,7 @@ class Job:
                 yield from self._refuse_votes(member.rank)
             for survey in list(self._surveys.values()):
                 yield from self.report(member, survey.number, None)
-            yield from self._try_regroup()
+            yield from self.answer_probes(member)
 
     # Failure and agreement
 
@@ -209,6 +238,23 @@ class Job:
         for vote in self._votes.pop(key):
             yield vote.answer({"agreed": agreed, "gone": gone})
 
+    def probe(self, probe: Probe) -> Replies:
+        """Answer once all that the rank has told the server, or its end, has been passed on."""
+        member = self.members[probe.rank]
+        self._probes.setdefault(member, []).append(probe)
+        if member.gone:
+            yield from self.answer_probes(member)
+        else:
+            yield member.notify("ping")
+
+    def answer_probes(self, member: Member, most: int | None = None) -> Replies:
+        waiting = self._probes.pop(member, [])
+        if most and waiting[most:]:
+            self._probes[member] = waiting[most:]
+        if waiting and member.gone:
+            yield from self._announce_leavers()
+        yield from (probe.answer() for probe in waiting[:most])
+
     # Surveys
 
     def survey(self, question: Question, asker: Survey | StatusQuery) -> Replies:
@@ -218,7 +264,7 @@ class Job:
             return
         if question not in self._surveys:
             number = self._surveyed = self._surveyed + 1
-            self._surveys[question] = _OpenSurvey(number, set(self.present()), [None] * self.size)
+            self._surveys[question] = _OpenSurvey(number, set(self.present), [None] * self.size)
             yield from self._notify_all(
                 "survey", number=number, context=question[0], call=question[1]
             )
@@ -233,12 +279,7 @@ class Job:
                     yield from self._conclude(question)
 
     def tick(self, seconds: float) -> Replies:
-        leavers, self._leavers = self._leavers, []
-        for leaver in leavers:
-            wrote_to = set(leaver.wrote_to)
-            for each in self.present():
-                wrote = each.rank in wrote_to
-                yield each.notify("left", generation=self.generation, rank=leaver.rank, wrote=wrote)
+        yield from self._announce_leavers()
         for question, survey in list(self._surveys.items()):
             survey.age += seconds
             if survey.age >= _SURVEY_SECONDS:

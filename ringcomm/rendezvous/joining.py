@@ -23,7 +23,9 @@ from ringcomm.transport.listener import bind_first_free
 from ringcomm.world import WorldInfo
 
 _PROBE_SECONDS = 2.0
-_joined: Counter[tuple[str | None, str]] = Counter()
+_current: Counter[tuple[str | None, str]] = Counter()
+_next: Counter[tuple[str | None, str]] = Counter()
+"""By launch and name, the numbers of this process's latest job and of its next."""
 
 
 class Hosting(Enum):
@@ -68,13 +70,16 @@ class JoinOptions:
         return cls(address, hosting, name, *place, launch_id, world.badge)
 
     def port_mapper(self, ports: range | None) -> PortMapper:
-        """A script that connects again gets a new server, so its joins are counted in the name."""
-        earlier = _joined[self.launch_id, self.name]
-        return PortMapper(f"job {self.launch_id}/{self.name}/{earlier}", self.address.host, ports)
+        """A script that connects again gets a new server, so its jobs are numbered in the name."""
+        key = self.launch_id, self.name
+        if not self.late:  # a late joiner returns to the job that it was last in
+            _current[key] = _next[key]
+        name = f"job {self.launch_id}/{self.name}/{_current[key]}"
+        return PortMapper(name, self.address.host, ports)
 
     def count_join(self) -> None:
         if self.launch_id:
-            _joined[self.launch_id, self.name] += 1
+            _next[self.launch_id, self.name] = _current[self.launch_id, self.name] + 1
 
 
 def host_anywhere(host: str, ports: range | None, credentials: Credentials) -> SocketServer:

@@ -3,11 +3,11 @@
 import asyncio
 import contextlib
 import math
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Sequence
 from typing import Any
 
 from ringcomm.config import BackendConfig, TcpConfig
-from ringcomm.errors import RendezvousError
+from ringcomm.errors import DistributedError, RendezvousError
 from ringcomm.rendezvous import joining, wire
 from ringcomm.rendezvous.client import Client, SocketClient
 from ringcomm.rendezvous.generation import Generation, rank_info
@@ -111,14 +111,14 @@ class Membership:
             return self.address._replace(host="::1" if ":" in self.address.host else "127.0.0.1")
         return self.address
 
-    async def regroup(self, min_size: int, timeout: float) -> None:
-        await self._unless_left(self._regroup(min_size, timeout))
+    async def regroup(self, min_size: int, timeout: float, exclude: Sequence[int] = ()) -> None:
+        await self._unless_left(self._regroup(min_size, timeout, exclude))
 
-    async def _regroup(self, min_size: int, timeout: float) -> None:
+    async def _regroup(self, min_size: int, timeout: float, exclude: Sequence[int]) -> None:
         old = self.generation
         try:
             await self._enter_generation(
-                "regroup", timeout, generation=old.number, min_size=min_size
+                "regroup", timeout, generation=old.number, min_size=min_size, exclude=exclude
             )
         finally:
             old.regrouping = None
@@ -185,7 +185,7 @@ class Membership:
             if hasattr(self, "generation"):
                 stack.push_async_callback(self.generation.close, "the group has been closed")
                 await self.generation.leave(error, timeout)
-                with contextlib.suppress(RendezvousError, TimeoutError):
+                with contextlib.suppress(DistributedError, TimeoutError):
                     await asyncio.sleep(0)  # news of a failure goes first
                     request = self.client.request(
                         "leave", wrote_to=self.generation.engine.unacknowledged()
@@ -196,6 +196,6 @@ class Membership:
         """The rank that hosts the server may finish first, while the others still need it."""
         jobs = [job for job in server.state.jobs.get(self._name, ()) if job.generation >= 0]
         waited = 0.0
-        while jobs and hasattr(self, "generation") and jobs[0].present():
+        while jobs and hasattr(self, "generation") and jobs[0].present:
             if (waited := waited + await wire.tick(0.005)) > min(timeout, self.linger):
                 return

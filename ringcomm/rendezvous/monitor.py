@@ -5,7 +5,7 @@ import contextlib
 import logging
 
 from ringcomm.engine import ANY, Call, Communicator, Engine, Fault
-from ringcomm.errors import RendezvousError
+from ringcomm.errors import DistributedError
 from ringcomm.rendezvous import diagnosis, wire
 from ringcomm.rendezvous.client import Client
 
@@ -118,7 +118,7 @@ class Monitor:
 
     async def _survey(self, comm: Communicator, call_id: int) -> diagnosis.Reports:
         """What the communicator's ranks say; nothing, if the server cannot ask them."""
-        with contextlib.suppress(RendezvousError, TimeoutError):
+        with contextlib.suppress(DistributedError, TimeoutError):
             async with asyncio.timeout(_SURVEY_SECONDS):
                 reports = await self._client.request(
                     "survey", generation=self._generation, context=comm.id, call=call_id

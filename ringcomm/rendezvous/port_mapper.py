@@ -142,6 +142,6 @@ async def _answer(sock: socket.socket, answer: bytes) -> None:
         await ready(sock)
         try:
             with sock.accept()[0] as caller:
-                caller.send(answer)
+                caller.send(answer, system.NO_SIGPIPE)
         except OSError:
             await asyncio.sleep(0.01)

@@ -30,25 +30,30 @@ class ServerState:
         self.jobs: dict[str, list[Job]] = {}
         """By name, oldest first. A name is free again as soon as its ranks begin to leave."""
         self._job_of: dict[Member, Job] = {}
+        self._changed: dict[Job, None] = {}
+        """The jobs whose membership the command under way has touched."""
 
     def apply(self, command: Command) -> list[Reply]:
         """Raises `ProtocolError`, and changes nothing, for a command that no client would send."""
+        replies = list(self._execute(command))
+        while self._changed:
+            replies += self._advance(self._changed.popitem()[0])
+        return replies
+
+    def _execute(self, command: Command) -> Replies:
         match command:
-            case ClientCommand(member=id) if id in self.members:
-                member = self.members[id]
-                replies = list(self.serve(member, command))
+            case ClientCommand(member=id) if member := self.members.get(id):
+                yield from self.serve(member, command)
                 member.silence = 0.0
-                return replies
             case commands.Connect(id, seed):
                 self.members[id] = Member(id, seed)
-            case commands.Disconnect(id) if id in self.members:
+            case commands.Disconnect(id) if member := self.members.get(id):
                 loss = "was lost: it has died, or dropped its connection to the rendezvous"
-                return list(self._remove(self.members[id], loss))
+                yield from self._remove(member, loss)
             case commands.Tick(seconds):
-                return list(self._tick(seconds))
+                yield from self._tick(seconds)
             case commands.ShutDown():
-                return list(self._shut_down())
-        return []
+                yield from self._shut_down()
 
     def serve(self, member: Member, command: ClientCommand) -> Replies:
         """The part of `apply` that a subclass extends."""
@@ -91,12 +96,17 @@ class ServerState:
                 yield from job.store.access(command)
             case commands.CancelGet():
                 job.store.cancel(member.id, command.request)
+            case commands.Pong():
+                yield from job.answer_probes(member, 1)
             case commands.Report():
                 yield from job.report(member, command.number, command.report)
             case commands.InGeneration() if command.generation != job.generation:
                 yield command.refuse(f"generation {command.generation} has ended")
-            case commands.Regroup():
+            case commands.Probe() if _are_ranks([command.rank], job):
+                yield from job.probe(command)
+            case commands.Regroup() if _are_ranks(command.exclude, job):
                 member.move(REGROUPING, command)
+                self._changed[job] = None
                 yield from job.regroup(member)
             case commands.Fail(context=context, fault=[str(kind), [*ranks], str()]) if (
                 kind in FAULTS
@@ -132,7 +142,7 @@ class ServerState:
             yield from self._add(jobs[-1], member)
 
     def _add(self, job: Job, member: Member) -> Replies:
-        self._job_of[member] = job
+        self._job_of[member], self._changed[job] = job, None
         return job.add(member)
 
     def _refuse(self, member: Member, reason: str) -> Replies:
@@ -142,6 +152,8 @@ class ServerState:
             member.move(ACTIVE if member.state is REGROUPING else CONNECTED)
             if member.state is CONNECTED:
                 yield from self._detach(member, None)
+            else:
+                self._job_of[member].withdraw(member)
 
     def _remove(self, member: Member, loss: str | None) -> Replies:
         member.move(LOST if loss else LEFT)
@@ -150,11 +162,19 @@ class ServerState:
         yield from self._detach(member, loss)
 
     def _detach(self, member: Member, loss: str | None) -> Replies:
-        """Take the member out of its job. The job ends with its last rank."""
-        if not (job := self._job_of.pop(member, None)):
-            return
-        yield from job.remove(member, loss)
-        if all(each.gone for each in job.members):
+        if job := self._job_of.pop(member, None):
+            self._changed[job] = None
+            yield from job.remove(member, loss)
+
+    def _advance(self, job: Job) -> Replies:
+        """Drop the excluded ranks. Then regroup if all are ready, or end a job with no ranks."""
+        for member, by in job.to_exclude():
+            text = f"was excluded from the job by rank {by.rank}; it may return with late=True"
+            yield member.notify("excluded", rank=member.rank, text=text)
+            yield from self._remove(member, text)
+        yield from job.try_regroup()
+        self._changed.pop(job, None)
+        if not job.present:
             self.jobs[job.name].remove(job)
             if not self.jobs[job.name]:
                 del self.jobs[job.name]
@@ -198,7 +218,7 @@ def _objection(jobs: list[Job], rank: int | None, size: int) -> str | None:
         return (
             f"this rank's world size is {size}, but that of the ranks before it is {jobs[-1].size}"
         )
-    if jobs and jobs[-1].generation >= 0 and len(jobs[-1].present()) == jobs[-1].size:
+    if jobs and jobs[-1].generation >= 0 and len(jobs[-1].present) == jobs[-1].size:
         return (
             f"it is running with its full world size of {jobs[-1].size}; late=True joins it later"
         )

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import errno
 import math
 import os
 import select
@@ -91,6 +92,10 @@ def wait_for_io(readers: Iterable[int], writers: Iterable[int], timeout: float |
     for fd, mask in masks.items():
         poll.register(fd, mask)
     poll.poll(None if timeout is None else timeout * 1000)
+
+
+def is_out_of_descriptors(error: OSError) -> bool:
+    return error.errno in (errno.EMFILE, errno.ENFILE)
 
 
 def block_sigpipe() -> None:

@@ -42,7 +42,7 @@ class Process:
         self.result: Any = None
         self.error: BaseException | None = None
         self.last_call: Call | None = None
-        self._backend = SimulatedBackend(config, cluster.server, node, self)
+        self.backend = SimulatedBackend(config, cluster.server, node, self)
         self._calls: Counter[str | None] = Counter()
 
     def start(self, program: Program, rank: int | None, world_size: int | None) -> None:
@@ -50,7 +50,7 @@ class Process:
         self.supervisor = asyncio.create_task(self._supervise())
 
     async def _run(self, program: Program, rank: int | None, world_size: int | None) -> Any:
-        group = await self._backend.connect(rank, world_size)
+        group = await self.backend.connect(rank, world_size)
         self.reach(None)
         return await program(group)
 
@@ -64,7 +64,7 @@ class Process:
             self.result, self.error = result, error
             if error:
                 self._cluster.failed.append(self)
-        await self._backend.disconnect(error)
+        await self.backend.disconnect(error)
         self.node.kill()
 
     def kill(self) -> None:
@@ -140,4 +140,5 @@ class Cluster:
         for process in self.processes.values():
             process.node.dead = True
             process.main.cancel()
+            process.backend.cut_off()
         await asyncio.gather(*(process.supervisor for process in self.processes.values()))

@@ -13,6 +13,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from ringcomm.testing.clock import VirtualLoop
+
 _RECORD = struct.Struct("<dqqq")
 
 
@@ -47,7 +49,9 @@ Filter = Callable[["Pipe"], bool]
 
 class Network:
     def __init__(self, rng: random.Random, latency: float, jitter: float) -> None:
-        self.loop = asyncio.get_running_loop()
+        loop = asyncio.get_running_loop()
+        assert isinstance(loop, VirtualLoop)
+        self.loop = loop
         self._rng, self._latency, self._jitter = rng, latency, jitter
         self._filters: list[Filter] = []
         self._held: dict[Pipe, None] = {}
@@ -104,7 +108,7 @@ class Pipe:
         self.source.bytes_sent += size
         self._in_flight.append((packet, size))
         self._last = max(self._last, start + self._network.delay())
-        loop.call_at(self._last, self._arrive)
+        loop.schedule(self._last, self._arrive)
 
     def close(self) -> None:
         self.send(None, 0)
@@ -118,7 +122,10 @@ class Pipe:
         if self.source.host is not host:
             host.receives_until = max(end, host.receives_until) + self._duration(size, host)
             end = max(host.receives_until, end + self._duration(size, self.source.host))
-        loop.call_at(end, self._finish_arriving)
+        if end > loop.time():
+            loop.schedule(end, self._finish_arriving)
+        else:
+            self._finish_arriving()
 
     def _finish_arriving(self) -> None:
         self._arrived += 1

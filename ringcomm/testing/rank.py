@@ -2,7 +2,7 @@
 
 import asyncio
 import sys
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Sequence
 from concurrent.futures import Future
 from typing import Any, Protocol
 
@@ -96,9 +96,16 @@ class _Membership(Membership):
         request = {"name": options.name, "rank": options.rank, "size": options.world_size}
         await self._enter_generation("join", self.config.timeout, late=options.late, **request)
 
-    async def regroup(self, min_size: int, timeout: float) -> None:
+    def cut_off(self) -> None:
+        if hasattr(self, "generation"):
+            self.generation.engine.close("the group has been closed")
+        if self._client:
+            self._client.set_handler(None)
+            self._client.lose("the simulation has ended")
+
+    async def regroup(self, min_size: int, timeout: float, exclude: Sequence[int] = ()) -> None:
         self._tracer.reach("regroup")
-        await super().regroup(min_size, timeout)
+        await super().regroup(min_size, timeout, exclude)
 
     async def _enter_generation(self, verb: str, timeout: float, **request: Any) -> None:
         node, diallers = self._node, self._simulated.diallers
@@ -150,6 +157,11 @@ class SimulatedBackend(TcpBackend):
         group = ProcessGroup(self)
         group._waiter = waiter
         return group
+
+    def cut_off(self) -> None:
+        """Drop every connection, so that leaving has nothing to wait for."""
+        if isinstance(self._membership, _Membership):
+            self._membership.cut_off()
 
     async def disconnect(self, error: BaseException | None) -> None:
         await self._leave(error, SimulatedWaiter())

@@ -1,10 +1,12 @@
 """A whole job in one thread, on a simulated network and clock, with faults from a script."""
 
 import asyncio
+import contextlib
+import gc
 import inspect
 import math
 import random
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from typing import Any
 
 from ringcomm.config import Configuration, check_integer, resolve
@@ -176,7 +178,7 @@ class Simulation:
         if asyncio._get_running_loop():
             raise RuntimeError("a simulation has its own event loop: run it from a plain function")
         self._program: Program = lambda group: fn(group, *args)
-        with asyncio.Runner(loop_factory=VirtualLoop) as runner:
+        with _fewer_collections(), asyncio.Runner(loop_factory=VirtualLoop) as runner:
             cluster, stuck = runner.run(self._run())
         try:
             self._raise_failure(cluster, stuck, return_exceptions)
@@ -209,6 +211,17 @@ class Simulation:
         if cluster.pending_faults:
             lines = (fault.text for fault in cluster.pending_faults)
             raise AssertionError("\n  ".join(["scripted, but never happened:", *lines]))
+
+
+@contextlib.contextmanager
+def _fewer_collections() -> Iterator[None]:
+    """Most objects live as long as the run, and scanning them would take a fifth of its time."""
+    youngest, *older = gc.get_threshold()
+    gc.set_threshold(youngest and max(youngest, 100_000), *older)
+    try:
+        yield
+    finally:
+        gc.set_threshold(youngest, *older)
 
 
 def _check(name: str, value: float, *, zero: bool = False) -> float:

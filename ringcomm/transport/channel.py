@@ -97,9 +97,11 @@ class Channel:
             await ready(self.sock, write=blocked)
 
     async def write(self, data: bytes) -> None:
+        # TLS takes no flags. It relies on the service thread's signal mask.
+        flags = 0 if isinstance(self.sock, ssl.SSLSocket) else system.NO_SIGPIPE
         rest = memoryview(data)
         while rest:
-            rest = rest[await self.retry(self.sock.send, rest, write=True) :]
+            rest = rest[await self.retry(self.sock.send, rest, flags, write=True) :]
 
     async def read(self, size: int) -> bytes:
         data = bytearray()

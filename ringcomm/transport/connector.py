@@ -5,6 +5,7 @@ When two ranks dial each other at once, the lower rank's call is the one that is
 
 import asyncio
 import contextlib
+import errno
 import logging
 import os
 import secrets
@@ -44,6 +45,7 @@ class Contact(NamedTuple):
 class Subscriber(Protocol):
     def attach(self, rank: int, link: Link) -> None: ...
     def unreachable(self, rank: int, reason: str) -> None: ...
+    def out_of_descriptors(self, error: OSError) -> None: ...
 
 
 def tune(config: TcpConfig, sock: socket.socket, *, loopback: bool) -> None:
@@ -90,7 +92,7 @@ class Connector:
     def _listen_on_tcp(self, ip: str) -> int:
         self._credentials.check_may_listen(ip)
         sock = bind_first_free(ip, self._config.ports or [0], self._prepare)
-        self._listeners.append(Listener(sock, self._credentials, self._answer))
+        self._listeners.append(Listener(sock, self._credentials, self._answer, self._exhausted))
         return int(sock.getsockname()[1])
 
     def _listen_locally(self) -> str | None:
@@ -102,7 +104,9 @@ class Connector:
         name, sock = secrets.token_hex(16), system.local_socket()
         sock.bind(system.local_address(name))
         sock.listen(socket.SOMAXCONN)
-        self._listeners.append(Listener(sock, Credentials(self._credentials.token), self._answer))
+        self._listeners.append(
+            Listener(sock, Credentials(self._credentials.token), self._answer, self._exhausted)
+        )
         return name
 
     def _do_without_shared_memory(self, reason: str) -> None:
@@ -134,6 +138,14 @@ class Connector:
         theirs, mine = self._contacts[rank], self.contact
         return bool(theirs.local and mine.local and theirs.host == mine.host)
 
+    def _exhausted(self, error: Exception) -> bool:
+        """Report a lack of descriptors, which is this rank's fault and not a peer's."""
+        if not (isinstance(error, OSError) and system.is_out_of_descriptors(error)):
+            return False
+        if self._started.is_set():
+            self._subscriber.out_of_descriptors(error)
+        return True
+
     # Dialling
 
     def dial(self, rank: int) -> None:
@@ -158,7 +170,8 @@ class Connector:
                 if not await self._call(rank, stream, channel, self._credentials, address.host):
                     return
         except (OSError, DistributedError) as error:
-            self._subscriber.unreachable(rank, f"{where}: {str(error) or 'no answer'}")
+            if not self._exhausted(error):
+                self._subscriber.unreachable(rank, f"{where}: {str(error) or 'no answer'}")
         finally:
             self._dialling.discard(rank)
 
@@ -169,7 +182,7 @@ class Connector:
             channel = await Channel.open(system.local_socket(), address)
             await self._call(rank, 0, channel, Credentials(self._credentials.token), "")
         except OSError as error:
-            if contact.port is None or self.contact.port is None:
+            if None in (contact.port, self.contact.port) or system.is_out_of_descriptors(error):
                 raise
             log.warning("trying TCP, as rank %d's shared memory is out of reach: %s", rank, error)
             return False
@@ -209,7 +222,8 @@ class Connector:
         try:
             await channel.send({"answered": True})
             return await self._attach(rank, channel)
-        except OSError:
+        except OSError as error:
+            self._exhausted(error)
             if first:  # it will try again over TCP
                 self._linked.discard(rank)
             raise
@@ -232,9 +246,11 @@ class Connector:
         with contextlib.ExitStack() as descriptors:
             descriptors.callback(os.close, ring := memory.create_shared_memory(RING_SIZE))
             system.send_descriptors(channel.sock, b"\0", [self._outbox.fd, ring])
-            _, fds = await channel.retry(system.receive_descriptors, channel.sock, 1, 2)
+            data, fds = await channel.retry(system.receive_descriptors, channel.sock, 1, 2)
             for fd in fds:
                 descriptors.callback(os.close, fd)
+            if data and len(fds) < 2:  # the kernel drops those that it has no free number for
+                raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
             mine, *theirs = (map_whole(fd).data for fd in (ring, *fds))
         if list(map(len, theirs)) != [OUTBOX_SIZE, RING_SIZE]:
             raise ConnectionResetError("no shared memory came with the handshake")

@@ -15,6 +15,7 @@ from ringcomm.transport.service import Tasks
 
 log = logging.getLogger("ringcomm")
 _FIRST_MESSAGE = 64 * limits.KIB
+_ACCEPT_TRIES = 3
 
 
 def bind_tcp(family: socket.AddressFamily, address: Any, prepare: Prepare) -> socket.socket:
@@ -50,7 +51,8 @@ def bind_first_free(
 class Listener:
     """Calls `serve` with each connection that proves itself in time, and its first message.
 
-    The channel is closed when `serve` ends, unless it returns true to keep it.
+    The channel is closed when `serve` ends, unless it returns true to keep it. `exhausted` gets the
+    error once a connection has waited a second to be accepted, as for lack of descriptors.
     """
 
     def __init__(
@@ -58,22 +60,29 @@ class Listener:
         sock: socket.socket,
         credentials: Credentials,
         serve: Callable[[Channel, Message], Awaitable[bool]],
+        exhausted: Callable[[OSError], object] = lambda _: None,
     ) -> None:
         sock.setblocking(False)
         self.sock = system.private(sock)
-        self._credentials, self._serve = credentials, serve
+        self._credentials, self._serve, self._exhausted = credentials, serve, exhausted
         self._pending: dict[asyncio.Timeout, None] = {}  # oldest first
         self._accepting, self._serving = Tasks(), Tasks()
         self._accepting.start(self._accept)
 
     async def _accept(self) -> None:
+        failures = 0
         while True:
             await ready(self.sock)
             try:
                 self._serving.start(self._authenticate_and_serve, Channel(self.sock.accept()[0]))
+                failures = 0
             except (BlockingIOError, ConnectionError):
                 continue
-            except OSError as error:  # out of descriptors: the connection waits in the backlog
+            except OSError as error:  # the connection waits in the backlog
+                # Unfinished handshakes may be what uses the descriptors up, and those end soon.
+                failures = 0 if self._pending else failures + 1
+                if failures >= _ACCEPT_TRIES:
+                    self._exhausted(error)
                 log.warning("cannot accept a connection: %s", error)
                 await asyncio.sleep(0.5)
 

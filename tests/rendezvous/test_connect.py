@@ -333,17 +333,20 @@ async def test_localhost_stays_on_loopback_with_no_token_or_no_other_host(port, 
 
 
 WRITE_AFTER_THE_END = """
-import asyncio, signal, socket
+import signal, socket
 from ringcomm.transport.channel import Channel
 from ringcomm.transport.service import ServiceLoop
 signal.signal(signal.SIGPIPE, signal.SIG_DFL)
 near, far = socket.socketpair()
 far.close()
-print(repr(ServiceLoop("test").submit(Channel(near).send({})).exception()))
+async def write_as_openssl_does():
+    near.send(b"x")
+for write in Channel(near).send({}), write_as_openssl_does():
+    print(type(ServiceLoop("test").submit(write).exception()).__name__)
 """
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="elsewhere SIGPIPE goes to any thread")
 def test_a_control_channel_raises_no_sigpipe():
     done = subprocess.run([sys.executable, "-c", WRITE_AFTER_THE_END], capture_output=True)
-    assert (done.returncode, done.stdout[:15]) == (0, b"BrokenPipeError")
+    assert (done.returncode, done.stdout) == (0, b"BrokenPipeError\n" * 2)

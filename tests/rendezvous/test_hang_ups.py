@@ -9,8 +9,8 @@ import pytest
 from ringcomm import PeerLostError
 from ringcomm.engine import Fault
 from ringcomm.engine.connection import Event
-from ringcomm.rendezvous import generation
-from ringcomm.testing import local_groups
+from ringcomm.rendezvous.job import Job
+from ringcomm.testing import Simulation, local_groups
 from tests.processes import assert_blames, failure
 from tests.ranks import config, each
 
@@ -23,6 +23,11 @@ async def link_up(groups):
     await each(groups, lambda group: group.commit())
 
 
+def delay_verdicts(monkeypatch):
+    """No probe is answered, as if the rank that it asks about had yet to read the ping."""
+    monkeypatch.setattr(Job, "probe", lambda *_: ())
+
+
 async def until(condition):
     async with asyncio.timeout(30):
         while not condition():
@@ -32,7 +37,7 @@ async def until(condition):
 @backends
 async def test_a_rank_that_is_cut_off_before_it_is_told_why_names_itself(backend, monkeypatch):
     """As when the news is queued behind data that the rank, being frozen, does not read."""
-    monkeypatch.setattr(generation, "_AWAIT_VERDICT", 30)
+    delay_verdicts(monkeypatch)
     async with local_groups(2, config=config(backend=backend)) as (a, b):
         await link_up([a, b])
         waiting = asyncio.create_task(failure(a.recv, 1))
@@ -60,7 +65,7 @@ async def test_a_lost_rank_accuses_nobody(backend):
 
 
 async def test_no_message_overtakes_those_that_a_broken_stream_swallowed(monkeypatch):
-    monkeypatch.setattr(generation, "_AWAIT_VERDICT", 30)
+    delay_verdicts(monkeypatch)
     striped = config(backend="tcp", parameters={"tcp_streams": 2})
     async with local_groups(2, config=striped) as (a, b):
         await link_up([a, b])
@@ -81,7 +86,8 @@ async def test_no_message_overtakes_those_that_a_broken_stream_swallowed(monkeyp
 async def test_a_rank_that_hangs_up_on_answering_is_only_lost_if_it_has_not_left(
     leaves, monkeypatch
 ):
-    monkeypatch.setattr(generation, "_AWAIT_VERDICT", 30 if leaves else 0.01)
+    if leaves:
+        delay_verdicts(monkeypatch)
     async with local_groups(2, config=config(backend="tcp")) as (a, b):
         hung_up = threading.Event()
         b._generation.attach = lambda _, link: (link.stream.close(), hung_up.set())
@@ -100,7 +106,7 @@ async def test_a_rank_that_leaves_as_its_link_breaks_is_lost_all_the_same(backen
         await link_up(groups)
         waiting = asyncio.create_task(failure(groups[1].recv_any))
         if server_first:
-            groups[1]._generation.notified({"notice": "left", "rank": 0})
+            groups[1]._generation.notified({"notice": "left", "ranks": [0], "wrote": []})
         engine = groups[0]._generation.engine
         with engine.progress.lock:
             engine.connection(1).change(Event.CLOSE)
@@ -113,7 +119,7 @@ async def test_a_rank_that_leaves_as_its_link_breaks_is_lost_all_the_same(backen
 async def test_so_is_one_whose_very_first_message_went_with_the_link(
     backend, attached, monkeypatch
 ):
-    monkeypatch.setattr(generation, "_AWAIT_VERDICT", 600)
+    delay_verdicts(monkeypatch)
     async with local_groups(3, config=config(backend=backend)) as (a, b, _):
         unread, engine = [], b._generation.engine
         b._generation.attach = lambda _, link: unread.append(link)
@@ -144,3 +150,26 @@ async def test_a_link_that_breaks_unread_after_the_server_s_word_is_a_loss_too(b
             engine.peer_left(0, wrote=True)
             unread[0]._fail(ConnectionResetError())
         assert_blames([await waiting], PeerLostError, [0], "was lost")
+
+
+async def test_a_rank_is_given_up_if_the_server_goes_before_it_answers(monkeypatch):
+    probed = threading.Event()
+    monkeypatch.setattr(Job, "probe", lambda *_: probed.set() or ())
+    async with local_groups(2, config=config(backend="tcp")) as (a, b):
+        b._generation.attach = lambda _, link: link.stream.close()
+        waiting = asyncio.create_task(failure(a.recv, 1))
+        await until(probed.is_set)
+        a._generation._loop.call_soon_threadsafe(a._generation._client.server_gone, "is gone")
+        assert_blames([await waiting], PeerLostError, [1], "was lost")
+
+
+def test_a_rank_that_has_left_is_not_called_unreachable_on_a_slow_network():
+    async def body(group):
+        await asyncio.sleep(simulation.random.uniform(0, 1.6))
+        return await failure(group.recv, group.rank - 1) if group.rank % 2 else None
+
+    for seed in range(20):
+        simulation = Simulation(8, seed=seed, latency=0.2, jitter=4)
+        results = simulation.run(body)
+        for rank in range(1, 8, 2):
+            assert_blames([results[rank]], PeerLostError, [rank - 1], "has left")

@@ -25,7 +25,14 @@ def plausible_request(rng, member, job):
     now, context = {"generation": job.generation}, rng.choice([0, 0, 1])
     verb = rng.choice(["get", "set", "add", "compare_set", "delete"])
     requests = [
-        {"do": "regroup", "info": info, "min_size": rng.choice([1, 1, 3]), **now},
+        {
+            "do": "regroup",
+            "info": info,
+            "min_size": rng.choice([1, 1, 3]),
+            "exclude": rng.choice([[], [], [], [0], [1]]),
+            **now,
+        },
+        {"do": rng.choice(["probe", "pong"]), "rank": 0, **now},
         {"do": "vote", "context": context, "call": 1, "ranks": list(range(job.size)), **now},
         {"do": "fail", "context": rng.choice([None, 1]), "fault": ["lost", [0], "died"], **now},
         {"do": "survey", "context": context, "call": 1, **now},

@@ -119,9 +119,8 @@ def plausible_frame(rng):
 
 
 @pytest.mark.parametrize("backend", ["tcp", "cpu"])
-async def test_frames(backend, caplog, monkeypatch):
+async def test_frames(backend, caplog):
     """A link carries rubbish and then ends. The call on it fails, and the engine does not."""
-    monkeypatch.setattr("ringcomm.rendezvous.generation._AWAIT_VERDICT", 0.01)
     rng, errors = random.Random(backend), set()
     async with local_groups(2, config=config(backend=backend)) as groups:
         for _ in range(60):
