@@ -1,11 +1,9 @@
 """All that is particular to real GPUs and to NCCL. The rest works over any torch process group."""
 
-import contextlib
 import os
 import socket
 from datetime import timedelta
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,6 +11,7 @@ import torch.distributed as dist
 
 from ringcomm.config import Backend, BackendConfig, NcclConfig, RcclConfig
 from ringcomm.gpu import variables
+from ringcomm.support import system
 
 _LONGEST = 1e8  # seconds; torch counts them in nanoseconds
 
@@ -24,10 +23,7 @@ def timeout_of(config: BackendConfig) -> timedelta:
 @cache
 def _host() -> str:
     """What NCCL tells hosts apart by."""
-    name = socket.gethostname()
-    with contextlib.suppress(OSError):
-        name += Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    return os.environ.get("NCCL_HOSTID", name)
+    return os.environ.get("NCCL_HOSTID", socket.gethostname() + system.boot_id())
 
 
 class Hardware:

@@ -162,13 +162,20 @@ def interface_addresses(name: str) -> list[str]:
 # Local sockets
 
 
+def boot_id() -> str:
+    """On Linux, a random name for this run of the kernel. Elsewhere it is empty."""
+    try:
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    except OSError:
+        return ""
+
+
 def host_identity() -> str:
     """Equal for the processes that count as one host: the same kernel and network namespace."""
-    try:
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-        return f"{boot}/{os.stat('/proc/self/ns/net').st_ino}"
-    except OSError:
-        return socket.gethostname()
+    with contextlib.suppress(OSError):
+        if boot := boot_id():
+            return f"{boot}/{os.stat('/proc/self/ns/net').st_ino}"
+    return socket.gethostname()
 
 
 def local_socket() -> socket.socket:

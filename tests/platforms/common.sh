@@ -8,7 +8,6 @@ unset PYTHONDONTWRITEBYTECODE
 
 # What the workflow runs on every system.
 PORTABLE=$(sed -n '/PORTABLE: >-/,/^$/p' .github/workflows/ci.yml | grep -o 'tests/[^ ]*')
-EXAMPLES=$(echo "$PORTABLE" | grep ::)
 # The tests of the core. Some of them pass it torch's tensors.
 CORE='tests --ignore tests/torch --ignore tests/gpu --ignore tests/data --ignore tests/bench'
 
