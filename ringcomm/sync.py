@@ -111,6 +111,7 @@ class ProcessGroup(GroupBase):
     all_to_all = _method(vcollectives.all_to_all)
     broadcast_object = _method(vcollectives.broadcast_object)
     all_gather_object = _method(vcollectives.all_gather_object)
+    all_reduce_object = _method(vcollectives.all_reduce_object)
     gather_object = _method(vcollectives.gather_object)
     scatter_object = _method(vcollectives.scatter_object)
 

@@ -18,6 +18,7 @@ from ringcomm.engine.call import (
     call_site,
     check_timeout,
     locate,
+    then,
 )
 from ringcomm.engine.communicator import Communicator
 from ringcomm.engine.core import WORLD, Engine

@@ -112,7 +112,10 @@ class BackgroundCall:
             self.error = error
             return
         if not self.call:
-            self.value = prepared[2]
+            try:
+                self.value = prepared[2]
+            except Exception as error:
+                self.error = error
             return
         self.done, self._parked, self.deadline = False, False, math.inf
         self._coroutine, self._request = self.call.complete(prepared), Request()

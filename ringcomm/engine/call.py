@@ -32,6 +32,23 @@ running call and returns the result. This is a plain tuple because every call ma
 """
 
 
+class _Then(tuple[Any, ...]):
+    """Its result, `self[2]`, is worked out when it is read, so other calls pay nothing."""
+
+    finish: Callable[[Any], Any]
+
+    def __getitem__(self, index: Any) -> Any:
+        item = tuple.__getitem__(self, index)
+        return self.finish(item) if index == 2 else item
+
+
+def then(prepared: Prepared[Any], finish: Callable[[Any], T]) -> Prepared[T]:
+    """The same call, which returns `finish(result)`. If that raises, the group stays usable."""
+    followed = _Then(prepared)
+    followed.finish = finish
+    return followed
+
+
 def check_timeout(timeout: object) -> float:
     if isinstance(timeout, bool) or not isinstance(timeout, int | float):
         raise TypeError(f"timeout must be a number of seconds, not {type(timeout).__name__}")
@@ -145,15 +162,16 @@ class Call:
                 await self.wait(transfer)
             if self.progress.clock() > self.waiter.due:
                 await self.waiter.pause()
-            return result  # type: ignore[return-value]
+        return prepared.finish(result) if type(prepared) is _Then else result  # type: ignore
 
     async def perform(self, prepared: Prepared[T]) -> T:
         """Do the work of another operation as a further part of this call."""
         plan, work, result, _, _ = prepared
         if not isinstance(work, tuple):
-            return await work(self)
-        await (plan.message.run(work[0], self) if plan.message else self.run(plan, work))
-        return result  # type: ignore[return-value]
+            result = await work(self)
+        else:
+            await (plan.message.run(work[0], self) if plan.message else self.run(plan, work))
+        return prepared.finish(result) if type(prepared) is _Then else result  # type: ignore
 
     def run(self, plan: Plan, arrays: Sequence[Any]) -> Awaitable[None]:
         """`launch`, and wait for it."""

@@ -29,6 +29,8 @@ def suits(invocation: Invocation) -> bool:
         return False
     if invocation.name in vcollectives.NAMES:
         return True
+    if invocation.nests:
+        return False
     given = [_dtype_and_size(x) for x in named_items(invocation["x"])[1]]
     if not given or not all(size for _, size in given):
         return False

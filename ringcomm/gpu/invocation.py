@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ringcomm.engine import Call, Communicator, Operation, Prepared, digest
 from ringcomm.gpu import hardware, tensors
+from ringcomm.operations import metrics
 from ringcomm.support.arrays import Array
 
 DATA = ("x", "pieces", "obj", "objs", "out")
@@ -30,6 +31,14 @@ class Invocation:
     @property
     def name(self) -> str:
         return self.operation.__name__
+
+    @property
+    def nests(self) -> bool:
+        """Whether it reduces metrics, and so returns new containers."""
+        x = self["x"]
+        if self.name == "all_reduce":
+            return isinstance(x, metrics.CONTAINERS) and not metrics.is_flat(x)
+        return isinstance(x, metrics.CONTAINERS)
 
     def __getitem__(self, name: str) -> Any:
         return self.arguments.get(name)

@@ -19,6 +19,11 @@ async def collective(invocation: Invocation, bridge: Bridge) -> Any:
         return invocation["obj"] if result is copies.get("obj") else result
     if result is None:
         return None
+    if invocation.nests and invocation.name.endswith("reduce"):  # its tensors change in place
+        await bridge.worker.run(invocation, upload(invocation["x"], copies["x"]))
+        pairs = zip(tensors.leaves(copies["x"]), tensors.leaves(invocation["x"]), strict=True)
+        originals = {id(copy): original for copy, original in pairs}
+        return tensors.replace(result, lambda copy: originals[id(copy)], is_tensor)
     name = "out" if invocation["out"] is not None else "x" if result is copies.get("x") else None
     if name is None:
         return await bridge.worker.run(invocation, _upload_new(invocation, result))

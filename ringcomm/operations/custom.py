@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ringcomm import reductions
 from ringcomm.algorithms import selection
 from ringcomm.algorithms.registry import Algorithm, Order
 from ringcomm.algorithms.steps import Buffer, Combine, Copy, Recv, Round, Send, Span, Step, Team
 from ringcomm.engine import Call, Communicator, Plan, apart, build_schedule
-from ringcomm.reductions import Function
+from ringcomm.reductions import Function, Op, ReduceOp
 from ringcomm.support import arrays
 from ringcomm.support.arrays import Array
 
@@ -30,6 +31,18 @@ class Named(NamedTuple):
 
     def __str__(self) -> str:
         return self.name
+
+
+def describe(op: Op) -> ReduceOp | Named:
+    """`op` as a plan depends on it."""
+    resolved = reductions.resolve(op)
+    return resolved if isinstance(resolved, ReduceOp) else Named.of(resolved)
+
+
+def identity(function: object) -> Any:
+    if (value := getattr(function, "identity", None)) is None:
+        raise ValueError("exscan needs an identity for rank 0: give the op an `identity` attribute")
+    return value
 
 
 def choose(comm: Communicator, collective: str, order: Order, name: str | None) -> Algorithm:

@@ -46,8 +46,6 @@ def all_reduce(
     comm: Communicator, x: Any, out: Any, options: Options, key: str | None, timeout: float | None
 ) -> Prepared[Any]:
     names, items = named_items(x)
-    if any(isinstance(item, np.generic) for item in items):
-        raise TypeError("a list to all-reduce holds arrays, not numbers")
     sources = targets = [arrays.view(item, writable=out is None) for item in items]
     if out is not None:
         out_names, outs = named_items(out)
@@ -73,6 +71,11 @@ def all_reduce(
         return x if out is None else out
 
     return plan, work, None, key, timeout
+
+
+def check_compress(compress: object) -> None:
+    if compress not in (None, "bf16"):
+        raise ValueError(f"unknown compress={compress!r}: use 'bf16'")
 
 
 def _tied(targets: list[Array]) -> set[int]:
@@ -106,8 +109,7 @@ def _plan(
         deterministic = comm.deterministic
     if not isinstance(op, ReduceOp):
         raise ValueError("a custom op takes one array, uncompressed")
-    if compress not in (None, "bf16"):
-        raise ValueError(f"unknown compress={compress!r}: use 'bf16'")
+    check_compress(compress)
     if compress and deterministic:
         raise ValueError("compress rounds at every step, so it cannot be deterministic")
     precisions = [Precision.of(op, s.dtype, deterministic, bool(compress)) for s in sources]

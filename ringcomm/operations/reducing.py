@@ -1,7 +1,8 @@
 """The collectives that reduce."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from ringcomm import reductions
 from ringcomm.algorithms.registry import Order
 from ringcomm.algorithms.selection import select
 from ringcomm.engine import Call, Communicator, Plan, Prepared, Signature, split_evenly
-from ringcomm.operations import custom, fused
+from ringcomm.operations import custom, fused, metrics
 from ringcomm.operations.checks import check_integer, check_out, check_rank
 from ringcomm.operations.conversion import may_transpose
 from ringcomm.operations.data_movement import all_agree
@@ -21,7 +22,6 @@ from ringcomm.support import arrays
 from ringcomm.support.arrays import EMPTY, Array
 
 _NAMED = str, ReduceOp
-_MANY = list, tuple, Mapping
 
 
 class _ReducingPlan(Plan):
@@ -77,12 +77,6 @@ class _ReducingPlan(Plan):
         super().__init__(comm, signature, *executors)
 
 
-def _describe(op: Op) -> ReduceOp | custom.Named:
-    """`op` as a plan depends on it."""
-    resolved = reductions.resolve(op)
-    return resolved if isinstance(resolved, ReduceOp) else custom.Named.of(resolved)
-
-
 def _bind(
     plan: _ReducingPlan,
     op: Op,
@@ -133,6 +127,13 @@ def _bind(
     return plan, through_copies if plan.precision else by_function, None, key, timeout
 
 
+def _returns_new(x: Any, out: Any) -> bool:
+    """For a scalar or a container. A numpy scalar may also be reduced into a 0-d `out`."""
+    if out is not None and not isinstance(x, np.generic):
+        raise TypeError(f"out= is for arrays: the result for this {type(x).__name__} is returned")
+    return out is None
+
+
 def all_reduce(
     comm: Communicator,
     x: Any,
@@ -147,8 +148,9 @@ def all_reduce(
 ) -> Prepared[Any]:
     """Reduce `x` over all ranks, in place or into `out`, and return that.
 
-    `x` may be a list or dict of arrays, which are reduced as one call. `compress="bf16"` sends
-    float32 as bfloat16. Cancelling this, as any collective, fails the group on every rank.
+    `x` may be a list or dict of arrays, which are reduced as one call. For a scalar, or for lists
+    and dicts that nest or hold scalars, new ones are returned. `compress="bf16"` sends float32 as
+    bfloat16. Cancelling this, as any collective, fails the group on every rank.
     """
     keyed = key is not None
     if type(x) is np.ndarray and type(op) in _NAMED and out is compress is None and x.flags.carray:
@@ -157,13 +159,19 @@ def all_reduce(
         ]
         if plan.dtype is x.dtype:  # there is nothing to adapt or convert
             return plan, (x.ravel(),), x, key, timeout
-    if compress is not None or isinstance(x, _MANY):
+    if isinstance(x, metrics.NUMBERS) and out is compress is None:
+        return metrics.of_number(comm, x, "all_reduce", op, None, algorithm, key, timeout)
+    if not metrics.is_flat(x) and _returns_new(x, out):
+        fused.check_compress(compress)
+        again = partial(all_reduce, op=op, compress=compress, deterministic=deterministic)
+        return metrics.prepare(comm, x, again, "all_reduce", op, None, algorithm, key, timeout)
+    if compress is not None or isinstance(x, metrics.CONTAINERS):
         options = fused.Options(reductions.resolve(op), compress, deterministic, algorithm)
         return fused.all_reduce(comm, x, out, options, key, timeout)
     in_place = out is None or out is x
     source = arrays.view(x, writable=in_place)
     target = source if in_place else check_out(out, source.dtype, source.shape)
-    description = source.dtype, source.shape, _describe(op), algorithm, deterministic, keyed
+    description = source.dtype, source.shape, custom.describe(op), algorithm, deterministic, keyed
     plan = comm.plans[_ReducingPlan, "all_reduce", *description, in_place]
     return _bind(plan, op, x, source, target, x if in_place else out, key, timeout)
 
@@ -182,10 +190,13 @@ def reduce(
 ) -> Prepared[Any]:
     """As `all_reduce` on `root`. Elsewhere `x` and `out` are untouched, and this is `None`."""
     root = check_rank(comm, "root", root)
+    if type(x) is not np.ndarray and isinstance(x, metrics.METRICS) and _returns_new(x, out):
+        again = partial(reduce, root=root, op=op, deterministic=deterministic)
+        return metrics.prepare(comm, x, again, "reduce", op, root, algorithm, key, timeout)
     is_root = comm.rank == root
     in_place = is_root and (out is None or out is x)
     source = arrays.view(x, writable=in_place)
-    dtype, shape, given = source.dtype, source.shape, op if type(op) is str else _describe(op)
+    dtype, shape, given = source.dtype, source.shape, op if type(op) is str else custom.describe(op)
     target = source if in_place else check_out(out, dtype, shape) if is_root else None
     plan = comm.plans[
         _ReducingPlan,
@@ -217,7 +228,7 @@ def reduce_scatter(
 ) -> Prepared[Any]:
     """This rank's rows of the reduction: `counts[rank]` of them, or as `np.array_split` cuts."""
     source = arrays.view(x)
-    dtype, given = source.dtype, op if type(op) is str else _describe(op)
+    dtype, given = source.dtype, op if type(op) is str else custom.describe(op)
     rows = _rows(source, counts, comm.size)
     shape = rows[comm.rank], *source.shape[1:]
     target = np.empty(shape, dtype) if out is None else check_out(out, dtype, shape)
@@ -260,12 +271,15 @@ def scan(
     key: str | None = None,
     timeout: float | None = None,
 ) -> Prepared[Any]:
-    """A new array: the reduction over the ranks up to and including this one."""
+    """A new array or scalar: the reduction over the ranks up to and including this one."""
+    if type(x) is not np.ndarray and isinstance(x, metrics.METRICS):
+        again = partial(scan, op=op, deterministic=deterministic)
+        return metrics.prepare(comm, x, again, "scan", op, None, algorithm, key, timeout)
     source = arrays.view(x)
     description = (
         source.dtype,
         source.shape,
-        _describe(op),
+        custom.describe(op),
         algorithm,
         deterministic,
         key is not None,
@@ -285,13 +299,16 @@ def exscan(
     key: str | None = None,
     timeout: float | None = None,
 ) -> Prepared[Any]:
-    """A new array: the reduction over the ranks before this one; on rank 0, the op's identity."""
+    """As `scan`, over the ranks before this one; on rank 0, the op's identity."""
+    if type(x) is not np.ndarray and isinstance(x, metrics.METRICS):
+        again = partial(exscan, op=op, deterministic=deterministic)
+        return metrics.prepare(comm, x, again, "exscan", op, None, algorithm, key, timeout)
     source = arrays.view(x)
     identity = _identity(reductions.resolve(op), source.dtype)
     description = (
         source.dtype,
         source.shape,
-        _describe(op),
+        custom.describe(op),
         algorithm,
         deterministic,
         key is not None,
@@ -308,6 +325,4 @@ def _identity(op: ReduceOp | Function, dtype: arrays.Dtype) -> Any:
     if isinstance(op, ReduceOp):
         reductions.reduction(op, dtype)
         return reductions.identity(op, dtype)
-    if (identity := getattr(op, "identity", None)) is None:
-        raise ValueError("exscan needs an identity for rank 0: give the op an `identity` attribute")
-    return identity
+    return custom.identity(op)

@@ -40,6 +40,7 @@ class LabelledPlan(Plan):
         name: str | None,
         keyed: bool,
         dtype: arrays.Dtype | None = None,
+        op: object = None,
     ) -> None:
         in_slots = select(collective, comm.topology, 0, name=name, keyed=keyed).in_slots
         name = None if in_slots else name
@@ -74,7 +75,7 @@ class LabelledPlan(Plan):
             return schedule
 
         kind = () if dtype is None else (arrays.dtype_name(dtype),)
-        signature = Signature.of(operation, *kind, root=root, algorithm=name)
+        signature = Signature.of(operation, *kind, op=op, root=root, algorithm=name)
         super().__init__(
             comm,
             signature,

@@ -1,15 +1,17 @@
 """The collectives whose pieces may differ in shape: arrays first, then objects."""
 
 import itertools
+import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import Any, TypeVar
 
 import numpy as np
 
-from ringcomm.engine import Call, Communicator, Prepared
+from ringcomm.engine import Call, Communicator, Prepared, then
 from ringcomm.operations.checks import check_rank
 from ringcomm.operations.conversion import contiguous, copy
+from ringcomm.operations.custom import Named
 from ringcomm.operations.lanes import SMALL
 from ringcomm.operations.shapes import LabelledPlan, exchange
 from ringcomm.support import arrays, objects
@@ -221,6 +223,27 @@ def all_gather_object(
 ) -> Prepared[list[Any]]:
     """Every rank's `obj`, as a list."""
     return share(comm, "all_gather_object", obj, algorithm, key, timeout)
+
+
+def all_reduce_object(
+    comm: Communicator,
+    obj: Any,
+    op: Callable[[Any, Any], Any] = operator.add,
+    *,
+    algorithm: str | None = None,
+    key: str | None = None,
+    timeout: float | None = None,
+) -> Prepared[Any]:
+    """`op(op(obj0, obj1), obj2)` and so on, which every rank works out from its own copies.
+
+    With `op=min` on `(value, rank)` this is MPI's MINLOC. Cancelling it fails the group.
+    """
+    if not callable(op):
+        raise TypeError(f"op must be a function of two objects, such as min, not {op!r}")
+    names = "all_gather", "all_reduce_object"
+    plan = comm.plans[LabelledPlan, *names, None, algorithm, key is not None, None, Named.of(op)]
+    mine = {comm.rank: objects.encode(obj)}
+    return then(_prepare(plan, mine, _everyone(comm), _decode, key, timeout), partial(reduce, op))
 
 
 def share(

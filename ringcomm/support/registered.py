@@ -4,6 +4,7 @@ A message names a type, and the receiver looks the name up here. So a message ca
 module nor build a type that the receiver has not registered.
 """
 
+import collections
 import dataclasses
 import datetime
 import decimal
@@ -147,6 +148,7 @@ def _add_standard_types() -> None:
             lambda zone: _check_zone(zone.key),
             lambda key: zoneinfo.ZoneInfo(_check_zone(key)),
         ),
+        (collections.Counter, dict, collections.Counter),
         (decimal.Decimal, str, decimal.Decimal),
         (uuid.UUID, str, uuid.UUID),
         (pathlib.PurePosixPath, str, pathlib.PurePosixPath),

@@ -166,3 +166,14 @@ async def test_subgroups_and_generations_have_communicators_of_their_own(cards):
 
     assert await on_ranks(3, on_own_card(body)) == [3] * 3
     assert [library.ended for library in cards.libraries] == ["shut down"] * 8
+
+
+async def test_metrics_may_hold_gpu_tensors(cards):
+    async def body(group):
+        x = gpu([1.0, 2.0])
+        scanned = await group.scan([1, x])
+        assert (scanned[0], host(scanned[1])[1]) == (group.rank + 1, 2 * group.rank + 2)
+        result = await group.all_reduce({"seen": 3, "loss": [x]})
+        assert (result["seen"], result["loss"][0] is x, host(x).tolist()) == (6, True, [2, 4])
+
+    await on_ranks(2, on_own_card(body))

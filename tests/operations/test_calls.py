@@ -100,8 +100,8 @@ async def test_a_dtype_whose_description_outgrows_its_label():
 
 X = np.ones(4)
 BAD_CALLS = [
-    (TypeError, "not int", lambda g: g.all_reduce(3)),
-    (TypeError, "arrays|not float", lambda g: g.all_reduce([1.0, 2.0])),
+    (TypeError, "not int", lambda g: g.broadcast(3)),
+    (TypeError, "not NoneType", lambda g: g.all_reduce([1.0, None])),
     (TypeError, "fixed size", lambda g: g.all_gather(np.array([None]))),
     (TypeError, "cannot reduce", lambda g: g.all_reduce(np.array(["a"]))),
     (TypeError, "dense", lambda g: g.all_reduce(torch.ones(2).to_sparse())),
