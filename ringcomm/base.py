@@ -17,6 +17,7 @@ from ringcomm.engine import (
     WORLD,
     Call,
     Communicator,
+    Fault,
     Operation,
     Plan,
     Request,
@@ -260,6 +261,14 @@ class GroupBase:
 
     # Its life
 
+    def accept_losses(self) -> list[int]:
+        """The ranks lost so far. This rank may then send to and receive from the others again.
+
+        Collectives still need `regroup`. If the group has ended for another reason, or this rank
+        is itself lost, this raises that error.
+        """
+        return self._open.accept_losses()
+
     async def _connect(self) -> Self:
         if self._comm is None:
             if not self._backend._joined:
@@ -340,7 +349,8 @@ class GroupBase:
         comm = self._comm
         if comm is None or comm.id == WORLD:
             await self._backend._leave(error, self._waiter)
-        elif error and not comm.fault:
-            comm.abort(f"left the group on {describe_exception(error)}")
-        elif not comm.fault:
+        elif error:
+            text = f"{comm.name(comm.rank)} left the group on {describe_exception(error)}"
+            comm.revoke(Fault("aborted", (comm.rank,), text))
+        elif not comm.final_fault:
             await self._waiter.result(self._backend._submit(self._generation.retire([comm])))

@@ -196,7 +196,7 @@ class Call:
         transfer = Transfer(self, self._table.matching, self.phases, schedule, arrays)
         self.phases += 1
         self.add(transfer)
-        if not self.group.halted:
+        if not self.group.halted or self.group.carries(self.id):
             transfer.resume(schedule.brief and bool(waiter and waiter.may_spin(self.progress)))
         return transfer
 
@@ -217,8 +217,17 @@ class Call:
         """Have `request` end if the call is stopped, as it is when its communicator ends."""
         with self.progress.lock:
             self.requests.append(request)
-            if self.group.fault:
-                request.stop(self.group.fault)
+            if self.group.fault and (fault := self.fault()):
+                request.stop(fault)
+
+    def fault(self) -> Fault | None:
+        """What keeps this call from going on, in a group that has a fault."""
+        group = self.group
+        if self.partner is None:
+            return group.fault
+        if group.carries(self.id) and self.partner not in group.lost:
+            return None
+        return group.message_fault or group.lost.get(self.partner)
 
     async def wait(self, request: Request) -> None:
         """Make progress until `request` ends. Raises its fault, or at the call's deadline."""
@@ -258,7 +267,8 @@ class Call:
 
     def desertion(self, rank: int) -> Fault:
         text = f"{self.group.name(rank)} has left, but is needed for {self.describe()}"
-        return Fault("lost", (rank,), text)
+        group = self.group  # a rank that leaves after a loss is not the first cause
+        return group.message_fault or group.lost.get(rank) or Fault("lost", (rank,), text)
 
     # What happens to it
 

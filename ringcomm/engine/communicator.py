@@ -16,7 +16,7 @@ from ringcomm.engine.call import Call, Prepared, Record, Site, Tracer, check_tim
 from ringcomm.engine.connection import Connection
 from ringcomm.engine.endpoint import Endpoint
 from ringcomm.engine.faults import Fault, closed
-from ringcomm.engine.group import Group, GroupState
+from ringcomm.engine.group import KEYED, UNIQUE, Group, GroupState
 from ringcomm.engine.matching import Matching
 from ringcomm.engine.plan import Plan, Program, Signature, Steps, digest
 from ringcomm.engine.point_to_point import Messages
@@ -39,9 +39,6 @@ log = logging.getLogger("ringcomm")
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
 
-# Call numbers below _UNIQUE count the collectives without a key. Those from _UNIQUE belong to one
-# rank alone, and those from _KEYED are hashes of keys.
-_UNIQUE, _KEYED = 1 << 62, 1 << 63
 _REMEMBERED = 1024
 _CACHED = 512
 _STAGED = 64 * limits.KIB + 1
@@ -102,7 +99,6 @@ class Communicator(Group):
         self._unique = 0
         self.slots: Slots | None = None
         self._early_votes: list[tuple[Connection, Frame, Array | None]] = []
-        self.at_end.append(self._stop_everything)
 
     def open(self, members: Sequence[int]) -> None:
         super().open(members)
@@ -168,7 +164,7 @@ class Communicator(Group):
         """
         plan, work, _, key, timeout = prepared
         if timeout is not None or key is not None or self.fault:
-            self._check(key, timeout)
+            self._check(plan, key, timeout)
         progress, slots = self.progress, self.slots
         with progress.lock:
             try:
@@ -218,13 +214,13 @@ class Communicator(Group):
                 self._tracer.began(call)
         return call
 
-    def _check(self, key: object, timeout: object) -> None:
+    def _check(self, plan: Plan, key: object, timeout: object) -> None:
         if timeout is not None:
             check_timeout(timeout)
         if key is not None and not isinstance(key, str):
             raise TypeError(f"key must be a string, not {type(key).__name__}")
-        if self.fault:
-            raise self.fault.error()
+        if fault := self.fault if plan.partner is None else self.message_fault:
+            raise fault.error()
 
     def _has_slots_for(self, plan: Plan) -> bool:
         """Unless the ranks have found that the slots are not usable."""
@@ -265,12 +261,12 @@ class Communicator(Group):
     def _keyed_id(self, key: str) -> int:
         base = digest(key)
         uses = self._key_uses[base] = self._key_uses.get(base, 0) + 1
-        return _KEYED | (base + uses) % _KEYED
+        return KEYED | (base + uses) % KEYED
 
     def unique_id(self) -> int:
         """A call number that no other rank will use. Successive ones differ by one."""
         self._unique += 1
-        return _UNIQUE | self.rank << 46 | self._unique
+        return UNIQUE | self.rank << 46 | self._unique
 
     def _admit(self, call: Call) -> None:
         self.calls[call.id] = call
@@ -376,14 +372,14 @@ class Communicator(Group):
     def arrived(self, peer: Connection, frame: Frame, placed: bool) -> None:
         """Take a frame of a transfer."""
         id = frame.call
-        if self.halted:
+        if self.halted and not self.carries(id):
             peer.consumed(frame)
         elif not self.matching.deliver(key := (id, peer.rank, frame.tag), frame, placed):
             if call := self.calls.get(id):
                 fits = frame.fingerprint == call.fingerprint
             else:  # a call that has ended has had all the frames that its peers would send
                 fits = id == self.matching.inline or (
-                    id > self.count and not (id >= _KEYED and self.find(id))
+                    id > self.count and not (id >= KEYED and self.find(id))
                 )
             if fits:
                 self.matching.hold(key, frame)
@@ -417,14 +413,16 @@ class Communicator(Group):
             self.abort(f"closed the group during {call.describe()}")
         self.change(GroupState.CLOSED, closed("the group has been closed"))
 
-    def _stop_everything(self, fault: Fault) -> None:
+    def stop_calls(self) -> None:
         for connection in self.peers.values() if self.members else ():
-            connection.withdraw(self.id)
+            connection.withdraw(self.id, self.carries)
         for call in list(self.calls.values()):
-            call.stop(fault)
-        for id in list(self.matching.unexpected):
-            self.matching.discard(id)
-        self.messages.clear()
+            if fault := call.fault():
+                call.stop(fault)
+        for id, held in list(self.matching.unexpected.items()):
+            if not self.carries(id) or any(sender in self.endpoint.losses for _, sender, _ in held):
+                self.matching.discard(id)
+        self.messages.interrupt()
         self.plans.clear()
         self._early_votes.clear()
         if self.slots:

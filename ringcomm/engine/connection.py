@@ -174,9 +174,9 @@ class Connection:
             if answer.kind == frames.FIN or self.send(frame, stripe):
                 frame.sent()
 
-    def withdraw(self, context: int) -> None:
-        """Never send the messages of `context` that still wait for their CTS."""
-        for key in [key for key in self._awaiting_cts if key[0] == context]:
+    def withdraw(self, context: int, keeps: Callable[[int], bool]) -> None:
+        """Drop the messages of `context` that wait for a CTS, unless it `keeps` their call."""
+        for key in [key for key in self._awaiting_cts if key[0] == context and not keeps(key[1])]:
             frame, _ = self._awaiting_cts.pop(key)
             frame.payload = NOTHING  # or stopping its transfer would copy it
 

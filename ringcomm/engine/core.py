@@ -154,7 +154,8 @@ class Engine(Endpoint):
         self.lose(Fault("lost", (self.rank,), text))
         for comm in self.communicators.values():
             if comm.members and comm.state is GroupState.FAILED:
-                comm.fault = Fault("lost", (comm.rank,), f"{comm.name(comm.rank)} {text}")
+                fault = Fault("lost", (comm.rank,), f"{comm.name(comm.rank)} {text}")
+                comm.fault = comm.message_fault = comm.final_fault = fault
 
     def _crash(self, error: BaseException) -> None:
         if isinstance(error, Exception) and self.rank not in self.losses:

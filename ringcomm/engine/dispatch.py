@@ -31,7 +31,7 @@ class Dispatcher:
 
     def place(self, frame: Frame, length: int) -> memoryview | None:
         comm = self._engine.communicators.get(frame.context)
-        if not comm or comm.halted or frame.kind not in frames.OF_TRANSFERS:
+        if not comm or frame.kind not in frames.OF_TRANSFERS or not comm.carries(frame.call):
             return None
         return comm.matching.place((frame.call, self._peer.rank, frame.tag), frame, length)
 
@@ -42,7 +42,7 @@ class Dispatcher:
         if kind in frames.OF_TRANSFERS:
             engine.communicator(frame.context).arrived(peer, frame, placed)
         elif kind in (frames.MESSAGE, frames.ENVELOPE):
-            if (comm := engine.communicator(frame.context)).halted:
+            if (comm := engine.communicator(frame.context)).halted and not comm.takes_messages:
                 peer.consumed(frame)
             else:
                 comm.messages.arrived(peer, frame)
@@ -61,9 +61,11 @@ class Dispatcher:
             case frames.SLOTS:
                 engine.communicator(frame.context).voted(peer, frame, link.memory_of(frame))
             case frames.FAULT:
-                engine.communicator(frame.context).fail(_read_fault(frame))
+                engine.communicator(frame.context).revoke(_read_fault(frame))
             case frames.LOSS:
                 engine.lose(_read_fault(frame))
+                for comm in list(engine.communicators.values()):
+                    comm.messages.read_ahead(peer.rank)
             case frames.PING:
                 peer.send(Frame(frames.CREDIT))
             case frames.GOODBYE:

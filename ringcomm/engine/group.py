@@ -16,17 +16,30 @@ class GroupState(Enum):
     OPEN = auto()
     HALTED = auto()
     """Calls are known to disagree. None may complete while the details are gathered."""
+    LOSS_PENDING = auto()
+    """A member is lost, and every new call raises. Messages between the living are kept."""
+    LOSS_ACCEPTED = auto()
+    """The user knows of every loss. Point-to-point calls run, and collectives raise."""
     FAILED = auto()
     CLOSED = auto()
 
 
+_FINAL = {GroupState.FAILED, GroupState.CLOSED}
 TRANSITIONS: dict[GroupState, set[GroupState]] = {
-    GroupState.UNOPENED: {GroupState.OPEN, GroupState.FAILED, GroupState.CLOSED},
-    GroupState.OPEN: {GroupState.HALTED, GroupState.FAILED, GroupState.CLOSED},
-    GroupState.HALTED: {GroupState.FAILED, GroupState.CLOSED},
+    GroupState.UNOPENED: {GroupState.OPEN, *_FINAL},
+    GroupState.OPEN: {GroupState.HALTED, GroupState.LOSS_PENDING, *_FINAL},
+    GroupState.HALTED: _FINAL,
+    GroupState.LOSS_PENDING: {GroupState.LOSS_PENDING, GroupState.LOSS_ACCEPTED, *_FINAL},
+    GroupState.LOSS_ACCEPTED: {GroupState.LOSS_PENDING, *_FINAL},
     GroupState.FAILED: set(),
     GroupState.CLOSED: set(),
 }
+
+# Call numbers below UNIQUE count the collectives without a key. Those from UNIQUE belong to one
+# rank alone, and those from KEYED are hashes of keys.
+UNIQUE, KEYED = 1 << 62, 1 << 63
+MESSAGE_STREAM = 1 << 45
+"""Set in a unique number whose stream is the data of a point-to-point message."""
 
 
 class Peers(dict[int, Connection]):
@@ -55,21 +68,47 @@ class Group:
         """Their ranks in the whole job."""
         self.state = GroupState.UNOPENED
         self.halted = False
-        """Nothing may complete any more: the state is HALTED, FAILED or CLOSED."""
+        """No collective may complete any more: the state is past OPEN."""
         self.fault: Fault | None = None
-        """What calls raise, once the state is FAILED or CLOSED."""
+        """The first fault, which collectives raise."""
+        self.message_fault: Fault | None = None
+        """The first fault that has not been accepted, which point-to-point calls raise."""
+        self.final_fault: Fault | None = None
+        """What made the state FAILED or CLOSED."""
+        self.lost: dict[int, Fault] = {}
+        """By rank, what a call that names a lost member raises."""
         self.at_end: list[Callable[[Fault], None]] = []
-        """Called inside the engine, in order, as the state becomes FAILED or CLOSED."""
+        """Called inside the engine, in order, at the first fault."""
         self._ranks: Mapping[int, int] | range = {}
 
     def change(self, state: GroupState, fault: Fault | None = None) -> bool:
-        """Enter `state`, if `TRANSITIONS` allows that. FAILED and CLOSED come with a `fault`."""
+        """Enter `state`, if `TRANSITIONS` allows that. A loss or an end comes with a `fault`."""
         if state not in TRANSITIONS[self.state]:
             return False
-        self.state, self.fault, self.halted = state, fault, state is not GroupState.OPEN
+        self.state, self.halted = state, state is not GroupState.OPEN
+        self.fault, self.message_fault = (
+            self.fault or fault,
+            fault and (self.message_fault or fault),
+        )
+        self.final_fault = fault if state in _FINAL else None
+        if fault:
+            self.stop_calls()
         while fault and self.at_end:
             self.at_end.pop(0)(fault)
         return True
+
+    def stop_calls(self) -> None:
+        """Stop whatever cannot go on after the latest fault."""
+
+    @property
+    def takes_messages(self) -> bool:
+        return not (self.final_fault or self.state is GroupState.HALTED)
+
+    def carries(self, call: int) -> bool:
+        """Whether the frames of the call or stream with that number are still sent and taken."""
+        if not self.halted:
+            return True
+        return self.takes_messages and UNIQUE <= call < KEYED and bool(call & MESSAGE_STREAM)
 
     def open(self, members: Sequence[int]) -> None:
         """`members` is a `range` for the whole job, which then costs no memory for each rank."""
@@ -103,8 +142,14 @@ class Group:
 
     @locked
     def fail(self, fault: Fault) -> None:
-        """Fail the group on every rank, unless it has ended already."""
+        """Fail the group on every rank, unless it has a fault, from which this one may follow."""
         if not self.fault:
+            self.revoke(fault)
+
+    @locked
+    def revoke(self, fault: Fault) -> None:
+        """As `fail`, but this also ends the messages that would go on after a loss."""
+        if not self.final_fault:
             self.announce(fault)
             self.change(GroupState.FAILED, fault)
 
@@ -118,8 +163,19 @@ class Group:
         self.fail(Fault("aborted", (self.rank,), f"{self.name(self.rank)} {reason}"))
 
     def lose(self, loss: Fault) -> None:
-        """Fail the group on this rank if the lost rank of the job is a member."""
-        if (rank := self.rank_of(loss.ranks[0])) is not None:
-            self.change(
-                GroupState.FAILED, Fault(loss.kind, (rank,), f"{self.name(rank)} {loss.text}")
-            )
+        """Take note of a lost rank of the job, if it is a member."""
+        if (rank := self.rank_of(loss.ranks[0])) is None:
+            return
+        fault = Fault(loss.kind, (rank,), f"{self.name(rank)} {loss.text}")
+        self.lost[rank] = fault._replace(kind="lost")
+        if rank == self.rank:
+            self.change(GroupState.FAILED, fault)
+        elif not self.change(GroupState.LOSS_PENDING, fault):
+            self.fail(fault)  # a halted rank has dropped messages, which the others must know
+
+    def accept_losses(self) -> list[int]:
+        with self.progress.lock:
+            if self.final_fault:
+                raise self.final_fault.error()
+            self.change(GroupState.LOSS_ACCEPTED)
+            return sorted(self.lost)

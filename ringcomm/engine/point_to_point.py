@@ -2,6 +2,9 @@
 
 A message starts with an *envelope*. A small message has its data in the same frame. The data of a
 larger one follows as a stream, which is a transfer that goes on whether or not a call waits for it.
+
+The loss of a third rank ends the receives that have no envelope yet, and stops no stream. So a call
+that raises for that loss has neither sent nor taken a message, and can be made again.
 """
 
 import struct
@@ -13,7 +16,7 @@ import numpy as np
 
 from ringcomm.engine.call import Call
 from ringcomm.engine.connection import Connection
-from ringcomm.engine.group import Group
+from ringcomm.engine.group import MESSAGE_STREAM, Group
 from ringcomm.engine.plan import ANY
 from ringcomm.engine.progress import locked
 from ringcomm.engine.request import Request
@@ -79,6 +82,7 @@ class Streams(Protocol):
     """The communicator, as point-to-point messages see it."""
 
     def unique_id(self) -> int: ...
+    def counters(self, operation: str) -> Counters: ...
 
     def stream(
         self, id: int, rank: int, array: Array, counters: Counters, *, send: bool
@@ -94,6 +98,8 @@ class Messages:
         self._order = 0
         self.sending: set[Request] = set()
         """The sends that closing the communicator waits for."""
+        self.half_done: dict[tuple[int, int], list[Request | None]] = {}
+        """By receiver and tag, the sends of the `sendrecv`s that a loss has interrupted."""
 
     # Sending
 
@@ -103,12 +109,15 @@ class Messages:
     ) -> Request | None:
         """Send the bytes in `row`. Returns what to wait for before they may change, if anything."""
         group = self._group
+        if group.fault and call.fault():
+            call.add(refused := Request())
+            return refused
         if dst == group.rank:
             self.post(Envelope(group.endpoint.rank, tag, layout, is_object, row.copy()))
             return None
         if self.send_eagerly(dst, tag, describe(layout, is_object), row, call.counters):
             return None
-        stream = self._streams.unique_id()
+        stream = self._streams.unique_id() | MESSAGE_STREAM
         self.announce(dst, tag, layout, is_object, stream)
         return self.send_body(call, dst, stream, row)
 
@@ -116,7 +125,7 @@ class Messages:
     def send_body(self, call: Call, dst: int, stream: int, row: Array) -> Request:
         """Start the stream that an envelope has announced."""
         body = self._streams.stream(stream, dst, row, call.counters, send=True)
-        if body.fault and not self._group.fault:
+        if body.fault:
             body.fault = call.desertion(dst)
         elif not body.done:
             self.sending.add(body)
@@ -183,6 +192,16 @@ class Messages:
             if not self._match(envelope):
                 self._queue(envelope).append(envelope)
                 self._answer_probes()
+
+    def read_ahead(self, sender: int) -> None:
+        """`sender` has heard of a loss. Let its sends end, since their receives may never come."""
+        for queues in list(self._unexpected.values()):
+            for envelope in list(queues.get(sender, ())):
+                self._read_ahead(envelope)
+
+    def _read_ahead(self, envelope: Envelope) -> None:
+        if self._group.lost and envelope.data is None and not envelope.route:
+            self._start_stream(envelope, envelope.layout.allocate(), self._streams.counters("recv"))
 
     def _queue(self, envelope: Envelope) -> deque[Envelope]:
         return self._unexpected.setdefault(envelope.tag, {}).setdefault(envelope.sender, deque())
@@ -302,11 +321,7 @@ class Messages:
         """Start the stream of a matched message. True if it fills the contiguous `target`."""
         direct = target is not None and target.flags.c_contiguous
         room = target if target is not None and direct else envelope.layout.allocate()
-        envelope.data, sender = arrays.raw(room), self.sender_of(envelope)
-        body = self._streams.stream(
-            envelope.stream, sender, envelope.data, call.counters, send=False
-        )
-        envelope.body = body
+        body = self._start_stream(envelope, room, call.counters)
 
         def leave_target() -> None:
             envelope.data = arrays.raw(room).copy()
@@ -315,6 +330,12 @@ class Messages:
         if direct:
             call.undo.append(leave_target)
         return direct
+
+    def _start_stream(self, envelope: Envelope, room: Array, counters: Counters) -> Transfer:
+        envelope.data, sender = arrays.raw(room), self.sender_of(envelope)
+        body = self._streams.stream(envelope.stream, sender, envelope.data, counters, send=False)
+        envelope.body = body
+        return body
 
     def _take(self, tag: int, source: int) -> Envelope | None:
         queues = self._unexpected.get(tag)
@@ -340,13 +361,18 @@ class Messages:
     def _cancel(self, receive: PostedReceive) -> None:
         self._withdraw(receive)
         envelope = receive.envelope
-        if not envelope or self._group.fault or (envelope.body and envelope.body.fault):
+        if (
+            not envelope
+            or not self._keeps(envelope.sender)
+            or (envelope.body and envelope.body.fault)
+        ):
             return
         if not self._match(envelope):
             queue = self._queue(envelope)
             later = (i for i, other in enumerate(queue) if other.arrival > envelope.arrival)
             queue.insert(next(later, len(queue)), envelope)
             self._answer_probes()
+            self._read_ahead(envelope)
 
     # Ending
 
@@ -366,12 +392,19 @@ class Messages:
             self._withdraw(receive)
             receive.call.deserted_by(last)
 
-    def clear(self) -> None:
-        for queues in self._unexpected.values():
-            for envelope in (each for queue in queues.values() for each in queue):
-                if envelope.frame:
-                    self._group.endpoint.connection(envelope.sender).consumed(envelope.frame)
-        self._unexpected.clear()
+    def _keeps(self, sender: int) -> bool:
+        return not (self._group.final_fault or sender in self._group.endpoint.losses)
+
+    def interrupt(self) -> None:
+        """A fault has stopped the posted receives. Drop the messages that can never be received."""
         self._posted.clear()
         self._probes.clear()
-        self.sending.clear()
+        unexpected, self._unexpected = self._unexpected, {}
+        for queues in unexpected.values():
+            for envelope in (each for queue in queues.values() for each in queue):
+                if self._keeps(envelope.sender):
+                    self._queue(envelope).append(envelope)
+                elif envelope.frame:
+                    self._group.endpoint.connection(envelope.sender).consumed(envelope.frame)
+        if self._group.final_fault:
+            self.sending.clear()

@@ -14,6 +14,7 @@ import numpy as np
 
 from ringcomm.config import Backend
 from ringcomm.engine import Communicator
+from ringcomm.errors import DistributedError
 from ringcomm.gpu import hardware
 from ringcomm.gpu.invocation import Invocation
 from ringcomm.gpu.point_to_point import Manager
@@ -56,6 +57,8 @@ class Bridge:
     def of(cls, generation: Generation, comm: Communicator) -> "Bridge":
         """Call this inside the engine."""
         if comm.fault:
+            if not comm.message_fault:
+                raise DistributedError("after a loss, GPU tensors need `regroup`; send host arrays")
             raise comm.fault.error()
         bridges: dict[int, Any] = generation.bridges
         if comm.id not in bridges:

@@ -102,6 +102,8 @@ class Manager:
     def __init__(self, generation: Generation, comm: Communicator, worker: Worker) -> None:
         self._generation, self.comm, self.worker = generation, comm, worker
         self.active: dict[End, None] = {}
+        self.used = False
+        """Whether this rank has sent or received a GPU tensor in the group."""
         self.lock = _locks.setdefault(generation, TransferLock())
         limit = generation.engine.settings.early_limit
         self.buffers = defaultdict[int, SendBuffer](lambda: SendBuffer(limit))
@@ -136,6 +138,8 @@ class Manager:
     def stop(self, fault: Fault) -> None:
         """The group has ended."""
         comm = self.comm
+        if self.used:  # these messages do not outlast a loss, so no rank may go on without them
+            comm.revoke(fault)
         committed = next((end for end in self.active if end.state in _COMMITTED), None)
         if committed and fault.kind == "closed" and not self._generation.engine.closed:
             text = f"{comm.name(comm.rank)} closed the group during {committed.call.describe()}"

@@ -58,6 +58,7 @@ def _prepare(generation: Generation, invocation: Invocation) -> Prepared[Any]:
 
     async def work(call: Call) -> Any:
         bridge = comm.execute(Bridge.of, generation, comm)
+        bridge.messages.used |= plan.partner is not None
         invocation.start(call)
         result: Any = await route(invocation, bridge)
         return list(result) if name == "all_to_all" and type(result) is not list else result

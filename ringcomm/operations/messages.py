@@ -17,7 +17,7 @@ from ringcomm.engine import (
     Waiter,
     describe_message,
 )
-from ringcomm.errors import MismatchError
+from ringcomm.errors import AbortedError, MismatchError, PeerLostError
 from ringcomm.operations import gpu_handshake
 from ringcomm.operations.checks import check_integer, check_rank
 from ringcomm.operations.conversion import copy
@@ -264,15 +264,29 @@ class ExchangePlan(Plan):
         return not half or bool(half.message and half.message.try_inline(pair[1], waiter))
 
     async def run(self, pair: list[Any], call: Call) -> Array | None:
+        """After a loss, the repeat of an interrupted call takes over that call's send."""
         (source, target), stream, received = pair, None, None
-        if (sending := self.sending) and source is not None:
+        sending, receiving = self.sending, self.receiving
+        if sending and (
+            earlier := sending.comm.messages.half_done.get((sending.peer, sending.tag))
+        ):
+            stream = earlier.pop(0)
+        elif sending and source is not None:
             if target is not None and np.may_share_memory(source, target):
                 source = source.copy()
             layout, row = Layout.of(source), arrays.raw(source)
             stream = sending.comm.messages.send(call, sending.peer, sending.tag, layout, False, row)
-        if (receiving := self.receiving) and not (stream and stream.fault):
-            envelope = await match(receiving, None if target is None else Layout.of(target), call)
-            received = await read(receiving, envelope, target, call)
+        if receiving and not (stream and stream.fault):
+            try:
+                envelope = await match(
+                    receiving, None if target is None else Layout.of(target), call
+                )
+                received = await read(receiving, envelope, target, call)
+            except (PeerLostError, AbortedError):
+                if sending and call.group.lost:
+                    half_done = sending.comm.messages.half_done
+                    half_done.setdefault((sending.peer, sending.tag), []).append(stream)
+                raise
         if sending and stream:
             call.partner = sending.peer
             await call.wait(stream)

@@ -187,7 +187,7 @@ class Generation:
             case {"notice": "failed", "context": None, "fault": fault}:
                 engine.lose(Fault.decode(fault))
             case {"notice": "failed", "context": int(context), "fault": fault}:
-                engine.find(context).fail(Fault.decode(fault))
+                engine.find(context).revoke(Fault.decode(fault))
             case {"notice": "evicted", "text": str(text)}:
                 engine.lose(Fault("lost", (self.rank,), text))
             case {"notice": "excluded", "text": str(text)}:

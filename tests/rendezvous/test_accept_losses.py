@@ -1,0 +1,186 @@
+"""Messages between the living go on after `accept_losses`, and each arrives once and in order."""
+
+import asyncio
+import time
+
+import numpy as np
+import pytest
+
+from ringcomm import AbortedError, BackendConfig, NotInitializedError, PeerLostError
+from ringcomm.testing import Simulation
+from tests.processes import Job, assert_blames, die, done, every_mode, failure, hear
+
+SIZES = 0, 3, 5_000, 200_000, 40, 70_000, 1, 9_000
+
+
+def message(src, number):
+    return np.arange(SIZES[number % len(SIZES)]) + 1000 * number + src
+
+
+async def repeated(group, call, *args, pause=0, **kwargs):
+    """Make `call` again whenever a loss interrupts it."""
+    known = None
+    while True:
+        try:
+            return await done(call(*args, **kwargs))
+        except PeerLostError:
+            await asyncio.sleep(pause)
+            assert known != (known := group.accept_losses())
+
+
+async def wait_for_loss(group, rank):
+    assert_blames([await failure(group.recv, rank, 99)], PeerLostError, [rank], "was lost")
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_no_message_is_missing_doubled_or_reordered(seed):
+    """Two deaths land anywhere among small, streamed and blocked messages."""
+    config = BackendConfig(early_limit=[2_000, 100_000, 1 << 26][seed % 3], segment_size=1 << 16)
+    simulation = Simulation(5, seed=seed, config=config)
+    simulation.kill(3, after=(0, 0.003))
+    simulation.kill(4, after=(0, 0.006))
+    pauses = [simulation.random.choice([0, 0.0005, 0.01]) for _ in range(3)]
+
+    async def program(group):
+        me, got = group.rank, []
+        if me > 2:
+            await asyncio.sleep(1)
+        dst, src = (me + 1) % 3, (me - 1) % 3
+
+        def call(method, *args, **kwargs):
+            return repeated(group, method, *args, pause=pauses[me], **kwargs)
+
+        async def send():
+            for number in range(16):
+                await call(group.send, message(me, number), dst)
+
+        async def receive():
+            for number in range(16):
+                await asyncio.sleep(0.0002 * (seed % 2))
+                if number % 3 == 0:
+                    got.append(await call(group.recv, src, out=-message(src, number)))
+                else:
+                    assert (await call(group.probe, tag=0)).src == src
+                    got.append((await call(group.recv_any))[1])
+
+        async def exchange():
+            return [await call(group.sendrecv, message(me, n), dst, src, 1) for n in range(16)]
+
+        *_, swapped = await asyncio.gather(send(), receive(), exchange())
+        for arrays in got, swapped:
+            assert all(np.array_equal(x, message(src, n)) for n, x in enumerate(arrays))
+        await asyncio.sleep(0.1)
+        assert group.accept_losses() == [3, 4]
+        assert await group.probe(wait=False) is None
+        assert not group._comm.calls
+
+    simulation.run(program)
+
+
+@every_mode
+def test_what_the_living_had_sent_arrives_and_the_rest_raises(mode):
+    async def body(group, line):
+        me = group.rank
+        pair = await done(group.new_group([2, 0, 1]))
+        assert group.accept_losses() == []
+        if me == 2:
+            await done(group.send_object("from the dead", 0))
+            line.hear()
+            die()
+        elif me == 1:
+            await done(pair.send_object("before", 1))
+            await done(group.send(message(1, 1), 0))
+            line.say()
+            await done(group.send(message(1, 3), 0))  # waits for credit until the loss
+            await wait_for_loss(group, 2)
+            assert (group.accept_losses(), pair.accept_losses()) == ([2], [0])
+            await done(group.send(message(1, 5), 0))
+            await done(pair.send_object("after", 1))
+            return None
+        await wait_for_loss(group, 2)
+        errors = [await failure(group.recv, 1), await failure(group.send, np.ones(1), 1)]
+        assert group.accept_losses() == [2]
+        for number in 1, 3, 5:
+            assert np.array_equal((await done(group.recv_any()))[1], message(1, number))
+        errors += [await failure(call, 2) for call in (group.recv_object, group.probe)]
+        errors += [await failure(group.send, np.ones(1), 2), await failure(group.barrier)]
+        assert_blames(errors, PeerLostError, [2], "was lost")
+        assert_blames([await failure(pair.recv_object, 2)], PeerLostError, [0], "rank 2 of the job")
+        assert pair.accept_losses() == [0]
+        return [await done(pair.recv_any_object()) for _ in range(2)]
+
+    with Job(mode, early_limit=100_000) as job:
+        master, worker, victim = job.ranks(3, body)
+        worker.hear()
+        time.sleep(0.1)
+        victim.say()
+        victim.assert_killed()
+        master_got, _ = hear([master, worker])
+        assert master_got == [(2, "before"), (2, "after")]
+
+
+def test_a_new_loss_raises_again_and_a_regroup_brings_collectives_back():
+    async def program(group):
+        if group.rank == 3:
+            await asyncio.sleep(1)
+            raise ValueError("a bug")
+        await wait_for_loss(group, 2)
+        assert group.accept_losses() == [2]
+        assert_blames([await failure(group.recv_any)], AbortedError, [3], "a bug")
+        assert_blames([await failure(group.send_object, 1, group.rank)], AbortedError, [3])
+        assert group.accept_losses() == [2, 3]
+        assert_blames([await failure(group.recv, 3)], PeerLostError, [3], "a bug")
+        assert_blames([await failure(group.barrier)], PeerLostError, [2])
+        new = await group.regroup()
+        with pytest.raises(NotInitializedError, match="regrouped"):
+            group.accept_losses()
+        return int(await new.all_reduce(np.array(1)))
+
+    simulation = Simulation(4)
+    simulation.kill(2, after=0.01)
+    assert simulation.run(program, return_exceptions=True)[:2] == [2, 2]
+
+
+@pytest.mark.parametrize("accepts", [False, True])
+def test_a_send_that_waits_ends_at_a_loss_though_nobody_receives(accepts):
+    async def program(group):
+        if group.rank == 0:
+            await group.send(np.zeros(100_000), 1)
+            return asyncio.get_running_loop().time()
+        await wait_for_loss(group, 2)
+        assert not accepts or group.accept_losses()
+        return await asyncio.sleep(10)
+
+    simulation = Simulation(3, config=BackendConfig(early_limit=1000))
+    simulation.kill(2, after=0.1)
+    assert 0.1 < simulation.run(program)[0] < 0.2
+
+
+def test_a_rank_that_dropped_messages_before_it_heard_of_the_loss_ends_them_for_all():
+    async def program(group):
+        if group.rank == 0:
+            await asyncio.sleep(0.005)
+            with pytest.raises(TimeoutError):
+                await asyncio.wait_for(group.barrier(), 0.01)
+            return await asyncio.sleep(2)
+        await wait_for_loss(group, 2)
+        assert group.accept_losses() == [2]
+        error = await failure(group.recv, 0)
+        with pytest.raises(AbortedError, match="rank 0 cancelled barrier"):
+            group.accept_losses()
+        return error
+
+    simulation = Simulation(3)
+    simulation.partition([0], 0.1, after=0.001)
+    simulation.kill(2, after=0.01)
+    assert_blames([simulation.run(program)[1]], AbortedError, [0], "cancelled barrier")
+
+
+def test_a_rank_that_is_itself_lost_cannot_accept_that():
+    async def program(group):
+        await failure(group.recv, 1 - group.rank)
+        return await failure(group.accept_losses) if group.rank else await asyncio.sleep(5)
+
+    simulation = Simulation(2, config=BackendConfig(heartbeat_timeout=1))
+    simulation.partition([1], 1.5, after=0.01)
+    assert_blames([simulation.run(program)[1]], PeerLostError, [1])
