@@ -1,16 +1,18 @@
-"""Kill, freeze and add ranks at random while they run mixed collectives, and check everything.
+"""Make random faults in jobs that run collectives, messages and windows, and check everything.
 
-    python -m bench.soak                             # 500 faults, some on top of each other
-    python -m bench.soak --steady --faults 60        # one at a time, to time the recovery
+    python -m bench.soak --seeds 0 20                # 20 jobs of 50 faults, on real processes
+    python -m bench.soak --seeds 0 200 --simulated   # the same in a Simulation, which replays
+    python -m bench.soak --steady --faults 60        # one fault at a time, to time the recovery
 
-It fails on a hang, a wrong result, a step that only some ranks committed, an error that blames a
-healthy rank, or a leaked thread or descriptor. The seed fixes the faults, not where they land.
+It prints a line for each job, and one of totals. A job fails on a hang, a wrong result, a missing
+message, a step that only some ranks committed, an error that blames a healthy rank, a leak, or a
+fault that never fired. On real processes the seed fixes the faults, but not where they land.
 """
 
+import gc
 import json
-import mmap
+import logging
 import os
-import random
 import select
 import signal
 import statistics
@@ -20,46 +22,71 @@ from collections import Counter, defaultdict
 import click
 
 from bench import soak_rank
+from bench.soak_job import Job, SoakError, check
+from bench.soak_simulated import SimulatedJob
+from ringcomm.engine import complete
 
 HANG = 60.0
 
 
-class Soak:
-    def __init__(self, size, heartbeat, seed):
-        self.size, self.heartbeat, self.random = size, heartbeat, random.Random(seed)
-        self.flags = mmap.mmap(-1, 2)
+class RealJob(Job):
+    weights = (
+        *{"kill": 24, "freeze": 1, "reset": 16, "interrupt": 20}.items(),
+        *{"straggle": 10, "fork": 8, "mismatch": 3}.items(),
+    )
+
+    def __init__(self, size, seed, heartbeat):
+        super().__init__(size, seed)
+        choice = self.random.choice
+        self.backends = choice([["auto"], ["auto"], ["auto"], ["auto", "tcp"], ["tcp"]])
+        self.settings = {"heartbeat_timeout": heartbeat, "timeout": HANG / 2}
+        self.settings["early_limit"] = choice([1 << 16, 1 << 26])
         self.reports, self.pipe = os.pipe()
-        self.unread = b""
-        self.children, self.live, self.frozen = set(), [], []
-        self.victims, self.evicted, self.ended = set(), set(), set()
-        self.faults, self.seconds = Counter(), defaultdict(list)
-        self.pids, self.steps, self.errors, self.gathered, self.memory = {}, {}, [], {}, []
-        self.address = self.stepping = None
-        self.generation = 0
+        self.unread, self.children, self.address, self.interruption = b"", set(), None, ""
 
     def fork(self, role, *arguments):
+        gc.freeze()  # or each child's first collection would copy all of this process
         if not (pid := os.fork()):
             os.close(self.reports)  # so that it ends at its next report, should this process die
-            soak_rank.run(self.pipe, self.flags, role, *arguments)
+            soak_rank.run(self.pipe, role, *arguments)
         self.children.add(pid)
         return pid
 
     def add_rank(self, **identity):
-        backend, blocking = self.random.choice(["tcp", "auto", "auto"]), self.random.random() < 0.5
-        settings = {"backend": backend, "heartbeat_timeout": self.heartbeat}
-        self.live.append(self.fork(soak_rank.rank, self.address, settings, blocking, identity))
+        settings = {**self.settings, "backend": self.random.choice(self.backends)}
+        arguments = self.address, self.seed, settings, self.random.random() < 0.5, identity
+        self.live.append(self.fork(soak_rank.rank, *arguments))
 
     def reap(self, pid):
         self.children.remove(pid)
         return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
 
-    # What the ranks report
+    def inject(self, fault, victim):
+        if fault == "kill":
+            os.kill(victim, signal.SIGKILL)
+            check(self.reap(victim) == -signal.SIGKILL, "a victim had ended by itself")
+        elif fault == "freeze":
+            os.kill(victim, signal.SIGSTOP)
+            check(os.WIFSTOPPED(os.waitpid(victim, os.WUNTRACED)[1]), "a victim did not stop")
+        else:
+            os.kill(victim, signal.SIGRTMIN + soak_rank.ORDERS.index(fault))
 
-    def wait(self, what, condition):
+    def thaw(self):
+        for pid in self.frozen:
+            os.kill(pid, signal.SIGCONT)
+
+    async def pause(self):
+        time.sleep(self.random.uniform(0, 0.015))
+
+    async def wait(self, what, condition):
         deadline = time.monotonic() + HANG
         while not condition():
-            check(time.monotonic() < deadline, f"a hang, waiting for {what}")
-            if select.select([self.reports], [], [], 0.01)[0]:
+            if time.monotonic() > deadline:
+                for pid in self.children:  # each prints its threads' stacks
+                    os.kill(pid, signal.SIGUSR1)
+                    time.sleep(0.2)
+                check(False, f"a hang, waiting for {what}")
+            if select.select([self.reports], [], [], 1)[0]:
                 *lines, self.unread = (self.unread + os.read(self.reports, 1 << 16)).split(b"\n")
                 for line in lines:
                     self.on_report(*json.loads(line))
@@ -68,155 +95,92 @@ class Soak:
         match report:
             case "serving", address:
                 self.address = address
-            case "joined", generation, rank:
-                self.pids[generation, rank] = pid
-            case "gathered", generation, memory:
-                self.gathered.setdefault(generation, {})[pid] = now
-                if pid == self.survivor:
-                    self.memory.append(memory)
-            case "committed", generation, step, state, size:
-                outcome = self.steps.setdefault(step, [generation, state])
-                check(outcome == [generation, state], f"step {step} was committed in two ways")
-                if generation >= self.generation and len(self.gathered[generation]) == size:
-                    self.generation, self.stepping = generation, set(self.gathered[generation])
-            case "error", *error:
-                self.errors.append((pid, now, *error))
-            case ["evicted"]:
-                self.evicted.add(pid)
-                if pid in self.live:  # starved of CPU for longer than the heartbeat's timeout
-                    self.live.remove(pid)
-            case ["ended"]:
-                self.ended.add(pid)
+            case "interrupting", stack:
+                self.interruption = f"\nthe last KeyboardInterrupt was in process {pid}:\n{stack}"
             case _:
-                check(False, f"process {pid}: {report[-1]}")
+                super().on_report(pid, now, *report)
 
-    def settle(self):
-        """Wait for a step of exactly the living, then let the frozen wake up to their eviction."""
-        self.stepping = None
-        self.wait("the ranks to go on", lambda: self.stepping == set(self.live))
-        for pid in self.frozen:
-            os.kill(pid, signal.SIGCONT)
-        self.wait("an evicted rank to end", lambda: self.ended >= {*self.frozen, *self.evicted})
-        check(self.evicted >= set(self.frozen), "a frozen rank was not told of its eviction")
-        for pid in self.evicted & self.children:
-            self.reap(pid)
-        self.frozen.clear()
+    async def run(self, count):
+        server = self.fork(soak_rank.server)
+        await self.wait("the server", lambda: self.address)
+        for rank in range(self.size):
+            self.add_rank(rank=rank, world_size=self.size)
+        await super().run(count)
+        self.inject("stop", server)
+        await self.wait("the server to end", lambda: server in self.ended)
 
-    # Faults
+    def soak(self, count):
+        try:
+            complete(self.run(count))
+        except SoakError as error:
+            raise SoakError(f"{error}{self.interruption}") from None
+        finally:
+            for pid in list(self.children):
+                os.kill(pid, signal.SIGKILL)
+                self.reap(pid)
+            os.close(self.reports)
+            os.close(self.pipe)
 
-    def inject(self, fault):
-        self.faults[fault] += 1
-        if fault == "join":
-            return self.add_rank(late=True)
-        if fault == "mismatch":
-            self.flags[soak_rank.DISAGREE] = 1
-            count = len(self.errors) + len(self.live)
-            return self.wait("a mismatch", lambda: len(self.errors) >= count)
-        # A process that has only just been forked may have nothing to be evicted from yet.
-        joined = [pid for pid in self.live if fault == "kill" or pid in self.stepping]
-        victim = self.random.choice([pid for pid in joined if pid != self.survivor])
-        self.live.remove(victim)
-        self.victims.add(victim)
-        if fault == "kill":
-            os.kill(victim, signal.SIGKILL)
-            return check(self.reap(victim) == -signal.SIGKILL, "a victim had ended by itself")
-        os.kill(victim, signal.SIGSTOP)
-        check(os.WIFSTOPPED(os.waitpid(victim, os.WUNTRACED)[1]), "a victim did not stop")
-        return self.frozen.append(victim)
 
-    def burst(self, most):
-        """Up to three faults in quick succession, so that some land during a regroup."""
-        for _ in range(min(most, self.random.choice([1, 1, 2, 3]))):
-            time.sleep(self.random.uniform(0, 0.04))
-            spare = len(self.stepping.intersection(self.live)) > 2
-            weights = [4 * spare, spare, 5 * (len(self.live) < self.size)]
-            weights = weights if any(weights) else [0, 0, 1]
-            self.inject(self.random.choices(["kill", "freeze", "join"], weights)[0])
-        self.settle()
+class SteadyJob(RealJob):
+    """One fault at a time in a group of full size, each timed."""
 
-    def timed_fault(self):
-        """One fault in a group of full size."""
+    def __init__(self, size, seed, heartbeat):
+        super().__init__(size, seed, heartbeat)
+        self.backends, self.seconds = ["tcp", "auto", "auto"], defaultdict(list)
+
+    async def burst(self, most):
         turn = self.faults.total() - self.faults["join"]
         fault = {4: "freeze", 9: "mismatch"}.get(turn % 10, "kill")
         fault = "join" if len(self.live) < self.size else fault
-        time.sleep(self.random.uniform(0, 0.04))
+        await self.pause()
         start, generation = time.monotonic(), self.generation
-        self.inject(fault)
-        self.settle()
+        self.make(fault, self.random.choice([pid for pid in self.live if pid != self.survivor]))
+        await self.wait("the next generation", lambda: self.generation > generation)
+        await self.settle()
         if fault != "join":
-            raised = [now for pid, now, *_ in self.errors if now > start and pid in self.live]
-            self.seconds[f"{fault} to the last rank's error"].append(max(raised) - start)
+            first = {pid: now for pid, now, *_ in reversed(self.errors) if now > start}
+            last = max(now for pid, now in first.items() if pid in self.live)
+            self.seconds[f"{fault} to the last rank's error"].append(last - start)
         if fault == "kill":
             gathered = max(self.gathered[generation + 1].values())
             self.seconds["kill to the next generation's first collective"].append(gathered - start)
 
-    def run(self, count, steady):
-        server = self.fork(soak_rank.server)
-        self.wait("the server", lambda: self.address)
-        for rank in range(self.size):
-            self.add_rank(rank=rank, world_size=self.size)
-        self.survivor = self.live[-1]  # never a victim, so that leaks add up in it
-        self.settle()
-        while left := count - self.faults.total():
-            self.timed_fault() if steady else self.burst(left)
-        self.flags[soak_rank.STOP] = 1
-        self.wait("the ranks to leave", lambda: self.ended >= set(self.live))
-        self.flags[soak_rank.STOP] = 2
-        self.wait("the server to end", lambda: server in self.ended)
-        self.check_blame()
-
-    def check_blame(self):
-        faulty = self.victims | self.evicted | {None}  # a victim may not have reported its rank
-        for pid, _, generation, kind, ranks, text in self.errors:
-            if kind == "MismatchError" and self.faults["mismatch"]:
-                continue
-            if kind == "AbortedError" and "the whole job failed: rank" in text:
-                continue  # in a subgroup that the victim is not in
-            blamed = {self.pids.get((generation, rank)) for rank in ranks}
-            right = kind == "PeerLostError" and blamed and blamed <= faulty
-            check(right or pid in faulty, f"generation {generation}: {kind} blames {ranks}: {text}")
-
-    def close(self):
-        for pid in list(self.children):
-            os.kill(pid, signal.SIGKILL)
-            self.reap(pid)
-
-    def summary(self):
+    def milliseconds(self):
         spread = {"median": statistics.median, "max": max}
         return {
-            "faults": dict(self.faults),
-            "generations": self.generation + 1,
-            "steps": len(self.steps),
-            "errors": len(self.errors),
-            "evicted_unprovoked": len(self.evicted - self.victims),
-            "survivor_mib": [
-                self.memory[len(self.memory) * part // 4 - 1] for part in (1, 2, 3, 4)
-            ],
-            "milliseconds": {
-                name: {"count": len(each)} | {k: round(1000 * f(each)) for k, f in spread.items()}
-                for name, each in self.seconds.items()
-            },
+            name: {"count": len(each)} | {k: round(1000 * f(each)) for k, f in spread.items()}
+            for name, each in self.seconds.items()
         }
 
 
-def check(condition, complaint):
-    if not condition:
-        raise click.ClickException(complaint)
-
-
 @click.command(help=__doc__.splitlines()[0])
-@click.option("--faults", type=click.IntRange(1), default=500, show_default=True)
-@click.option("--ranks", type=click.IntRange(3), default=8, show_default=True)
-@click.option("--heartbeat", default=2.0, show_default=True, help="The heartbeat's timeout.")
-@click.option("--seed", default=0, show_default=True)
+@click.option("--seeds", nargs=2, default=(0, 1), help="The first job's, and one past the last's.")
+@click.option("--faults", type=click.IntRange(1), default=50, show_default=True, help="In a job.")
+@click.option("--ranks", type=click.IntRange(3), default=5, show_default=True)
+@click.option("--heartbeat", default=2.0, show_default=True, help="Its timeout, if not simulated.")
+@click.option("--simulated", is_flag=True, help="In a Simulation, with no forks or shared memory.")
 @click.option("--steady", is_flag=True, help="One fault at a time, each timed.")
-def main(faults, ranks, heartbeat, seed, steady):
-    soak = Soak(ranks, heartbeat, seed)
-    try:
-        soak.run(faults, steady)
-    finally:
-        soak.close()
-    click.echo(json.dumps(soak.summary(), indent=2))
+def main(seeds, faults, ranks, heartbeat, simulated, steady):
+    logging.getLogger("ringcomm").setLevel(logging.ERROR)
+    total, counts, failed = Counter(), Counter(), []
+    for seed in range(*seeds):
+        real = SteadyJob if steady else RealJob
+        job = SimulatedJob(ranks, seed) if simulated else real(ranks, seed, heartbeat)
+        line = {"seed": seed, "faults": job.faults}
+        try:
+            job.soak(faults)
+        except SoakError as error:
+            failed.append(seed)
+            line["failure"] = str(error)
+            click.echo(f"seed {seed}: {error}", err=True)
+        if isinstance(job, SteadyJob):
+            line["milliseconds"] = job.milliseconds()
+        click.echo(json.dumps(line | job.counts))
+        total += job.faults
+        counts += job.counts
+    click.echo(json.dumps({"faults": total, "failed": failed, **counts}))
+    raise SystemExit(bool(failed))
 
 
 if __name__ == "__main__":

@@ -1,38 +1,43 @@
-"""The processes of the soak: its server, and ranks that check every result against numpy."""
+"""The real processes of a soak: its server, and its ranks."""
 
 import asyncio
+import atexit
+import contextlib
+import ctypes
+import faulthandler
 import gc
-import inspect
 import json
 import os
+import signal
+import socket
 import threading
 import time
 import traceback
-import zlib
+from pathlib import Path
 
-import numpy as np
-import psutil
 import uvloop
 
 import ringcomm
 import ringcomm.sync
+from bench.soak_work import INTERRUPTIONS, Worker
 
-STOP, DISAGREE = 0, 1
-"""Offsets of the flags in the memory that the soak shares with its processes."""
+ORDERS = "stop", "reset", "interrupt", "straggle", "fork", "mismatch"
+"""The soak gives one by the signal SIGRTMIN plus its index."""
 
 
-def run(pipe, flags, role, *arguments):
+def run(pipe, role, *arguments):
     """Be a forked process, from start to exit."""
 
     def report(*fields):  # short enough to be written whole
         os.write(pipe, json.dumps([os.getpid(), time.monotonic(), *fields]).encode() + b"\n")
 
     try:
+        faulthandler.register(signal.SIGUSR1)
         uvloop.new_event_loop().close()  # libuv keeps a pipe from then on
         before = resources()
-        asyncio.run(role(report, flags, *arguments))
+        asyncio.run(role(report, *arguments))
         gc.collect()
-        assert resources() == before, f"(descriptors, threads) went from {before} to {resources()}"
+        assert resources() == before, f"a leak: {before} became {resources()}"
         report("ended")
     except BaseException:
         report("failed", traceback.format_exc()[-3000:])
@@ -41,107 +46,89 @@ def run(pipe, flags, role, *arguments):
 
 
 def resources():
-    return psutil.Process().num_fds(), threading.active_count()
+    return {
+        "descriptors": len(os.listdir("/proc/self/fd")),
+        "threads": threading.active_count(),
+        "shared mappings": Path("/proc/self/maps").read_text().count("/memfd:"),
+    }
 
 
-async def server(report, flags):
-    parent = os.getppid()
+async def server(report):
+    parent, stopped = os.getppid(), []
+    signal.signal(signal.SIGRTMIN, lambda *_: stopped.append(True))
     with ringcomm.RendezvousServer() as running:
         report("serving", running.address)
-        while flags[STOP] < 2 and os.getppid() == parent:
+        while not stopped and os.getppid() == parent:
             await asyncio.sleep(0.05)
 
 
-async def done(result):
-    """Lets the same code drive a blocking group."""
-    return await result if inspect.isawaitable(result) else result
-
-
-async def rank(report, flags, address, settings, blocking, identity):
+async def rank(report, address, seed, settings, blocking, identity):
+    state = None if identity.get("late") else (0, 0)
+    worker = (BlockingWorker if blocking else RealWorker)(report, seed, state, 18)
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    for index in range(len(ORDERS)):
+        signal.signal(signal.SIGRTMIN + index, worker.on_signal)
     connect = ringcomm.sync.connect if blocking else ringcomm.connect
-    worker, group = Worker(report, flags, None if identity.get("late") else (0, 0)), None
     try:
-        group = await done(connect(address, config=ringcomm.BackendConfig(**settings), **identity))
-        while await worker.work(group):
-            group = await done(group.regroup())
-    except ringcomm.RendezvousError as error:
-        if "evicted" not in str(error):
-            raise
-        report("evicted")
-    if group:
-        await done(group.close())
+        group = connect(address, config=ringcomm.BackendConfig(**settings), **identity)
+        async with worker.within(group):
+            await worker.run(group)
+    except (ringcomm.RendezvousError, ringcomm.NotInitializedError, *INTERRUPTIONS) as error:
+        report("out", worker.interrupted, repr(error))
+    finally:
+        worker.group = worker.shared = None
 
 
-class Worker:
-    def __init__(self, report, flags, state):
-        self.report, self.flags = report, flags
-        self.state = state
-        """The number of steps, and a checksum of them. `None` until a newcomer is given it."""
+class RealWorker(Worker):
+    def on_signal(self, number, frame):
+        if (order := ORDERS[number - signal.SIGRTMIN]) == "stop":
+            self.stopping = True
+        else:
+            self.orders.append(order)
 
-    async def work(self, group):
-        """Take steps for as long as this generation lasts. False if it is the last."""
-        self.report("joined", group.generation, group.rank)
-        try:
-            states = set(await done(group.all_gather_object(self.state))) - {None}
-            self.report("gathered", group.generation, psutil.Process().memory_info().rss >> 20)
-            assert len(states) == 1, f"a step was committed by only some: {states}"
-            (self.state,) = states
-            while True:
-                status = np.array([group.waiting, self.flags[STOP], self.flags[DISAGREE]])
-                waiting, stop, disagree = await done(group.all_reduce(status, "max"))
-                if disagree:
-                    self.flags[DISAGREE] = 0
-                    await done(group.broadcast(status, (group.rank + 1) % group.world_size))
-                if waiting or stop:
-                    return not stop
-                await self.step(group)
-        except ringcomm.CommunicationError as error:
-            self.report(
-                "error", group.generation, type(error).__name__, error.ranks, str(error)[:500]
-            )
-            return True
+    async def straggle(self):
+        """Block the loop, sometimes for so long that the others ask who is holding them up."""
+        time.sleep(1.3 if self.random.random() < 0.03 else 2 ** self.random.uniform(-9, -4))
 
-    async def step(self, group):
-        step, checksum = self.state
-        total = await mixed_collectives(group, step)
-        await done(group.commit())
-        self.state = step + 1, zlib.crc32(total, checksum)
-        self.report("committed", group.generation, *self.state, group.world_size)
+    async def reset(self):
+        """Send a TCP reset; or shut down the local socket of a link in shared memory."""
+        with self.group._generation.engine.progress.lock:
+            if not (links := self.open_links()):
+                return False
+            peer, link = self.random.choice(links)
+            self.on_reset(peer)
+            if link.transport == "tcp":  # Linux aborts a connection on a connect to AF_UNSPEC
+                assert not ctypes.CDLL(None).connect(link.fileno(), bytes(16), 16)
+            else:
+                link.stream.sock.shutdown(socket.SHUT_RDWR)
+        return True
 
-
-async def mixed_collectives(group, step):
-    """A random operation of a random size, then an all-reduce, whose result this returns."""
-    random, me, size = np.random.default_rng(step), group.rank, group.world_size
-    count, root = int(2 ** random.uniform(0, 16)), int(random.integers(size))
-    base = random.integers(1 << 20, size=count)
-    of = [base * (rank + 1) + group.generation for rank in range(size)]
-    total, x = sum(of), of[me].copy()
-    match random.integers(7):
-        case 0:
-            got, wanted = await done(group.broadcast(x, root)), of[root]
-        case 1:
-            got, wanted = await done(group.all_gather(x)), of
-        case 2:
-            got, wanted = await done(group.reduce_scatter(x)), np.array_split(total, size)[me]
-        case 3:
-            got = await done(group.all_to_all([x + rank for rank in range(size)]))
-            wanted = [each + me for each in of]
-        case 4:
-            got, wanted = await done(group.scan(x)), sum(of[: me + 1])
-        case 5:
-            await done(group.send(x, (me + 1) % size))
-            got, wanted = await done(group.recv((me - 1) % size)), of[me - 1]
-        case _:
-            half = await done(group.split(me % 2))
-            got, wanted = await half_sum(half, x), sum(of[me % 2 :: 2])
-    assert np.array_equal(got, wanted), f"step {step} gave a wrong result"
-    assert np.array_equal(await done(group.all_reduce(of[me])), total), f"step {step}: a wrong sum"
-    return total
+    async def fork(self):
+        """The child exits at once, or outlives its parent's next few faults."""
+        seconds = self.random.choice([0, 3])
+        if not os.fork():
+            with contextlib.suppress(BaseException):
+                self.group = self.shared = None
+                gc.collect()
+                time.sleep(seconds)
+                atexit._run_exitfuncs()
+            os._exit(0)
 
 
-async def half_sum(half, x):
-    try:
-        return await done(half.all_reduce(x))
-    except ringcomm.CommunicationError as error:
-        error.ranks = [half.ranks[rank] for rank in error.ranks]
-        raise
+class BlockingWorker(RealWorker):
+    async def interrupt(self):
+        """Raise KeyboardInterrupt wherever a call is a moment from now, as Ctrl-C does."""
+        signal.signal(signal.SIGALRM, self.on_alarm)
+        signal.setitimer(signal.ITIMER_REAL, 2 ** self.random.uniform(-15, -9))
+
+    def on_alarm(self, number, frame):
+        if not self.in_call:
+            self.orders.append("interrupt")
+            return
+        stack = traceback.format_stack(frame, limit=4)
+        self.report("interrupting", "".join(stack)[-1500:])
+        raise KeyboardInterrupt
+
+    def on_interruption(self):
+        super().on_interruption()
+        self.state = None  # it may have come between the return from `commit` and the update

@@ -1,10 +1,12 @@
-"""The elastic example, and a short soak."""
+"""The elastic example, a farm that loses a worker, and the soak."""
 
 import json
 import re
 import subprocess
 import sys
 from pathlib import Path
+
+import pytest
 
 ROOT = Path(__file__).parents[2]
 
@@ -24,8 +26,21 @@ def test_the_example_trains_through_a_kill_and_a_rejoin_to_the_same_weights():
     assert endings == [("[ 2.  -3.   0.5]", endings[0][1])] * 3
 
 
-def test_a_short_soak():
-    summary = json.loads(python("-m", "bench.soak", "--faults", "24", "--ranks", "6").stdout)
-    assert sum(summary["faults"].values()) == 24
-    assert summary["faults"].keys() == {"kill", "freeze", "join"}
-    assert summary["steps"] >= 8
+def test_the_farm_gives_a_dead_worker_s_task_to_another():
+    flags = "-n", "4", "--min-ranks", "2", "examples/farm.py", "--die-at", "30"
+    output = python("-m", "ringcomm", "run", *flags).stdout
+    assert len(re.findall(r"rank \d was lost, so task 30 goes to another", output)) == 1
+    assert "9592 primes below 100000, in 40 tasks" in output
+
+
+@pytest.mark.parametrize(
+    ("flags", "jobs", "more"), [(["--simulated"], 8, set()), (["--heartbeat", "4"], 4, {"fork"})]
+)
+def test_a_minute_of_the_soak(flags, jobs, more):
+    output = python("-m", "bench.soak", "--seeds", "0", str(jobs), *flags).stdout
+    total = json.loads(output.splitlines()[-1])
+    kinds = {"kill", "join", "reset", "interrupt", "straggle", "mismatch", *more}
+    assert total["faults"].keys() - {"freeze"} == kinds
+    assert sum(total["faults"].values()) == 50 * jobs
+    assert total["steps"] >= 10 * jobs
+    assert total["exchanges_after_a_loss"] >= jobs
