@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from ringcomm.operations.messages import Status
     from ringcomm.reductions import ReduceOp
     from ringcomm.rendezvous.server import RendezvousServer
+    from ringcomm.request import Request
     from ringcomm.support.registered import register_type
     from ringcomm.window import Window
 
@@ -54,6 +55,7 @@ __all__ = [
     "ReduceOp",
     "RendezvousError",
     "RendezvousServer",
+    "Request",
     "Status",
     "TcpBackend",
     "TcpConfig",
@@ -71,6 +73,7 @@ _HOMES = {
     "ProcessGroup": "group",
     "ReduceOp": "reductions",
     "RendezvousServer": "rendezvous.server",
+    "Request": "request",
     "Status": "operations.messages",
     "TcpBackend": "backend",
     "Window": "window",

@@ -18,6 +18,7 @@ from ringcomm.operations import (
     vcollectives,
 )
 from ringcomm.operations.windows import Accumulate, WindowState
+from ringcomm.request import Starter
 from ringcomm.store import Store
 from ringcomm.window import Window
 
@@ -106,6 +107,11 @@ class ProcessGroup(GroupBase):
     recv_any_object = _method(messages.recv_any_object)
     sendrecv = _method(messages.sendrecv)
     probe = _method(messages.probe)
+
+    @property
+    def start(self) -> Starter:
+        """`group.start.all_reduce(x)` and so on start at once, and return a `ringcomm.Request`."""
+        return Starter(self)
 
     @property
     def store(self) -> Store:

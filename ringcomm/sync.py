@@ -31,6 +31,7 @@ from ringcomm.operations import (
     vcollectives,
 )
 from ringcomm.operations.windows import Accumulate, WindowState
+from ringcomm.request import Starter
 from ringcomm.window import BlockingWindow
 
 __all__ = ["ProcessGroup", "connect"]
@@ -123,6 +124,10 @@ class ProcessGroup(GroupBase):
     recv_any_object = _method(messages.recv_any_object)
     sendrecv = _method(messages.sendrecv)
     probe = _method(messages.probe)
+
+    @property
+    def start(self) -> Starter:
+        return Starter(self)
 
     @property
     def store(self) -> Store:

@@ -5,6 +5,7 @@ It is then *parked*: the engine's thread makes progress, and a worker resumes th
 request ends or its deadline passes. A caller that comes back for the result takes the call over.
 """
 
+import asyncio
 import contextlib
 import math
 import queue
@@ -44,6 +45,7 @@ class Background(Waiter):
         self.calls: dict[BackgroundCall, None] = {}
         """Those that have not ended, oldest first."""
         self.workers = _Workers()
+        self.submit: Callable[[_Work], object] = self.workers.submit
         self._alarm = math.inf  # no parked call is due before this
         self._alarm_moved = threading.Event()
         self._watching = self._closed = False
@@ -78,12 +80,17 @@ class Background(Waiter):
             self._alarm_moved.wait(_seconds_until(self._alarm))
             with self.progress.lock:
                 self._alarm_moved.clear()
-                now, self._alarm = monotonic(), math.inf
-                for call in list(self.calls):
-                    if call.deadline <= now:
-                        self.workers.submit(call.resume)
-                    else:
-                        self._alarm = min(self._alarm, call.deadline)
+                self._alarm = self._resume_overdue()
+
+    def _resume_overdue(self) -> float:
+        """Returns the earliest deadline of the other calls."""
+        now, earliest = self.progress.clock(), math.inf
+        for call in list(self.calls):
+            if call.deadline <= now:
+                self.submit(call.resume)
+            else:
+                earliest = min(earliest, call.deadline)
+        return earliest
 
     def close(self, seconds: float) -> None:
         """End the threads, once the engine has closed and so has given every call its fault."""
@@ -91,6 +98,24 @@ class Background(Waiter):
             self._closed = True
             self._alarm_moved.set()
         self.workers.stop(seconds)
+
+
+class SimulatedBackground(Background):
+    """The running loop stands in for the threads."""
+
+    def __init__(self, comm: Communicator) -> None:
+        super().__init__(comm)
+        self._loop = asyncio.get_running_loop()
+        self.submit = self._loop.call_soon
+
+    def set_alarm(self, deadline: float) -> None:
+        if deadline < self._alarm:
+            self._alarm = deadline
+            self._loop.call_at(deadline, self._ring)
+
+    def _ring(self) -> None:
+        self._alarm = math.inf
+        self.set_alarm(self._resume_overdue())
 
 
 class BackgroundCall:
@@ -163,7 +188,7 @@ class BackgroundCall:
                 if until is not None:
                     self._background.progress.block(self._request, min(self.deadline, until))
                 ended = self._request.done
-                if not ended and monotonic() < self.deadline:
+                if not ended and self.comm.progress.clock() < self.deadline:
                     return
                 self._step(ended)
         finally:
@@ -193,7 +218,7 @@ class BackgroundCall:
                 self._wake()
 
     def _wake(self) -> None:
-        self._background.workers.submit(self.resume)
+        self._background.submit(self.resume)
 
     def _unpark(self) -> None:
         with self._background.progress.lock:

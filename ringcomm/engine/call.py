@@ -16,7 +16,7 @@ from ringcomm.engine.slots import Slots
 from ringcomm.engine.stages import Waits
 from ringcomm.engine.transfer import Transfer
 from ringcomm.engine.waiting import Waiter
-from ringcomm.errors import CollectiveTimeoutError
+from ringcomm.errors import CollectiveTimeoutError, name_ranks
 from ringcomm.support.arrays import Array
 
 T = TypeVar("T")
@@ -234,7 +234,7 @@ class Call:
         assert self.waiter
         if not await self.waiter.wait(self.progress, request, self.started + self.timeout):
             if self.partner is not None:
-                raise self._timed_out(self.partner)
+                raise self.timed_out(self.timeout)
             # The control plane finds out whose fault it is, and fails the communicator.
             self.group.endpoint.observer.overdue(self.group.id, self.id)
             await self.waiter.wait(self.progress, request, math.inf)
@@ -246,12 +246,12 @@ class Call:
         assert self.waiter
         await self.waiter.wait(self.progress, request, self.progress.clock() + seconds)
 
-    def _timed_out(self, partner: int) -> CollectiveTimeoutError:
-        whom = "any rank" if partner == ANY else self.group.name(partner)
-        return CollectiveTimeoutError(
-            f"Timed out after {self.timeout:g} s waiting for {whom} in {self.describe()}",
-            ranks=[] if partner == ANY else [partner],
-        )
+    def timed_out(self, seconds: float) -> CollectiveTimeoutError:
+        ranks = self.awaited()
+        whom = self.group.name(ranks[0]) if len(ranks) == 1 else name_ranks(ranks) if ranks else ""
+        whom = whom or ("any rank" if self.partner == ANY else "the other ranks")
+        text = f"Timed out after {seconds:g} s waiting for {whom} in {self.describe()}"
+        return CollectiveTimeoutError(text, ranks=ranks)
 
     # What others ask about it
 

@@ -214,11 +214,14 @@ class Communicator(Group):
                 self._tracer.began(call)
         return call
 
-    def _check(self, plan: Plan, key: object, timeout: object) -> None:
+    def check_options(self, key: object, timeout: object) -> None:
         if timeout is not None:
             check_timeout(timeout)
         if key is not None and not isinstance(key, str):
             raise TypeError(f"key must be a string, not {type(key).__name__}")
+
+    def _check(self, plan: Plan, key: object, timeout: object) -> None:
+        self.check_options(key, timeout)
         if fault := self.fault if plan.partner is None else self.message_fault:
             raise fault.error()
 

@@ -4,6 +4,7 @@ import itertools
 import logging
 from typing import Any
 
+from ringcomm.engine.background import Background, SimulatedBackground
 from ringcomm.engine.call import Call, Record, Tracer
 from ringcomm.engine.communicator import Communicator
 from ringcomm.engine.connection import Connection, ConnectionState, Event
@@ -22,6 +23,7 @@ from ringcomm.transport.poller import Poller
 log = logging.getLogger("ringcomm")
 WORLD = 0
 """The context id of the whole job."""
+_WORKERS_END = 2.0
 
 
 class Engine(Endpoint):
@@ -37,6 +39,7 @@ class Engine(Endpoint):
         self.progress.crash, self._tracer = self._crash, tracer
         self.clock, self.poll = poller.clock, self.progress.poll
         self.communicators: dict[int, Communicator] = {}
+        self._background: Background | None = None
         self._freed: set[int] = set()
         self.leaving: Request | None = None
         self.world = self.communicator(WORLD)
@@ -49,6 +52,14 @@ class Engine(Endpoint):
     def start(self) -> None:
         """Start the thread that makes progress while no caller does."""
         self.progress.start()
+
+    @locked
+    def background(self) -> Background:
+        """The waiter for calls that run in the background. It is made on first use."""
+        if not self._background:
+            kind = Background if self.progress.poller.real_time else SimulatedBackground
+            self._background = kind(self.world)
+        return self._background
 
     # Communicators
 
@@ -252,6 +263,8 @@ class Engine(Endpoint):
 
     def release(self) -> None:
         """Free the thread and the descriptors of a closed engine. This waits for its sleepers."""
+        if self._background:
+            self._background.close(_WORKERS_END)
         self.progress.stop()
         self.heap.close()
 

@@ -1,9 +1,10 @@
 """The ways to wait. Operations are written once, as coroutines, and only their waiter differs."""
 
 import asyncio
+import inspect
 import math
 import threading
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from types import FrameType
 from typing import Any, TypeVar
@@ -40,6 +41,10 @@ class Waiter:
     async def pause(self) -> None:
         """Between two pieces of local work, let other tasks run if they are `due`."""
 
+    def put_behind_tasks(self, begin: Callable[[], None]) -> bool:
+        """If calls that were handed to tasks have yet to start, call `begin` once they have."""
+        return False
+
 
 BLOCKING = Waiter()
 
@@ -57,6 +62,8 @@ def complete(coroutine: Coroutine[Any, Any, T]) -> T:
 
 class LoopWaiter(Waiter):
     """Waits on the running event loop."""
+
+    _behind = 0
 
     def __init__(self) -> None:
         self.due = 0.0
@@ -88,10 +95,29 @@ class LoopWaiter(Waiter):
             await asyncio.sleep(0)
             self.unstarted = 0  # the rest are bare coroutines, which start when they are awaited
 
+    def put_behind_tasks(self, begin: Callable[[], None]) -> bool:
+        if not ((self._behind or self.unstarted) and (loop := asyncio._get_running_loop())):
+            return False
+        if not (self._behind or any(map(_is_unstarted, asyncio.all_tasks()))):
+            return False
+
+        def in_its_turn() -> None:
+            self._behind, self.unstarted = self._behind - 1, max(0, self.unstarted - 1)
+            begin()
+
+        self._behind, self.unstarted = self._behind + 1, self.unstarted + 1
+        loop.call_soon(in_its_turn)
+        return True
+
     async def pause(self) -> None:
         if monotonic() > self.due:
             await asyncio.sleep(0)
             self.due = monotonic() + SLICE
+
+
+def _is_unstarted(task: asyncio.Task[Any]) -> bool:
+    coroutine = task.get_coro()
+    return inspect.iscoroutine(coroutine) and inspect.getcoroutinestate(coroutine) == "CORO_CREATED"
 
 
 class SimulatedWaiter(LoopWaiter):

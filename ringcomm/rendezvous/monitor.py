@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import math
 
 from ringcomm.engine import ANY, Call, Communicator, Engine, Fault
 from ringcomm.errors import DistributedError
@@ -74,8 +75,9 @@ class Monitor:
             log.warning("%s has waited %.0f s for %s", comm.name(comm.rank), age, text)
 
     def _should_warn(self, call: Call, age: float) -> bool:
-        """Once for a stall, however many calls are queued behind it."""
-        return age >= WARN_AFTER and not any(c.group is call.group for c in self._warned)
+        """Once for a stall, however many calls are queued behind it. Some mean to wait for ever."""
+        is_late = age >= WARN_AFTER and call.timeout != math.inf
+        return is_late and not any(c.group is call.group for c in self._warned)
 
     def _settle(self, call: Call, reports: diagnosis.Reports) -> bool:
         """Fail the call if the reports show that it cannot end. True if it needs no more care."""

@@ -9,8 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ringcomm.engine import BackgroundCall, Call
-from ringcomm.errors import CollectiveTimeoutError, name_ranks
+from ringcomm.engine import BackgroundCall
 from ringcomm.support.system import monotonic
 from ringcomm.torch import private
 from ringcomm.torch.errors import translate
@@ -41,7 +40,7 @@ class Work(dist.Work):
         with private.profiled("wait", []):
             for each in self.calls:
                 if not each.join(until) and each.call:
-                    raise translate(_timed_out(each.call, seconds))
+                    raise translate(each.call.timed_out(seconds))
         if error := self.exception():
             raise error
         return True
@@ -97,10 +96,3 @@ def _outcome(ended: Any) -> Any:
 
 def _gpus(tensors: list[torch.Tensor]) -> list[Any]:
     return list({tensor.device for tensor in tensors if tensor.is_cuda})
-
-
-def _timed_out(call: Call, seconds: float) -> CollectiveTimeoutError:
-    ranks = call.awaited()
-    whom = name_ranks(ranks) if ranks else "the other ranks"
-    text = f"Timed out after {seconds:g} s waiting for {whom} in {call.describe()}"
-    return CollectiveTimeoutError(text, ranks=ranks)

@@ -177,3 +177,12 @@ async def test_metrics_may_hold_gpu_tensors(cards):
         assert (result["seen"], result["loss"][0] is x, host(x).tolist()) == (6, True, [2, 4])
 
     await on_ranks(2, on_own_card(body))
+
+
+async def test_a_started_call_takes_the_same_route(cards):
+    async def body(group):
+        x = gpu([1.0, 2.0])
+        assert await group.start.all_reduce(x) is x
+        return host(x).tolist(), group.gpu_route
+
+    assert await on_ranks(2, on_own_card(body)) == [([2, 4], "gloo")] * 2
