@@ -79,10 +79,13 @@ class Topology(NamedTuple):
     def has_slots(self) -> bool:
         return self.medium is Medium.MEMORY and 1 < len(self.hosts) <= MOST_RANKS_IN_SLOTS
 
-    @property
-    def segment_size(self) -> int:
+    def segment_size(self, nbytes: int | None, streams: int) -> int:
+        """For an array of `nbytes` that ranks may pass on, or `None` if it only makes one hop."""
         if not self.one_host:
-            return 128 * KIB
+            # Long segments cost a fast link less CPU, but each hop delays a chain by one of them.
+            hops, longest = max(1, len(self.hosts) - 2), 512 * KIB // streams
+            affordable = longest if nbytes is None else nbytes // (16 * hops) // KIB * KIB
+            return max(128 * KIB, min(affordable, longest))
         return 2 * MIB if self.medium is Medium.LOOPBACK and self.oversubscribed else MIB
 
     @property
@@ -95,10 +98,9 @@ class Topology(NamedTuple):
         """No cache bounds it, but reading one from each peer must not hold up a loop for long."""
         return max(1, min(4, 16 // len(self.hosts))) * MIB
 
-    @property
-    def window(self) -> int:
+    def window(self, segment_size: int) -> int:
         """Segments under way at once on each stream. More would overrun a switch's queues."""
-        return 2 if self.one_host else 8
+        return 2 if self.one_host else max(2, min(8, MIB // segment_size))
 
 
 Ranges = Sequence[tuple[float, str]]
@@ -191,7 +193,7 @@ def _between_hosts(collective: str, size: int, clustered: bool) -> Ranges:
             few = size * (4 if clustered else 16) * KIB
             return (few, few_rounds), (direct, "pairwise"), (_REST, large)
         case "all_to_all":
-            return (size * 64 * KIB, "linear"), (_REST, "pairwise")
+            return (_REST if size <= 4 else size * 64 * KIB, "linear"), (_REST, "pairwise")
         case "scan" | "exscan":
             return (4 * KIB if size > 4 else -1, "recursive_doubling"), (_REST, "ring")
     return _on_one_host(collective, size)

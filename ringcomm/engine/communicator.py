@@ -34,6 +34,7 @@ from ringcomm.reductions import Reduction
 from ringcomm.support import limits
 from ringcomm.support.arrays import Array
 from ringcomm.transport.frames import Frame
+from ringcomm.transport.link import Link
 
 log = logging.getLogger("ringcomm")
 T = TypeVar("T")
@@ -124,14 +125,18 @@ class Communicator(Group):
 
     # Preparing
 
-    def sizes(self, *, cma: bool = False) -> Sizes:
-        """How to cut a transfer. With `cma`, large messages are read in place if they can be."""
+    def sizes(self, nbytes: int | None = 0, *, cma: bool = False) -> Sizes:
+        """How to cut a transfer of `nbytes` in all, which is `None` if it only makes one hop.
+
+        With `cma`, large messages are read in place if they can be.
+        """
         settings, topology = self.endpoint.settings, self.topology
-        window, large = topology.window * settings.streams, topology.cma_segment_size
+        segment = settings.segment_size or topology.segment_size(nbytes, settings.streams)
+        window, large = topology.window(segment) * settings.streams, topology.cma_segment_size
         brief = NEVER if topology.medium is Medium.MEMORY else _STAGED
         if cma and topology.single_copy and (settings.segment_size or large) >= topology.cma_from:
             return Sizes(settings.segment_size or large, window, brief, topology.cma_from)
-        return Sizes(settings.segment_size or topology.segment_size, window, brief)
+        return Sizes(segment, window, brief)
 
     def compile(
         self, staged: Variant, shared: Variant | None, reduction: Reduction | None, divisor: int
@@ -372,7 +377,7 @@ class Communicator(Group):
 
     # Frames
 
-    def arrived(self, peer: Connection, frame: Frame, placed: bool) -> None:
+    def arrived(self, peer: Connection, link: Link, frame: Frame, placed: bool) -> None:
         """Take a frame of a transfer."""
         id = frame.call
         if self.halted and not self.carries(id):
@@ -385,6 +390,7 @@ class Communicator(Group):
                     id > self.count and not (id >= KEYED and self.find(id))
                 )
             if fits:
+                link.keep(frame)
                 self.matching.hold(key, frame)
             elif (sender := self.rank_of(peer.rank)) is None:
                 raise ProtocolError("a frame is for a group that its sender is not in")
@@ -438,6 +444,6 @@ def _plan_stream(
     span = Span(Buffer.OUTPUT)
     receive = Combine(rank, span, span) if reduction else Recv(rank, span)
     rounds, places = [[Send(rank, span) if send else receive]], schedule.adjacent(0, [size])
-    built = schedule.build(rounds, {Buffer.OUTPUT: places}, comm.sizes(), reduction=reduction)
+    built = schedule.build(rounds, {Buffer.OUTPUT: places}, comm.sizes(None), reduction=reduction)
     signature = Signature(f"a message {'to' if send else 'from'} it")
     return Plan(comm, signature, lambda: built, partner=rank)

@@ -40,7 +40,7 @@ class Dispatcher:
         peer.frames_heard += 1
         peer.credit += frame.credit
         if kind in frames.OF_TRANSFERS:
-            engine.communicator(frame.context).arrived(peer, frame, placed)
+            engine.communicator(frame.context).arrived(peer, link, frame, placed)
         elif kind in (frames.MESSAGE, frames.ENVELOPE):
             if (comm := engine.communicator(frame.context)).halted and not comm.takes_messages:
                 peer.consumed(frame)

@@ -51,7 +51,6 @@ class Matching:
         return None
 
     def hold(self, key: Key, frame: Frame) -> None:
-        frame.unpin()
         self.unexpected.setdefault(key[0], {})[key] = frame
 
     def take(self, key: Key, fingerprint: int) -> Frame | None:

@@ -93,12 +93,9 @@ class Progress:
 
     def _resume_deferred(self) -> None:
         stop = self.clock() + _DEFERRED_SECONDS
-        batch, self._deferred = iter(self._deferred), {}
-        for work in batch:
+        while self._deferred and self.clock() <= stop:
+            del self._deferred[work := next(iter(self._deferred))]
             work.resume()
-            if self.clock() > stop:
-                self._deferred = dict.fromkeys(batch) | self._deferred
-                return
 
     def spin(self, request: Request, until: float) -> bool:
         """Poll while there is work, and a moment longer. True if `request` has ended."""

@@ -41,6 +41,10 @@ class Collective(NamedTuple):
         target = (engine.single if collective == "reduce_scatter" else engine.adjacent)(1, sizes)
         return {Buffer.INPUT: source, Buffer.OUTPUT: source if self.in_place else target}
 
+    def _nbytes(self) -> int:
+        elements = self.size if isinstance(self.size, int) else sum(self.size)
+        return elements * (self.reduction.dtype.itemsize if self.reduction else 1)
+
     def _averages(self) -> bool:
         """The operation itself divides the result of a scan."""
         is_scan = self.choice.algorithm.collective.endswith("scan")
@@ -57,7 +61,8 @@ class Collective(NamedTuple):
         schedule = engine.build_schedule(
             algorithm.rounds(team, comm.rank),
             places,
-            comm.sizes(cma=not self.reduction),  # reducing out of the outbox is one copy already
+            # Reducing out of the outbox is one copy already.
+            comm.sizes(self._nbytes(), cma=not self.reduction),
             reduction=self.reduction,
             redundant=algorithm.redundant,
             averaged=averaged,
@@ -67,8 +72,7 @@ class Collective(NamedTuple):
 
     def _program(self) -> Program:
         comm, collective, reduction = self.comm, self.choice.algorithm.collective, self.reduction
-        elements = self.size if isinstance(self.size, int) else sum(self.size)
-        nbytes = elements * (reduction.dtype.itemsize if reduction else 1)
+        nbytes = self._nbytes()
 
         def variant(two_shot: bool) -> Variant:
             two_shot &= collective == "all_reduce"

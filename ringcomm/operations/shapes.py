@@ -174,5 +174,7 @@ def _plan_rest(
     """The second run, of the pieces that did not fit their labels."""
     rounds = plan.algorithm.rounds(Team(comm.topology.hosts, plan.root), comm.rank)
     places = {Buffer.INPUT: engine.apart(0, given), Buffer.OUTPUT: engine.apart(len(given), sizes)}
-    schedule = engine.build_schedule(rounds, places, comm.sizes(cma=True), separate=True)
+    known_to_all = plan.algorithm.collective in ("broadcast", "all_gather")
+    cut = comm.sizes(sum(sizes) if known_to_all else None, cma=True)
+    schedule = engine.build_schedule(rounds, places, cut, separate=True)
     return Plan(comm, plan.signature, lambda: schedule)

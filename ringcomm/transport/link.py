@@ -199,6 +199,14 @@ class Link:
         frame.payload = place
         self._arriving, self._arrived = frame, len(start)
 
+    def keep(self, frame: Frame) -> None:
+        """Make the payload of the frame that is being delivered outlast its delivery."""
+        payload, landing = frame.payload, self._landing
+        if payload.obj is landing.obj and len(payload) == len(landing):
+            self._landing = _allocate(0)
+        else:
+            frame.unpin()
+
     def unplace(self) -> None:
         """Stop reading into the sink's memory: the frame under way will be delivered unplaced."""
         if (frame := self._arriving) and self._placed:
