@@ -48,6 +48,8 @@ class Link:
         self.closed = False
         self._queue: deque[Frame] = deque()
         self._staging = _allocate(buffer_size + _HEADER_SIZE)
+        self._room = self._staging
+        """What the next read may fill: only a header, if a payload would have to be copied out."""
         self._start = self._end = 0  # the bytes in the staging buffer that are not yet parsed
         self._in_use = False  # whether the last frame's payload lies in shared memory
         self._landing = _allocate(0)
@@ -127,9 +129,9 @@ class Link:
                 if end := end - start:
                     staging[:end] = staging[start : start + end]
                 start, self._start, self._end = 0, 0, end
-                if not (count := self.stream.recv_into(staging[end:] if end else staging)):
+                if not (count := self.stream.recv_into(staging[end:] if end else self._room)):
                     raise EOFError
-                self._end = end = end + count
+                self._end, self._room = (end := end + count), staging
                 if end < _HEADER_SIZE:
                     return None
             frame, length, flags, blocks = unpack(staging, start)
@@ -142,7 +144,7 @@ class Link:
             else:
                 self._start = end
                 self._await_payload(frame, length, staging[start:end])
-                return None
+                return self._receive_payload(frame)
             return frame
         except BlockingIOError:
             return None
@@ -188,6 +190,8 @@ class Link:
         if length > limits.FRAME:
             raise ProtocolError(f"a frame of {length} bytes is past the limit of {limits.FRAME}")
         self._aim(frame, self._sink.place(frame, length), length, start)
+        if length > 2 * len(self._staging):  # more such frames tend to follow
+            self._room = self._staging[:_HEADER_SIZE]
 
     def _aim(self, frame: Frame, place: memoryview | None, length: int, start: memoryview) -> None:
         self._placed = place is not None

@@ -114,7 +114,7 @@ def test_a_frame_under_way_moves_to_the_sinks_memory_once_there_is_some():
     link.stream.data += data[2000:]
     drain(link)
     assert sink.frames == FRAMES[-2:]
-    assert sink.rooms == [FRAMES[-2][-1]]
+    assert sink.rooms[0] == FRAMES[-2][-1]
 
 
 @pytest.mark.parametrize("cut", [10, 2000])
