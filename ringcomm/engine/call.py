@@ -105,7 +105,7 @@ class Call:
     __slots__ = (
         *("_table", "group", "progress", "site", "waiter"),
         *("counters", "fingerprint", "id", "key", "partner", "signature", "started", "timeout"),
-        *("ended", "heard", "phases", "requests", "slots", "transfer", "undo", "vote"),
+        *("ended", "heard", "phases", "requests", "sending", "slots", "transfer", "undo", "vote"),
     )
 
     def __init__(
@@ -135,6 +135,8 @@ class Call:
         """The transfer of a call that began inline, and could not end there."""
         self.requests: list[Request] = []
         """Those that end if the call is stopped."""
+        self.sending: tuple[int, Request] | None = None
+        """The receiver and the stream of its message, which a third rank's loss does not stop."""
         self.undo: list[Callable[[], None]] = []
         """Called inside the engine if the call is abandoned."""
 
@@ -297,6 +299,8 @@ class Call:
             self.group.fail(fault)
         else:
             self.stop(fault)
+            if self.sending and self.sending[0] in fault.ranks:
+                self.sending[1].stop(fault)
 
     def stop(self, fault: Fault) -> None:
         for request in self.requests[:]:

@@ -129,6 +129,7 @@ class Messages:
             body.fault = call.desertion(dst)
         elif not body.done:
             self.sending.add(body)
+            call.sending = dst, body
             call.undo += body.detach, lambda: self.sending.discard(body)
         return body
 

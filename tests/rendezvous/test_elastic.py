@@ -20,7 +20,7 @@ from ringcomm import (
     PeerLostError,
     RendezvousError,
 )
-from ringcomm.testing import local_groups
+from ringcomm.testing import Simulation, local_groups
 from tests.processes import (
     HEARTBEAT,
     MODES,
@@ -328,3 +328,17 @@ def test_ranks_that_fail_for_a_mismatch_can_regroup_and_go_on():
         hear(ranks)
         release(ranks)
         assert hear(ranks) == [(1, [0, 1], pids(*ranks))] * 2
+
+
+@pytest.mark.parametrize("ending", ["regroup", "close"])
+def test_a_send_that_waits_ends_when_its_receiver_never_will(ending):
+    async def program(group):
+        pair = await group.new_group([0, 1])
+        if group.rank and ending == "close":
+            await pair.close()
+        error = None if group.rank else await failure(pair.send, np.zeros(1000), 1)
+        await (group.regroup() if ending == "regroup" else group.barrier())
+        return error
+
+    error, _ = Simulation(2, config=config(early_limit=1000)).run(program)
+    assert_blames([error], AbortedError if ending == "regroup" else PeerLostError, [1], ending)
