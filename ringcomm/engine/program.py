@@ -6,7 +6,7 @@ whether theirs do. One more barrier at the end then keeps each array unchanged u
 """
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -130,7 +130,7 @@ class SuperstepProgram:
             return
         where = tuple([words[notes[rank] + buffer] for rank, buffer in self._read])
         if where != self._theirs[0]:
-            self._theirs = where, self._map(slots, where)
+            self._theirs = where, (yield from self._map(slots, where))
         yield from self._run_in_place(slots, [arrays[0], arrays[-1], *self._theirs[1]])
 
     def _locate(self, slots: SlotMemory, arrays: Sequence[Array]) -> tuple[int, int]:
@@ -142,13 +142,15 @@ class SuperstepProgram:
         last = slots.offset_of(arrays[self._exposed[-1]])
         return self._unshared if last is None else (first, last)
 
-    def _map(self, slots: SlotMemory, offsets: tuple[int, ...]) -> list[Array]:
+    def _map(
+        self, slots: SlotMemory, offsets: tuple[int, ...]
+    ) -> Generator[bool, None, list[Array]]:
         """The input and output of each rank, for those that this rank reads."""
         assert self._shared
         theirs = [EMPTY] * (2 * slots.size)
         for (rank, buffer), offset in zip(self._read, offsets, strict=True):
             size = max(piece.start + piece.size for piece in self._shared.places[buffer])
-            array = slots.array_of(rank, offset, size * self._dtype.itemsize)
+            array = yield from slots.array_of(rank, offset, size * self._dtype.itemsize)
             theirs[2 * rank + buffer] = array.view(self._dtype)
         return theirs
 

@@ -8,7 +8,7 @@ Otherwise every rank uses the message executor for this communicator, from then 
 import logging
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from typing import Any
 
 import numpy as np
@@ -193,8 +193,12 @@ class SlotMemory:
             self._shares_heap = all(each and each[0].share_heap(heap.fd) for each in links)
         return offset if self._shares_heap else None
 
-    def array_of(self, rank: int, offset: int, nbytes: int) -> Array:
-        """The bytes at that place in the heap of another rank."""
-        if not (links := self.group.peers[rank].links):
-            raise ConnectionResetError(f"the link to rank {rank} has ended")
-        return links[0].heap(offset + nbytes)[offset : offset + nbytes]
+    def array_of(self, rank: int, offset: int, nbytes: int) -> Generator[bool, None, Array]:
+        """The bytes at that place in the heap of another rank.
+
+        If the link to it has ended, the program waits here until the cause of that fails the group.
+        """
+        links = self.group.peers[rank].links
+        while not links or (heap := links[0].heap(offset + nbytes)) is None:
+            yield False
+        return heap[offset : offset + nbytes]

@@ -107,7 +107,9 @@ class Lanes:
                 large[1][chunk] = arrival
                 continue
             self._counters.received[rank] += arrival.nbytes
-            whole = slots.array_of(rank, offset, len(arrival.rest)) if offset >= 0 else None
+            whole = None
+            if offset >= 0:
+                whole = yield from slots.array_of(rank, offset, len(arrival.rest))
             incoming.append((chunk, rank, arrival, whole))
         if incoming or longest:
             yield from self._stream(slots, side, longest, outgoing, incoming)

@@ -230,8 +230,8 @@ class Link:
         """Let the peer map this rank's heap. False if it cannot."""
         return False
 
-    def heap(self, length: int) -> Array:
-        """At least the first `length` bytes of the peer's heap."""
+    def heap(self, length: int) -> Array | None:
+        """At least the first `length` bytes of the peer's heap; `None` if the link broke first."""
         raise ProtocolError("a peer on a TCP link speaks of shared memory")
 
     def read(self, descriptor: memoryview, target: memoryview) -> bool:

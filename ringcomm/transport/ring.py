@@ -35,7 +35,7 @@ class RingStream:
         self._mine, self._out = mine[:_HEAD].cast("q"), mine[_HEAD:]
         self._theirs, self._in = theirs[:_HEAD].cast("q"), theirs[_HEAD:]
         self._written = self._read = self._number = self._rung = 0
-        self._ended = False
+        self.ended = False
         self._descriptors: dict[int, int] = {}
         self._fence, self._reorders = memory.Fence(), memory.REORDERS
 
@@ -74,7 +74,7 @@ class RingStream:
     def recv_into(self, buffer: memoryview, /) -> int:
         read = self._read
         if not (count := self._theirs[_WRITTEN] - read):
-            if self._ended:
+            if self.ended:
                 return 0
             raise BlockingIOError
         if not 0 < count <= CAPACITY:
@@ -104,7 +104,7 @@ class RingStream:
         self._fence.release()
 
     def has_input(self) -> bool:
-        return self._theirs[_WRITTEN] != self._read or self._ended
+        return self._theirs[_WRITTEN] != self._read or self.ended
 
     def has_room(self) -> bool:
         return self._written - self._theirs[_READ] < CAPACITY
@@ -129,9 +129,9 @@ class RingStream:
     def read_socket(self) -> None:
         """Take the doorbells and descriptors that have come, and notice the end."""
         try:
-            while not self._ended:
+            while not self.ended:
                 data, fds = system.receive_descriptors(self.sock, 4 * limits.KIB, 1)
-                self._ended = not data
+                self.ended = not data
                 if fds:
                     if (old := self.take(key := int.from_bytes(data[-8:], "little"), False)) >= 0:
                         os.close(old)
@@ -139,7 +139,7 @@ class RingStream:
         except BlockingIOError:
             pass
         except OSError:  # a reset, because the peer closed with a doorbell unread
-            self._ended = True
+            self.ended = True
         if self._mine[_ARMED]:
             self.arm(True)
 

@@ -198,10 +198,12 @@ class SharedLink(Link):
             self.stream.give(_HEAP, fd)
         return True
 
-    def heap(self, length: int) -> Array:
+    def heap(self, length: int) -> Array | None:
         if self._heap_fd < 0 and (fd := self.stream.take(_HEAP)) >= 0:
             self._heap_fd = fd
         if self._heap_fd < 0:
+            if self.stream.ended:
+                return None
             raise OSError(errno.EMFILE, "no descriptor is left for a peer's shared arrays")
         if len(self._heap) < length:
             self._heap = map_whole(self._heap_fd)

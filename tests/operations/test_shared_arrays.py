@@ -3,13 +3,16 @@
 import asyncio
 import gc
 import os
+import socket
 
 import numpy as np
 import pytest
 
-from ringcomm import AbortedError
+from ringcomm import AbortedError, PeerLostError
 from ringcomm.engine.program import SuperstepProgram
+from ringcomm.rendezvous.generation import Generation
 from ringcomm.testing import Simulation, local_groups
+from ringcomm.transport.ring import RingStream
 from tests.processes import MODES, Job, assert_blames, failure
 from tests.ranks import config, each, on_ranks
 
@@ -112,3 +115,30 @@ def test_an_array_that_is_reused_after_a_cancellation_is_never_taken_for_a_resul
             rank.hear()
             following.say()
         assert_blames([reader.hear()], AbortedError, [0])
+
+
+@pytest.mark.parametrize("heap_is_shared", [True, False])
+async def test_a_reader_whose_link_has_ended_waits_to_hear_why(monkeypatch, heap_is_shared):
+    """Rank 1 says where its array lies, and its link breaks before rank 0 has mapped that."""
+    suspect, suspects = Generation.suspect, []
+    monkeypatch.setattr(Generation, "suspect", lambda *args: suspects.append(args))
+    async with local_groups(2, config=config(backend="cpu")) as groups:
+        arrays = await each(groups, lambda group: group.empty(COUNT // 10))
+        sock = groups[1]._comm.peers[0].links[0].stream.sock
+
+        def start(rank):
+            return asyncio.create_task(groups[rank].broadcast(arrays[rank], 1))
+
+        if not heap_is_shared:
+            monkeypatch.setattr(RingStream, "give", lambda *_: sock.shutdown(socket.SHUT_RDWR))
+        calls = [start(rank) for rank in ([1] if heap_is_shared else [0, 1])]
+        await asyncio.sleep(0.1)
+        if heap_is_shared:
+            sock.shutdown(socket.SHUT_RDWR)
+        while not any(rank == 1 for _, rank in suspects):
+            await asyncio.sleep(0.01)
+        calls += [start(0)] if heap_is_shared else []
+        await asyncio.sleep(0.1)
+        suspect(*next(args for args in suspects if args[1] == 1))
+        errors = await asyncio.gather(*calls, return_exceptions=True)
+        assert_blames(errors, PeerLostError, [1], "its connection")
