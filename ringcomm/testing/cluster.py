@@ -93,7 +93,7 @@ class Cluster:
         self, network: Network, bandwidth: float, config: BackendConfig, faults: list[ScriptedFault]
     ) -> None:
         self.network, self._bandwidth, self._config = network, bandwidth, config
-        self.server = SimulatedServer(network, Node(-1, Host("server", bandwidth)))
+        self.server = SimulatedServer(network, Node(-1, Host("server", bandwidth)), config)
         self.processes: dict[int, Process] = {}
         self.failed: list[Process] = []
         """In the order that they raised."""

@@ -38,9 +38,11 @@ class Actor(Tracer, Protocol):
 class SimulatedServer(Server):
     """The real server, on a node of its own."""
 
-    def __init__(self, network: Network, node: Node) -> None:
+    def __init__(self, network: Network, node: Node, config: BackendConfig) -> None:
         super().__init__(ServerState())
         self.network, self.node = network, node
+        self.info = rank_info(Contact("", None, None, None), config, False) | {"cores": sys.maxsize}
+        """What the infos of all its ranks have in common."""
         self.diallers: list[MemoryDialler] = []
         """By the port in their ranks' infos."""
         network.loop.call_later(_TICK, self._tick)
@@ -110,8 +112,13 @@ class _Membership(Membership):
     async def _enter_generation(self, verb: str, timeout: float, **request: Any) -> None:
         node, diallers = self._node, self._simulated.diallers
         dialler = MemoryDialler(self._simulated.network, node)
-        info = rank_info(Contact(node.host.name, None, len(diallers), None), self.config, False)
-        info |= {"hostname": node.host.name, "pid": node.number, "cores": sys.maxsize}
+        host, port = node.host.name, len(diallers)
+        info = self._simulated.info | {
+            "host": host,
+            "hostname": host,
+            "port": port,
+            "pid": node.number,
+        }
         diallers.append(dialler)
         answer = await self.client.request_roster(verb, timeout, info=info, **request)
         self.generation = Generation(

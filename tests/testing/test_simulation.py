@@ -265,3 +265,15 @@ def test_a_kill_can_be_scripted_at(operation):
     simulation.kill(1, at=operation)
     first, killed, last = simulation.run(program, return_exceptions=True)
     assert (first, type(killed), last) == ([0, 2], Killed, [0, 2])
+
+
+def test_ranks_share_one_small_roster_and_know_only_the_peers_that_they_use():
+    async def body(group):
+        await group.all_reduce(np.array(1), algorithm="recursive_doubling")
+        return group._generation.roster, len(group._generation.engine.connections)
+
+    simulation = Simulation(128)
+    rosters, peers = zip(*simulation.run(body), strict=True)
+    assert all(roster is rosters[0] for roster in rosters)
+    assert max(peers) <= 8  # one for each doubling, and itself
+    assert simulation.server_bytes < 16 * 128**2
