@@ -36,16 +36,22 @@ class _Then(tuple[Any, ...]):
     """Its result, `self[2]`, is worked out when it is read, so other calls pay nothing."""
 
     finish: Callable[[Any], Any]
+    rest: Body[None] | None
 
     def __getitem__(self, index: Any) -> Any:
         item = tuple.__getitem__(self, index)
         return self.finish(item) if index == 2 else item
 
 
-def then(prepared: Prepared[Any], finish: Callable[[Any], T]) -> Prepared[T]:
-    """The same call, which returns `finish(result)`. If that raises, the group stays usable."""
+def then(
+    prepared: Prepared[Any], finish: Callable[[Any], T], rest: Body[None] | None = None
+) -> Prepared[T]:
+    """The same call, which returns `finish(result)`. If that raises, the group stays usable.
+
+    `rest` follows the work, unless all of that ran inline.
+    """
     followed = _Then(prepared)
-    followed.finish = finish
+    followed.finish, followed.rest = finish, rest
     return followed
 
 
@@ -162,6 +168,8 @@ class Call:
                 await plan.message.run(work[0], self)
             elif not (transfer := self.transfer or self.launch(plan, work)).done or transfer.fault:
                 await self.wait(transfer)
+            if type(prepared) is _Then and prepared.rest:
+                await prepared.rest(self)
             if self.progress.clock() > self.waiter.due:
                 await self.waiter.pause()
         return prepared.finish(result) if type(prepared) is _Then else result  # type: ignore
@@ -173,6 +181,8 @@ class Call:
             result = await work(self)
         else:
             await (plan.message.run(work[0], self) if plan.message else self.run(plan, work))
+        if type(prepared) is _Then and prepared.rest:
+            await prepared.rest(self)
         return prepared.finish(result) if type(prepared) is _Then else result  # type: ignore
 
     def run(self, plan: Plan, arrays: Sequence[Any]) -> Awaitable[None]:

@@ -13,9 +13,9 @@ import numpy as np
 
 from ringcomm.engine import SLOT_SIZE, Communicator, SlotMemory, Steps, Traffic
 from ringcomm.operations.data_movement import all_gather
-from ringcomm.operations.labels import Arrival, heading, write_label
+from ringcomm.operations.labels import HEAD, Arrival, heading, write_label
 from ringcomm.support import limits
-from ringcomm.support.arrays import Array, Dtype, Shape
+from ringcomm.support.arrays import Array, Dtype, Layout, Shape
 
 _LABEL = 8 * limits.KIB
 SMALL = _LABEL // 2
@@ -71,7 +71,9 @@ class Lanes:
                 longest = max(longest, self._offer(slots, start, piece, readers, outgoing, large))
         if me in wanted and me in pieces:
             piece, target = pieces[me], wanted[me]
-            if (
+            if target is None and 0 < piece.nbytes <= SMALL:
+                found[me] = piece.copy()
+            elif (
                 target is not None
                 and (target.dtype, target.shape) == (piece.dtype, piece.shape)
                 and piece.nbytes <= SMALL
@@ -94,10 +96,14 @@ class Lanes:
         for chunk, target in wanted.items():
             if (rank := chunk if self._root is None else self._root) == me:
                 continue
-            inline = None if target is None else self._inline(slots, side, rank, start, target)
+            like = _layout_in(slots.slots[side][rank].data[start:]) if target is None else target
+            inline = None if like is None else self._inline(slots, side, rank, start, like)
             if inline and inline.head.tobytes() == inline.text:
-                target[...], found[chunk] = inline.data, target
-                self._counters.received[rank] += target.nbytes
+                if target is None:
+                    found[chunk] = inline.data.copy()
+                else:
+                    target[...], found[chunk] = inline.data, target
+                self._counters.received[rank] += inline.data.nbytes
                 continue
             yield from _need_call(slots)
             lane = slots.slots[side][rank].data[start : start + _WINDOW_START]
@@ -116,7 +122,7 @@ class Lanes:
             found |= {chunk: arrival.finish() for chunk, _, arrival, _ in incoming}
 
     def _inline(
-        self, slots: SlotMemory, side: int, rank: int, start: int, like: Array
+        self, slots: SlotMemory, side: int, rank: int, start: int, like: Array | Layout
     ) -> _Inline | None:
         key = side, rank, start, like.dtype, like.shape
         if key not in self._inlines:
@@ -181,6 +187,15 @@ class Lanes:
                 if length := len(part := arrival.rest[at : at + window]):
                     source = slots.slots[side][rank][start:] if whole is None else whole[at:]
                     part[...] = source[:length]
+
+
+def _layout_in(label: memoryview) -> Layout | None:
+    """That of the piece, if all of it is in its label."""
+    length, rest = HEAD.unpack_from(label)
+    if rest or not length:
+        return None
+    layout = Layout.decode(label[HEAD.size : HEAD.size + length].tobytes())
+    return layout if layout.dtype.itemsize else None  # a copy would widen strings of length 0
 
 
 def _need_call(slots: SlotMemory) -> Steps:

@@ -16,7 +16,19 @@ import numpy as np
 
 from ringcomm import reductions
 from ringcomm.algorithms.selection import select
-from ringcomm.engine import Call, Communicator, Operation, Plan, Prepared, Signature, digest, then
+from ringcomm.engine import (
+    Call,
+    Communicator,
+    Operation,
+    Plan,
+    Prepared,
+    Signature,
+    SlotMemory,
+    Steps,
+    Traffic,
+    digest,
+    then,
+)
 from ringcomm.operations import custom
 from ringcomm.operations.planning import Collective
 from ringcomm.reductions import Function, Op, ReduceOp
@@ -35,6 +47,7 @@ _FLOAT_CELL, _INT_CELL = struct.Struct("<dq"), struct.Struct("<qq")
 """A number, and then its kind."""
 _LIMIT = 1 << 63
 _ADVICE = "does not fit in 64 bits: use floats, or all_reduce_object"
+_FEW_BYTES = 4 * limits.KIB
 _BYTE = np.dtype(np.uint8)
 _FOLDS: dict[ReduceOp, Function] = {
     ReduceOp.SUM: operator.add,
@@ -46,6 +59,24 @@ _FOLDS: dict[ReduceOp, Function] = {
     ReduceOp.BOR: operator.or_,
     ReduceOp.BXOR: operator.xor,
 }
+_PLAIN = ReduceOp.SUM, ReduceOp.PRODUCT, ReduceOp.MIN, ReduceOp.MAX
+
+
+class _Gathering:
+    """The slots' program for a few bytes from each rank, which is quicker than the general one."""
+
+    def __init__(self, comm: Communicator, nbytes: int) -> None:
+        assert comm.slots
+        self._views = [[slot.data[:nbytes] for slot in side] for side in comm.slots.slots]
+        others = {rank: nbytes for rank in range(comm.size) if rank != comm.rank}
+        self.traffic = Traffic(others, others)
+
+    def run(self, slots: SlotMemory, arrays: Sequence[Any]) -> Steps:
+        views: list[Any] = self._views[slots.side].copy()
+        views[slots.rank][:] = arrays[0]
+        views[slots.rank] = arrays[0]  # of two ranks, the other may write there after the barrier
+        yield True
+        arrays[1].data[:] = b"".join(views)
 
 
 class _NumbersPlan(Plan):
@@ -68,11 +99,17 @@ class _NumbersPlan(Plan):
         self.unpack = struct.Struct("<" + "dq" * count * comm.size).unpack
         self._is_scan = collective.endswith("scan")
         self._folded = comm.rank + (collective == "scan") if self._is_scan else comm.size
+        is_plain = op in _PLAIN and collective == "all_reduce"
+        self.fold_floats = _FOLDS[self.op] if self.op and is_plain else None
+        """Set if, when all the numbers are floats, the result is nothing but this fold of them."""
         self._longest = comm.size - (collective == "exscan")
         choice = select("all_gather", comm.topology, self.nbytes, name=name, keyed=keyed)
-        executors = Collective(comm, choice, [count * _INT_CELL.size] * comm.size).executors()
+        each = count * _INT_CELL.size
+        build, compile = Collective(comm, choice, [each] * comm.size).executors()
+        if compile and each <= _FEW_BYTES:
+            compile = functools.partial(_Gathering, comm, each)
         signature = Signature.of(collective, described, op=op, root=root, algorithm=choice.name)
-        super().__init__(comm, signature, *executors)
+        super().__init__(comm, signature, build, compile)
 
     def fold(self, cells: tuple[Any, ...], row: Array, index: int, function: Any) -> Any:
         """The result for each rank's number `index`. `function` is the user's op, if it is one."""
@@ -143,7 +180,11 @@ def of_number(
     row = np.empty(plan.nbytes, _BYTE)
 
     def finish(_: None) -> Any:
-        result = plan.fold(plan.unpack(row), row, 0, op)
+        cells = plan.unpack(row)
+        if plan.fold_floats and not any(cells[1::2]):
+            result = functools.reduce(plan.fold_floats, cells[::2])
+            return result if type(x) is float else _like(x, result)
+        result = plan.fold(cells, row, 0, op)
         return _like(x, result) if root is None or root == comm.rank else None
 
     return then((plan, (np.frombuffer(_pack(x), _BYTE), row), None, key, timeout), finish)

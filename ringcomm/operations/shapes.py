@@ -102,11 +102,18 @@ async def exchange(
     found: dict[int, Array] = {}
     large: Large = {}, {}
     await call.run(plan, (pieces, wanted, found, large, on_gpu))
+    await finish_large(plan, found, large, call)
+    return [found[chunk] for chunk in wanted] if found else []
+
+
+async def finish_large(
+    plan: LabelledPlan, found: dict[int, Array], large: Large, call: Call
+) -> None:
+    """Add to `found` the pieces that the slots have left to the message executor."""
     outgoing, incoming = large
     if outgoing or incoming:
         await _exchange_large(call, plan, outgoing, incoming)
         found |= {chunk: arrival.finish() for chunk, arrival in incoming.items()}
-    return [found[chunk] for chunk in wanted] if found else []
 
 
 async def _exchange_large(

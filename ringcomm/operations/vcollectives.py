@@ -12,8 +12,8 @@ from ringcomm.engine import Call, Communicator, Prepared, then
 from ringcomm.operations.checks import check_rank
 from ringcomm.operations.conversion import contiguous, copy
 from ringcomm.operations.custom import Named
-from ringcomm.operations.lanes import SMALL
-from ringcomm.operations.shapes import LabelledPlan, exchange
+from ringcomm.operations.lanes import SMALL, Large
+from ringcomm.operations.shapes import LabelledPlan, exchange, finish_large
 from ringcomm.support import arrays, objects
 from ringcomm.support.arrays import Array
 
@@ -83,6 +83,30 @@ def _room(target: Array) -> Array:
     return target if target.flags.c_contiguous else np.ndarray(target.shape, target.dtype)
 
 
+def _prepare_gather(
+    plan: LabelledPlan,
+    model: Any,
+    source: Array,
+    root: int | None,
+    key: str | None,
+    timeout: float | None,
+) -> Prepared[Any]:
+    """Gather into new arrays. If all turn out to be small, that needs no coroutine either."""
+    comm = plan.comm
+    mine, wanted = {comm.rank: source}, _everyone(comm, root)
+    if not (plan.compile and source.nbytes <= SMALL and comm.uses_slots):
+        return _prepare(plan, mine, wanted, lambda got: _like(model, got) or None, key, timeout)
+    found: dict[int, Array] = {}
+    large: Large = {}, {}
+    arguments: Any = mine, wanted, found, large, False
+    like = arrays.to_tensor if arrays.is_tensor(model) else arrays.to_numpy
+    return then(
+        (plan, arguments, None, key, timeout),
+        lambda _: [like(found[rank]) for rank in wanted] or None,
+        partial(finish_large, plan, found, large),
+    )
+
+
 def _view_each(pieces: Iterable[Any]) -> dict[int, Array]:
     return dict(enumerate(map(arrays.view, pieces)))
 
@@ -124,7 +148,7 @@ def all_gather_v(
     plan = comm.plans[
         LabelledPlan, "all_gather", "all_gather_v", None, algorithm, key is not None, source.dtype
     ]
-    return _prepare(plan, {comm.rank: source}, _everyone(comm), partial(_like, x), key, timeout)
+    return _prepare_gather(plan, x, source, None, key, timeout)
 
 
 def gather_v(
@@ -142,8 +166,7 @@ def gather_v(
     plan = comm.plans[
         LabelledPlan, "gather", "gather_v", root, algorithm, key is not None, source.dtype
     ]
-    mine, wanted = {comm.rank: source}, _everyone(comm, root)
-    return _prepare(plan, mine, wanted, lambda got: _like(x, got) or None, key, timeout)
+    return _prepare_gather(plan, x, source, root, key, timeout)
 
 
 def scatter(

@@ -7,6 +7,7 @@ from collections import Counter, namedtuple
 import numpy as np
 import pytest
 
+import ringcomm
 from ringcomm import MismatchError
 from ringcomm.testing import Simulation
 from tests.operations.cases import both_transports
@@ -56,6 +57,20 @@ def test_so_it_does_in_simulated_subgroups():
         return await check_scalars(await group.split(group.rank % 2))
 
     assert Simulation(6).run(body) == [44] * 6
+
+
+def back_to_back(group):
+    for n in range(500):
+        assert group.all_reduce(n + group.rank / 2) == 2 * n + 0.5
+        pieces = group.all_gather_v(np.full(n % 3 + group.rank, n))
+        assert [piece.tolist() for piece in pieces] == [[n] * (n % 3), [n] * (n % 3 + 1)]
+    for count in 2_000, 400_000:  # a small piece runs inline, and then meets one that is not
+        pieces = group.all_gather_v(np.arange(count if group.rank else 2))
+        assert list(map(np.sum, pieces)) == [1, count * (count - 1) // 2]
+
+
+def test_a_rank_that_runs_ahead_disturbs_no_result():
+    ringcomm.spawn(back_to_back, 2)
 
 
 async def test_numbers_that_differ_in_kind_give_the_widest():
