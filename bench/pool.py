@@ -130,12 +130,12 @@ def start_pool(
 
 def _commands(library: str, count: int, hosts: Sequence[Host]) -> list[list[str]]:
     if library.startswith("mpi"):
-        return [[*_mpirun(library, count), *_WORKER]]
+        return [[*mpirun(library, count), *_WORKER]]
     prefixes = [host.prefix for host in hosts] or [[]] * count
     return [[*prefix, *_WORKER, str(rank)] for rank, prefix in enumerate(prefixes)]
 
 
-def _mpirun(library: str, count: int) -> list[str]:
+def mpirun(library: str, count: int) -> list[str]:
     settings = {
         "pml": "ob1",
         "btl": "self,tcp" if library == "mpi-tcp" else "self,sm",

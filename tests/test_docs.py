@@ -79,3 +79,12 @@ def test_blocking():
 
 def test_farm():
     assert "9592 primes below 100000, in 40 tasks" in launch(3, "examples/farm.py")
+
+
+def test_heat_draws_on_three_ranks_what_it_does_on_one(tmp_path):
+    pictures = []
+    for ranks in 1, 3:
+        launch(ranks, ROOT / "examples" / "heat.py", cwd=tmp_path)
+        pictures.append((tmp_path / "heat.png").read_bytes())
+    assert pictures[0] == pictures[1]
+    assert len(pictures[0]) > 10_000
