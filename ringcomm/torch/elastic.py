@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+from collections.abc import Iterable
 from datetime import timedelta
 from typing import Any
 
@@ -14,18 +15,21 @@ from ringcomm.torch.group import ProcessGroupRingcomm
 from ringcomm.torch.store import JobStore
 
 
-def regroup(min_size: int = 1, *, timeout: float | None = None) -> None:
+def regroup(
+    min_size: int = 1, *, exclude: Iterable[int] = (), timeout: float | None = None
+) -> None:
     """Make the default group the surviving ranks, in their old order, and then any newcomers.
 
-    Every living rank must call this. It waits until there are `min_size` ranks. All earlier groups
-    are destroyed, so make subgroups, device meshes and `DistributedDataParallel` again.
+    Every living rank must call this, apart from those in `exclude`, which are left out. It waits
+    until there are `min_size` ranks. All earlier groups are destroyed, so make subgroups, device
+    meshes and `DistributedDataParallel` again.
     """
     old: Any = dist.group.WORLD
     if not isinstance(old, ProcessGroupRingcomm):
         raise translate(NotInitializedError("regroup needs a default group that ringcomm serves"))
     runtime, backend = old._runtime, dist.get_backend()
     try:
-        runtime.regroup(min_size, timeout)
+        runtime.regroup(min_size, exclude, timeout)
     except DistributedError as error:
         raise translate(error) from None
     old._owns_runtime = False

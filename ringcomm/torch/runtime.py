@@ -83,10 +83,10 @@ class Runtime:
         comm = world.derive(digest(f"{origin}/{self._derived[origin]}"), members)
         return self.job._relative(self.job._generation, comm)
 
-    def regroup(self, min_size: int, timeout: float | None) -> None:
+    def regroup(self, min_size: int, exclude: Iterable[int], timeout: float | None) -> None:
         self._refuse_child()
         background = self.background
-        self._enter(self.job.regroup(min_size, timeout=timeout))
+        self._enter(self.job.regroup(min_size, exclude=exclude, timeout=timeout))
         background.close(_GRACE)
 
     def _refuse_child(self) -> None:

@@ -89,3 +89,13 @@ def test_the_store_after_a_regroup(rank, size):
 def test_regroup_needs_our_default_group(rank, size):
     with pytest.raises(dist.DistBackendError, match="default group that ringcomm serves"):
         ringcomm.torch.regroup()
+
+
+@on_ranks(3)
+def test_regroup_leaves_a_straggler_out(rank, size):
+    if rank == 1:
+        with pytest.raises(dist.DistNetworkError, match="rank 1"):
+            dist.recv(torch.ones(1), 0)
+    else:
+        ringcomm.torch.regroup(exclude=[1])
+        assert count_ranks() == 2
