@@ -21,7 +21,7 @@ from ringcomm.torch.flat import NoDataError
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 _METHODS = {
-    "allreduce_": "allreduce",
+    "allreduce_": "_allreduce",
     "allreduce_coalesced_": "allreduce_coalesced",
     "reduce_": "reduce",
     "reduce_scatter_": "reduce_scatter",

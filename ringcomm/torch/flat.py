@@ -17,7 +17,7 @@ from ringcomm.torch import private
 
 Flat = Any
 """One-dimensional: a numpy array over a CPU tensor's memory, or else a tensor."""
-_PLAIN = (Tensor, torch.nn.Parameter)
+PLAIN = (Tensor, torch.nn.Parameter)
 
 
 class NoDataError(TypeError):
@@ -47,9 +47,9 @@ def is_direct(tensor: Tensor) -> bool:
 
 def view(tensor: Tensor) -> Flat:
     """The memory of a tensor that `is_direct`."""
-    if type(tensor) not in _PLAIN:
+    if type(tensor) not in PLAIN:
         tensor = private.unwrapped(tensor)
-    if type(tensor) not in _PLAIN or not tensor.is_cpu:
+    if type(tensor) not in PLAIN or not tensor.is_cpu:
         if private.has_no_data(tensor):
             raise NoDataError("this tensor has no data to send or receive")
         return tensor.detach().view(-1)

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ringcomm.config import BackendConfig
-from ringcomm.engine import BLOCKING, BackgroundCall, Prepared, complete
+from ringcomm.engine import BLOCKING, BackgroundCall, Prepared, Site, complete
 from ringcomm.errors import DistributedError, NotInitializedError
 from ringcomm.torch import data_movement, private, reducing
 from ringcomm.torch.dispatcher import Proxy, dispatched
@@ -23,6 +23,9 @@ from ringcomm.torch.work import Work
 
 Tensors = list[Tensor]
 Prepare = Callable[..., Prepared[Any]]
+_ENDED = Work([])
+"""For a blocking function of `torch.distributed`, which only calls `wait` on its work."""
+private.add_wrapper_file(__file__)
 
 
 def create(options: Any, backend_options: Any) -> "ProcessGroupRingcomm":
@@ -103,23 +106,21 @@ class ProcessGroupRingcomm(dist.ProcessGroup):
         with private.profiled(name, outputs):
             prepared = self._prepare(prepare, args, opts)
             if getattr(opts, "asyncOp", opts is not False):
-                return self._start(outputs, [prepared])
-            try:
-                call = self._comm.start(prepared, BLOCKING, private.call_site(2))
-                result: Any = complete(call.complete(prepared)) if call else prepared[2]
-            except DistributedError as error:
-                raise translate(error) from None
-        work = Work(outputs)
+                return self._start(outputs, [prepared], private.call_site(2))
+            result = self._complete(prepared, private.call_site(2))
         if prepare is data_movement.recv:
+            work = Work(outputs)
             work.sender = result
-        return work
+            return work
+        return _ENDED if private.serves_function(3) else Work(outputs)
 
     def _run_each(
         self, name: str, outputs: Tensors, opts: Any, prepare: Prepare, calls: list[Any]
     ) -> Work:
         """Start several calls, which then run at the same time."""
         with private.profiled(name, outputs):
-            return self._start(outputs, [self._prepare(prepare, args, opts) for args in calls])
+            prepared = [self._prepare(prepare, args, opts) for args in calls]
+            return self._start(outputs, prepared, private.call_site(2))
 
     def _prepare(self, prepare: Prepare, args: Any, opts: Any) -> Prepared[Any]:
         if self._runtime.inherited:
@@ -129,8 +130,15 @@ class ProcessGroupRingcomm(dist.ProcessGroup):
             return prepared
         return *prepared[:4], timeout.total_seconds()
 
-    def _start(self, outputs: Tensors, calls: list[Prepared[Any]]) -> Work:
-        background, site = self._runtime.background, private.call_site(3)
+    def _complete(self, prepared: Prepared[Any], site: Site | None) -> Any:
+        try:
+            call = self._comm.start(prepared, BLOCKING, site)
+            return complete(call.complete(prepared)) if call else prepared[2]
+        except DistributedError as error:
+            raise translate(error) from None
+
+    def _start(self, outputs: Tensors, calls: list[Prepared[Any]], site: Site | None) -> Work:
+        background = self._runtime.background
         work = Work(outputs, [BackgroundCall(background, self._comm, each, site) for each in calls])
         if self._coalescing is not None:
             self._coalescing.append(work)
@@ -140,14 +148,24 @@ class ProcessGroupRingcomm(dist.ProcessGroup):
 
     # Reducing
 
+    def allreduce(self, tensors: Any, *args: Any, **kwargs: Any) -> Work:  # type: ignore[override]
+        """A plain sum from `dist.all_reduce` is most of all calls, so it is prepared directly."""
+        site = None if self._runtime.inherited else private.site_of_plain_all_reduce()
+        if site and (prepared := reducing.plain_sum(self._comm, tensors[0], args[0])):
+            if args[0].asyncOp:
+                return self._start(tensors, [prepared], site)
+            self._complete(prepared, site)
+            return _ENDED
+        work = self._allreduce(tensors, *args, **kwargs)
+        if isinstance(work, Work) and not private.serves_function(1):
+            work.typed = _only(tensors).dtype is torch.float16  # for DDP's built-in fp16 hook
+        return work
+
     @dispatched("allreduce")
-    def allreduce(self, tensors: Any, opts: Any = None, *, op: Any = None) -> Work:  # type: ignore[override]
+    def _allreduce(self, tensors: Any, opts: Any = None, *, op: Any = None) -> Work:
         tensor, given = _only(tensors), op if opts is None else opts
         op = SUM if given is None else Op.of(given)
-        work = self._run("all_reduce", [tensor], opts, reducing.all_reduce, tensor, op)
-        if tensor.dtype is torch.float16:  # as from DDP's built-in compression hook
-            work.typed = private.called_from_cpp()
-        return work
+        return self._run("all_reduce", [tensor], opts, reducing.all_reduce, tensor, op)
 
     @dispatched("allreduce_coalesced")
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Work:
@@ -259,7 +277,7 @@ class ProcessGroupRingcomm(dist.ProcessGroup):
         """Also waits for the group's earlier asynchronous collectives, as Gloo's does."""
         earlier = self._runtime.collectives(self._comm)
         work = self._run("barrier", [], opts or timeout, data_movement.barrier)
-        work.calls = [*work.calls, *earlier]
+        work = Work([], [*work.calls, *earlier]) if earlier else work
         if not getattr(opts, "asyncOp", True):
             work.wait()
         return work

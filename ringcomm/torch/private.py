@@ -17,16 +17,17 @@ _C: Any = torch._C
 _WRAPPERS = {distributed_c10d.__file__, c10d_logger.__file__}
 """The files whose functions lie between the user's line and the group's method."""
 add_wrapper_file = _WRAPPERS.add
+_ALL_REDUCE = inspect.unwrap(distributed_c10d.all_reduce).__code__
 
 dispatch_modes: Callable[[], int] = _C._len_torch_dispatch_stack
 transforms_active: Callable[[], bool] = _C._are_functorch_transforms_active
-_is_profiling = _C._autograd._profiler_enabled
+is_profiling = _C._autograd._profiler_enabled
 _UNPROFILED = nullcontext()
 
 
 def profiled(name: str, tensors: list[torch.Tensor]) -> AbstractContextManager[None]:
     """A range in the profiler, with the shapes of `tensors`."""
-    if not _is_profiling():
+    if not is_profiling():
         return _UNPROFILED
     span: AbstractContextManager[None] = _C._profiler._RecordFunctionFast(
         f"ringcomm:{name}", tensors
@@ -188,10 +189,22 @@ def typed_future(ended: Any, tensors: list[torch.Tensor]) -> Any:
     return _scripts().chain(ended, tensors)
 
 
-def called_from_cpp() -> bool:
-    """Whether the caller serves torch's C++ code, rather than a function such as `all_reduce`."""
-    frame = sys._getframe(2).f_back
-    return not frame or frame.f_code.co_filename not in _WRAPPERS
+def serves_function(depth: int) -> bool:
+    """Whether a function such as `dist.all_reduce` is `depth` frames above the caller."""
+    frame = sys._getframe(depth).f_back
+    return frame is not None and frame.f_code.co_filename == distributed_c10d.__file__
+
+
+def site_of_plain_all_reduce() -> Site | None:
+    """The line that called `dist.all_reduce`, if the caller serves that and nothing observes it."""
+    frame = sys._getframe(1).f_back
+    if not frame or frame.f_code is not _ALL_REDUCE:
+        return None
+    if dispatch_modes() or transforms_active() or is_profiling():
+        return None
+    while frame.f_code.co_filename in _WRAPPERS and frame.f_back:
+        frame = frame.f_back
+    return frame.f_code, frame.f_lasti
 
 
 def innermost(store: Any) -> Any:

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ringcomm.base import GroupBase
-from ringcomm.engine import Operation, Prepared, Signature, digest
+from ringcomm.engine import Communicator, Operation, Prepared, Signature, digest
 from ringcomm.operations import reducing, vcollectives
 from ringcomm.reductions import ReduceOp
 from ringcomm.support import arrays
@@ -17,6 +17,8 @@ from ringcomm.torch import flat, private
 from ringcomm.torch.flat import Flat, Outputs, prepare
 
 _OPS = {int(getattr(dist.ReduceOp, op.name)): op for op in ReduceOp}
+_REAL = {torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.int32}
+_TORCH_SUM = dist.ReduceOp.SUM
 _PREMULTIPLIED = int(dist.ReduceOp.RedOpType.PREMUL_SUM)  # type: ignore[attr-defined]
 
 
@@ -96,6 +98,22 @@ def _prepare(
     plan = copy.copy(plan)
     plan.signature = Signature(text, digest(text))
     return plan, work, None, None, None
+
+
+def plain_sum(comm: Communicator, tensor: Tensor, opts: Any) -> Prepared[Any] | None:
+    """The all-reduce, if it sums real numbers where they lie and has no timeout of its own."""
+    if (
+        type(tensor) in flat.PLAIN
+        and tensor.dtype in _REAL
+        and tensor.is_cpu
+        and tensor.layout is torch.strided
+        and tensor.is_contiguous()
+        and not tensor.is_neg()
+        and opts.reduceOp == _TORCH_SUM
+        and opts.timeout.days < 0
+    ):
+        return reducing.all_reduce(comm, arrays.tensor_memory(tensor, (tensor.numel(),)))
+    return None
 
 
 def all_reduce(group: GroupBase, tensor: Tensor, op: Op) -> Prepared[Any]:

@@ -33,17 +33,19 @@ class Work(dist.Work):
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         """If `timeout` passes first, this raises, but the call goes on."""
-        if not self.calls:
-            return True
-        seconds = timeout.total_seconds() if timeout else 0
+        for each in self.calls:
+            if not each.done or each.error or private.is_profiling():
+                self._join(timeout.total_seconds() if timeout else 0)
+            if each.error:
+                raise translate(each.error)
+        return True
+
+    def _join(self, seconds: float) -> None:
         until = monotonic() + seconds if seconds > 0 else math.inf
         with private.profiled("wait", []):
             for each in self.calls:
                 if not each.join(until) and each.call:
                     raise translate(each.call.timed_out(seconds))
-        if error := self.exception():
-            raise error
-        return True
 
     def is_completed(self) -> bool:
         return all(call.join(0) for call in self.calls)

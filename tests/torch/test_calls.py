@@ -439,3 +439,12 @@ def test_the_calls_that_torch_2_14_adds(rank, size):
     else:
         world.gather_single(whole, mine, 1).wait()
     assert whole.tolist() == ([1, 1, 2, 2] if rank else [0] * 4)
+
+
+@on_ranks(1)
+def test_a_blocking_method_still_gives_its_tensors(rank, size):
+    options, x = dist.AllreduceOptions(), torch.ones(1)
+    options.asyncOp = False
+    assert dist.group.WORLD.allreduce([x], options).get_future().wait()[0] is x
+    dist.all_reduce(lazy := torch.tensor([2j]).conj().imag)
+    assert lazy == -2

@@ -155,7 +155,7 @@ def test_the_functions_that_the_backend_knows_by_name():
     for function, name, calls in [
         (dist.send, "send", "isend("),
         (dist.recv, "recv", "irecv("),
-        (dist.all_reduce, "all_reduce", "work is not None"),
+        (dist.all_reduce, "all_reduce", "group.allreduce([tensor], opts)"),
         (dist.algorithms.Join.notify_join_context, "notify_join_context", "async_op=True"),
     ]:
         assert inspect.unwrap(function).__code__.co_name == name
