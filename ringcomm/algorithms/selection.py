@@ -259,7 +259,7 @@ def select(
 def _suits_slots(collective: str, topology: Topology, nbytes: int) -> bool:
     """Where every rank is busy copying, CMA's one copy beats the two that the slots make."""
     gathers = collective.endswith("gather") and topology.single_copy
-    return not (gathers and nbytes >= topology.cma_from * len(topology.hosts))
+    return not (gathers and nbytes >= 2 * topology.cma_from * len(topology.hosts))
 
 
 def is_two_shot(size: int, nbytes: int, costly: bool) -> bool:

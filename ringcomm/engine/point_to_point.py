@@ -28,7 +28,7 @@ from ringcomm.support import arrays, limits
 from ringcomm.support.arrays import Array, Layout
 from ringcomm.transport.frames import ENVELOPE, MESSAGE, Frame
 
-_SMALL = 32 * limits.KIB
+_SMALL = 256 * limits.KIB
 """Up to this size, a copy into the envelope's frame is cheaper than a stream."""
 _HEAD = struct.Struct("<I?")
 """The length of the layout that follows, and whether the message is an object."""
@@ -140,7 +140,8 @@ class Messages:
         peer, nbytes = self._group.peers[dst], data.nbytes
         if nbytes > _SMALL or peer.gone:
             return False
-        frame = Frame(MESSAGE, self._group.id, 0, tag, 0, memoryview(head + data.tobytes()))
+        payload = head + (data.tobytes() if nbytes < 4096 else arrays.raw(data).data)
+        frame = Frame(MESSAGE, self._group.id, 0, tag, 0, memoryview(payload))
         if not peer.spend(frame):
             return False
         peer.send(frame)

@@ -62,17 +62,23 @@ def check_fit(call: Call, chunk: int, out: Layout, piece: Layout) -> None:
         raise fault.error()
 
 
+def is_expected(label: memoryview, target: Array | None) -> bool:
+    """Whether the rest of the piece with that label is exactly what `target`'s memory takes."""
+    if target is None or not target.flags.c_contiguous:
+        return False
+    text, spilled, inline = heading(target.dtype, target.shape, len(label))
+    return not (spilled or inline) and label[: len(text)].tobytes() == text
+
+
 class Arrival:
     """A piece on its way in. `rest` is the room for what did not fit its label."""
 
     def __init__(self, call: Call, label: memoryview, target: Array | None, chunk: int) -> None:
         self._call, self._target, self._chunk = call, target, chunk
         self._array: Array | None = None
-        if target is not None and target.flags.c_contiguous:
-            text, spilled, inline = heading(target.dtype, target.shape, len(label))
-            if not (spilled or inline) and label[: len(text)].tobytes() == text:  # as expected
-                self._array, self.rest = target, arrays.raw(target)
-                return
+        if target is not None and is_expected(label, target):
+            self._array, self.rest = target, arrays.raw(target)
+            return
         self._length, remaining = HEAD.unpack_from(label)
         start = HEAD.size + self._length
         if start > len(label):

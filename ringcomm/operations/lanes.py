@@ -13,29 +13,41 @@ import numpy as np
 
 from ringcomm.engine import SLOT_SIZE, Communicator, SlotMemory, Steps, Traffic
 from ringcomm.operations.data_movement import all_gather
-from ringcomm.operations.labels import HEAD, Arrival, heading, write_label
+from ringcomm.operations.labels import HEAD, Arrival, heading, is_expected, write_label
 from ringcomm.support import limits
-from ringcomm.support.arrays import Array, Dtype, Layout, Shape
+from ringcomm.support.arrays import Array, Dtype, Layout, Shape, raw
 
 _LABEL = 8 * limits.KIB
-SMALL = _LABEL // 2
-"""Pieces up to this size are all put before any is read, and end with the first barrier."""
 _WINDOW_START = _LABEL + 64
 _OFFSET = struct.Struct("<q")
-"""Follows a label: where the rest lies in the sender's heap, or one of these two."""
+"""Follows the label of a piece longer than a window: where it lies in the heap, or one of these."""
 _IN_WINDOWS, _BY_MESSAGE = -1, -2
 _REMEMBERED = 256
+_EACH_ITS_OWN = "scatter", "all_to_all"
 
 Large = tuple[dict[int, Array], dict[int, Arrival]]
 """What is left to the message executor: rows by their reader, and arrivals by their chunk."""
+_Incoming = tuple[int, Array, Array | None]
+"""A sender, the room for its piece's rest, and that rest if it can be read in place."""
 
 
 class _Inline(NamedTuple):
-    """Where a piece of some dtype and shape lies, if it fits its label."""
+    """Where a piece of some dtype and shape lies, if it fits its label or else one window."""
 
     head: memoryview
     text: bytes
     data: Array
+
+
+def window(collective: str, size: int) -> int:
+    """Pieces up to this size are all put before any is read, and end with the first barrier."""
+    return SLOT_SIZE // (size if collective in _EACH_ITS_OWN else 1) // 64 * 64 - _WINDOW_START
+
+
+def by_message_from(comm: Communicator, collective: str) -> int:
+    """The size from which CMA wins. The readers of a broadcast copy in parallel with its sender."""
+    least = comm.sizes(cma=collective != "broadcast").cma_from
+    return 2 * least if least <= limits.FRAME else 1 << 62
 
 
 class Lanes:
@@ -43,15 +55,13 @@ class Lanes:
 
     def __init__(self, comm: Communicator, collective: str, root: int, operation: str) -> None:
         self._comm, self._counters = comm, comm.counters(operation)
-        self._each_its_own = collective in ("scatter", "all_to_all")
-        self._lane = SLOT_SIZE // (comm.size if self._each_its_own else 1) // 64 * 64
-        self._window = self._lane - _WINDOW_START
+        self._each_its_own = collective in _EACH_ITS_OWN
+        self._window = window(collective, comm.size)
+        self._lane = _WINDOW_START + self._window
         self._root = root if collective in ("broadcast", "scatter") else None
         everyone = [root] if collective == "gather" else range(comm.size)
         self._readers = [rank for rank in everyone if rank != comm.rank]
-        # Where the readers share a piece, they copy it in parallel with the sender.
-        self._cma_from = comm.sizes(cma=collective != "broadcast").cma_from
-        self._cma_from = self._cma_from if self._cma_from <= limits.FRAME else 1 << 62
+        self._cma_from = by_message_from(comm, collective)
         self._inlines: dict[tuple[int, int, int, Dtype, Shape], _Inline | None] = {}
 
     def run(self, slots: SlotMemory, arguments: Sequence[Any]) -> Steps:
@@ -59,7 +69,8 @@ class Lanes:
         pieces, wanted, found, large, on_gpu = arguments
         me, side, longest = slots.rank, slots.side, 0
         outgoing: list[tuple[int, Array]] = []
-        incoming: list[tuple[int, int, Arrival, Array | None]] = []
+        incoming: list[_Incoming] = []
+        arrivals: dict[int, Arrival] = {}
         for chunk, piece in pieces.items():
             readers = [chunk] * (chunk != me) if self._each_its_own else self._readers
             start = chunk * self._lane * self._each_its_own
@@ -71,18 +82,23 @@ class Lanes:
                 longest = max(longest, self._offer(slots, start, piece, readers, outgoing, large))
         if me in wanted and me in pieces:
             piece, target = pieces[me], wanted[me]
-            if target is None and 0 < piece.nbytes <= SMALL:
+            fits = target is not None and (target.dtype, target.shape) == (piece.dtype, piece.shape)
+            if target is None and 0 < piece.nbytes <= self._window:
                 found[me] = piece.copy()
-            elif (
-                target is not None
-                and (target.dtype, target.shape) == (piece.dtype, piece.shape)
-                and piece.nbytes <= SMALL
-            ):
+            elif fits and piece.nbytes <= self._window:
                 target[...], found[me] = piece, target
+            elif fits and piece.nbytes < self._cma_from:
+                incoming.append((me, raw(target), raw(piece)))
+                found[me] = target
             else:
                 yield from _need_call(slots)
                 rest = write_label(label := memoryview(bytearray(_LABEL)), piece)
-                incoming.append((me, me, Arrival(slots.owner, label, target, me), rest))
+                arrival = Arrival(slots.owner, label, target, me)
+                if len(rest) >= self._cma_from:  # it is copied while the others read theirs
+                    large[0][me], large[1][me] = rest, arrival
+                else:
+                    arrivals[me] = arrival
+                    incoming.append((me, arrival.rest, rest))
         slots.words[slots.notes[side][me]] = longest if pieces else -1
         yield True
         longest = max([slots.words[note] for note in slots.notes[side]])
@@ -105,21 +121,25 @@ class Lanes:
                     target[...], found[chunk] = inline.data, target
                 self._counters.received[rank] += inline.data.nbytes
                 continue
-            yield from _need_call(slots)
             lane = slots.slots[side][rank].data[start : start + _WINDOW_START]
-            arrival = Arrival(slots.owner, lane[:_LABEL], target, chunk)
-            offset = _OFFSET.unpack_from(lane, _LABEL)[0] if len(arrival.rest) else _IN_WINDOWS
-            if offset == _BY_MESSAGE:
-                large[1][chunk] = arrival
-                continue
-            self._counters.received[rank] += arrival.nbytes
+            offset = _OFFSET.unpack_from(lane, _LABEL)[0]
+            if offset != _BY_MESSAGE and is_expected(lane[:_LABEL], target):
+                found[chunk], rest, nbytes = target, raw(target), target.nbytes
+            else:
+                yield from _need_call(slots)
+                arrival = Arrival(slots.owner, lane[:_LABEL], target, chunk)
+                if offset == _BY_MESSAGE and len(arrival.rest) > self._window:
+                    large[1][chunk] = arrival
+                    continue
+                arrivals[chunk], rest, nbytes = arrival, arrival.rest, arrival.nbytes
+            self._counters.received[rank] += nbytes
             whole = None
-            if offset >= 0:
-                whole = yield from slots.array_of(rank, offset, len(arrival.rest))
-            incoming.append((chunk, rank, arrival, whole))
+            if offset >= 0 and len(rest) > self._window:
+                whole = yield from slots.array_of(rank, offset, len(rest))
+            incoming.append((rank, rest, whole))
         if incoming or longest:
             yield from self._stream(slots, side, longest, outgoing, incoming)
-            found |= {chunk: arrival.finish() for chunk, _, arrival, _ in incoming}
+            found |= {chunk: arrival.finish() for chunk, arrival in arrivals.items()}
 
     def _inline(
         self, slots: SlotMemory, side: int, rank: int, start: int, like: Array | Layout
@@ -128,10 +148,11 @@ class Lanes:
         if key not in self._inlines:
             if len(self._inlines) >= _REMEMBERED:
                 self._inlines.clear()
-            text, _, fits = heading(like.dtype, like.shape, _LABEL)
+            text, spilled, fits = heading(like.dtype, like.shape, _LABEL)
             lane, self._inlines[key] = slots.slots[side][rank][start:], None
-            if fits:
-                data: Array = np.ndarray(like.shape, like.dtype, lane, len(text))
+            if not spilled and like.nbytes <= self._window:
+                at = len(text) if fits else _WINDOW_START
+                data: Array = np.ndarray(like.shape, like.dtype, lane, at)
                 self._inlines[key] = _Inline(lane.data[: len(text)], text, data)
         return self._inlines[key]
 
@@ -172,19 +193,19 @@ class Lanes:
         side: int,
         longest: int,
         outgoing: list[tuple[int, Array]],
-        incoming: list[tuple[int, int, Arrival, Array | None]],
+        incoming: list[_Incoming],
     ) -> Steps:
         """Move the rests a window at a time. This rank's own piece may take the longest."""
         start, window = slots.rank * self._lane * self._each_its_own + _WINDOW_START, self._window
-        for at in range(0, max([longest, *(len(each[2].rest) for each in incoming)]), window):
+        for at in range(0, max([longest, *(len(each[1]) for each in incoming)]), window):
             if at:
                 yield False
             if 0 < at < longest:
                 side = slots.side
                 self._put(slots, outgoing, at)
                 yield True
-            for _, rank, arrival, whole in incoming:
-                if length := len(part := arrival.rest[at : at + window]):
+            for rank, rest, whole in incoming:
+                if length := len(part := rest[at : at + window]):
                     source = slots.slots[side][rank][start:] if whole is None else whole[at:]
                     part[...] = source[:length]
 

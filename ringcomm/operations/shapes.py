@@ -6,17 +6,16 @@ messages, the same algorithm runs twice: first for the labels, and then for what
 
 from collections.abc import Mapping
 from functools import partial
-from typing import Any
 
 import numpy as np
 
 from ringcomm import engine
 from ringcomm.algorithms.selection import choose, select
-from ringcomm.algorithms.steps import Buffer, Recv, Send, Span, Team
+from ringcomm.algorithms.steps import Buffer, Copy, Recv, Send, Span, Step, Team
 from ringcomm.engine import Call, Communicator, Plan, Signature
 from ringcomm.operations.data_movement import all_agree
 from ringcomm.operations.labels import HEAD, Arrival, write_label
-from ringcomm.operations.lanes import Lanes, Large
+from ringcomm.operations.lanes import Lanes, Large, by_message_from, window
 from ringcomm.support import arrays, limits
 from ringcomm.support.arrays import EMPTY, Array
 
@@ -63,6 +62,8 @@ class LabelledPlan(Plan):
         if collective in ("gather", "scatter"):
             first = self.algorithm  # only a rank on a piece's path learns its label
         self.comm, self.root, self.label, self.chunks = comm, root or 0, label, chunks
+        self.window = window(collective, comm.size) if in_slots else 0
+        self.by_message_from = by_message_from(comm, collective)
         self.table = table
         """The bytes of labels that come in."""
         self.starts = starts
@@ -135,9 +136,14 @@ def _plan_large(
     receives: tuple[tuple[int, int], ...],
 ) -> Plan:
     """Given the peer and the size of each message, which has an array of its own."""
-    kinds: list[Any] = [Send] * len(sends) + [Recv] * len(receives)
     peers, sizes = zip(*sends, *receives, strict=True)
-    steps = [kinds[n](peer, Span(Buffer.OUTPUT, n)) for n, peer in enumerate(peers)]
+    steps: list[Step] = []
+    for n, peer in enumerate(peers):
+        span = Span(Buffer.OUTPUT, n)
+        if peer != comm.rank:
+            steps.append(Send(peer, span) if n < len(sends) else Recv(peer, span))
+        elif n >= len(sends):
+            steps.append(Copy(Span(Buffer.OUTPUT, peers.index(peer)), span))
     places = {Buffer.OUTPUT: engine.apart(0, sizes)}
     schedule = engine.build_schedule([steps], places, comm.sizes(cma=True), separate=True)
     return Plan(comm, signature, lambda: schedule)

@@ -12,7 +12,7 @@ from ringcomm.engine import Call, Communicator, Prepared, then
 from ringcomm.operations.checks import check_rank
 from ringcomm.operations.conversion import contiguous, copy
 from ringcomm.operations.custom import Named
-from ringcomm.operations.lanes import SMALL, Large
+from ringcomm.operations.lanes import Large
 from ringcomm.operations.shapes import LabelledPlan, exchange, finish_large
 from ringcomm.support import arrays, objects
 from ringcomm.support.arrays import Array
@@ -68,12 +68,15 @@ def _prepare_into(
     key: str | None,
     timeout: float | None,
 ) -> Prepared[T]:
-    """The same, where every wanted piece has a target. Small pieces then need no coroutine."""
+    """The same, where every wanted piece has a target. The slots alone then need no coroutine."""
     if plan.compile and plan.comm.uses_slots:
-        for array in (*sources.values(), *targets.values()):
-            if array.nbytes > SMALL:
-                break
-        else:
+        pieces = *sources.values(), *targets.values()
+        longest = max([piece.nbytes for piece in pieces])
+        if longest <= plan.window or (
+            longest < plan.by_message_from
+            and all(piece.flags.c_contiguous for piece in pieces)
+            and not _may_overlap(targets.values(), sources.values())
+        ):
             arguments: Any = sources, targets, {}, ({}, {}), False
             return plan, arguments, result, key, timeout
     return _prepare(plan, sources, targets, lambda _: result, key, timeout)
@@ -94,7 +97,7 @@ def _prepare_gather(
     """Gather into new arrays. If all turn out to be small, that needs no coroutine either."""
     comm = plan.comm
     mine, wanted = {comm.rank: source}, _everyone(comm, root)
-    if not (plan.compile and source.nbytes <= SMALL and comm.uses_slots):
+    if not (plan.compile and source.nbytes <= plan.window and comm.uses_slots):
         return _prepare(plan, mine, wanted, lambda got: _like(model, got) or None, key, timeout)
     found: dict[int, Array] = {}
     large: Large = {}, {}
@@ -121,13 +124,17 @@ def _decode(results: list[Array]) -> list[Any]:
 
 def _apart_from(targets: Sequence[Array], sources: dict[int, Array]) -> dict[int, Array]:
     """The sources, as copies where they overlap a target."""
-    # Pieces are often rows of one array, and then one look at that settles it.
-    ours, theirs = _wholes(sources.values()), _wholes(targets)
-    if any(itertools.starmap(np.may_share_memory, itertools.product(ours, theirs))):
+    if _may_overlap(targets, sources.values()):
         for rank, source in sources.items():
             if any(np.may_share_memory(target, source) for target in targets):
                 sources[rank] = source.copy()
     return sources
+
+
+def _may_overlap(targets: Iterable[Array], sources: Iterable[Array]) -> bool:
+    """Pieces are often rows of one array, and then one look at that settles it."""
+    pairs = itertools.product(_wholes(sources), _wholes(targets))
+    return any(itertools.starmap(np.may_share_memory, pairs))
 
 
 def _wholes(parts: Iterable[Array]) -> Iterable[Array]:

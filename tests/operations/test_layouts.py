@@ -1,0 +1,99 @@
+"""Arrays of any layout, which may differ from rank to rank, give what C-ordered ones give."""
+
+import asyncio
+import contextlib
+
+import numpy as np
+import pytest
+
+from ringcomm.operations import conversion
+from tests.ranks import on_ranks
+
+SHAPE = 1100, 3, 350
+LAYOUTS = {
+    "C": np.ascontiguousarray,
+    "F": np.asfortranarray,
+    "strided": lambda x: np.repeat(x, 2, axis=2)[..., ::2],
+    "reversed": lambda x: x[::-1].copy()[::-1],
+}
+
+
+def data(rank):
+    return np.random.default_rng(rank).integers(100, size=SHAPE).astype("f4")
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_tiles_cover_an_array_exactly_once(seed):
+    rng = np.random.default_rng(seed)
+    shape = rng.integers(1, 60, size=rng.integers(1, 5))
+    source = rng.random(shape).transpose(rng.permutation(len(shape)))[:: rng.choice([1, -1, 2])]
+    target = np.zeros(source.shape, order=rng.choice(["C", "F"]))
+    for into, part in conversion._tiles(target, source):
+        into += part
+    assert np.array_equal(target, source)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "tcp"])
+@pytest.mark.parametrize("layouts", [("F", "F"), ("F", "C"), ("strided", "reversed")], ids="-".join)
+async def test_every_kind_of_call(backend, layouts):
+    both = np.stack([data(0), data(1)])
+
+    async def body(group):
+        me = group.rank
+        lay = LAYOUTS[layouts[me]]
+
+        def mine():
+            return lay(data(me))
+
+        def room():
+            return lay(np.zeros(SHAPE, "f4"))
+
+        assert np.array_equal(await group.all_reduce(mine()), both.sum(0))
+        assert np.array_equal(await group.all_reduce(mine(), "max", out=room()), both.max(0))
+        assert np.array_equal(await group.all_reduce(mine(), key="k"), both.sum(0))
+        assert np.array_equal((await group.all_reduce([mine()]))[0], both.sum(0))
+        assert np.array_equal(await group.scan(mine()), both[: me + 1].sum(0))
+        reduced = await group.reduce(mine(), 1)
+        assert np.array_equal(reduced, both.sum(0)) if me else reduced is None
+        assert np.array_equal(await group.broadcast(mine(), 1), both[1])
+        assert np.array_equal(await group.all_gather(mine()), both)
+        assert np.array_equal(await group.all_to_all([mine(), mine()], out=[room(), room()]), both)
+        _, got = await asyncio.gather(group.send(mine(), 1 - me), group.recv(1 - me, out=room()))
+        assert np.array_equal(got, both[1 - me])
+
+    await on_ranks(2, body, backend=backend)
+
+
+async def test_arrays_that_are_all_in_fortran_order_are_not_copied(monkeypatch):
+    monkeypatch.delattr(conversion, "_tiles")
+
+    async def body(group):
+        x = await group.all_reduce(np.asfortranarray(data(group.rank)))
+        return await group.broadcast(x)
+
+    assert np.array_equal(await on_ranks(2, body), [data(0) + data(1)] * 2)
+
+
+@pytest.mark.parametrize("cancelled", [False, True])
+async def test_a_send_keeps_its_place_while_it_converts(cancelled, monkeypatch):
+    async def always_pause(self):
+        await asyncio.sleep(0)
+
+    monkeypatch.setattr("ringcomm.engine.waiting.LoopWaiter.pause", always_pause)
+
+    async def body(group):
+        if group.rank:
+            return await group.recv(0), await group.recv(0), await group.barrier()
+        first = asyncio.create_task(group.send(x := np.asfortranarray(data(0)), 1))
+        await group.send(np.arange(3), 1)
+        assert not first.done()
+        if cancelled:
+            first.cancel()
+        with contextlib.suppress(asyncio.CancelledError):
+            await first
+        x[...] = -1
+        return await group.barrier()
+
+    first, second, _ = (await on_ranks(2, body))[1]
+    assert np.array_equal(first, data(0))
+    assert list(second) == [0, 1, 2]
