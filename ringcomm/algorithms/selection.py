@@ -55,6 +55,8 @@ class Topology(NamedTuple):
     """Some host has more ranks than cores, so the total work counts, not the longest path."""
     single_copy: bool
     """Every rank can read the others' arrays."""
+    has_local_slots: bool = False
+    """The group spans hosts, and the ranks of each can share slots."""
 
     @classmethod
     def of(cls, places: Sequence[Place]) -> "Topology":
@@ -67,9 +69,10 @@ class Topology(NamedTuple):
         oversubscribed = _is_oversubscribed(places)
         readers = {place.readers for place in places}
         single_copy = medium is Medium.MEMORY and len(readers) == 1 and None not in readers
-        return cls(
-            tuple(numbers[place.host] for place in places), medium, oversubscribed, single_copy
-        )
+        few = medium is Medium.CLUSTER and max(ranks.values()) <= MOST_RANKS_IN_SLOTS
+        local_slots = few and all(place.shared_memory for place in places)
+        hosts = tuple(numbers[place.host] for place in places)
+        return cls(hosts, medium, oversubscribed, single_copy, local_slots)
 
     @property
     def one_host(self) -> bool:
@@ -231,11 +234,18 @@ def choose(
     return known[name]
 
 
+_TWO_LEVELS = "all_reduce", "reduce", "broadcast", "barrier"
+_TWO_LEVELS_UP_TO = 128 * KIB
+"""Longer arrays have segments, whose local phases `hierarchical` overlaps with the link's work."""
+
+
 class Choice(NamedTuple):
     name: str
     in_slots: bool
     algorithm: Algorithm
     """What the message executor runs: for `in_slots`, only if the slots turn out to be unusable."""
+    two_levels: bool = False
+    """The slots do the phases within each host, and messages the one between the hosts."""
 
 
 def select(
@@ -252,6 +262,9 @@ def select(
         name == SLOTS or (name is None and _suits_slots(collective, topology, nbytes))
     ):
         return Choice(SLOTS, True, choose(collective, topology, nbytes, order))
+    local = topology.has_local_slots and collective in _TWO_LEVELS and order is Order.ANY
+    if local and not keyed and (name == SLOTS or (name is None and nbytes <= _TWO_LEVELS_UP_TO)):
+        return Choice(SLOTS, False, choose(collective, topology, nbytes), two_levels=True)
     algorithm = choose(collective, topology, nbytes, order, name)
     return Choice(algorithm.name, False, algorithm)
 

@@ -166,6 +166,8 @@ class Call:
                 result = await work(self)
             elif plan.message:
                 await plan.message.run(work[0], self)
+            elif plan.phases:
+                await plan.phases(self, work)
             elif not (transfer := self.transfer or self.launch(plan, work)).done or transfer.fault:
                 await self.wait(transfer)
             if type(prepared) is _Then and prepared.rest:
@@ -186,8 +188,8 @@ class Call:
         return prepared.finish(result) if type(prepared) is _Then else result  # type: ignore
 
     def run(self, plan: Plan, arrays: Sequence[Any]) -> Awaitable[None]:
-        """`launch`, and wait for it."""
-        return self.wait(self.launch(plan, arrays))
+        """`launch` the plan or each of its phases, and wait for it."""
+        return plan.phases(self, arrays) if plan.phases else self.wait(self.launch(plan, arrays))
 
     @locked
     def launch(self, plan: Plan, arrays: Sequence[Any]) -> Request:

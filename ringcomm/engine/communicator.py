@@ -103,8 +103,12 @@ class Communicator(Group):
 
     def open(self, members: Sequence[int]) -> None:
         super().open(members)
-        if self.topology.has_slots and not self.fault:
-            self.slots = Slots(self, inline=not self._tracer)
+        topology, hosts = self.topology, self.topology.hosts
+        if topology.has_slots or topology.has_local_slots:
+            local = [rank for rank, host in enumerate(hosts) if host == hosts[self.rank]]
+            if len(local) == 1 or self.fault:
+                return
+            self.slots = Slots(self, local, inline=not self._tracer)
             while self._early_votes:
                 self.slots.arrived(*self._early_votes.pop(0))
 
@@ -207,7 +211,7 @@ class Communicator(Group):
                 if rest is True:  # it has ended, but the loop is due its turn
                     call.transfer = _ENDED
                 elif slots and self._has_slots_for(plan) and not self.fault:
-                    self._reserve(slots, call, type(work) is tuple)
+                    self._reserve(slots, call, type(work) is tuple and not plan.phases)
                 if callable(rest):
                     rest(call)
             except BaseException as error:
@@ -232,14 +236,14 @@ class Communicator(Group):
 
     def _has_slots_for(self, plan: Plan) -> bool:
         """Unless the ranks have found that the slots are not usable."""
-        return bool(plan.compile and self.slots and self.slots.usable is not False)
+        return bool((plan.compile or plan.phases) and self.slots and self.slots.usable is not False)
 
     def _run_inline(
         self, plan: Plan, arrays: tuple[Array, ...], id: int, waiter: Waiter
     ) -> _Rest | bool:
         """True if the transfer has ended, False if it has not begun, or else the rest of it."""
-        schedule, matching = plan.schedule, self.matching
-        if not schedule.brief:
+        matching = self.matching
+        if plan.phases or not (schedule := plan.schedule).brief:
             return False
         views, fingerprint = [*arrays], plan.signature.fingerprint
         if schedule.scratch:

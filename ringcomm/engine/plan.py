@@ -1,7 +1,7 @@
 """What an operation decides once, for all the calls that are described alike."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
@@ -64,6 +64,10 @@ class Direct(Protocol):
     async def run(self, data: Any, call: Any, /) -> object: ...
 
 
+Phases = Callable[[Any, Sequence[Any]], Awaitable[None]]
+"""Runs other plans in turn, given the call and its arrays."""
+
+
 class HasCounters(Protocol):
     def counters(self, operation: str) -> Counters: ...
 
@@ -71,7 +75,8 @@ class HasCounters(Protocol):
 class Plan:
     """Valid for one communicator, which caches it. `build` makes its schedule on first use.
 
-    A plan with `compile` runs in the slots, unless the ranks turn out to have none.
+    A plan with `compile` runs in the slots, unless the ranks turn out to have none. One with
+    `phases` runs as those, some of which use the slots of this host's ranks.
     """
 
     def __init__(
@@ -80,10 +85,12 @@ class Plan:
         signature: Signature,
         build: Callable[[], Schedule] | None = None,
         compile: Callable[[], Program] | None = None,
+        phases: Phases | None = None,
         *,
         partner: int | None = None,
     ) -> None:
         self.signature, self._build, self.compile = signature, build, compile
+        self.phases = phases
         self.flag = flag_of(signature.fingerprint)
         self.counters = comm.counters(signature.operation)
         self.partner = partner

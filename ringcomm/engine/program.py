@@ -200,9 +200,9 @@ class SuperstepProgram:
                 for rank, span in get.sources:
                     nbytes = places[span.buffer][span.first].size * self._dtype.itemsize
                     if rank == me != reader:
-                        sent[reader] += nbytes
+                        sent[self._slots.ranks[reader]] += nbytes
                     elif reader == me and rank not in (None, me):
-                        received[rank or 0] += nbytes
+                        received[self._slots.ranks[rank or 0]] += nbytes
         return Traffic(sent, received)
 
 

@@ -1,8 +1,8 @@
 """The shared memory of a communicator's slots, and how its ranks agree whether they have it.
 
-The memory is made on first use. Rank 0 sends every rank a SLOTS frame with its descriptor, and each
-of the others then tells every rank whether it could map it. The slots are usable only if all could.
-Otherwise every rank uses the message executor for this communicator, from then on.
+The memory is made on first use. On each host, the first rank sends the others a SLOTS frame with
+its descriptor, and each of them then tells all whether it could map it. The slots are usable only
+if all could. Otherwise these ranks use the message executor for this communicator, from then on.
 """
 
 import logging
@@ -51,8 +51,11 @@ class Vote(Request):
 
 
 class SlotMemory:
-    def __init__(self, group: Group) -> None:
-        self.group, self.rank, self.size = group, group.rank, group.size
+    def __init__(self, group: Group, ranks: Sequence[int]) -> None:
+        """For the `ranks` of the group on this host. Programs know each by its place in them."""
+        self.group, self.ranks = group, ranks
+        self.rank, self.size = ranks.index(group.rank), len(ranks)
+        self._others = [rank for rank in ranks if rank != group.rank]
         self.quietly = group.progress.quietly
         self.usable: bool | None = None
         self.owner: Any = None
@@ -69,14 +72,14 @@ class SlotMemory:
         self.heap, self._shares_heap = group.endpoint.heap, False
         self._offer: Array | None = None
         self._fd, self._paid = -1, 0
-        self._missing, self._refusers = set(range(group.size)), set[int]()
+        self._missing, self._refusers = set(ranks), set[int]()
         self._votes: list[Vote] = []
-        self._last = (group.rank + 1) % group.size
+        self._last = self._others[0]
 
     def wake_parked(self) -> None:
-        for rank in range(self.size):
-            if self.parked[rank] and rank != self.rank and (links := self.group.peers[rank].links):
-                links[0].wake()
+        for place, rank in enumerate(self.ranks):
+            if self.parked[place] and place != self.rank and self.group.peers[rank].links:
+                self.group.peers[rank].links[0].wake()
 
     # Agreeing
 
@@ -84,32 +87,32 @@ class SlotMemory:
         """For a call that needs the slots before it is known whether they are usable."""
         self._votes.append(vote := Vote(self._missing))
         if len(self._votes) == 1:
-            for rank in range(self.size):
+            for rank in self.ranks:
                 self.group.peers[rank].dial()
             self._vote()
         return vote
 
     def arrived(self, peer: Connection, frame: Frame, offer: Array | None) -> None:
-        """Take a SLOTS frame. That of rank 0 comes with the memory, if it could be mapped."""
-        if (rank := self.group.rank_of(peer.rank)) not in self._missing or rank == self.rank:
+        """Take a SLOTS frame. The first rank's comes with the memory, if it could be mapped."""
+        if (rank := self.group.rank_of(peer.rank)) not in self._missing or rank == self.group.rank:
             raise ProtocolError("a vote on the slots is not expected")
-        if rank == 0:
+        if rank == self.ranks[0]:
             self._offer = offer
         self._count(rank, bool(frame.tag))
         self._vote()
 
     def _vote(self) -> None:
-        """Vote, once this rank needs the slots and has heard from rank 0."""
-        group, heard = self.group, self.rank == 0 or 0 not in self._missing
-        if self._votes and heard and self.rank in self._missing:
+        """Vote, once this rank needs the slots and has heard from the first."""
+        group, heard = self.group, self.rank == 0 or self.ranks[0] not in self._missing
+        if self._votes and heard and group.rank in self._missing:
             reason = None if self._refusers else self._map()
             if reason:
-                log.warning("%s uses no slots, which is slower: %s", group.name(self.rank), reason)
+                log.warning("%s uses no slots, which is slower: %s", group.name(group.rank), reason)
             yes = not (self._refusers or reason)
-            for rank in set(range(self.size)) - {self.rank}:
+            for rank in self._others:
                 frame = Frame(frames.SLOTS, group.id, tag=yes)
                 group.peers[rank].send(FrameWithMemory(frame, self._fd) if self._fd >= 0 else frame)
-            self._count(self.rank, yes)
+            self._count(group.rank, yes)
 
     def _map(self) -> str | None:
         """Why this rank cannot have the slots, if it cannot."""
@@ -125,7 +128,7 @@ class SlotMemory:
             except OSError as error:
                 return str(error)
         if self._offer is None or len(self._offer) != size:
-            return "it could not map the memory of rank 0"
+            return f"it could not map the memory of {self.group.name(self.ranks[0])}"
         return None
 
     def _count(self, rank: int, yes: bool) -> None:
@@ -159,7 +162,7 @@ class SlotMemory:
         self.phases = [
             (
                 _flag(phase & 1, self.rank),
-                [(_flag(phase & 1, rank), rank) for rank in others],
+                [(_flag(phase & 1, place), self.ranks[place]) for place in others],
                 phase + 2 & 3,  # the first two differ from the zeros that the flags start with
                 ~phase & 1,
                 phase + 1 & 3,
@@ -189,7 +192,7 @@ class SlotMemory:
         if (offset := heap.offset_of(array)) is None:
             return None
         if not self._shares_heap:
-            links = [self.group.peers[rank].links for rank in range(self.size) if rank != self.rank]
+            links = [self.group.peers[rank].links for rank in self._others]
             self._shares_heap = all(each and each[0].share_heap(heap.fd) for each in links)
         return offset if self._shares_heap else None
 
@@ -198,7 +201,7 @@ class SlotMemory:
 
         If the link to it has ended, the program waits here until the cause of that fails the group.
         """
-        links = self.group.peers[rank].links
+        links = self.group.peers[self.ranks[rank]].links
         while not links or (heap := links[0].heap(offset + nbytes)) is None:
             yield False
         return heap[offset : offset + nbytes]

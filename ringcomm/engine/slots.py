@@ -49,9 +49,9 @@ class SlotTransfer(Request):
 
 
 class Slots(SlotMemory):
-    def __init__(self, group: Group, inline: bool) -> None:
+    def __init__(self, group: Group, ranks: Sequence[int], inline: bool) -> None:
         """Without `inline`, as when calls are traced, every program runs as part of a `Call`."""
-        super().__init__(group)
+        super().__init__(group, ranks)
         self._inline, self.idle = inline, False
         """Whether a call may run at once: the memory is there, and no earlier call needs it."""
         self._queue: dict[Owner, deque[SlotTransfer]] = {}

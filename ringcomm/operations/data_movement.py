@@ -6,6 +6,7 @@ import numpy as np
 
 from ringcomm.algorithms.selection import select
 from ringcomm.engine import Call, Communicator, Plan, Prepared, Signature
+from ringcomm.operations import two_level
 from ringcomm.operations.checks import check_out, check_rank
 from ringcomm.operations.conversion import contiguous, copied, copy, may_transpose
 from ringcomm.operations.planning import Collective
@@ -27,9 +28,8 @@ def _plan(
     choice = select(collective, comm.topology, whole, name=name, keyed=keyed)
     sizes = [layout.nbytes] * comm.size if gathers else whole
     signature = Signature.of(collective, layout, root=root, algorithm=choice.name)
-    return Plan(
-        comm, signature, *Collective(comm, choice, sizes, root or 0, not gathers).executors()
-    )
+    moved = Collective(comm, choice, sizes, root or 0, not gathers)
+    return Plan(comm, signature, *two_level.executors(moved))
 
 
 def plan_barrier(
@@ -38,7 +38,7 @@ def plan_barrier(
     """With a `signature`, it is a barrier that fails unless all ranks give the same one."""
     choice = select("barrier", comm.topology, 0, name=name, keyed=keyed)
     signature = signature or Signature.of("barrier", algorithm=choice.name)
-    return Plan(comm, signature, *Collective(comm, choice, 0, in_place=True).executors())
+    return Plan(comm, signature, *two_level.executors(Collective(comm, choice, 0, in_place=True)))
 
 
 def barrier(

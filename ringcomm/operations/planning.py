@@ -29,6 +29,10 @@ class Collective(NamedTuple):
     root: int = 0
     in_place: bool = False
     reduction: Reduction | None = None
+    ranks: Sequence[int] | None = None
+    """Those that take part, if not all do. `root` is then a place among them."""
+    partial: bool = False
+    """The result is to be reduced further, so an average is not yet divided."""
 
     def executors(self) -> tuple[Callable[[], Schedule], Callable[[], Program] | None]:
         """As a `Plan` takes them."""
@@ -41,45 +45,52 @@ class Collective(NamedTuple):
         target = (engine.single if collective == "reduce_scatter" else engine.adjacent)(1, sizes)
         return {Buffer.INPUT: source, Buffer.OUTPUT: source if self.in_place else target}
 
-    def _nbytes(self) -> int:
+    @property
+    def nbytes(self) -> int:
         elements = self.size if isinstance(self.size, int) else sum(self.size)
         return elements * (self.reduction.dtype.itemsize if self.reduction else 1)
 
     def _averages(self) -> bool:
         """The operation itself divides the result of a scan."""
         is_scan = self.choice.algorithm.collective.endswith("scan")
-        return bool(self.reduction and self.reduction.op is ReduceOp.AVG and not is_scan)
+        is_average = bool(self.reduction and self.reduction.op is ReduceOp.AVG)
+        return is_average and not (is_scan or self.partial)
 
     def _schedule(self) -> Schedule:
         comm, algorithm, root = self.comm, self.choice.algorithm, self.root
-        team, collective = Team(comm.topology.hosts, root), algorithm.collective
+        ranks, collective = self.ranks or range(comm.size), algorithm.collective
+        hosts, rank = comm.topology.hosts, ranks.index(comm.rank)
+        team = Team(tuple(hosts[each] for each in ranks) if self.ranks else hosts, root)
         places = self._places(algorithm.chunks(team))
         averaged: Pieces = ()
-        if self._averages() and (collective != "reduce" or comm.rank == root):
+        if self._averages() and (collective != "reduce" or rank == root):
             averaged = places[Buffer.OUTPUT]
-            averaged = [averaged[comm.rank]] if collective == "reduce_scatter" else averaged
+            averaged = [averaged[rank]] if collective == "reduce_scatter" else averaged
         schedule = engine.build_schedule(
-            algorithm.rounds(team, comm.rank),
+            algorithm.rounds(team, rank),
             places,
             # Reducing out of the outbox is one copy already.
-            comm.sizes(self._nbytes(), cma=not self.reduction),
+            comm.sizes(self.nbytes, cma=not self.reduction),
             reduction=self.reduction,
             redundant=algorithm.redundant,
             averaged=averaged,
         )
-        schedule.check_root(collective, root, comm.rank, comm.size)
+        schedule.check_root(collective, root, rank, team.size)
+        for stage in schedule.stages if self.ranks else ():
+            for move in (*stage.sends, *stage.receives):
+                move.peer = ranks[move.peer]
         return schedule
 
     def _program(self) -> Program:
         comm, collective, reduction = self.comm, self.choice.algorithm.collective, self.reduction
-        nbytes = self._nbytes()
+        nbytes, size = self.nbytes, len(self.ranks or range(comm.size))
 
         def variant(two_shot: bool) -> Variant:
             two_shot &= collective == "all_reduce"
-            steps = partial(supersteps, collective, comm.size, root=self.root, two_shot=two_shot)
-            return Variant(steps, self._places(chunks(collective, comm.size, two_shot)))
+            steps = partial(supersteps, collective, size, root=self.root, two_shot=two_shot)
+            return Variant(steps, self._places(chunks(collective, size, two_shot)))
 
         # An all-reduce that reads arrays in place takes two shots, since it also overwrites them.
         shared = variant(True) if nbytes >= _SHARED_FROM else None
-        staged = variant(is_two_shot(comm.size, nbytes, bool(reduction and reduction.half)))
+        staged = variant(is_two_shot(size, nbytes, bool(reduction and reduction.half)))
         return comm.compile(staged, shared, reduction, comm.size * self._averages())

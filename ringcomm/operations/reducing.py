@@ -11,7 +11,7 @@ from ringcomm import reductions
 from ringcomm.algorithms.registry import Order
 from ringcomm.algorithms.selection import select
 from ringcomm.engine import Call, Communicator, Plan, Prepared, Signature, split_evenly
-from ringcomm.operations import custom, fused, metrics
+from ringcomm.operations import custom, fused, metrics, two_level
 from ringcomm.operations.checks import check_integer, check_out, check_rank
 from ringcomm.operations.conversion import may_transpose
 from ringcomm.operations.data_movement import all_agree
@@ -60,7 +60,8 @@ class _ReducingPlan(Plan):
             if not (self.precision.converts or self.divisor or self.votes):
                 self.dtype = self.precision.given.dtype
             sizes = size if rows is None else [count * math.prod(shape[1:]) for count in rows]
-            executors = Collective(comm, choice, sizes, self.root, in_place, carried).executors()
+            whole = Collective(comm, choice, sizes, self.root, in_place, carried)
+            executors = two_level.executors(whole)
             dtype = dtype.newbyteorder("=")
         else:  # a user's function gets the bytes as they were sent, so the byte order must agree
             self.algorithm = custom.choose(comm, collective, order, name)

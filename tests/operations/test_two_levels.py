@@ -1,0 +1,82 @@
+"""Groups that span hosts, whose small collectives use the slots within each host."""
+
+import asyncio
+
+import numpy as np
+import pytest
+
+from ringcomm import MismatchError
+from ringcomm.support import memory
+from tests.operations.cases import fake_hosts
+from tests.ranks import on_ranks
+
+
+@pytest.fixture
+def hosts():
+    return "aabb"
+
+
+@pytest.fixture(autouse=True)
+def _on_hosts(monkeypatch, hosts):
+    fake_hosts(monkeypatch, hosts)
+
+
+async def check_all(group):
+    size, me = group.world_size, group.rank
+    assert group.algorithm_for("all_reduce", 1024) == "slots"
+    for count in 0, 1, 7, 20_000:
+        everyone = np.random.default_rng(count).integers(99, size=(size, count)).astype("f4")
+        total, mine = everyone.sum(0), everyone[me]
+        assert np.array_equal(await group.all_reduce(mine.copy()), total)
+        assert np.allclose(await group.all_reduce(mine, "avg", out=0 * mine), total / size)
+        for root in range(size):
+            assert np.array_equal(await group.broadcast(mine.copy(), root), everyone[root])
+            got = await group.reduce(x := mine.copy(), root, "avg")
+            assert np.allclose(got, total / size) if me == root else np.array_equal(x, mine)
+        await group.barrier()
+    sums = await asyncio.gather(*(group.all_reduce(np.array([n + me])) for n in range(30)))
+    assert [int(each[0]) for each in sums] == [n * size + sum(range(size)) for n in range(30)]
+    return group._comm.uses_slots
+
+
+@pytest.mark.parametrize("hosts", ["aabb", "abaca", "abbbb"])
+async def test_results(hosts):
+    used = await on_ranks(len(hosts), check_all)
+    assert used == [hosts.count(host) > 1 for host in hosts]
+
+
+async def test_a_host_without_slots_sends_messages_for_its_phases_alone(monkeypatch):
+    create, refused = memory.create_shared_memory, []
+
+    def refuse_the_first_slots(size):
+        if size < 2 << 20 and not refused:
+            refused.append(size)
+            raise OSError("no memory")
+        return create(size)
+
+    monkeypatch.setattr(memory, "create_shared_memory", refuse_the_first_slots)
+    assert sorted(await on_ranks(4, check_all)) == [False, False, True, True]
+
+
+@pytest.mark.parametrize("odd", range(4))
+async def test_a_mismatch_reaches_every_rank(odd):
+    async def body(group):
+        await group.barrier()
+        with pytest.raises(MismatchError) as caught:
+            await group.all_reduce(np.ones(3 + (group.rank == odd)))
+        return list(caught.value.ranks)
+
+    assert await on_ranks(4, body) == [[odd]] * 4
+
+
+async def test_a_barrier_waits_for_a_rank_that_leads_no_host():
+    arrived = []
+
+    async def body(group):
+        await group.barrier()
+        await asyncio.sleep(0.1 * (group.rank == 3))
+        arrived.append(group.rank)
+        await group.barrier()
+        return len(arrived)
+
+    assert await on_ranks(4, body) == [4] * 4
