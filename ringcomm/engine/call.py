@@ -277,7 +277,8 @@ class Call:
         """The ranks of the group that this call is waiting for directly."""
         if self.partner is not None:
             return [] if self.partner == ANY else [self.partner]
-        return sorted({rank for request in self.requests for rank in request.awaited()})
+        ranks = {rank for request in self.requests for rank in request.awaited()}
+        return sorted(ranks - {self.group.rank})
 
     def desertion(self, rank: int) -> Fault:
         text = f"{self.group.name(rank)} has left, but is needed for {self.describe()}"

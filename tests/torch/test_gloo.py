@@ -15,7 +15,7 @@ import torch.distributed as dist
 import ringcomm.torch
 from ringcomm.rendezvous import monitor
 from ringcomm.support import limits
-from tests.torch.nursery import join, on_ranks, outwait
+from tests.torch.nursery import join, on_ranks, outwait, scratch
 from tests.torch.test_starting import count_ranks, python
 
 SCRIPT = """
@@ -98,7 +98,7 @@ def test_gloos_interface_is_used(rank, size):
 @pytest.mark.parametrize("busy", [0, 1])
 @on_ranks(2, backend=None)
 def test_a_rank_that_holds_the_gil_is_named_and_waited_for(rank, size, busy):
-    """Every limit is shortened below the 3 s for which it holds the GIL."""
+    """It holds the GIL until it has been named, and then for longer than every shortened limit."""
     ringcomm.BackendConfig.heartbeat_timeout = 1
     monitor.WARN_AFTER = monitor._SURVEY_SECONDS = 0.5
     ringcomm.torch.replace_gloo()
@@ -106,13 +106,17 @@ def test_a_rank_that_holds_the_gil_is_named_and_waited_for(rank, size, busy):
     join(rank, size, "gloo")
     outwait(rank, size, busy)
     if rank == busy:
-        ctypes.PyDLL(None).sleep(3)
+        script = f"until [ -e {scratch()}/warned ]; do sleep 0.05; done; sleep 1"
+        ctypes.PyDLL(None).system(script.encode())
     else:
+        logging.getLogger("ringcomm").addHandler(
+            logging.FileHandler(scratch() / "warned", delay=True)
+        )
         time.sleep(0.2)
         limits.HANDSHAKE_SECONDS = 0.3  # it has not yet dialled the busy rank
     assert count_ranks() == size
     if rank != busy:
-        assert [f"for rank {busy} in all_reduce" in text for text in logged()] == [True]
+        assert [f"for rank {busy} in all_reduce" in text for text in logged()] == [True], logged()
 
 
 @on_ranks(2, backend=None)
