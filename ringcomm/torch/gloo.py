@@ -7,6 +7,8 @@ import os
 from datetime import timedelta
 from typing import Any
 
+from torch import Tensor
+
 from ringcomm.config import BackendConfig
 from ringcomm.errors import CommunicationError, name_ranks
 from ringcomm.support.system import monotonic
@@ -69,6 +71,15 @@ class GlooStandIn(ProcessGroupRingcomm):
             self._has_gloo = True
             private.add_idle_gloo(self)
         return "gloo"
+
+    def _profiled(self, name: str, outputs: list[Tensor], calls: list[Any]) -> Any:
+        """Gloo's titles and the inputs' shapes. A separate input is the second argument."""
+        if not private.is_profiling():
+            return super()._profiled(name, outputs, calls)
+        inputs = [each for args in calls for each in args[1:2] if isinstance(each, Tensor)]
+        if name == "recv" and calls[0][1] is None:
+            name = "recvAnySource"
+        return private.profiled_as_async(f"gloo:{name}", inputs or outputs)
 
     def monitored_barrier(
         self, timeout: timedelta | None = None, wait_all_ranks: bool = False

@@ -103,7 +103,7 @@ class ProcessGroupRingcomm(dist.ProcessGroup):
 
     def _run(self, name: str, outputs: Tensors, opts: Any, prepare: Prepare, *args: Any) -> Work:
         """Block on this thread if `opts` says that the caller is about to wait anyway."""
-        with private.profiled(name, outputs):
+        with self._profiled(name, outputs, [args]):
             prepared = self._prepare(prepare, args, opts)
             if getattr(opts, "asyncOp", opts is not False):
                 return self._start(outputs, [prepared], private.call_site(2))
@@ -118,9 +118,12 @@ class ProcessGroupRingcomm(dist.ProcessGroup):
         self, name: str, outputs: Tensors, opts: Any, prepare: Prepare, calls: list[Any]
     ) -> Work:
         """Start several calls, which then run at the same time."""
-        with private.profiled(name, outputs):
+        with self._profiled(name, outputs, calls):
             prepared = [self._prepare(prepare, args, opts) for args in calls]
             return self._start(outputs, prepared, private.call_site(2))
+
+    def _profiled(self, name: str, outputs: Tensors, calls: list[Any]) -> Any:
+        return private.profiled(name, outputs)
 
     def _prepare(self, prepare: Prepare, args: Any, opts: Any) -> Prepared[Any]:
         if self._runtime.inherited:

@@ -3,8 +3,9 @@
 import functools
 import inspect
 import sys
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -33,6 +34,19 @@ def profiled(name: str, tensors: list[torch.Tensor]) -> AbstractContextManager[N
         f"ringcomm:{name}", tensors
     )
     return span
+
+
+@contextmanager
+def profiled_as_async(title: str, tensors: list[torch.Tensor]) -> Iterator[None]:
+    """A range like Gloo's. The profiler calls one asynchronous if it ends on another thread."""
+    record = _C._autograd._record_function_with_args_enter(title, *tensors)
+    ended: torch.futures.Future[None] = torch.futures.Future()
+    torch.ops.profiler._call_end_callbacks_on_jit_fut._RecordFunction(record, ended)
+    try:
+        yield
+    finally:
+        (thread := threading.Thread(target=ended.set_result, args=[None])).start()
+        thread.join()
 
 
 def uncompiled(cls: T) -> T:
