@@ -118,16 +118,19 @@ def test_an_array_that_is_reused_after_a_cancellation_is_never_taken_for_a_resul
 
 
 @pytest.mark.parametrize("heap_is_shared", [True, False])
-async def test_a_reader_whose_link_has_ended_waits_to_hear_why(monkeypatch, heap_is_shared):
+@pytest.mark.parametrize(("name", "root"), [("broadcast", 1), ("gather_v", 0)])
+async def test_a_reader_whose_link_has_ended_waits_to_hear_why(
+    monkeypatch, name, root, heap_is_shared
+):
     """Rank 1 says where its array lies, and its link breaks before rank 0 has mapped that."""
     suspect, suspects = Generation.suspect, []
     monkeypatch.setattr(Generation, "suspect", lambda *args: suspects.append(args))
     async with local_groups(2, config=config(backend="cpu")) as groups:
-        arrays = await each(groups, lambda group: group.empty(COUNT // 10))
+        arrays = await each(groups, lambda group: group.empty(COUNT))
         sock = groups[1]._comm.peers[0].links[0].stream.sock
 
         def start(rank):
-            return asyncio.create_task(groups[rank].broadcast(arrays[rank], 1))
+            return asyncio.create_task(getattr(groups[rank], name)(arrays[rank], root))
 
         if not heap_is_shared:
             monkeypatch.setattr(RingStream, "give", lambda *_: sock.shutdown(socket.SHUT_RDWR))
