@@ -1,6 +1,7 @@
 """The ways to wait. Operations are written once, as coroutines, and only their waiter differs."""
 
 import asyncio
+import contextlib
 import inspect
 import math
 import threading
@@ -35,8 +36,13 @@ class Waiter:
         """Wait for work on another thread, and cancel it if interrupted."""
         try:
             return future.result()
-        finally:
+        except BaseException:
+            # Ctrl-C can land between taking the future's lock and the block that would release it.
+            # The other thread would then wait for that lock for ever.
+            with contextlib.suppress(RuntimeError):
+                future._condition.release()
             future.cancel()
+            raise
 
     async def pause(self) -> None:
         """Between two pieces of local work, let other tasks run if they are `due`."""
