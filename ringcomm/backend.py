@@ -4,10 +4,11 @@ import asyncio
 import atexit
 from collections.abc import Coroutine
 from concurrent.futures import Future
+from functools import partial
 from typing import Any, TypeVar
 
 from ringcomm.config import Backend, Configuration, TcpConfig, resolve
-from ringcomm.engine import BLOCKING, LoopWaiter, Waiter, complete
+from ringcomm.engine import BLOCKING, FORKED, LoopWaiter, Waiter, complete
 from ringcomm.errors import ConfigurationError, NotInitializedError
 from ringcomm.rendezvous.generation import Generation
 from ringcomm.rendezvous.joining import JoinOptions
@@ -30,6 +31,7 @@ class TcpBackend:
         self._joined = False
         self._leaving: Future[None] | None = None
         self._device: Any = None
+        self._why_closed = "the group has been closed"
 
     @property
     def rank(self) -> int:
@@ -65,7 +67,7 @@ class TcpBackend:
         """Run `coroutine` on the service loop."""
         if not self._service:
             coroutine.close()
-            raise NotInitializedError("the group has been closed")
+            raise NotInitializedError(self._why_closed)
         return self._service.submit(coroutine)
 
     def _assemble(self) -> tuple[ServiceLoop, Membership]:
@@ -97,10 +99,10 @@ class TcpBackend:
             error = None
         service, membership = self._service, self._membership
         if service and membership and self in _connected:
-            self._service, self._joined = None, False
-            self._leaving = service.finish(membership.leave(error))
+            self._stopping, self._joined = service, False
+            self._leaving = service.finish(partial(membership.leave, error))
             self._leaving.add_done_callback(lambda _: _connected.pop(self, None))
-            self._stopping = service
+        self._service = None
         if self._leaving:
             await waiter.result(self._leaving)
             self._stopping.join()
@@ -116,4 +118,11 @@ def _leave_all() -> None:
         complete(backend._leave(error, BLOCKING))
 
 
-system.after_fork(_connected.clear)
+def _disown_all() -> None:
+    """In a forked child, calls raise and closing does nothing. The connections are the parent's."""
+    while _connected:
+        backend, _ = _connected.popitem()
+        backend._service, backend._leaving, backend._why_closed = None, None, FORKED.text
+
+
+system.after_fork(_disown_all)

@@ -5,7 +5,7 @@ import dataclasses
 import inspect
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any, Self
 
@@ -14,6 +14,7 @@ from ringcomm.algorithms.selection import select
 from ringcomm.backend import TcpBackend
 from ringcomm.config import Backend, BackendConfig, Configuration, check_integer
 from ringcomm.engine import (
+    REFUSALS,
     WORLD,
     Call,
     Communicator,
@@ -33,8 +34,9 @@ from ringcomm.errors import (
     NotInitializedError,
     RendezvousError,
 )
-from ringcomm.operations import shapes, subgroups
+from ringcomm.operations import messages, shapes, subgroups
 from ringcomm.operations.checks import check_rank
+from ringcomm.operations.windows import Accumulate, WindowState
 from ringcomm.rendezvous.generation import Generation
 from ringcomm.rendezvous.joining import Hosting, JoinOptions
 from ringcomm.support.limits import WORLD_SIZE
@@ -51,6 +53,18 @@ def route(
 
         return routing.choose(group._generation, operation, args, kwargs)
     return operation
+
+
+def explain_refusal(
+    error: Exception, comm: Communicator, operation: Operation, kwargs: dict[str, Any]
+) -> None:
+    """Add to the text of `error`, with which `operation` has refused its arguments."""
+    if not isinstance(name := kwargs.get("algorithm"), str | None) and type(error) is TypeError:
+        error.args = (f"algorithm must be a name, not {type(name).__name__}",)
+    is_collective = operation.__module__ != messages.__name__
+    if is_collective and comm.size > 1 and type(error) in REFUSALS:
+        others = "the other ranks still wait for this call, unless theirs was refused too"
+        error.args = (f"{error}; {others}",)
 
 
 def present_as_method(method: Any, operation: Callable[..., Any]) -> None:
@@ -279,6 +293,33 @@ class GroupBase:
     def _child(self, comm: Communicator | None) -> Self | None:
         return None if comm is None else self._relative(self._generation, comm)
 
+    async def _subgroup(
+        self, site: Site, operation: Operation, *args: Any, **kwargs: Any
+    ) -> Self | None:
+        comm = self._open
+        try:
+            prepared = operation(comm, *args, **kwargs)
+        except REFUSALS as error:
+            explain_refusal(error, comm, operation, kwargs)
+            raise
+        return self._child(await comm.run(prepared, self._waiter, site))
+
+    async def _window(
+        self,
+        site: Site,
+        shards: Mapping[str, Any],
+        accumulate: Accumulate,
+        key: str | None,
+        timeout: float | None,
+    ) -> WindowState:
+        comm = self._open
+        try:
+            prepared = WindowState(comm, self._waiter, shards, accumulate).create(key, timeout)
+        except REFUSALS as error:
+            explain_refusal(error, comm, WindowState.create, {})
+            raise
+        return await comm.run(prepared, self._waiter, site)
+
     def _derive(self, ranks: Iterable[int], label: str) -> Self | None:
         """As `new_group`, unchecked and with no communication. Only members need call it."""
         members = subgroups.check_members(self._open, ranks)
@@ -302,6 +343,7 @@ class GroupBase:
         except (RendezvousError, GeneratorExit):
             raise
         except BaseException as error:  # interrupted: if the others apply the step, it cannot stay
+            comm.recover(call, error)
             with contextlib.suppress(RendezvousError):
                 if decision.cancelled() or await self._waiter.result(decision):
                     await self._backend._leave(error, self._waiter)

@@ -1,14 +1,14 @@
 """The async process group."""
 
 import asyncio
-import inspect
 import sys
 from collections.abc import Callable, Coroutine, Generator, Iterable, Mapping
+from functools import partial
 from typing import Any, Concatenate, NoReturn, ParamSpec, Self, TypeVar
 
-from ringcomm.base import GroupBase, present_as_method, route
+from ringcomm.base import GroupBase, explain_refusal, present_as_method, route
 from ringcomm.config import Configuration
-from ringcomm.engine import Communicator, LoopWaiter, Operation, Prepared, Site, call_site
+from ringcomm.engine import REFUSALS, Communicator, LoopWaiter, Operation, Prepared, Site, call_site
 from ringcomm.operations import (
     data_movement,
     messages,
@@ -17,9 +17,10 @@ from ringcomm.operations import (
     subgroups,
     vcollectives,
 )
-from ringcomm.operations.windows import Accumulate, WindowState
+from ringcomm.operations.windows import Accumulate
 from ringcomm.request import Starter
 from ringcomm.store import Store
+from ringcomm.support.coroutines import as_coroutine_function
 from ringcomm.window import Window
 
 P = ParamSpec("P")
@@ -36,8 +37,12 @@ async def _run(
     else:
         waiter.unstarted = 0
     comm = group._comm or group._open
-    prepared = operation(comm, *args, **kwargs)
-    call = comm.start(prepared, waiter, site)
+    try:
+        prepared = operation(comm, *args, **kwargs)
+        call = comm.start(prepared, waiter, site)
+    except REFUSALS as error:
+        explain_refusal(error, comm, operation, kwargs)
+        raise
     return await call.complete(prepared) if call else prepared[2]
 
 
@@ -54,16 +59,7 @@ def _method(
         return _run(self, prepare, args, kwargs, site)
 
     present_as_method(method, operation)
-    return _as_coroutine_function(method)
-
-
-def _as_coroutine_function(method: Callable[P, T]) -> Callable[P, T]:
-    if sys.version_info >= (3, 12):
-        return inspect.markcoroutinefunction(method)
-    # In 3.11 the flag is all that `inspect` reads, and the interpreter does not.
-    flags = method.__code__.co_flags | inspect.CO_COROUTINE
-    method.__code__ = method.__code__.replace(co_flags=flags)
-    return method
+    return as_coroutine_function(method)
 
 
 class ProcessGroup(GroupBase):
@@ -118,7 +114,7 @@ class ProcessGroup(GroupBase):
         """The job's key-value store."""
         return Store(self._backend, self._waiter)
 
-    @_as_coroutine_function
+    @as_coroutine_function
     def new_group(
         self,
         ranks: Iterable[int],
@@ -128,9 +124,10 @@ class ProcessGroup(GroupBase):
         timeout: float | None = None,
     ) -> Coroutine[Any, Any, Self | None]:
         """A subgroup of `ranks`, in that order. All ranks call this; those left out get `None`."""
-        return self._subgroup(subgroups.new_group, call_site(), ranks, algorithm, key, timeout)
+        start = partial(self._subgroup, algorithm=algorithm, key=key, timeout=timeout)
+        return self._waiter.in_order(start, call_site(), subgroups.new_group, ranks)
 
-    @_as_coroutine_function
+    @as_coroutine_function
     def split(
         self,
         color: Any,
@@ -140,32 +137,37 @@ class ProcessGroup(GroupBase):
         timeout: float | None = None,
     ) -> Coroutine[Any, Any, Self | None]:
         """The subgroup of the ranks that give the same `color`, in the order of their `key`s."""
-        return self._subgroup(subgroups.split, call_site(), color, key, algorithm, timeout)
+        start = partial(self._subgroup, algorithm=algorithm, key=key, timeout=timeout)
+        return self._waiter.in_order(start, call_site(), subgroups.split, color)
 
-    async def _subgroup(self, operation: Operation, site: Site, *args: Any) -> Self | None:
-        return self._child(await _run(self, operation, args, {}, site))
-
-    async def window(
+    @as_coroutine_function
+    def window(
         self,
         shards: Mapping[str, Any],
         accumulate: Accumulate = "deferred",
         *,
         key: str | None = None,
         timeout: float | None = None,
-    ) -> Window:
+    ) -> Coroutine[Any, Any, Window]:
         """One-sided access to arrays of which `shards` holds this rank's 1-D pieces. Collective.
 
         `"deferred"` sums locally and reduces as an epoch ends; `"eager"` sends each sum at once.
         """
-        site, state = call_site(), WindowState(self._open, self._waiter, shards, accumulate)
-        return Window(await self._open.run(state.create(key, timeout), self._waiter, site))
 
-    async def commit(self, *, key: str | None = None, timeout: float | None = None) -> None:
+        async def make(site: Site) -> Window:
+            return Window(await self._window(site, shards, accumulate, key, timeout))
+
+        return self._waiter.in_order(make, call_site())
+
+    @as_coroutine_function
+    def commit(
+        self, *, key: str | None = None, timeout: float | None = None
+    ) -> Coroutine[Any, Any, None]:
         """Return on every survivor or raise on every survivor, so that all apply a step or none.
 
         If this is cancelled too late to stop the others from returning, the rank leaves the job.
         """
-        await self._commit(call_site(), key, timeout)
+        return self._waiter.in_order(self._commit, call_site(), key, timeout)
 
     async def regroup(
         self, min_size: int = 1, *, exclude: Iterable[int] = (), timeout: float | None = None
@@ -178,7 +180,7 @@ class ProcessGroup(GroupBase):
         The ranks in any caller's `exclude` are not waited for, and are left out. They get a
         `PeerLostError` that names themselves, and may return with `connect(late=True)`.
         """
-        return await self._regroup(min_size, timeout, exclude)
+        return await self._waiter.in_order(self._regroup, min_size, timeout, exclude)
 
     async def close(self) -> None:
         """Flush what was sent, then leave. Safe to call twice."""
@@ -198,7 +200,7 @@ class ProcessGroup(GroupBase):
         return await self._connect()
 
     async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        await self._exit(error)
+        await self._waiter.in_order(self._exit, error)
 
 
 def connect(

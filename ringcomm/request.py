@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
 from ringcomm import engine
-from ringcomm.base import GroupBase, present_as_method, route
+from ringcomm.base import GroupBase, explain_refusal, present_as_method, route
 from ringcomm.engine import BackgroundCall, Communicator, LoopWaiter, Prepared, Site, check_timeout
 from ringcomm.operations import data_movement, messages, reducing, shared_arrays, vcollectives
 from ringcomm.support.system import monotonic
@@ -100,7 +100,12 @@ def _method(
     def method(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> Request[T]:
         frame, group = sys._getframe(1), self._group
         prepare = route(group, operation, args, kwargs)
-        return Request(group, prepare(group._open, *args, **kwargs), (frame.f_code, frame.f_lasti))
+        comm, site = group._open, (frame.f_code, frame.f_lasti)
+        try:
+            return Request(group, prepare(comm, *args, **kwargs), site)
+        except engine.REFUSALS as error:
+            explain_refusal(error, comm, operation, kwargs)
+            raise
 
     present_as_method(method, operation)
     return method

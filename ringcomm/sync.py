@@ -10,17 +10,19 @@ from collections.abc import Callable, Coroutine, Iterable, Mapping
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from ringcomm import store
-from ringcomm.base import GroupBase, present_as_method, route
+from ringcomm.base import GroupBase, explain_refusal, present_as_method, route
 from ringcomm.config import Configuration
 from ringcomm.engine import (
-    BLOCKING,
+    REFUSALS,
     Communicator,
-    Operation,
     Prepared,
     Site,
     Waiter,
     call_site,
     complete,
+    guard,
+    run_blocking,
+    was_accepted,
 )
 from ringcomm.operations import (
     data_movement,
@@ -30,7 +32,7 @@ from ringcomm.operations import (
     subgroups,
     vcollectives,
 )
-from ringcomm.operations.windows import Accumulate, WindowState
+from ringcomm.operations.windows import Accumulate
 from ringcomm.request import Starter
 from ringcomm.window import BlockingWindow
 
@@ -40,24 +42,19 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
-def _run(
-    group: GroupBase, operation: Operation, args: Any, kwargs: dict[str, Any], site: Site
-) -> Any:
-    comm = group._comm or group._open
-    prepared = operation(comm, *args, **kwargs)
-    call = comm.start(prepared, BLOCKING, site)
-    return complete(call.complete(prepared)) if call else prepared[2]
-
-
 def _method(
     operation: Callable[Concatenate[Communicator, P], Prepared[T]],
 ) -> Callable[Concatenate[Any, P], T]:
     def method(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> T:
-        frame = sys._getframe(1)
-        site = frame.f_code, frame.f_lasti
-        prepare = route(self, operation, args, kwargs) if "torch" in sys.modules else operation
-        result: T = _run(self, prepare, args, kwargs, site)
-        return result
+        comm, frame, prepared = self._comm or self._open, sys._getframe(1), None
+        try:
+            prepare = route(self, operation, args, kwargs) if "torch" in sys.modules else operation
+            prepared = prepare(comm, *args, **kwargs)
+            return run_blocking(comm, prepared, (frame.f_code, frame.f_lasti))  # type: ignore[no-any-return]
+        except REFUSALS as error:
+            if not (prepared and was_accepted(comm, prepared)):
+                explain_refusal(error, comm, operation, kwargs)
+            raise
 
     present_as_method(method, operation)
     return method
@@ -141,8 +138,8 @@ class ProcessGroup(GroupBase):
         key: str | None = None,
         timeout: float | None = None,
     ) -> Self | None:
-        arguments = ranks, algorithm, key, timeout
-        return self._child(_run(self, subgroups.new_group, arguments, {}, call_site()))
+        start = functools.partial(self._subgroup, algorithm=algorithm, key=key, timeout=timeout)
+        return guard(self._open, start(call_site(), subgroups.new_group, ranks))
 
     def split(
         self,
@@ -152,8 +149,8 @@ class ProcessGroup(GroupBase):
         algorithm: str | None = None,
         timeout: float | None = None,
     ) -> Self | None:
-        arguments = color, key, algorithm, timeout
-        return self._child(_run(self, subgroups.split, arguments, {}, call_site()))
+        start = functools.partial(self._subgroup, algorithm=algorithm, key=key, timeout=timeout)
+        return guard(self._open, start(call_site(), subgroups.split, color))
 
     def window(
         self,
@@ -163,11 +160,13 @@ class ProcessGroup(GroupBase):
         key: str | None = None,
         timeout: float | None = None,
     ) -> BlockingWindow:
-        site, state = call_site(), WindowState(self._open, BLOCKING, shards, accumulate)
-        return BlockingWindow(complete(self._open.run(state.create(key, timeout), BLOCKING, site)))
+        async def make(site: Site) -> BlockingWindow:
+            return BlockingWindow(await self._window(site, shards, accumulate, key, timeout))
+
+        return guard(self._open, make(call_site()))
 
     def commit(self, *, key: str | None = None, timeout: float | None = None) -> None:
-        complete(self._commit(call_site(), key, timeout))
+        guard(self._open, self._commit(call_site(), key, timeout))
 
     def regroup(
         self, min_size: int = 1, *, exclude: Iterable[int] = (), timeout: float | None = None

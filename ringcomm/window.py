@@ -1,12 +1,18 @@
 """One-sided access to sharded arrays, so that ranks need not take their steps together."""
 
-from collections.abc import Mapping
+from collections.abc import Coroutine, Mapping
 from typing import Any
 
-from ringcomm.engine import call_site, complete
+from ringcomm.engine import LoopWaiter, call_site, guard
 from ringcomm.operations.windows import Accumulate, EpochError, WindowState
+from ringcomm.support.coroutines import as_coroutine_function
 
 __all__ = ["Accumulate", "BlockingWindow", "EpochError", "Window"]
+
+
+def _waiter(state: WindowState) -> LoopWaiter:
+    assert isinstance(state.waiter, LoopWaiter)
+    return state.waiter
 
 
 class _WindowBase:
@@ -28,7 +34,7 @@ class _WindowBase:
 
     def prefetch(self, name: str) -> None:
         """Start the next `gather(name)` and return at once, so as to compute meanwhile."""
-        self._state.prefetch(name)
+        guard(self._state.comm, self._state.prefetch(name), alone=True)
 
 
 class _EpochBase:
@@ -38,18 +44,18 @@ class _EpochBase:
 
 class _Epoch(_EpochBase):
     async def __aenter__(self) -> None:
-        await self._state.enter(call_site(), *self._options)
+        await _waiter(self._state).in_order(self._state.enter, call_site(), *self._options)
 
     async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        await self._state.leave(call_site(), error, *self._options)
+        await _waiter(self._state).in_order(self._state.leave, call_site(), error, *self._options)
 
 
 class _BlockingEpoch(_EpochBase):
     def __enter__(self) -> None:
-        complete(self._state.enter(call_site(), *self._options))
+        guard(self._state.comm, self._state.enter(call_site(), *self._options))
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        complete(self._state.leave(call_site(), error, *self._options))
+        guard(self._state.comm, self._state.leave(call_site(), error, *self._options))
 
 
 class Window(_WindowBase):
@@ -63,16 +69,23 @@ class Window(_WindowBase):
         """
         return _Epoch(self._state, key, timeout)
 
-    async def gather(self, name: str, *, out: Any = None, timeout: float | None = None) -> Any:
+    @as_coroutine_function
+    def gather(
+        self, name: str, *, out: Any = None, timeout: float | None = None
+    ) -> Coroutine[Any, Any, Any]:
         """The whole array, pulled from its owners. Safe to cancel."""
-        return await self._state.gather(call_site(), name, out, timeout)
+        return _waiter(self._state).in_order(self._state.gather, call_site(), name, out, timeout)
 
-    async def scatter_accumulate(self, name: str, x: Any, *, timeout: float | None = None) -> None:
+    @as_coroutine_function
+    def scatter_accumulate(
+        self, name: str, x: Any, *, timeout: float | None = None
+    ) -> Coroutine[Any, Any, None]:
         """Add the whole-length `x` to the owners' sums. Returns once `x` may be reused.
 
         If this is cancelled or times out, all of `x` is still added, from a copy.
         """
-        await self._state.scatter_accumulate(call_site(), name, x, timeout)
+        state = self._state
+        return _waiter(state).in_order(state.scatter_accumulate, call_site(), name, x, timeout)
 
 
 class BlockingWindow(_WindowBase):
@@ -82,7 +95,9 @@ class BlockingWindow(_WindowBase):
         return _BlockingEpoch(self._state, key, timeout)
 
     def gather(self, name: str, *, out: Any = None, timeout: float | None = None) -> Any:
-        return complete(self._state.gather(call_site(), name, out, timeout))
+        state = self._state
+        return guard(state.comm, state.gather(call_site(), name, out, timeout), alone=True)
 
     def scatter_accumulate(self, name: str, x: Any, *, timeout: float | None = None) -> None:
-        complete(self._state.scatter_accumulate(call_site(), name, x, timeout))
+        state = self._state
+        guard(state.comm, state.scatter_accumulate(call_site(), name, x, timeout), alone=True)

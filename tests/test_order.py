@@ -54,3 +54,46 @@ async def test_a_loop_of_small_sends_can_be_timed_out():
                     await group.send(np.empty(0), 1 - group.rank)
 
     await on_ranks(2, body)
+
+
+async def enter_an_epoch(group):
+    async with group.made.epoch():
+        pass
+
+
+CALLS = {
+    "commit": lambda group: group.commit(),
+    "new_group": lambda group: group.new_group([1, 0]),
+    "split": lambda group: group.split(0),
+    "window": lambda group: group.window({"w": np.ones(2)}),
+    "epoch": enter_an_epoch,
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "in_task"),
+    [(name, in_task) for name in CALLS for in_task in (False, True)[: 1 + (name != "epoch")]],
+)
+async def test_so_do_the_calls_that_move_no_array(name, in_task):
+    async def body(group):
+        group.made = await group.window({"w": np.ones(2)})
+        first, second = (lambda group: group.all_reduce(np.array(1)), CALLS[name])[
+            :: -1 if in_task else 1
+        ]
+        task = asyncio.create_task(first(group))
+        if group.rank:
+            await asyncio.sleep(0)
+        return (await second(group), await task)[not in_task]
+
+    assert await on_ranks(2, body) == [2, 2]
+
+
+async def test_an_epoch_ends_after_a_contribution_that_was_handed_to_a_task():
+    async def body(group):
+        window = await group.window({"w": np.ones(1)})
+        async with window.epoch():
+            task = asyncio.create_task(window.scatter_accumulate("w", np.ones(2)))
+        await task
+        return window.accumulated["w"].tolist()
+
+    assert await on_ranks(2, body) == [[2.0]] * 2

@@ -8,6 +8,7 @@ order. The call launches transfers, and waits for each `Request` through its `Wa
 """
 
 from ringcomm.engine.background import Background, BackgroundCall
+from ringcomm.engine.blocking import REFUSALS, guard, run_blocking, was_accepted
 from ringcomm.engine.call import (
     Body,
     Call,
@@ -23,7 +24,7 @@ from ringcomm.engine.call import (
 from ringcomm.engine.communicator import Communicator
 from ringcomm.engine.core import WORLD, Engine
 from ringcomm.engine.endpoint import Observer, Settings
-from ringcomm.engine.faults import Fault, describe_exception
+from ringcomm.engine.faults import FORKED, Fault, describe_exception
 from ringcomm.engine.onesided import Exposed, Exposure
 from ringcomm.engine.plan import ANY, Plan, Program, Signature, Steps, digest
 from ringcomm.engine.point_to_point import Envelope

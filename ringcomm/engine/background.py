@@ -17,10 +17,12 @@ from typing import Any, TypeVar
 
 from ringcomm.engine.call import Call, Prepared, Site
 from ringcomm.engine.communicator import Communicator
-from ringcomm.engine.progress import Progress
+from ringcomm.engine.faults import FORKED
+from ringcomm.engine.progress import Progress, release_all
 from ringcomm.engine.request import Request
 from ringcomm.engine.waiting import Waiter
 from ringcomm.errors import DistributedError
+from ringcomm.support import system
 from ringcomm.support.system import monotonic
 
 T = TypeVar("T")
@@ -49,6 +51,11 @@ class Background(Waiter):
         self._alarm = math.inf  # no parked call is due before this
         self._alarm_moved = threading.Event()
         self._watching = self._closed = False
+        system.disown_in_children(self)
+
+    def disown(self) -> None:
+        for each in self.calls:
+            each.done, each.error = True, FORKED.error()
 
     async def wait(self, progress: Progress, request: Request, deadline: float) -> bool:
         return request.done or await _suspend(request, deadline)
@@ -144,7 +151,7 @@ class BackgroundCall:
             return
         self.done, self._parked, self.deadline = False, False, math.inf
         self._coroutine, self._request = self.call.complete(prepared), Request()
-        self._advancing = threading.Lock()
+        self._advancing = threading.RLock()
         background.calls[self] = None
         with self._advancing:
             self._step(None)
@@ -152,8 +159,15 @@ class BackgroundCall:
 
     def join(self, until: float = math.inf) -> bool:
         """Make progress on this thread until the call ends. False if `until` came first."""
-        if not self.done and self._advancing.acquire(timeout=_seconds_until(until)):
-            self._advance_and_release(until)
+        try:
+            if not self.done and self._advancing.acquire(timeout=_seconds_until(until)):
+                self._advance_and_release(until)
+        except BaseException as error:  # interrupted, at whatever line: the call goes on
+            self._background.progress.recover(error)
+            release_all(self._advancing)
+            self._background.set_alarm(math.inf)
+            self._wake()
+            raise
         return self.done
 
     def resume(self) -> None:
@@ -203,8 +217,9 @@ class BackgroundCall:
             self.value = stop.value
         except BaseException as error:
             self.error = error
+            self.comm.recover(self.call, error)
         self.done = True
-        del self._background.calls[self]
+        self._background.calls.pop(self, None)
         if self.error and not isinstance(self.error, Exception):
             raise self.error
 

@@ -16,7 +16,7 @@ from ringcomm.engine.slots import Slots
 from ringcomm.engine.stages import Waits
 from ringcomm.engine.transfer import Transfer
 from ringcomm.engine.waiting import Waiter
-from ringcomm.errors import CollectiveTimeoutError, name_ranks
+from ringcomm.errors import CollectiveTimeoutError, ProtocolError, name_ranks
 from ringcomm.support.arrays import Array
 
 T = TypeVar("T")
@@ -112,6 +112,7 @@ class Call:
         *("_table", "group", "progress", "site", "waiter"),
         *("counters", "fingerprint", "id", "key", "partner", "signature", "started", "timeout"),
         *("ended", "heard", "phases", "requests", "sending", "slots", "transfer", "undo", "vote"),
+        "kept",
     )
 
     def __init__(
@@ -132,7 +133,7 @@ class Call:
         self.counters, self.partner = plan.counters, plan.partner
         self.key, self.timeout = key, timeout
         self.started = self.heard = started
-        self.phases, self.ended = 0, False
+        self.phases, self.ended, self.kept = 0, False, False
         self.slots: Slots | None = None
         """The slots, if the call has a place in their queue."""
         self.vote: Request | None = None
@@ -174,7 +175,11 @@ class Call:
                 await prepared.rest(self)
             if self.progress.clock() > self.waiter.due:
                 await self.waiter.pause()
-        return prepared.finish(result) if type(prepared) is _Then else result  # type: ignore
+        try:
+            return prepared.finish(result) if type(prepared) is _Then else result  # type: ignore
+        except Exception:
+            self.kept = type(prepared) is _Then
+            raise
 
     async def perform(self, prepared: Prepared[T]) -> T:
         """Do the work of another operation as a further part of this call."""
@@ -255,6 +260,17 @@ class Call:
         if request.fault:
             raise request.fault.error()
 
+    def conclude(self, make: Callable[[Any], T], received: Any) -> T:
+        """`make(received)`, as the last step. If that refuses the data, nothing is undone.
+
+        The other ranks have had all that they need, and a second try would end in the same way.
+        """
+        try:
+            return make(received)
+        except (TypeError, ProtocolError) as error:
+            self.kept = self.partner is not None or isinstance(error, TypeError)
+            raise
+
     async def linger(self, request: Request, seconds: float) -> None:
         """Wait a limited time for `request`, whatever has become of the call."""
         assert self.waiter
@@ -322,6 +338,8 @@ class Call:
     @locked
     def abandon(self, error: BaseException) -> None:
         """The caller no longer waits, because of `error`. Safe to call twice."""
+        if self.kept:
+            return
         while self.undo:
             self.undo.pop()()
         if self.partner is None:

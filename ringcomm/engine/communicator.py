@@ -12,10 +12,10 @@ import numpy as np
 from ringcomm.algorithms.selection import Medium
 from ringcomm.algorithms.steps import Buffer, Combine, Recv, Send, Span
 from ringcomm.engine import schedule
-from ringcomm.engine.call import Call, Prepared, Record, Site, Tracer, check_timeout
+from ringcomm.engine.call import Call, Prepared, Record, Site, Tracer, check_timeout, giving_up
 from ringcomm.engine.connection import Connection
 from ringcomm.engine.endpoint import Endpoint
-from ringcomm.engine.faults import Fault, closed
+from ringcomm.engine.faults import FORKED, Fault, closed
 from ringcomm.engine.group import KEYED, UNIQUE, Group, GroupState
 from ringcomm.engine.matching import Matching
 from ringcomm.engine.plan import Plan, Program, Signature, Steps, digest
@@ -29,7 +29,7 @@ from ringcomm.engine.stages import run_stages
 from ringcomm.engine.stats import Counters, Stats
 from ringcomm.engine.transfer import Transfer
 from ringcomm.engine.waiting import Waiter
-from ringcomm.errors import ProtocolError
+from ringcomm.errors import DistributedError, ProtocolError
 from ringcomm.reductions import Reduction
 from ringcomm.support import limits
 from ringcomm.support.arrays import Array
@@ -291,6 +291,8 @@ class Communicator(Group):
     @locked
     def release(self, call: Call, error: BaseException | None) -> None:
         """End `call`. With an `error`, it is abandoned first."""
+        if self.progress.inherited:
+            return
         if error is not None:
             call.abandon(error)
         self.calls.pop(call.id, None)
@@ -303,6 +305,22 @@ class Communicator(Group):
         call.counters.seconds += self.progress.clock() - call.started
         if self._tracer:
             self._tracer.ended(call, error)
+
+    def recover(self, call: Call | None, error: BaseException) -> None:
+        """Clean up after `error` has left a blocking call, from whatever line.
+
+        With no `call` it is not known how far that had come, so the group fails.
+        """
+        if not isinstance(error, DistributedError):
+            self.progress.recover(error)
+            if not call:
+                text = f"{self.name(self.rank)} {giving_up('a call', error)}"
+                end = self.fail if self.message_fault else self.revoke
+                end(Fault("aborted", (self.rank,), text))
+        if call and call.ended:
+            call.abandon(error)
+        elif call:
+            self.release(call, error)
 
     def stream_ended(self, call: Call, transfer: Request) -> None:
         del self.calls[call.id]
@@ -410,6 +428,11 @@ class Communicator(Group):
             self.slots.arrived(peer, frame, memory)
 
     # Ending
+
+    def disown(self) -> None:
+        """In a forked child, make every call raise. Nothing is stopped, or told to other ranks."""
+        self.state, self.halted, self.slots = GroupState.CLOSED, True, None
+        self.fault = self.message_fault = self.final_fault = FORKED
 
     def peer_left(self, member: int) -> None:
         if (rank := self.rank_of(member)) is not None:

@@ -15,6 +15,7 @@ from ringcomm.engine.group import GroupState
 from ringcomm.engine.progress import locked
 from ringcomm.engine.request import Request
 from ringcomm.errors import ProtocolError
+from ringcomm.support import system
 from ringcomm.transport import frames
 from ringcomm.transport.frames import Frame
 from ringcomm.transport.link import Link
@@ -44,6 +45,7 @@ class Engine(Endpoint):
         self.leaving: Request | None = None
         self.world = self.communicator(WORLD)
         self.world.open(range(len(settings.places)))
+        system.disown_in_children(self)
 
     @property
     def closed(self) -> bool:
@@ -260,6 +262,11 @@ class Engine(Endpoint):
                 comm.change(GroupState.CLOSED, closed(why))
             self._disconnect()
             self.progress.interrupt()
+
+    def disown(self) -> None:
+        self.progress.disown()
+        for comm in self.communicators.values():
+            comm.disown()
 
     def release(self) -> None:
         """Free the thread and the descriptors of a closed engine. This waits for its sleepers."""

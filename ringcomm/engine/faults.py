@@ -34,5 +34,8 @@ def closed(text: str) -> Fault:
     return Fault("closed", (), text)
 
 
+FORKED = closed("a forked child cannot use its parent's group")
+
+
 def describe_exception(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}" if str(error) else type(error).__name__

@@ -63,6 +63,9 @@ class Direct(Protocol):
 
     async def run(self, data: Any, call: Any, /) -> object: ...
 
+    def undo(self, data: Any, /) -> None:
+        """The call was interrupted after `try_inline` had done it all: put back what it took."""
+
 
 Phases = Callable[[Any, Sequence[Any]], Awaitable[None]]
 """Runs other plans in turn, given the call and its arrays."""

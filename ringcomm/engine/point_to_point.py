@@ -49,14 +49,12 @@ class Envelope:
         *("body", "data", "frame", "route", "stream"),
     )
 
-    arrival: int
-
     def __init__(
         self, sender: int, tag: int, layout: Layout, is_object: bool, data: Array | None
     ) -> None:
         self.sender, self.tag, self.layout, self.is_object = sender, tag, layout, is_object
         """`sender` is a rank of the job, since the communicator may not be open yet."""
-        self.data = data
+        self.data, self.arrival = data, 0
         self.stream = 0
         """The number of the stream that brings the data, if the envelope did not."""
         self.body: Request | None = None
@@ -369,6 +367,11 @@ class Messages:
             or (envelope.body and envelope.body.fault)
         ):
             return
+        self.put_back(envelope)
+
+    @locked
+    def put_back(self, envelope: Envelope) -> None:
+        """Return a message to its place. One that never was in a queue is the oldest."""
         if not self._match(envelope):
             queue = self._queue(envelope)
             later = (i for i, other in enumerate(queue) if other.arrival > envelope.arrival)

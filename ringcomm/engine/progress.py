@@ -18,6 +18,7 @@ import numpy as np
 
 from ringcomm.engine.request import Request
 from ringcomm.support import system
+from ringcomm.support.signals import handlers
 from ringcomm.support.system import monotonic
 from ringcomm.transport.poller import Doorbell, Poller
 
@@ -41,7 +42,7 @@ class Progress:
         """Guards all of the engine. Callbacks run with it held, and may call its methods."""
         self.crash: Callable[[BaseException], None] = lambda error: None
         """Called if an exception interrupts the engine, whose state cannot then be trusted."""
-        self.closed = False
+        self.closed = self.inherited = False
         # Overflow gives inf, as on a GPU, whatever `np.seterr` says on the calling thread.
         arithmetic = contextvars.Context()
         arithmetic.run(np.seterr, all="ignore")
@@ -54,11 +55,11 @@ class Progress:
         self.poll_due = 0.0
         """When a caller must next `attend`, because calls that end inline do not poll."""
         self._visits = 0
-        self._blocked: set[Request] = set()
+        self._blocked: set[int] = set()  # threads
         self._pins = 0
         self._dozing = False
         self._doorbells: list[Doorbell] = []
-        self._sleepers: set[Doorbell] = set()
+        self._sleepers: dict[Doorbell, int] = {}  # with their threads
         self._idle = threading.Condition(self.lock)
         self._kick = threading.Event()
         self._thread: threading.Thread | None = None
@@ -138,15 +139,16 @@ class Progress:
 
     def block(self, request: Request, deadline: float) -> bool:
         """Make progress on this thread until `request` ends. False if the deadline came first."""
-        self._blocked.add(request)
+        self._blocked.add(thread := threading.get_ident())
         try:
-            while not (request.done or self.spin(request, deadline)):
+            # Signal handlers may only run during the sleep, which is brief if there is work.
+            while not (request.done or self.spin(request, min(deadline, monotonic() + _STAND_BY))):
                 if monotonic() >= deadline:
                     return False
                 self._sleep(request, deadline)
             return True
         finally:
-            self._blocked.discard(request)
+            self._blocked.discard(thread)
             if self._dozing:
                 self._kick.set()
 
@@ -155,20 +157,39 @@ class Progress:
             if request.done or self.closed:
                 return
             doorbell = self._doorbells.pop() if self._doorbells else Doorbell()
-            self._sleepers.add(doorbell)
+            self._sleepers[doorbell] = threading.get_ident()
             request.wake = doorbell.ring
             self._arm(1)
             sleep = self.poller.sleeper(doorbell)
         try:
-            sleep(None if deadline == math.inf else max(0.0, deadline - monotonic()))
+            handlers.allow(sleep, None if deadline == math.inf else max(0, deadline - monotonic()))
         finally:
             with self.lock:
                 self._arm(-1)
                 request.wake = None
                 doorbell.readable()
-                self._sleepers.remove(doorbell)
-                self._doorbells.append(doorbell)
-                self._idle.notify_all()
+                self._wake_up(doorbell)
+
+    def _wake_up(self, doorbell: Doorbell) -> None:
+        self._idle.notify_all()
+        del self._sleepers[doorbell]
+        self._doorbells.append(doorbell)
+
+    def recover(self, error: BaseException) -> None:
+        """Let go of what this thread still holds, after `error` has left a blocking call."""
+        release_all(self.lock)
+        with self.lock:
+            self._blocked.discard(thread := threading.get_ident())
+            self._kick.set()
+            for doorbell in [each for each, owner in self._sleepers.items() if owner == thread]:
+                self._wake_up(doorbell)
+                self.crash(error)
+
+    def disown(self) -> None:
+        """In a forked child, never touch the links or the shared memory again."""
+        self.closed = self.inherited = True
+        self.lock, self._kick, self._loop = threading.RLock(), threading.Event(), None
+        self._idle, self._sleepers = threading.Condition(self.lock), {}
 
     # Event loops
 
@@ -279,6 +300,13 @@ class Progress:
             self._idle.wait_for(lambda: not self._sleepers)
             while self._doorbells:
                 self._doorbells.pop().close()
+
+
+def release_all(lock: "threading.RLock") -> None:
+    """An exception from a trace function, as a `with` block ends, leaves its lock held."""
+    with contextlib.suppress(RuntimeError):
+        while True:
+            lock.release()
 
 
 class HasProgress(Protocol):

@@ -4,17 +4,19 @@ import asyncio
 import contextlib
 import inspect
 import math
+import sys
 import threading
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future
 from types import FrameType
-from typing import Any, TypeVar
+from typing import Any, TypeVar, TypeVarTuple
 
 from ringcomm.engine.progress import SLICE, Progress
 from ringcomm.engine.request import Request
 from ringcomm.support.system import monotonic
 
 T = TypeVar("T")
+Ts = TypeVarTuple("Ts")
 
 
 class Waiter:
@@ -89,6 +91,19 @@ class LoopWaiter(Waiter):
 
     async def result(self, future: Future[T]) -> T:
         return await asyncio.wrap_future(future)
+
+    def in_order(
+        self, function: Callable[[*Ts], Awaitable[T]], *args: *Ts
+    ) -> Coroutine[Any, Any, T]:
+        """A coroutine that awaits `function(*args)` once the calls made before it have started."""
+        self.unstarted += 1
+        return self._in_order(function, *args)
+
+    async def _in_order(self, function: Callable[[*Ts], Awaitable[T]], *args: *Ts) -> T:
+        self.unstarted = max(0, self.unstarted - 1)
+        if self.unstarted:
+            await self.let_earlier_calls_start(sys._getframe())
+        return await function(*args)
 
     async def let_earlier_calls_start(self, frame: FrameType) -> None:
         """Keep the call that runs in `frame` behind those that were handed to tasks before it.

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Awaitable, Callable
-from functools import cache, partial
+from functools import cache, partial, wraps
 from typing import Any
 
 from ringcomm.engine import Call, Communicator, Operation, Plan, Prepared, Signature, digest
@@ -29,6 +29,7 @@ def choose(
     current = hardware.current.streams.current_stream
     streams = {device: current(device) for device in {each.device for each in found}}
 
+    @wraps(operation)
     def prepare(comm: Communicator, /, *args: Any, **kwargs: Any) -> Prepared[Any]:
         bound = _signature(operation).bind(comm, *args, **kwargs)
         bound.apply_defaults()

@@ -4,6 +4,8 @@ Both go through *buckets*: a bucket is packed and converted while earlier ones a
 Large arrays that need no converting are not copied.
 """
 
+import bisect
+import itertools
 import math
 from collections import deque
 from collections.abc import Iterator, Mapping
@@ -57,7 +59,7 @@ def all_reduce(
 
     async def work(call: Call) -> Any:
         if out is not None:
-            for source, target in zip(sources, targets, strict=True):
+            for source, target in zip(_spared(sources, targets), targets, strict=True):
                 target[...] = source.view(target.dtype)
         tied = _tied(targets) if len(buckets) > 1 else ()
         works = [each.copy() if n in tied else each for n, each in enumerate(targets)]
@@ -76,6 +78,17 @@ def all_reduce(
 def check_compress(compress: object) -> None:
     if compress not in (None, "bf16"):
         raise ValueError(f"unknown compress={compress!r}: use 'bf16'")
+
+
+def _spared(sources: list[Array], targets: list[Array]) -> list[Array]:
+    """The sources, as copies where writing any of the targets may change them."""
+    bounds = sorted(map(byte_bounds, targets))
+    reaches = list(itertools.accumulate((stop for _, stop in bounds), max, initial=0))
+
+    def overlaps(start: int, stop: int) -> bool:
+        return reaches[bisect.bisect_left(bounds, (stop, 0))] > start
+
+    return [each.copy() if overlaps(*byte_bounds(each)) else each for each in sources]
 
 
 def _tied(targets: list[Array]) -> set[int]:

@@ -65,6 +65,9 @@ class _Send:
     async def run(self, array: Array, call: Call) -> None:
         await _send(self._plan, self._layout, array, call)
 
+    def undo(self, array: Array) -> None:
+        """A message that has been sent is still delivered."""
+
 
 class _Receive(_Send):
     def try_inline(self, array: Array, waiter: Waiter) -> bool:
@@ -80,6 +83,11 @@ class _Receive(_Send):
 
     async def run(self, array: Array, call: Call) -> None:
         await read(self._plan, await match(self._plan, self._layout, call), array, call)
+
+    def undo(self, array: Array) -> None:
+        comm, data = self._plan.comm, arrays.raw(array).copy()
+        sender = comm.members[self._plan.peer]
+        comm.messages.put_back(Envelope(sender, self._plan.tag, self._layout, False, data))
 
 
 def _plan_direct(
@@ -254,6 +262,10 @@ class ExchangePlan(Plan):
         half.counters = self.counters
         return half
 
+    def undo(self, pair: list[Any]) -> None:
+        if self.receiving and self.receiving.message:
+            self.receiving.message.undo(pair[1])
+
     def try_inline(self, pair: list[Any], waiter: Waiter) -> bool:
         """`pair` is `[source, target]`. A source that has been sent is taken out of it."""
         if half := self.sending:
@@ -336,8 +348,7 @@ async def _receive(plan: MessagePlan, target: Array | None, out: Any, call: Call
     envelope = await match(plan, None if target is None else Layout.of(target), call)
     array = await read(plan, envelope, target, call)
     if plan.is_object:
-        call.undo.clear()  # an object that cannot be decoded would be there for ever
-        out = objects.decode(array)
+        out = call.conclude(objects.decode, array)
     elif target is None:
         out = arrays.to_numpy(array)
     return (plan.comm.messages.sender_of(envelope), out) if plan.peer == ANY else out

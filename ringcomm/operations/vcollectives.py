@@ -55,7 +55,7 @@ def _prepare(
         for target, room in zip(wanted.values(), rooms.values(), strict=True):
             if target is not None and room is not None and room is not target:
                 await copy(call, target, room)
-        return present(found)
+        return call.conclude(present, found)
 
     return plan, work, None, key, timeout
 

@@ -176,7 +176,7 @@ class WindowState:
             raise EpochError(f"{operation}({name!r}) must be called inside `with window.epoch()`")
         return self._exposure, self.find(name)
 
-    def prefetch(self, name: str) -> None:
+    async def prefetch(self, name: str) -> None:
         exposure, array = self._usable("prefetch", name)
         if name not in self._prefetched:
             self._prefetched[name] = self._pull(exposure, array, None)

@@ -104,6 +104,12 @@ def block_sigpipe() -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])
 
 
+def pass_on_interruption(error: OSError) -> None:
+    """Raise `error` if a signal handler did, as a watchdog's does, and not the system call."""
+    if error.errno is None and not isinstance(error, BlockingIOError | ConnectionError):
+        raise error
+
+
 def allow_rebinding(sock: socket.socket) -> None:
     """Let a listener take a port whose last connections are still in TIME_WAIT."""
     if os.name == "posix":  # on Windows the same option takes over a port that is in use
@@ -250,6 +256,8 @@ def _disown_after_fork() -> None:
             os.dup2(null, held.fileno(), inheritable=False)
     os.close(null)
     _private.clear()
+    for each in list(_inherited):
+        each.disown()
 
 
 def after_fork(callback: Callable[[], None]) -> None:
@@ -257,5 +265,13 @@ def after_fork(callback: Callable[[], None]) -> None:
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=callback)
 
+
+class Inherited(Protocol):
+    def disown(self) -> None:
+        """Called in a forked child, where any lock may be held by a thread that is gone."""
+
+
+_inherited: "weakref.WeakSet[Inherited]" = weakref.WeakSet()
+disown_in_children = _inherited.add
 
 after_fork(_disown_after_fork)

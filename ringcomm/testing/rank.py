@@ -2,7 +2,7 @@
 
 import asyncio
 import sys
-from collections.abc import Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import Future
 from typing import Any, Protocol
 
@@ -136,10 +136,10 @@ class _SharedLoop(ServiceLoop):
     def __init__(self) -> None:
         self.loop = asyncio.get_running_loop()
 
-    def finish(self, last: Coroutine[Any, Any, None]) -> Future[None]:
+    def finish(self, last: Callable[[], Coroutine[Any, Any, None]]) -> Future[None]:
         finished: Future[None] = Future()
         finished.set_running_or_notify_cancel()
-        self.submit(last).add_done_callback(lambda done: finished.set_result(done.result()))
+        self.submit(last()).add_done_callback(lambda done: finished.set_result(done.result()))
         return finished
 
     def join(self) -> None:

@@ -11,13 +11,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ringcomm.config import BackendConfig
-from ringcomm.engine import BLOCKING, BackgroundCall, Prepared, Site, complete
-from ringcomm.errors import DistributedError, NotInitializedError
+from ringcomm.engine import FORKED, BackgroundCall, Prepared, Site, run_blocking
+from ringcomm.errors import DistributedError
 from ringcomm.torch import data_movement, private, reducing
 from ringcomm.torch.dispatcher import Proxy, dispatched
 from ringcomm.torch.errors import translate
 from ringcomm.torch.reducing import SUM, Op
-from ringcomm.torch.runtime import FORKED, Runtime
+from ringcomm.torch.runtime import Runtime
 from ringcomm.torch.store import JobStore
 from ringcomm.torch.work import Work
 
@@ -127,7 +127,7 @@ class ProcessGroupRingcomm(dist.ProcessGroup):
 
     def _prepare(self, prepare: Prepare, args: Any, opts: Any) -> Prepared[Any]:
         if self._runtime.inherited:
-            raise translate(NotInitializedError(FORKED))
+            raise translate(FORKED.error())
         prepared, timeout = prepare(self._group, *args), getattr(opts, "timeout", opts)
         if type(timeout) is not timedelta or timeout.days < 0:  # torch's "unset" is -1 ms
             return prepared
@@ -135,8 +135,7 @@ class ProcessGroupRingcomm(dist.ProcessGroup):
 
     def _complete(self, prepared: Prepared[Any], site: Site | None) -> Any:
         try:
-            call = self._comm.start(prepared, BLOCKING, site)
-            return complete(call.complete(prepared)) if call else prepared[2]
+            return run_blocking(self._comm, prepared, site)
         except DistributedError as error:
             raise translate(error) from None
 

@@ -15,6 +15,7 @@ from ringcomm.backend import TcpBackend
 from ringcomm.config import BackendConfig
 from ringcomm.engine import (
     BLOCKING,
+    FORKED,
     Background,
     BackgroundCall,
     Communicator,
@@ -22,7 +23,6 @@ from ringcomm.engine import (
     complete,
     digest,
 )
-from ringcomm.errors import NotInitializedError
 from ringcomm.operations import subgroups
 from ringcomm.support import exits, system
 from ringcomm.support.system import monotonic
@@ -32,7 +32,6 @@ T = TypeVar("T")
 _GRACE = 2.0
 _STORE_LINGERS = 1.0
 _SERVER_LINGERS = 1.0
-FORKED = "a forked child cannot use its parent's group"
 _open: "dict[Runtime, None]" = {}
 
 
@@ -91,7 +90,7 @@ class Runtime:
 
     def _refuse_child(self) -> None:
         if self.inherited:
-            raise NotInitializedError(FORKED)
+            raise FORKED.error()
 
     def collectives(self, comm: Communicator | None) -> list[BackgroundCall]:
         """The collectives that run in the background: those of one group, or all."""
@@ -144,8 +143,6 @@ def _disown_all() -> None:
     while _open:
         runtime, _ = _open.popitem()
         runtime.inherited = True
-        for each in runtime.background.calls:
-            each.done, each.error = True, NotInitializedError(FORKED)
 
 
 system.after_fork(_disown_all)

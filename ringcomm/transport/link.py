@@ -14,7 +14,7 @@ import numpy as np
 from ringcomm.errors import ProtocolError
 from ringcomm.support import limits
 from ringcomm.support.arrays import Array
-from ringcomm.support.system import NO_SIGPIPE
+from ringcomm.support.system import NO_SIGPIPE, pass_on_interruption
 from ringcomm.transport.frames import CREDIT, HEADER, RELEASE, Frame, unpack
 from ringcomm.transport.poller import Poller
 from ringcomm.transport.streams import Stream
@@ -85,8 +85,8 @@ class Link:
         if first or not self._queue:
             try:
                 written = self.stream.sendmsg((header, payload), (), NO_SIGPIPE)
-            except OSError:  # full; or broken, which the read side reports once it has been drained
-                written = 0
+            except OSError as error:  # full; or broken, which the read side reports once drained
+                pass_on_interruption(error)
             if written == len(header) + len(payload):
                 return True
         frame.header, frame.payload = header[written:], payload[max(0, written - len(header)) :]

@@ -1,6 +1,7 @@
 """An event loop on a thread of its own, for work that must go on while the caller is busy."""
 
 import asyncio
+import contextlib
 import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
@@ -23,6 +24,9 @@ async def run_to_end(clean_up: Coroutine[Any, Any, None]) -> None:
 class ServiceLoop:
     def __init__(self, name: str) -> None:
         self.loop = system.new_event_loop()
+        self._last: asyncio.Task[None] | None = None
+        self._finished: Future[None] = Future()
+        self._finished.set_running_or_notify_cancel()
         self._thread = threading.Thread(target=self._run, name=name, daemon=True)
         self._thread.start()
 
@@ -34,21 +38,24 @@ class ServiceLoop:
     def submit(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
         return asyncio.run_coroutine_threadsafe(coroutine, self.loop)
 
-    def finish(self, last: Coroutine[Any, Any, None]) -> Future[None]:
-        """Run `last`, then stop. The future cannot be cancelled."""
-        finished: Future[None] = Future()
-        finished.set_running_or_notify_cancel()
+    def finish(self, last: Callable[[], Coroutine[Any, Any, None]]) -> Future[None]:
+        """Run `last`, then stop. The future cannot be cancelled. Only the first call counts."""
+        finished = self._finished
+
+        def start() -> None:
+            self._last = self._last or self.loop.create_task(run())
 
         async def run() -> None:
             try:
-                await last
+                await last()
                 finished.set_result(None)
             except Exception as error:
                 finished.set_exception(error)
             finally:
                 self.loop.stop()
 
-        self.submit(run())
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            self.loop.call_soon_threadsafe(start)
         return finished
 
     def stop(self) -> None:

@@ -1,0 +1,41 @@
+"""Results are those of the inputs as they were, whichever of them the outputs lie on."""
+
+import numpy as np
+import pytest
+
+from tests.ranks import on_ranks
+
+
+def rows(memory, size, shift=0):
+    return [memory[shift + n * size : shift + (n + 1) * size] for n in range(3)]
+
+
+OUTS = {
+    "reversed": lambda memory, size: rows(memory, size)[::-1],
+    "shifted": lambda memory, size: rows(memory, size, 1),
+    "backwards": lambda memory, size: rows(memory[::-1], size),
+}
+
+
+@pytest.mark.parametrize("backend", ["tcp", "cpu"])
+@pytest.mark.parametrize("size", [4, 40_000])
+@pytest.mark.parametrize("outs", OUTS.values(), ids=OUTS)
+async def test_outputs_may_overlap_any_input(backend, size, outs):
+    before = np.random.default_rng(0).integers(0, 99, (3, 3 * size + 1)).astype(float)
+    given = np.array([rows(each, size) for each in before])
+
+    async def body(group):
+        rank, memory = group.rank, np.empty(3 * size + 1)
+        whole = memory[1:].reshape(3, size)
+        for call, expected in (
+            (lambda xs, out: group.all_reduce(xs, out=out), given.sum(0)),
+            (lambda xs, out: group.all_to_all(xs, out=out), given[:, rank]),
+            (lambda xs, out: group.scatter(xs, 1, out=out[0]), given[1, rank]),
+            (lambda xs, out: group.all_reduce(xs[0], out=out[0]), given[:, 0].sum(0)),
+            (lambda xs, _: group.all_gather(xs[1], out=whole), given[:, 1]),
+            (lambda xs, _: group.gather(xs[1], 2, out=whole), given[:, 1] if rank == 2 else None),
+        ):
+            memory[:] = before[rank]
+            assert np.array_equal(await call(rows(memory, size), outs(memory, size)), expected)
+
+    await on_ranks(3, body, backend=backend)
