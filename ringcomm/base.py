@@ -14,6 +14,7 @@ from ringcomm.algorithms.selection import select
 from ringcomm.backend import TcpBackend
 from ringcomm.config import Backend, BackendConfig, Configuration, check_integer
 from ringcomm.engine import (
+    FORKED,
     REFUSALS,
     WORLD,
     Call,
@@ -391,8 +392,12 @@ class GroupBase:
         comm = self._comm
         if comm is None or comm.id == WORLD:
             await self._backend._leave(error, self._waiter)
-        elif error:
-            text = f"{comm.name(comm.rank)} left the group on {describe_exception(error)}"
-            comm.revoke(Fault("aborted", (comm.rank,), text))
-        elif not comm.final_fault:
+        elif comm.fault is FORKED:
+            return
+        elif error or comm.final_fault:
+            if error:
+                text = f"{comm.name(comm.rank)} left the group on {describe_exception(error)}"
+                comm.revoke(Fault("aborted", (comm.rank,), text))
+            self._generation.engine.free(comm)
+        else:
             await self._waiter.result(self._backend._submit(self._generation.retire([comm])))

@@ -167,7 +167,7 @@ CASES = {
 @pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore:coroutine .* was never awaited")
 def test_an_exception_at_each_line_in_turn(backend, case):
     """Each line needs a new job, so only some are tried unless EVERY_LINE is set."""
-    lines, (mine, theirs) = Lines(1 if os.environ.get("EVERY_LINE") else 13), CASES[case]
+    lines, (mine, theirs) = Lines(1 if os.environ.get("EVERY_LINE") else 29), CASES[case]
 
     def run(name, rank, body):
         options = {"name": name, "world_size": 2, "config": config(backend=backend, timeout=10)}

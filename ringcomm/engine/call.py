@@ -111,8 +111,8 @@ class Call:
     __slots__ = (
         *("_table", "group", "progress", "site", "waiter"),
         *("counters", "fingerprint", "id", "key", "partner", "signature", "started", "timeout"),
-        *("ended", "heard", "phases", "requests", "sending", "slots", "transfer", "undo", "vote"),
-        "kept",
+        *("ended", "heard", "kept", "phases", "requests", "slots", "transfer", "undo", "vote"),
+        "streams",
     )
 
     def __init__(
@@ -142,8 +142,8 @@ class Call:
         """The transfer of a call that began inline, and could not end there."""
         self.requests: list[Request] = []
         """Those that end if the call is stopped."""
-        self.sending: tuple[int, Request] | None = None
-        """The receiver and the stream of its message, which a third rank's loss does not stop."""
+        self.streams: list[Request] = []
+        """Those of its messages. They outlive the call, unless its partner has deserted it."""
         self.undo: list[Callable[[], None]] = []
         """Called inside the engine if the call is abandoned."""
 
@@ -328,8 +328,20 @@ class Call:
             self.group.fail(fault)
         else:
             self.stop(fault)
-            if self.sending and self.sending[0] in fault.ranks:
-                self.sending[1].stop(fault)
+
+    @locked
+    def hears_from(self, rank: int) -> bool:
+        """Whether `rank` is the partner, or has become it by starting a message."""
+        return self.partner == rank or any(rank in each.awaited() for each in self.streams)
+
+    @locked
+    def starve(self, fault: Fault) -> None:
+        """Nothing more will come from the partner: fail, unless what has come is enough."""
+        if not self.ended:
+            self.stop(fault)
+            for stream in self.streams:
+                if fault.ranks[0] in stream.awaited():
+                    stream.stop(fault)
 
     def stop(self, fault: Fault) -> None:
         for request in self.requests[:]:

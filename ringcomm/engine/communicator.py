@@ -16,9 +16,10 @@ from ringcomm.engine.call import Call, Prepared, Record, Site, Tracer, check_tim
 from ringcomm.engine.connection import Connection
 from ringcomm.engine.endpoint import Endpoint
 from ringcomm.engine.faults import FORKED, Fault, closed
-from ringcomm.engine.group import KEYED, UNIQUE, Group, GroupState
+from ringcomm.engine.group import UNIQUE, Group, GroupState
+from ringcomm.engine.keys import Keys
 from ringcomm.engine.matching import Matching
-from ringcomm.engine.plan import Plan, Program, Signature, Steps, digest
+from ringcomm.engine.plan import Plan, Program, Signature, Steps
 from ringcomm.engine.point_to_point import Messages
 from ringcomm.engine.program import SuperstepProgram, Variant
 from ringcomm.engine.progress import locked
@@ -33,7 +34,7 @@ from ringcomm.errors import DistributedError, ProtocolError
 from ringcomm.reductions import Reduction
 from ringcomm.support import limits
 from ringcomm.support.arrays import Array
-from ringcomm.transport.frames import Frame
+from ringcomm.transport.frames import CLOSED, Frame
 from ringcomm.transport.link import Link
 
 log = logging.getLogger("ringcomm")
@@ -96,7 +97,7 @@ class Communicator(Group):
         self.windows: dict[int, Callable[[Connection, Frame], None]] = {}
         """What answers the one-sided requests for each window that is in an epoch."""
         self._stats, self._tracer = Stats(), tracer
-        self._key_uses: dict[int, int] = {}
+        self._keys = Keys(self.calls)
         self._unique = 0
         self.slots: Slots | None = None
         self._early_votes: list[tuple[Connection, Frame, Array | None]] = []
@@ -183,7 +184,7 @@ class Communicator(Group):
                     if key is None:
                         self.count = id = self.count + 1
                     else:
-                        id = self._keyed_id(key)
+                        id = self._keys.next_number(key)
                     self.history.append((id, plan.signature, key, site, started))
                 rest: _Rest | bool
                 if plan.compile and slots and slots.idle and type(work) is tuple:
@@ -270,10 +271,12 @@ class Communicator(Group):
             if gone := [rank for rank in call.vote.awaited() if self.peers[rank].gone]:
                 call.deserted_by(min(gone))
 
-    def _keyed_id(self, key: str) -> int:
-        base = digest(key)
-        uses = self._key_uses[base] = self._key_uses.get(base, 0) + 1
-        return KEYED | (base + uses) % KEYED
+    @locked
+    def name_after(self, call: Call) -> int:
+        """The number of `call`, which no later one will have, so that it can name what it makes."""
+        if call.key is not None:
+            self._keys.keep(call.key)
+        return call.id
 
     def unique_id(self) -> int:
         """A call number that no other rank will use. Successive ones differ by one."""
@@ -409,16 +412,15 @@ class Communicator(Group):
                 fits = frame.fingerprint == call.fingerprint
             else:  # a call that has ended has had all the frames that its peers would send
                 fits = id == self.matching.inline or (
-                    id > self.count and not (id >= KEYED and self.find(id))
+                    id > self.count and id not in self._keys.recent
                 )
-            if fits:
-                link.keep(frame)
-                self.matching.hold(key, frame)
-            elif (sender := self.rank_of(peer.rank)) is None:
+            link.keep(frame)
+            if fits and self.matching.hold(key, frame):
+                return
+            if (sender := self.rank_of(peer.rank)) is None:
                 raise ProtocolError("a frame is for a group that its sender is not in")
-            else:
-                peer.consumed(frame)
-                self.halt(id, sender)
+            peer.consumed(frame)
+            self.halt(id, sender)
 
     def voted(self, peer: Connection, frame: Frame, memory: Array | None) -> None:
         """Take a SLOTS frame, with the memory that came with it."""
@@ -447,6 +449,8 @@ class Communicator(Group):
         running = (call for call in self.calls.values() if call.partner is None and call.requests)
         if call := next(running, None):
             self.abort(f"closed the group during {call.describe()}")
+        for sender in {key[1] for held in self.matching.unexpected.values() for key in held}:
+            self.endpoint.connection(sender).send(Frame(CLOSED, self.id))
         self.change(GroupState.CLOSED, closed("the group has been closed"))
 
     def stop_calls(self) -> None:

@@ -2,11 +2,12 @@
 
 A sender spends *credit* on each eager message, and gets it back once the message has met its
 receive. That bounds the unexpected messages that a receiver holds. With no credit left, the sender
-sends an RTS instead, and the data once a CTS comes back. Only that one message waits.
+sends an RTS instead, and the data once a CTS or enough credit comes back. Only that message waits.
 
 An RTS may carry a CMA descriptor. The receiver then reads the data in place, and answers with FIN.
 """
 
+from collections import OrderedDict
 from collections.abc import Callable
 from enum import Enum, auto
 
@@ -17,8 +18,8 @@ from ringcomm.transport.link import Link
 
 INLINE_SPIN = 0.0002
 """How long a call spins on the one flag or link that it needs, before it polls everything."""
-_OVERHEAD = 512
-"""The credit that a message costs besides its payload: about what holding a frame takes."""
+OVERHEAD = 1024
+"""The credit that a frame costs besides its payload: no less than what holding one takes."""
 
 
 class ConnectionState(Enum):
@@ -105,7 +106,12 @@ class Connection:
         """Why the peer is lost, if its hang-up is not explained."""
         self.credit = limit
         self._owed = 0
-        self._repay_at = max(1, limit // 8)
+        self._repay_at = self._batch = max(1, limit // 8)
+        self.blocked: OrderedDict[tuple[int, int, int], None] = OrderedDict()
+        """The messages that wait for a CTS only because there was no credit for them."""
+        self._pings = self._pongs = 0
+        self.is_drained = False
+        """Whether all that the peer had sent when it got the last `ping` has arrived."""
         self._backlog: list[Frame] = []
         self._awaiting_cts: dict[tuple[int, int, int], tuple[Frame, int]] = {}
 
@@ -121,6 +127,7 @@ class Connection:
             self.gone = True
             self._backlog.clear()
             self._awaiting_cts.clear()
+            self.blocked.clear()
         # A suspect's other links close too, or their frames would overtake those that were dropped.
         while self.links and (self.gone or state is ConnectionState.SUSPECTED):
             self.links.pop().close()
@@ -154,21 +161,47 @@ class Connection:
 
     def spend(self, frame: Frame) -> bool:
         """Pay for an eager frame, if there is the credit. The frame then also repays the peer."""
-        cost = len(frame.payload) + _OVERHEAD
+        cost = len(frame.payload) + OVERHEAD
         if cost > self.credit:
             return False
         self.credit -= cost
         frame.credit, self._owed = self._owed, 0
         return True
 
+    def send_on_debt(self, frame: Frame) -> None:
+        """Send a frame that cannot wait. If there is no credit for it, later ones wait longer."""
+        self.credit -= len(frame.payload) + OVERHEAD
+        self.send(frame)
+
     def request_to_send(self, frame: Frame, stripe: int, descriptor: memoryview = NOTHING) -> None:
         key = frame.context, frame.call, frame.tag
         self._awaiting_cts[key] = frame, stripe
         self.send(Frame(frames.RTS, *key, frame.fingerprint, descriptor))
+        if not descriptor and len(frame.payload) + OVERHEAD <= self._limit:
+            if not self.blocked:
+                self.send(Frame(frames.BLOCKED))
+            self.blocked[key] = None
+
+    def unblock(self) -> None:
+        """Credit has come back: send the messages that it pays for, oldest first."""
+        while self.blocked:
+            frame, _ = self._awaiting_cts[key := next(iter(self.blocked))]
+            if not self.spend(frame):
+                self.send(Frame(frames.BLOCKED))
+                return
+            del self.blocked[key], self._awaiting_cts[key]
+            if self.send(frame):  # on the link of its RTS, which it must not overtake
+                frame.sent()
+
+    def keep_waiting(self, context: int) -> None:
+        """The peer has closed that communicator. Its waiting sends are to fail, not be dropped."""
+        for key in [key for key in self.blocked if key[0] == context]:
+            del self.blocked[key]
 
     def answered(self, answer: Frame) -> None:
         """Take the CTS or FIN for an earlier RTS."""
-        if waiting := self._awaiting_cts.pop((answer.context, answer.call, answer.tag), None):
+        self.blocked.pop(key := (answer.context, answer.call, answer.tag), None)
+        if waiting := self._awaiting_cts.pop(key, None):
             frame, stripe = waiting
             frame.kind = frames.DATA
             if answer.kind == frames.FIN or self.send(frame, stripe):
@@ -178,7 +211,21 @@ class Connection:
         """Drop the messages of `context` that wait for a CTS, unless it `keeps` their call."""
         for key in [key for key in self._awaiting_cts if key[0] == context and not keeps(key[1])]:
             frame, _ = self._awaiting_cts.pop(key)
+            self.blocked.pop(key, None)
             frame.payload = NOTHING  # or stopping its transfer would copy it
+
+    def ping(self) -> None:
+        self._pings, self._pongs, self.is_drained = self._pings + 1, 0, False
+        self.send(Frame(frames.PING, call=self._pings))
+
+    def answer_ping(self, ping: Frame) -> None:
+        for link in self.links:
+            link.send(Frame(frames.PONG, 0, ping.call, len(self.links)))
+
+    def take_pong(self, pong: Frame) -> None:
+        if pong.call == self._pings:
+            self._pongs += 1
+            self.is_drained = self._pongs == pong.tag
 
     # Receiving
 
@@ -195,10 +242,19 @@ class Connection:
     def consumed(self, frame: Frame) -> None:
         """A frame from the peer is no longer held, so the credit that it cost is owed."""
         if frame.kind in frames.ON_CREDIT:
-            self._owed += len(frame.payload) + _OVERHEAD
-            if self._owed >= self._repay_at:  # no data has gone the other way for a long time
-                owed, self._owed = self._owed, 0
-                self.send(Frame(frames.CREDIT, credit=owed))
+            self.owe(len(frame.payload) + OVERHEAD)
+
+    def owe(self, credit: int) -> None:
+        self._owed += credit
+        if self._owed >= self._repay_at:  # no data has gone the other way for a long time
+            self.repay()
+
+    def repay(self) -> None:
+        """Give back what is owed; or, if nothing is, the next credit as soon as it is."""
+        owed, self._owed = self._owed, 0
+        self._repay_at = self._batch if owed else 1
+        if owed:
+            self.send(Frame(frames.CREDIT, credit=owed))
 
     def pull(
         self, kind: int, context: int, call: int, tag: int, yield_after: float
@@ -230,7 +286,9 @@ class Connection:
             self.credit += frame.credit
         link.deliver(None if used else frame)
         if used:
-            self.consumed(frame)
+            self.owe(len(frame.payload) + OVERHEAD)
+            if self.blocked and frame.credit:
+                self.unblock()
 
     def unplace(self) -> None:
         for link in self.links:

@@ -2,6 +2,8 @@
 
 import itertools
 import logging
+from collections import OrderedDict
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from ringcomm.engine.background import Background, SimulatedBackground
@@ -11,7 +13,7 @@ from ringcomm.engine.connection import Connection, ConnectionState, Event
 from ringcomm.engine.dispatch import Dispatcher
 from ringcomm.engine.endpoint import Endpoint, Observer, Settings
 from ringcomm.engine.faults import Fault, closed, describe_exception
-from ringcomm.engine.group import GroupState
+from ringcomm.engine.group import KEYED, GroupState
 from ringcomm.engine.progress import locked
 from ringcomm.engine.request import Request
 from ringcomm.errors import ProtocolError
@@ -25,6 +27,10 @@ log = logging.getLogger("ringcomm")
 WORLD = 0
 """The context id of the whole job."""
 _WORKERS_END = 2.0
+_CLOSED_KEPT = 16
+"""Ended subgroups that can still tell a stalled rank what they did. Older ones are freed."""
+_FREED_KEPT = 1024
+"""Freed subgroups of which this rank still knows that they have ended."""
 
 
 class Engine(Endpoint):
@@ -41,7 +47,9 @@ class Engine(Endpoint):
         self.clock, self.poll = poller.clock, self.progress.poll
         self.communicators: dict[int, Communicator] = {}
         self._background: Background | None = None
-        self._freed: set[int] = set()
+        self._ended: OrderedDict[int, None] = OrderedDict()
+        self._freed: OrderedDict[int, tuple[int, Fault]] = OrderedDict()
+        """How many collectives each had started, and why it ended."""
         self.leaving: Request | None = None
         self.world = self.communicator(WORLD)
         self.world.open(range(len(settings.places)))
@@ -70,8 +78,9 @@ class Engine(Endpoint):
         if comm := self.communicators.get(id):
             return comm
         comm = Communicator(self, id, self._tracer, self.communicator)
-        if id in self._freed:  # a late frame meets a closed stand-in, which gives its credit back
-            comm.close()
+        if id in self._freed:  # a late frame meets an ended stand-in, which gives its credit back
+            comm.count, fault = self._freed[id]
+            comm.change(GroupState.CLOSED if fault.kind == "closed" else GroupState.FAILED, fault)
         else:
             self.communicators[id] = comm
         return comm
@@ -85,10 +94,25 @@ class Engine(Endpoint):
         return list(self.communicators.values())
 
     @locked
-    def free(self, id: int) -> None:
-        """Forget all of a closed communicator but its context id."""
-        self.communicators.pop(id, None)
-        self._freed.add(id)
+    def free(self, comm: Communicator) -> None:
+        """Close a communicator. Once some more have been, it is forgotten."""
+        comm.close()
+        if comm.id != WORLD and comm.id in self.communicators:
+            self._ended[comm.id] = None
+        if len(self._ended) > _CLOSED_KEPT:
+            old = self.communicators.pop(self._ended.popitem(last=False)[0])
+            assert old.final_fault
+            self._freed[old.id] = old.count, old.final_fault
+            self.forget_notices(old.id)
+        if len(self._freed) > _FREED_KEPT:
+            self._freed.popitem(last=False)
+
+    @locked
+    def revoke(self, context: int, fault: Fault) -> None:
+        """The server says that a communicator has failed, which this rank need not be in."""
+        (comm := self.communicator(context)).revoke(fault)
+        if not comm.members:
+            self.free(comm)
 
     # Connections
 
@@ -194,8 +218,16 @@ class Engine(Endpoint):
         dialling = ConnectionState.DIALLING
         peers = [each for each in self.connections.values() if each.links or each.state is dialling]
         for peer in () if self.leaving else peers:
-            peer.send(Frame(frames.PING))
+            peer.ping()
         return {peer.rank: peer.frames_heard for peer in peers}
+
+    @locked
+    def drain(self, ranks: Iterable[int]) -> Callable[[], bool]:
+        """Ping `ranks`. The function tells whether all that they had sent by then has arrived."""
+        peers = [self.connection(rank) for rank in ranks]
+        for peer in peers:
+            peer.ping()
+        return lambda: all(peer.is_drained or peer.gone for peer in peers)
 
     @locked
     def running(self, most: int) -> list[Call]:
@@ -203,9 +235,14 @@ class Engine(Endpoint):
         return [
             call
             for comm in self.communicators.values()
+            if not comm.final_fault
             for call in itertools.islice(comm.calls.values(), most)
             if call.waiter and (call.partner is not None or not all(r.done for r in call.requests))
         ]
+
+    @locked
+    def messages_under_way(self, comm: Communicator) -> list[Call]:
+        return [call for call in comm.calls.values() if call.waiter and call.partner is not None]
 
     @locked
     def report(self, context: int | None, id: int) -> dict[str, Any]:
@@ -231,6 +268,8 @@ class Engine(Endpoint):
             answer["closed"] = comm.state is GroupState.CLOSED
             if call:
                 answer["call"], answer["fingerprint"] = call.describe(), call.signature.fingerprint
+        elif context in self._freed:  # of a call with a key, nothing is known
+            answer["made"], answer["closed"] = id <= self._freed[context][0] or id >= KEYED, True
         return answer
 
     # Leaving

@@ -48,6 +48,8 @@ class Dispatcher:
                 comm.messages.arrived(peer, frame)
         elif kind != frames.CREDIT:
             self._deliver_control(link, frame)
+        if peer.blocked and frame.credit:
+            peer.unblock()
 
     def _deliver_control(self, link: Link, frame: Frame) -> None:
         engine, peer = self._engine, self._peer
@@ -67,7 +69,13 @@ class Dispatcher:
                 for comm in list(engine.communicators.values()):
                     comm.messages.read_ahead(peer.rank)
             case frames.PING:
-                peer.send(Frame(frames.CREDIT))
+                peer.answer_ping(frame)
+            case frames.PONG:
+                peer.take_pong(frame)
+            case frames.CLOSED:
+                peer.keep_waiting(frame.context)
+            case frames.BLOCKED:
+                peer.repay()
             case frames.GOODBYE:
                 peer.change(Event.GOODBYE)
                 link.close()

@@ -82,6 +82,9 @@ class Endpoint:
                 self.tell(connection, len(self._notices) - 1)
         self.observer.failed(context, fault)
 
+    def forget_notices(self, context: int) -> None:
+        self._notices = [each for each in self._notices if each[0].context != context]
+
     def tell(self, connection: Connection, first: int = 0) -> None:
         """Send a peer the notices that concern it, from the `first` on."""
         for notice, members in self._notices[first:]:

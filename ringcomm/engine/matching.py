@@ -50,8 +50,13 @@ class Matching:
                 return target if len(target) == length else None
         return None
 
-    def hold(self, key: Key, frame: Frame) -> None:
-        self.unexpected.setdefault(key[0], {})[key] = frame
+    def hold(self, key: Key, frame: Frame) -> bool:
+        """Keep `frame`, in the place of its RTS if that is here. False if it has come before."""
+        held = self.unexpected.setdefault(key[0], {})
+        if key in held and (held[key].kind != frames.RTS or frame.kind == frames.RTS):
+            return False
+        held[key] = frame
+        return True
 
     def take(self, key: Key, fingerprint: int) -> Frame | None:
         """The unexpected frame for a receive, if it has come and has that fingerprint."""

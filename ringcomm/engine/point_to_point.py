@@ -7,15 +7,16 @@ The loss of a third rank ends the receives that have no envelope yet, and stops 
 that raises for that loss has neither sent nor taken a message, and can be made again.
 """
 
+import heapq
 import struct
-from collections import deque
+from collections import OrderedDict
 from functools import lru_cache
 from typing import Any, Protocol
 
 import numpy as np
 
 from ringcomm.engine.call import Call
-from ringcomm.engine.connection import Connection
+from ringcomm.engine.connection import OVERHEAD, Connection
 from ringcomm.engine.group import MESSAGE_STREAM, Group
 from ringcomm.engine.plan import ANY
 from ringcomm.engine.progress import locked
@@ -46,7 +47,7 @@ class Envelope:
 
     __slots__ = (
         *("arrival", "is_object", "layout", "sender", "tag"),
-        *("body", "data", "frame", "route", "stream"),
+        *("body", "credit", "data", "route", "stream"),
     )
 
     def __init__(
@@ -59,10 +60,14 @@ class Envelope:
         """The number of the stream that brings the data, if the envelope did not."""
         self.body: Request | None = None
         """What fills `data`, once a receive has started it."""
-        self.frame: Frame | None = None
-        """The frame whose credit is still to be given back."""
+        self.credit = 0
+        """What its frame cost the sender, until that has been given back."""
         self.route: Any = None
         """Opaque to the engine. It arrives as the bytes that the sender gave to `announce`."""
+
+
+_Queue = list[tuple[int, Envelope]]
+"""A heap by arrival, so that a message is put back as cheaply as it is added."""
 
 
 class PostedReceive(Request):
@@ -90,8 +95,8 @@ class Streams(Protocol):
 class Messages:
     def __init__(self, group: Group, streams: Streams) -> None:
         self._group, self.progress, self._streams = group, group.progress, streams
-        self._unexpected: dict[int, dict[int, deque[Envelope]]] = {}  # by tag, then sender
-        self._posted: dict[tuple[int, int], dict[PostedReceive, None]] = {}  # by tag and source
+        self._unexpected: dict[int, dict[int, _Queue]] = {}  # by tag, then sender
+        self._posted: dict[tuple[int, int], OrderedDict[PostedReceive, None]] = {}  # by tag, source
         self._probes: dict[PostedReceive, None] = {}
         self._order = 0
         self.sending: set[Request] = set()
@@ -127,7 +132,7 @@ class Messages:
             body.fault = call.desertion(dst)
         elif not body.done:
             self.sending.add(body)
-            call.sending = dst, body
+            call.streams.append(body)
             call.undo += body.detach, lambda: self.sending.discard(body)
         return body
 
@@ -152,7 +157,9 @@ class Messages:
     ) -> None:
         """Send an envelope whose data is to follow as the stream with that number."""
         payload = memoryview(describe(layout, is_object) + route)
-        self._group.peers[dst].send(Frame(ENVELOPE, self._group.id, stream, tag, 0, payload))
+        self._group.peers[dst].send_on_debt(
+            Frame(ENVELOPE, self._group.id, stream, tag, 0, payload)
+        )
 
     @locked
     def track(self, request: Request) -> None:
@@ -176,13 +183,13 @@ class Messages:
             _HEAD.size + length,
         )
         envelope = Envelope(peer.rank, frame.tag, layout, is_object, None)
+        envelope.credit = len(payload) + OVERHEAD
         if frame.kind == ENVELOPE:
             envelope.stream, envelope.route = frame.call, payload[start:]
         elif len(payload) - start != layout.nbytes:
             raise ProtocolError(f"a message of {layout} has {len(payload) - start} bytes")
         else:
             envelope.data = np.frombuffer(payload, np.uint8, layout.nbytes, start)
-            envelope.frame, frame.payload = frame, memoryview(payload)
         self.post(envelope)
 
     def post(self, envelope: Envelope) -> None:
@@ -190,21 +197,22 @@ class Messages:
         with self.progress.lock:
             envelope.arrival = self._order = self._order + 1
             if not self._match(envelope):
-                self._queue(envelope).append(envelope)
+                self._enqueue(envelope)
                 self._answer_probes()
 
     def read_ahead(self, sender: int) -> None:
         """`sender` has heard of a loss. Let its sends end, since their receives may never come."""
         for queues in list(self._unexpected.values()):
-            for envelope in list(queues.get(sender, ())):
+            for _, envelope in sorted(queues.get(sender, ())):
                 self._read_ahead(envelope)
 
     def _read_ahead(self, envelope: Envelope) -> None:
         if self._group.lost and envelope.data is None and not envelope.route:
             self._start_stream(envelope, envelope.layout.allocate(), self._streams.counters("recv"))
 
-    def _queue(self, envelope: Envelope) -> deque[Envelope]:
-        return self._unexpected.setdefault(envelope.tag, {}).setdefault(envelope.sender, deque())
+    def _enqueue(self, envelope: Envelope) -> None:
+        queue = self._unexpected.setdefault(envelope.tag, {}).setdefault(envelope.sender, [])
+        heapq.heappush(queue, (envelope.arrival, envelope))
 
     def _match(self, envelope: Envelope) -> bool:
         """Give `envelope` to the oldest posted receive that fits it, if there is one."""
@@ -220,10 +228,10 @@ class Messages:
 
     def _give(self, receive: PostedReceive, envelope: Envelope) -> None:
         call, sender = receive.call, self.sender_of(envelope)
-        if envelope.frame:
-            self._group.peers[sender].consumed(envelope.frame)
-            call.counters.received[sender] += envelope.layout.nbytes
-            envelope.frame = None
+        if envelope.credit:
+            self._group.peers[sender].owe(envelope.credit)
+            call.counters.received[sender] += 0 if envelope.stream else envelope.layout.nbytes
+            envelope.credit = 0
         call.waited_for(sender)
         receive.envelope = envelope
         receive.finish()
@@ -251,7 +259,7 @@ class Messages:
         if envelope := self._take(tag, source):
             self._give(receive, envelope)
             return receive
-        self._posted.setdefault((tag, source), {})[receive] = None
+        self._posted.setdefault((tag, source), OrderedDict())[receive] = None
         self._expect(receive, src)
         return receive
 
@@ -282,7 +290,7 @@ class Messages:
     def _oldest(self, probe: PostedReceive) -> Envelope | None:
         unexpected = self._unexpected
         tags = unexpected.values() if probe.tag == ANY else [unexpected.get(probe.tag, {})]
-        firsts = (queue[0] for queues in tags for queue in queues.values())
+        firsts = (queue[0][1] for queues in tags for queue in queues.values())
         fitting = (each for each in firsts if probe.source in (ANY, each.sender))
         return min(fitting, key=lambda each: each.arrival, default=None)
 
@@ -340,10 +348,10 @@ class Messages:
     def _take(self, tag: int, source: int) -> Envelope | None:
         queues = self._unexpected.get(tag)
         if queues and source == ANY:
-            source = min(queues, key=lambda sender: queues[sender][0].arrival)
+            source = min(queues, key=lambda sender: queues[sender][0][0])
         if not queues or source not in queues:
             return None
-        envelope = queues[source].popleft()
+        _, envelope = heapq.heappop(queues[source])
         if not queues[source]:
             del queues[source]
             if not queues:
@@ -372,10 +380,10 @@ class Messages:
     @locked
     def put_back(self, envelope: Envelope) -> None:
         """Return a message to its place. One that never was in a queue is the oldest."""
+        self._order += 1
+        envelope.arrival = envelope.arrival or -self._order
         if not self._match(envelope):
-            queue = self._queue(envelope)
-            later = (i for i, other in enumerate(queue) if other.arrival > envelope.arrival)
-            queue.insert(next(later, len(queue)), envelope)
+            self._enqueue(envelope)
             self._answer_probes()
             self._read_ahead(envelope)
 
@@ -406,10 +414,10 @@ class Messages:
         self._probes.clear()
         unexpected, self._unexpected = self._unexpected, {}
         for queues in unexpected.values():
-            for envelope in (each for queue in queues.values() for each in queue):
+            for _, envelope in (each for queue in queues.values() for each in queue):
                 if self._keeps(envelope.sender):
-                    self._queue(envelope).append(envelope)
-                elif envelope.frame:
-                    self._group.endpoint.connection(envelope.sender).consumed(envelope.frame)
+                    self._enqueue(envelope)
+                elif envelope.credit:
+                    self._group.endpoint.connection(envelope.sender).owe(envelope.credit)
         if self._group.final_fault:
             self.sending.clear()

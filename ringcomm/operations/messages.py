@@ -378,6 +378,7 @@ async def read(plan: MessagePlan, envelope: Envelope, target: Array | None, call
         await gpu_handshake.bring_to_host(plan.comm, call, envelope)
     direct = envelope.data is None and plan.comm.messages.read(call, envelope, target)
     if envelope.body:
+        call.streams.append(envelope.body)
         await call.wait(envelope.body)
         call.waited_for(plan.comm.messages.sender_of(envelope))
     array: Array = np.ndarray(envelope.layout.shape, envelope.layout.dtype, envelope.data)

@@ -42,7 +42,7 @@ def new_group(
 
     async def work(call: Call) -> Communicator | None:
         await call.run(plan, (EMPTY,))
-        return derive(comm, members, call.id)
+        return derive(comm, members, comm.name_after(call))
 
     return plan, work, None, key, timeout
 

@@ -82,7 +82,7 @@ class WindowState:
             counts = await call.perform(sharing)
             for array in each:
                 array.cut([theirs[array.index] for theirs in counts])
-            self._number = call.id
+            self._number = self.comm.name_after(call)
             return self
 
         return sharing[0], work, None, key, timeout

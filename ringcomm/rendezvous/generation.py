@@ -10,7 +10,6 @@ import logging
 import operator
 import os
 import socket
-from collections import deque
 from collections.abc import Iterable
 from concurrent.futures import Future
 from typing import Any, Protocol
@@ -40,8 +39,6 @@ from ringcomm.transport.poller import Poller
 from ringcomm.transport.service import Tasks
 
 log = logging.getLogger("ringcomm")
-_CLOSED_KEPT = 16
-"""Closed subgroups that can still tell a stalled rank what they did. Older ones are freed."""
 
 
 class Bridge(Protocol):
@@ -114,7 +111,6 @@ class Generation:
         )
         self.engine = Engine(self.rank, settings, poller, self, tracer)
         self._monitor = Monitor(self.engine, client, self.number, config.heartbeat_timeout)
-        self._closed: deque[int] = deque()
         self._tasks = Tasks()
         self._tasks.start(self._monitor.watch)
 
@@ -187,7 +183,7 @@ class Generation:
             case {"notice": "failed", "context": None, "fault": fault}:
                 engine.lose(Fault.decode(fault))
             case {"notice": "failed", "context": int(context), "fault": fault}:
-                engine.find(context).revoke(Fault.decode(fault))
+                engine.revoke(context, Fault.decode(fault))
             case {"notice": "evicted", "text": str(text)}:
                 engine.lose(Fault("lost", (self.rank,), text))
             case {"notice": "excluded", "text": str(text)}:
@@ -277,10 +273,7 @@ class Generation:
                 await asyncio.sleep(0.002)
         finally:
             for comm in comms:
-                comm.close()
-            self._closed += (comm.id for comm in comms if comm.id != WORLD)
-            while len(self._closed) > _CLOSED_KEPT:
-                self.engine.free(self._closed.popleft())
+                self.engine.free(comm)
 
     async def close(self, why: str) -> None:
         self.engine.close(why)

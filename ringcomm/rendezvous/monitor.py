@@ -48,10 +48,13 @@ class Monitor:
         stalled = [call for call in running if now - call.started >= self._grace(call)]
         self._asked = {call: self._asked.get(call, 0.0) for call in stalled}
         self._warned &= self._asked.keys()
-        due = [call for call in stalled if now - self._asked[call] >= _ASK_EVERY]
+        due = [call for call in stalled if now - self._asked[call] >= self._interval(call)]
         due = sorted(due, key=self._asked.__getitem__)[:_INQUIRIES]
         self._asked |= dict.fromkeys(due, now)
         return due
+
+    def _interval(self, call: Call) -> float:
+        return _ASK_EVERY / 2 if self._someone_regroups or call.group.id else _ASK_EVERY
 
     def _grace(self, call: Call) -> float:
         return 0.0 if self._someone_regroups and call.partner is None else _STALLED
@@ -65,14 +68,42 @@ class Monitor:
         if call.partner is None:
             reports = await self._survey(comm, call.id)
         elif self._someone_regroups or comm.id or self._should_warn(call, age):
-            reports = await self._survey(comm, call.id)
-            reports = {rank: each for rank, each in reports.items() if rank == call.partner}
+            if call in await self._end_deserted_messages(comm, await self._survey(comm, call.id)):
+                return
+            reports = {}
         else:
             return
         if not self._settle(call, reports) and self._should_warn(call, age):
             self._warned.add(call)
             text = self._explain(call, reports)[1]
             log.warning("%s has waited %.0f s for %s", comm.name(comm.rank), age, text)
+
+    async def _end_deserted_messages(
+        self, comm: Communicator, reports: diagnosis.Reports
+    ) -> set[Call]:
+        """Fail and return the point-to-point calls whose partners have closed or regrouped.
+
+        A report may overtake messages that were sent before it, so those get time to arrive.
+        """
+        others = [rank for rank in reports if rank != comm.rank]
+        if not (deserters := [r for r in others if diagnosis.desertion({r: reports[r]}, "", str)]):
+            return set()
+        drained = self._engine.drain(comm.members[rank] for rank in deserters)
+        deadline = self._engine.clock() + _SURVEY_SECONDS
+        while not drained():
+            if self._engine.clock() > deadline:
+                return set()
+            await asyncio.sleep(0.005)
+        failed: set[Call] = set()
+        nobody = all(comm.has_left(rank) for rank in set(others) - set(deserters))
+        for call in self._engine.messages_under_way(comm):
+            for rank in deserters:
+                if call.hears_from(rank) or (nobody and call.partner == ANY):
+                    fault = diagnosis.desertion({rank: reports[rank]}, call.describe(), comm.name)
+                    assert fault
+                    call.starve(fault)
+                    failed.add(call)
+        return failed
 
     def _should_warn(self, call: Call, age: float) -> bool:
         """Once for a stall, however many calls are queued behind it. Some mean to wait for ever."""

@@ -15,7 +15,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 HAS_EPOLL = hasattr(select, "epoll")
 READABLE, WRITABLE = 0x1, 0x4
@@ -102,6 +102,20 @@ def block_sigpipe() -> None:
     """Make this thread's writes to a closed connection only raise, those of OpenSSL included."""
     if hasattr(signal, "pthread_sigmask"):
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])
+
+
+def without_sigpipe(transfer: Callable[[Any], int], data: bytes | memoryview) -> int:
+    """Call OpenSSL, which cannot be given `NO_SIGPIPE`. Python's default is to ignore SIGPIPE."""
+    if not hasattr(signal, "sigwait") or signal.getsignal(signal.SIGPIPE) == signal.SIG_IGN:
+        return transfer(data)
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])
+    try:
+        return transfer(data)
+    finally:
+        if signal.SIGPIPE not in mask:
+            if signal.SIGPIPE in signal.sigpending():
+                signal.sigwait([signal.SIGPIPE])
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def pass_on_interruption(error: OSError) -> None:

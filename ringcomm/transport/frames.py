@@ -29,14 +29,20 @@ FAULT: Final = 11
 LOSS: Final = 12
 """A rank is lost."""
 PING: Final = 13
-"""Asks for any frame in return."""
+"""Asks for a PONG."""
 GOODBYE: Final = 14
 """The last frame from a rank that leaves cleanly."""
 SLOTS: Final = 15
 """A rank's vote on whether a communicator has slots. That of rank 0 brings their memory."""
+BLOCKED: Final = 16
+"""A message waits for credit, so whatever is owed should be given back without delay."""
+PONG: Final = 17
+"""The answer to a PING. It goes on every link, behind all that was sent before."""
+CLOSED: Final = 18
+"""The credit that follows is for dropped messages, so it must not let waiting ones go as well."""
 
 OF_TRANSFERS: Final = frozenset({EAGER, RTS, DATA})
-ON_CREDIT: Final = frozenset({EAGER, MESSAGE})
+ON_CREDIT: Final = frozenset({EAGER, MESSAGE, ENVELOPE})
 
 HEADER: Final = struct.Struct("<HHI6Q8x")
 """kind, flags, length, context, call, tag, fingerprint, credit, blocks.

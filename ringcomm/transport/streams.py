@@ -33,7 +33,10 @@ class _PlainStream:
 
     def sendmsg(self, buffers: Buffers, ancillary: tuple[()], flags: int, /) -> int:
         header, payload = buffers
-        return self._sock.send(bytes(header) + payload[: 8 * limits.KIB] if header else payload)
+        return self._send(bytes(header) + payload[: 8 * limits.KIB] if header else payload, flags)
+
+    def _send(self, data: bytes | memoryview, flags: int) -> int:
+        return self._sock.send(data, flags)
 
     def recv_into(self, buffer: memoryview, /) -> int:
         return self._sock.recv_into(buffer)
@@ -50,8 +53,11 @@ class _TlsStream(_PlainStream):
         super().__init__(sock)
         self.pending = sock.pending  # decrypted bytes, which no poller can see
 
+    def _send(self, data: bytes | memoryview, flags: int) -> int:
+        return system.without_sigpipe(self._sock.send, data)
+
     def recv_into(self, buffer: memoryview, /) -> int:
         try:
-            return self._sock.recv_into(buffer)
+            return system.without_sigpipe(self._sock.recv_into, buffer)  # it may write an alert
         except (ssl.SSLWantReadError, ssl.SSLWantWriteError):
             raise BlockingIOError from None

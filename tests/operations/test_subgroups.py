@@ -6,7 +6,7 @@ import weakref
 import numpy as np
 import pytest
 
-from ringcomm import CollectiveTimeoutError, NotInitializedError, PeerLostError
+from ringcomm import AbortedError, NotInitializedError, PeerLostError
 from tests.ranks import on_ranks
 
 
@@ -41,7 +41,7 @@ async def test_what_comes_for_a_freed_subgroup_is_dropped_and_costs_no_credit(ba
                 await first.send(np.ones(256), 1, timeout=2)
             await group.barrier()
         if not group.rank:
-            with pytest.raises(CollectiveTimeoutError, match="rank 1 has not made the call"):
+            with pytest.raises(PeerLostError, match="rank 1 closed the group"):
                 await first.all_reduce(np.ones(256), timeout=0.1)
         await group.barrier()
         if group.rank:
@@ -64,3 +64,19 @@ async def test_a_rank_that_has_just_closed_a_subgroup_is_named():
         await group.barrier()
 
     await on_ranks(2, body)
+
+
+async def test_failed_subgroups_are_freed_by_members_and_others():
+    async def body(group):
+        for _ in range(40):
+            if pair := await group.new_group([0, 1]):
+                with pytest.raises((KeyError, AbortedError)):  # noqa: PT012
+                    async with pair:
+                        if group.rank:
+                            raise KeyError
+                        await pair.barrier()
+        await group.store.add("round trip")
+        engine = group._generation.engine
+        return max(len(engine.communicators), len(engine._notices))
+
+    assert max(await on_ranks(3, body)) < 20

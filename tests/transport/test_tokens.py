@@ -5,6 +5,7 @@ import base64
 import contextlib
 import logging
 import shutil
+import signal
 import ssl
 import subprocess
 import sys
@@ -21,6 +22,7 @@ from ringcomm.testing import local_groups
 from ringcomm.transport.address import Address
 from ringcomm.transport.channel import Channel
 from ringcomm.transport.handshake import Credentials
+from tests.processes import Job, Mode, failure
 from tests.ranks import config, each, on_ranks
 from tests.transport.wiretap import data_address, stranger, tap, until_dropped
 
@@ -180,3 +182,29 @@ def test_run_and_spawn_make_random_tokens_and_keep_them_off_command_lines(tmp_pa
         output = subprocess.run([sys.executable, *command], check=True, capture_output=True).stdout
         tokens += [word for word in output.split() if len(word) >= 32]
     assert len(set(tokens)) == 3
+
+
+def test_writing_to_a_lost_peer_over_tls_raises_no_sigpipe(certificates):
+    async def body(group, line):
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+        group.barrier()
+        if group.rank:
+            line.hear()
+        stream = group._comm.peers[1].links[0].stream
+
+        def write_until_broken():  # inside the engine, which thus cannot see the end first
+            line.say()
+            line.hear()
+            for _ in range(100):
+                with contextlib.suppress(OSError):
+                    stream.sendmsg((b"x", memoryview(b"")), (), 0)
+
+        group._comm.execute(write_until_broken)
+        return await failure(group.barrier)
+
+    with Job(Mode("tcp", True), tls=tls_of(certificates[0])) as job:
+        survivor, victim = job.ranks(2, body)
+        survivor.hear()
+        victim.kill()
+        survivor.say()
+        assert type(survivor.hear()) is ringcomm.PeerLostError
