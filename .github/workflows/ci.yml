@@ -15,7 +15,8 @@ env:
     tests/test_store.py tests/config/test_config.py tests/test_world.py
     tests/test_docs.py::test_hello tests/test_docs.py::test_scheduler tests/test_docs.py::test_blocking
     tests/test_examples.py::test_tensor_and_data_parallelism_learn_as_one_rank_does
-    tests/launch/test_schedulers.py::test_weight_sync
+    tests/launch/test_schedulers.py::test_weight_sync tests/test_docs.py::test_farm
+    tests/test_docs.py::test_heat_draws_on_three_ranks_what_it_does_on_one
     tests/bench/test_programs.py::test_the_example_trains_through_a_kill_and_a_rejoin_to_the_same_weights
 
 jobs:

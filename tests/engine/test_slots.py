@@ -60,7 +60,7 @@ def test_random_calls_give_the_bits_of_numpys_left_fold(size, mode, reorders, mo
             await random_call(group, seed, shared)
         return group._comm.uses_slots
 
-    monkeypatch.setattr(memory, "REORDERS", reorders)
+    monkeypatch.setattr(memory, "REORDERS", reorders or memory.REORDERS)
     with Job(mode, single_copy=False) as job:
         assert hear(job.ranks(size, body)) == [True] * size
 
