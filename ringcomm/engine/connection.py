@@ -11,6 +11,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from enum import Enum, auto
 
+from ringcomm.support.arrays import Array
 from ringcomm.support.system import monotonic, yield_cpu
 from ringcomm.transport import frames
 from ringcomm.transport.frames import NOTHING, Frame
@@ -20,6 +21,7 @@ INLINE_SPIN = 0.0002
 """How long a call spins on the one flag or link that it needs, before it polls everything."""
 OVERHEAD = 1024
 """The credit that a frame costs besides its payload: no less than what holding one takes."""
+_pack, _unpack, _HEADER_SIZE = frames.HEADER.pack, frames.HEADER.unpack_from, frames.HEADER.size
 
 
 class ConnectionState(Enum):
@@ -173,6 +175,16 @@ class Connection:
         self.credit -= len(frame.payload) + OVERHEAD
         self.send(frame)
 
+    def send_direct(self, context: int, call: int, tag: int, fingerprint: int, data: Array) -> bool:
+        """`spend` and `send` a short eager frame over plain TCP. False if that cannot be done."""
+        length, links = data.nbytes, self.links
+        if not links or length > links[0].direct or length + OVERHEAD > self.credit:
+            return False
+        header = _pack(frames.EAGER, 0, length, context, call, tag, fingerprint, self._owed, 0)
+        self.credit, self._owed = self.credit - length - OVERHEAD, 0
+        links[0].write_whole(header, data)
+        return True
+
     def request_to_send(self, frame: Frame, stripe: int, descriptor: memoryview = NOTHING) -> None:
         key = frame.context, frame.call, frame.tag
         self._awaiting_cts[key] = frame, stripe
@@ -255,6 +267,35 @@ class Connection:
         self._repay_at = self._batch if owed else 1
         if owed:
             self.send(Frame(frames.CREDIT, credit=owed))
+
+    def pull_direct(self, wanted: tuple[int, ...], yield_after: float) -> memoryview | None:
+        """Spin briefly on a plain TCP link for the frame whose header begins as `wanted`.
+
+        Its payload is valid until the link is read again. Any other frame is delivered as usual.
+        """
+        link, length, start = self.links[0], wanted[2], 0.0
+        while True:
+            try:
+                if (got := link.read_whole(length)) is None or len(got) < _HEADER_SIZE:
+                    break
+                if (header := _unpack(got))[:7] != wanted:
+                    break
+                if len(got) == _HEADER_SIZE + length:
+                    link.skip()
+                    self.frames_heard += 1
+                    self.credit += header[7]
+                    self.owe(length + OVERHEAD)
+                    return got[_HEADER_SIZE:]
+            except BlockingIOError:
+                now = monotonic()
+                if (waited := now - (start := start or now)) > INLINE_SPIN:
+                    return None
+                if waited >= yield_after:
+                    yield_cpu()
+            except OSError:
+                break
+        link.readable()
+        return None
 
     def pull(
         self, kind: int, context: int, call: int, tag: int, yield_after: float

@@ -46,9 +46,15 @@ def run_stages(
             if (size := move.size - offset) <= 0 and offset:
                 continue
             end = move.start + (size if size < longest else longest)
-            peer, payload = peers[move.peer], views[move.array][move.start : end].data.cast("B")
-            frame = Frame(EAGER, context, call, first_tag | move.ordinal, fingerprint, payload)
-            counters.sent[move.peer] += len(payload)
+            peer, data, tag = (
+                peers[move.peer],
+                views[move.array][move.start : end],
+                first_tag | move.ordinal,
+            )
+            counters.sent[move.peer] += data.nbytes
+            if spin and peer.send_direct(context, call, tag, fingerprint, data):
+                continue
+            frame = Frame(EAGER, context, call, tag, fingerprint, payload := data.data.cast("B"))
             if len(payload) >= schedule.cma_from and not move.snapshot:
                 peer.request_to_send(frame, index, group.endpoint.descriptors.issue(payload))
             elif not peer.spend(frame):
@@ -61,18 +67,23 @@ def run_stages(
             spin = False  # nothing may finish that frame before its sender is known
         for (source, start, size), (into, to, _) in copies:
             if (size := min(size - offset, longest)) > 0:
-                data = views[source][start : start + size].data.cast("B")
-                copy_bytes(views[into][to : to + size].data.cast("B"), data)
+                part = views[source][start : start + size].data.cast("B")
+                copy_bytes(views[into][to : to + size].data.cast("B"), part)
         for move in receives:
             if (size := move.size - offset) <= 0 and offset:
                 continue
             size = size if size < longest else longest
             peer, tag = peers[move.peer], first_tag | move.ordinal
             if spin and not (call in unexpected and (call, peer.rank, tag) in unexpected[call]):
-                if pulled := peer.pull(EAGER, context, call, tag, group.progress.yield_after):
-                    fits = pulled.fingerprint == fingerprint
-                    if fits := fits and len(pulled.payload) == size * schedule.dtype.itemsize:
-                        absorb(group, schedule, views, counters, move, size, pulled)
+                length, yield_after = size * schedule.dtype.itemsize, group.progress.yield_after
+                if peer.links and length <= peer.links[0].direct:
+                    wanted = EAGER, 0, length, context, call, tag, fingerprint
+                    if (got := peer.pull_direct(wanted, yield_after)) is not None:
+                        absorb(group, schedule, views, counters, move, size, got)
+                        continue
+                elif pulled := peer.pull(EAGER, context, call, tag, yield_after):
+                    if fits := pulled.fingerprint == fingerprint and len(pulled.payload) == length:
+                        absorb(group, schedule, views, counters, move, size, pulled.payload)
                     peer.pulled(pulled, fits)
                     if fits:
                         continue
@@ -113,7 +124,7 @@ def take(
     if placed or frame.kind == RTS:
         counters.received[move.peer] += length
     else:
-        absorb(group, schedule, views, counters, move, size, frame)
+        absorb(group, schedule, views, counters, move, size, frame.payload)
     peer.consumed(frame)
     return True
 
@@ -125,17 +136,17 @@ def absorb(
     counters: Counters,
     move: Move,
     size: int,
-    frame: Frame,
+    payload: memoryview,
 ) -> None:
-    counters.received[move.peer] += len(frame.payload)
+    counters.received[move.peer] += len(payload)
     mine = into = views[move.array][move.start : move.start + size]
     if not (move.mine and schedule.kernel):
-        copy_bytes(into.data.cast("B"), frame.payload)
+        copy_bytes(into.data.cast("B"), payload)
         return
     array, start, _ = move.mine
     if array != move.array or start != move.start:
         mine = views[array][start : start + size]
-    theirs = np.frombuffer(frame.payload, schedule.dtype)
+    theirs = np.frombuffer(payload, schedule.dtype)
     if move.mine_first:
         group.progress.quietly(schedule.kernel, mine, theirs, into)
     else:

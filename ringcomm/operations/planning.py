@@ -12,7 +12,7 @@ from ringcomm.engine import Communicator, Pieces, Program, Schedule, Variant
 from ringcomm.reductions import ReduceOp, Reduction
 from ringcomm.support import limits
 
-_SHARED_FROM = 32 * limits.KIB
+_SHARED_FROM = 256 * limits.KIB
 """Below this, staging a shared array is quicker than the barriers of reading it in place."""
 
 

@@ -5,6 +5,7 @@ Reads fill a small staging buffer, so that many small frames cost one system cal
 does not fit is read straight to where the sink wants it.
 """
 
+import socket
 from collections import deque
 from collections.abc import Callable
 from typing import Protocol
@@ -46,6 +47,8 @@ class Link:
     def __init__(self, stream: Stream, buffer_size: int) -> None:
         self.stream = stream
         self.closed = False
+        self.direct = buffer_size if type(stream) is socket.socket else -1
+        """Up to which length `write_whole` and `read_whole` serve, which need no `Frame`."""
         self._queue: deque[Frame] = deque()
         self._staging = _allocate(buffer_size + _HEADER_SIZE)
         self._room = self._staging
@@ -95,6 +98,15 @@ class Link:
             if len(self._queue) == 1 and not self.closed:
                 self._want_write(True)
         return False
+
+    def write_whole(self, header: bytes, data: Array) -> None:
+        """Send a short frame on a `direct` link. What the socket does not take is copied."""
+        try:
+            written = 0 if self._queue else self.stream.sendmsg((header, data.data), (), NO_SIGPIPE)
+        except OSError:
+            written = 0
+        if written < _HEADER_SIZE + data.nbytes:
+            self._write(b"", Frame(0, payload=memoryview(header + data.tobytes())[written:]))
 
     def _want_write(self, wanted: bool) -> None:
         self._poller.want_write(self, wanted)
@@ -151,6 +163,25 @@ class Link:
         except (EOFError, OSError, ProtocolError) as error:
             self._fail(None if type(error) is EOFError else error)
             return None
+
+    def read_whole(self, length: int) -> memoryview | None:
+        """On a `direct` link, read towards a frame whose payload is expected to have `length`.
+
+        This returns all that is read and not yet parsed. The caller must then `skip` the frame, or
+        else `receive` it. Nothing behind the frame is read, so that its own receive may find it.
+        """
+        if self._arriving or self._start not in (0, self._end):
+            return None
+        if self._start:
+            self._start = self._end = 0
+        staging, end = self._staging, self._end
+        if not (count := self.stream.recv_into(staging[end : _HEADER_SIZE + length])):
+            return None
+        self._end = end = end + count
+        return staging[:end]
+
+    def skip(self) -> None:
+        self._end = 0
 
     def deliver(self, frame: Frame | None) -> None:
         """Give the sink `frame`, if there is one, and then all that has been read behind it."""
