@@ -82,6 +82,12 @@ class Topology(NamedTuple):
     def has_slots(self) -> bool:
         return self.medium is Medium.MEMORY and 1 < len(self.hosts) <= MOST_RANKS_IN_SLOTS
 
+    @property
+    def slot_size(self) -> int:
+        """Two fit a core's cache. But where each barrier switches processes, fewer of them pay."""
+        larger = self.oversubscribed and self.one_host
+        return 256 * KIB * max(1, min(4, MOST_RANKS_IN_SLOTS // len(self.hosts)) * larger)
+
     def segment_size(self, nbytes: int | None, streams: int) -> int:
         """For an array of `nbytes` that ranks may pass on, or `None` if it only makes one hop."""
         if not self.one_host:

@@ -33,7 +33,7 @@ from ringcomm.engine.program import Variant
 from ringcomm.engine.request import Request
 from ringcomm.engine.schedule import Pieces, Schedule, adjacent, apart, single, split_evenly
 from ringcomm.engine.schedule import build as build_schedule
-from ringcomm.engine.slot_memory import SLOT_SIZE, SlotMemory
+from ringcomm.engine.slot_memory import SlotMemory
 from ringcomm.engine.stats import Traffic
 from ringcomm.engine.transfer import Transfer
 from ringcomm.engine.waiting import BLOCKING, LoopWaiter, SimulatedWaiter, Waiter, complete

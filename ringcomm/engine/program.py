@@ -15,7 +15,7 @@ from ringcomm.algorithms.steps import Buffer, Span
 from ringcomm.algorithms.supersteps import Source, Superstep
 from ringcomm.engine.plan import Steps
 from ringcomm.engine.schedule import Piece, Pieces
-from ringcomm.engine.slot_memory import SLOT_SIZE, SlotMemory
+from ringcomm.engine.slot_memory import SlotMemory
 from ringcomm.engine.stats import Traffic
 from ringcomm.reductions import Kernel, Reduction
 from ringcomm.support.arrays import EMPTY, Array
@@ -78,7 +78,7 @@ class SuperstepProgram:
         self._slots, self._staged, self._shared = slots, staged, shared
         self._reduction, self._divisor = reduction, divisor
         self._dtype = reduction.dtype if reduction else EMPTY.dtype
-        self._room = min(segment_size or SLOT_SIZE, SLOT_SIZE) // self._dtype.itemsize
+        self._room = min(segment_size or slots.slot_size, slots.slot_size) // self._dtype.itemsize
         self._runs = self._compile(staged, staged.supersteps(slots.rank), in_place=False)
         self._interruptible = sum(len(run.offsets) for run in self._runs) > 1
         self._in_place: list[list[_Run]] = []

@@ -24,13 +24,13 @@ from ringcomm.transport import frames
 from ringcomm.transport.frames import Frame, FrameWithMemory
 
 log = logging.getLogger("ringcomm")
-SLOT_SIZE = 256 * limits.KIB
+_UNIT = 512 * limits.KIB
 _LINE = 16
 """The words from one flag to the next: two cache lines, since processors fetch them in pairs."""
 _HEAD = 8 * _LINE * (1 + 2 * MOST_RANKS_IN_SLOTS) + 2048
 """The bytes before the slots. As in the outbox, they start in the middle of a page."""
-_budget = threading.BoundedSemaphore(limits.SLOT_MEMORY // (2 * SLOT_SIZE))
-"""Counts the pairs of slots that this process may still map."""
+_budget = threading.BoundedSemaphore(limits.SLOT_MEMORY // _UNIT)
+"""Counts the units of slots that this process may still map."""
 
 
 def _flag(side: int, rank: int) -> int:
@@ -56,6 +56,7 @@ class SlotMemory:
         self.group, self.ranks = group, ranks
         self.rank, self.size = ranks.index(group.rank), len(ranks)
         self._others = [rank for rank in ranks if rank != group.rank]
+        self.slot_size = group.topology.slot_size
         self.quietly = group.progress.quietly
         self.usable: bool | None = None
         self.owner: Any = None
@@ -116,11 +117,11 @@ class SlotMemory:
 
     def _map(self) -> str | None:
         """Why this rank cannot have the slots, if it cannot."""
-        while self._paid < self.size and _budget.acquire(blocking=False):
+        size = _HEAD + 2 * self.size * self.slot_size
+        while self._paid < size // _UNIT and _budget.acquire(blocking=False):
             self._paid += 1
-        if self._paid < self.size:
+        if self._paid < size // _UNIT:
             return f"the slots of its other groups take {limits.SLOT_MEMORY >> 20} MiB"
-        size = _HEAD + 2 * self.size * SLOT_SIZE
         if self.rank == 0:
             try:
                 self._fd = memory.create_shared_memory(size)
@@ -153,7 +154,7 @@ class SlotMemory:
     def _lay_out(self) -> None:
         assert self._offer is not None
         self.parked, self.words = self._offer[:_HEAD].data, self._offer[:_HEAD].data.cast("q")
-        self.slots = [list(side) for side in self._offer[_HEAD:].reshape(2, self.size, SLOT_SIZE)]
+        self.slots = [list(side) for side in self._offer[_HEAD:].reshape(2, self.size, -1)]
         if self.size == 2:
             # Each writes to the slot that it has just read, which is in its own cache. So neither
             # may read its own slot after a barrier.

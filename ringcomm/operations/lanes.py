@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ringcomm.engine import SLOT_SIZE, Communicator, SlotMemory, Steps, Traffic
+from ringcomm.engine import Communicator, SlotMemory, Steps, Traffic
 from ringcomm.operations.data_movement import all_gather
 from ringcomm.operations.labels import HEAD, Arrival, heading, is_expected, write_label
 from ringcomm.support import limits
@@ -39,9 +39,10 @@ class _Inline(NamedTuple):
     data: Array
 
 
-def window(collective: str, size: int) -> int:
+def window(comm: Communicator, collective: str) -> int:
     """Pieces up to this size are all put before any is read, and end with the first barrier."""
-    return SLOT_SIZE // (size if collective in _EACH_ITS_OWN else 1) // 64 * 64 - _WINDOW_START
+    lanes = comm.size if collective in _EACH_ITS_OWN else 1
+    return comm.topology.slot_size // lanes // 64 * 64 - _WINDOW_START
 
 
 def by_message_from(comm: Communicator, collective: str) -> int:
@@ -56,7 +57,7 @@ class Lanes:
     def __init__(self, comm: Communicator, collective: str, root: int, operation: str) -> None:
         self._comm, self._counters = comm, comm.counters(operation)
         self._each_its_own = collective in _EACH_ITS_OWN
-        self._window = window(collective, comm.size)
+        self._window = window(comm, collective)
         self._lane = _WINDOW_START + self._window
         self._root = root if collective in ("broadcast", "scatter") else None
         everyone = [root] if collective == "gather" else range(comm.size)

@@ -62,7 +62,7 @@ class LabelledPlan(Plan):
         if collective in ("gather", "scatter"):
             first = self.algorithm  # only a rank on a piece's path learns its label
         self.comm, self.root, self.label, self.chunks = comm, root or 0, label, chunks
-        self.window = window(collective, comm.size) if in_slots else 0
+        self.window = window(comm, collective) if in_slots else 0
         self.by_message_from = by_message_from(comm, collective)
         self.table = table
         """The bytes of labels that come in."""

@@ -17,7 +17,7 @@ NESTING = 100
 """How deep the containers in an object go."""
 DTYPE = 64 * KIB
 """The description of a structured dtype."""
-SLOT_MEMORY = 128 * MIB
+SLOT_MEMORY = 256 * MIB
 """The slots that one process maps, for all its groups. Further groups use messages instead."""
 WORLD_SIZE = 65536
 LOCAL_RANKS = 1024
