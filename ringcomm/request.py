@@ -57,7 +57,7 @@ class Request(Generic[T]):
         if not self.done():
             if not (started := self._call):
                 raise RuntimeError("this call is behind tasks that must start first: await it")
-            if not started.comm.progress.poller.real_time:
+            if not started.may_block:
                 raise RuntimeError("a simulated rank cannot block: await the request")
             if not started.join(monotonic() + seconds) and started.call:
                 raise started.call.timed_out(seconds)
@@ -71,8 +71,7 @@ class Request(Generic[T]):
             await asyncio.sleep(0)
         if (started := self._call) and not self.done():
             waiter = self._waiter if isinstance(self._waiter, LoopWaiter) else LoopWaiter()
-            started.when_done(partial(started.comm.finish, ended := engine.Request()))
-            await waiter.wait(started.comm.progress, ended, math.inf)
+            await started.wait(waiter)
         return self._result()
 
     def _result(self) -> T:

@@ -13,6 +13,7 @@ import threading
 import types
 from collections.abc import Callable, Generator
 from concurrent.futures import Future
+from functools import partial
 from typing import Any, TypeVar
 
 from ringcomm.engine.call import Call, Prepared, Site
@@ -169,6 +170,16 @@ class BackgroundCall:
             self._wake()
             raise
         return self.done
+
+    @property
+    def may_block(self) -> bool:
+        """False in a simulation, where nothing arrives while a thread waits."""
+        return self.comm.progress.poller.real_time
+
+    async def wait(self, waiter: Waiter) -> None:
+        """As `join`, by that waiter."""
+        self.when_done(partial(self.comm.finish, ended := Request()))
+        await waiter.wait(self.comm.progress, ended, math.inf)
 
     def resume(self) -> None:
         self._advancing.acquire()
