@@ -18,6 +18,7 @@ import numpy as np
 
 from ringcomm.engine.request import Request
 from ringcomm.support import system
+from ringcomm.support.event import Event
 from ringcomm.support.signals import handlers
 from ringcomm.support.system import monotonic
 from ringcomm.transport.poller import Doorbell, Poller
@@ -61,7 +62,7 @@ class Progress:
         self._doorbells: list[Doorbell] = []
         self._sleepers: dict[Doorbell, int] = {}  # with their threads
         self._idle = threading.Condition(self.lock)
-        self._kick = threading.Event()
+        self._kick = Event()
         self._thread: threading.Thread | None = None
         self._loop: asyncio.AbstractEventLoop | None = None
         self._iterations_owed = 0
@@ -188,7 +189,7 @@ class Progress:
     def disown(self) -> None:
         """In a forked child, never touch the links or the shared memory again."""
         self.closed = self.inherited = True
-        self.lock, self._kick, self._loop = threading.RLock(), threading.Event(), None
+        self.lock, self._kick, self._loop = threading.RLock(), Event(), None
         self._idle, self._sleepers = threading.Condition(self.lock), {}
 
     # Event loops
