@@ -226,10 +226,11 @@ class Slots(SlotMemory):
         """Take back this rank's last flag, because its caller is about to get its arrays back.
 
         A peer may be reading one of them in place. It must not then pass the last barrier, and
-        take what it has read for a result.
+        take what it has read for a result. Safe to call twice.
         """
         if self.slots:
-            self.words[self.phases[self.phase - 1][0]] ^= 2
+            mine, _, count, _, _ = self.phases[self.phase - 1]
+            self.words[mine] = count ^ 2
             memory.full_barrier()
 
     def close(self) -> None:

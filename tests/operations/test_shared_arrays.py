@@ -4,6 +4,8 @@ import asyncio
 import gc
 import os
 import socket
+import time
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -115,6 +117,35 @@ def test_an_array_that_is_reused_after_a_cancellation_is_never_taken_for_a_resul
             rank.hear()
             following.say()
         assert_blames([reader.hear()], AbortedError, [0])
+
+
+def test_nor_is_one_that_is_reused_after_ctrl_c_has_hit_a_call_that_began_inline():
+    async def body(group, line):
+        x, slots = group.empty(COUNT), group._comm.slots
+        x[:] = 1
+        if group.rank:
+            original = SuperstepProgram._run_in_place
+
+            def held_up(*args):
+                line.hear()
+                return original(*args)
+
+            SuperstepProgram._run_in_place = held_up
+            return await failure(group.broadcast, x)
+        flag = slots.phases[slots.phase][1][0][0]
+        while slots.words[flag] & 3 != slots.phases[slots.phase][2]:  # the reader comes first
+            time.sleep(0.001)
+        group._comm._admit = Mock(side_effect=KeyboardInterrupt)
+        with pytest.raises(KeyboardInterrupt):
+            group.broadcast(x)
+        x[:] = -1
+        return line.say()
+
+    with Job(MODES[3]) as job:
+        sender, reader = job.ranks(2, body)
+        sender.hear()
+        reader.say()
+        assert reader.hear().ranks == [0]
 
 
 @pytest.mark.parametrize("heap_is_shared", [True, False])
