@@ -10,7 +10,7 @@ import numpy as np
 
 from ringcomm.engine import Call, Communicator, Prepared, then
 from ringcomm.operations.checks import check_rank
-from ringcomm.operations.conversion import contiguous, copy
+from ringcomm.operations.conversion import contiguous, copied, copy
 from ringcomm.operations.custom import Named
 from ringcomm.operations.lanes import Large
 from ringcomm.operations.shapes import LabelledPlan, exchange, finish_large
@@ -48,10 +48,9 @@ def _prepare(
     """Give `sources` and take the `wanted` pieces, of which `present` makes the result."""
 
     async def work(call: Call) -> T:
-        given = {chunk: await contiguous(call, source) for chunk, source in sources.items()}
         rooms = {n: None if each is None else _room(each) for n, each in wanted.items()}
         targets = [room for room in rooms.values() if room is not None]
-        found = await exchange(call, plan, _apart_from(targets, given), rooms)
+        found = await exchange(call, plan, await _apart_from(call, targets, sources), rooms)
         for target, room in zip(wanted.values(), rooms.values(), strict=True):
             if target is not None and room is not None and room is not target:
                 await copy(call, target, room)
@@ -122,13 +121,16 @@ def _decode(results: list[Array]) -> list[Any]:
     return [objects.decode(result) for result in results]
 
 
-def _apart_from(targets: Sequence[Array], sources: dict[int, Array]) -> dict[int, Array]:
-    """The sources, as copies where they overlap a target."""
-    if _may_overlap(targets, sources.values()):
-        for rank, source in sources.items():
+async def _apart_from(
+    call: Call, targets: Sequence[Array], sources: dict[int, Array]
+) -> dict[int, Array]:
+    """The sources, as copies where they are not contiguous or overlap a target."""
+    given = {chunk: await contiguous(call, source) for chunk, source in sources.items()}
+    if _may_overlap(targets, given.values()):
+        for chunk, source in given.items():
             if any(np.may_share_memory(target, source) for target in targets):
-                sources[rank] = source.copy()
-    return sources
+                given[chunk] = await copied(call, source)
+    return given
 
 
 def _may_overlap(targets: Iterable[Array], sources: Iterable[Array]) -> bool:

@@ -51,3 +51,19 @@ async def test_an_out_of_the_right_length_must_still_fit_the_piece(out):
     error = (await on_ranks(2, body, errors=True))[1]
     assert (type(error), error.ranks) == (MismatchError, [1])
     assert not out.any()
+
+
+async def test_other_tasks_run_while_pieces_that_overlap_out_are_copied(monkeypatch):
+    pauses = []
+
+    async def note(self):
+        pauses.append(self)
+
+    async def body(group):
+        x = np.full((2, 4 << 20), group.rank, np.uint8)
+        await group.all_to_all(x, out=x)
+        assert (x.T == [0, 1]).all()
+
+    monkeypatch.setattr("ringcomm.engine.waiting.LoopWaiter.pause", note)
+    await on_ranks(2, body)
+    assert len(pauses) >= 16  # one for each MiB on each rank
