@@ -12,7 +12,7 @@ from collections.abc import Callable
 from enum import Enum, auto
 
 from ringcomm.support.arrays import Array
-from ringcomm.support.system import monotonic, yield_cpu
+from ringcomm.support.system import monotonic, pass_on_interruption, yield_cpu
 from ringcomm.transport import frames
 from ringcomm.transport.frames import NOTHING, Frame
 from ringcomm.transport.link import Link
@@ -271,14 +271,15 @@ class Connection:
     def pull_direct(self, wanted: tuple[int, ...], yield_after: float) -> memoryview | None:
         """Spin briefly on a plain TCP link for the frame whose header begins as `wanted`.
 
-        Its payload is valid until the link is read again. Any other frame is delivered as usual.
+        Its payload is valid until the link is read again. Any other frame is delivered as usual,
+        and so is this one if messages are waiting for the credit that it may bring.
         """
         link, length, start = self.links[0], wanted[2], 0.0
         while True:
             try:
                 if (got := link.read_whole(length)) is None or len(got) < _HEADER_SIZE:
                     break
-                if (header := _unpack(got))[:7] != wanted:
+                if (header := _unpack(got))[:7] != wanted or self.blocked:
                     break
                 if len(got) == _HEADER_SIZE + length:
                     link.skip()
@@ -292,7 +293,8 @@ class Connection:
                     return None
                 if waited >= yield_after:
                     yield_cpu()
-            except OSError:
+            except OSError as error:
+                pass_on_interruption(error)
                 break
         link.readable()
         return None

@@ -103,7 +103,8 @@ class Link:
         """Send a short frame on a `direct` link. What the socket does not take is copied."""
         try:
             written = 0 if self._queue else self.stream.sendmsg((header, data.data), (), NO_SIGPIPE)
-        except OSError:
+        except OSError as error:
+            pass_on_interruption(error)
             written = 0
         if written < _HEADER_SIZE + data.nbytes:
             self._write(b"", Frame(0, payload=memoryview(header + data.tobytes())[written:]))
