@@ -60,7 +60,7 @@ class Runtime:
             is_default = not options.global_ranks_in_group
             joining = bootstrap.join_options(store, rank, size, config, is_default)
             self._hosted_store = store if rank == 0 and private.store_host(store) else None
-        if not config.token:  # as under a launcher on one host, where the job stays on loopback
+        if not (config.token or config.insecure):  # such a job may only listen on loopback
             config.parameters = own
         self._backend = TcpBackend(config)
         complete(self._backend._join(joining, BLOCKING))

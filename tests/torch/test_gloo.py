@@ -14,8 +14,10 @@ import torch.distributed as dist
 
 import ringcomm.torch
 from ringcomm.rendezvous import monitor
-from ringcomm.support import limits
-from tests.torch.nursery import join, on_ranks, outwait, scratch
+from ringcomm.support import limits, system
+from tests.launch.hosts import together
+from tests.launch.processes import RINGCOMM, lines, write_script
+from tests.torch.nursery import ENVIRONMENT, join, on_ranks, outwait, scratch
 from tests.torch.test_starting import count_ranks, python
 
 SCRIPT = """
@@ -93,6 +95,17 @@ def test_gloos_interface_is_used(rank, size):
     join(rank, size, "gloo")
     assert "127.0.0.2" in {each.laddr.ip for each in psutil.Process().net_connections()}
     assert count_ranks() == size
+
+
+def test_gloos_interface_is_used_by_nodes_that_have_no_token(tmp_path):
+    listening = "import psutil; print([c.laddr.ip for c in psutil.Process().net_connections()])"
+    script = write_script(tmp_path, SCRIPT + listening)
+    env = {"RINGCOMM_TOKEN": None, "RINGCOMM_INSECURE": "1", "GLOO_SOCKET_IFNAME": "127.0.0.2"}
+    with system.reserved_port() as port:
+        run = [*RINGCOMM, "run", "--replace-gloo", "--nnodes=2", "--master-addr=127.0.0.1"]
+        nodes = [[*run, f"--master-port={port}", f"--node-rank={n}", script] for n in range(2)]
+        for done in together(*((node, ENVIRONMENT | env) for node in nodes)):
+            assert "127.0.0.2" in "".join(lines(done))
 
 
 @pytest.mark.parametrize("busy", [0, 1])

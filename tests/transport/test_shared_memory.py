@@ -41,6 +41,14 @@ async def test_auto_uses_it_within_a_host_and_tcp_between(monkeypatch, caplog):
         await on_ranks(3, transports, backend="cpu")
 
 
+def test_it_works_on_a_python_without_memfd_create_such_as_condas():
+    script = (
+        "import os; vars(os).pop('memfd_create', None); import ringcomm.support.memory as memory;"
+        "print(os.fstat(memory.create_shared_memory(4096)).st_size)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "4096\n"
+
+
 async def test_without_room_for_it_auto_says_so_and_cpu_raises(monkeypatch, caplog):
     def full(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
