@@ -54,8 +54,8 @@ def _read_only(x: Any) -> ValueError:
     if isinstance(x, np.generic):
         return ValueError("this call writes to its array, but got a scalar: pass np.array(x)")
     return ValueError(
-        f"this call writes to the {type(x).__name__}, but it is read-only: give a writable array"
-        " as out=, or pass a copy such as np.array(x)"
+        f"this call writes to the {type(x).__name__}, but it is read-only: pass a copy such as"
+        " np.array(x), or a writable array as out= where the call takes one"
     )
 
 
