@@ -29,7 +29,7 @@ def run_blocking(comm: Communicator, prepared: Prepared[Any], site: Site | None)
         call = comm.start(prepared, BLOCKING, site)
         return complete(call.complete(prepared)) if call else prepared[2]
     except BaseException as error:
-        if call or was_accepted(comm, prepared):
+        if call or (was_accepted(comm, prepared) and not getattr(prepared, "kept", False)):
             comm.recover(call, error)
         raise
 

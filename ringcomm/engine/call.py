@@ -37,10 +37,16 @@ class _Then(tuple[Any, ...]):
 
     finish: Callable[[Any], Any]
     rest: Body[None] | None
+    kept = False
+    """Whether `finish` has raised after the call ended inline, which leaves the group usable."""
 
     def __getitem__(self, index: Any) -> Any:
         item = tuple.__getitem__(self, index)
-        return self.finish(item) if index == 2 else item
+        try:
+            return self.finish(item) if index == 2 else item
+        except Exception:
+            self.kept = True
+            raise
 
 
 def then(

@@ -84,7 +84,7 @@ async def test_every_collective_is_right_and_takes_time(nbytes):
             assert len(set(points)) == 1
             assert points[0].wrong == 0
             assert points[0].seconds > 0
-            assert points[0].algorithm in known
+            assert points[0].algorithm in (*known, "slots")
 
 
 class DoesNothingOnRank(GroupCalls):

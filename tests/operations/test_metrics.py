@@ -151,3 +151,15 @@ async def test_objects_are_folded_from_the_left(backend):
             await group.all_reduce_object(1, min if rank else max)
 
     await on_ranks(3, body, backend=backend)
+
+
+def _overflow_then_go_on(group):
+    for _ in range(20):  # some of these end inline
+        with pytest.raises(OverflowError):
+            group.all_reduce(2**62)
+        assert group.all_reduce(1) == 2
+    return group.rank
+
+
+def test_a_blocking_group_is_usable_after_a_result_that_raises():
+    assert ringcomm.spawn(_overflow_then_go_on, 2) == [0, 1]
