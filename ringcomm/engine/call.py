@@ -192,6 +192,8 @@ class Call:
         plan, work, result, _, _ = prepared
         if not isinstance(work, tuple):
             result = await work(self)
+        elif plan.without_slots and not self.slots:  # this call has no place in their queue
+            await plan.without_slots(self, work)
         else:
             await (plan.message.run(work[0], self) if plan.message else self.run(plan, work))
         if type(prepared) is _Then and prepared.rest:

@@ -98,6 +98,8 @@ class Plan:
         self.counters = comm.counters(signature.operation)
         self.partner = partner
         """The other rank of a point-to-point call, or `ANY`. It is `None` for a collective."""
+        self.without_slots: Phases | None = None
+        """Stands in for a program whose arguments the schedule cannot take."""
         self.message: Direct | None = None
         """For a point-to-point call on the caller's own memory."""
 

@@ -4,8 +4,9 @@ Each piece has a label with its layout. In the slots, the label and the data go 
 messages, the same algorithm runs twice: first for the labels, and then for what did not fit them.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -83,6 +84,15 @@ class LabelledPlan(Plan):
             build,
             partial(Lanes, comm, collective, self.root, signature.operation) if in_slots else None,
         )
+        self.without_slots = partial(_without_slots, self)
+
+
+async def _without_slots(plan: LabelledPlan, call: Call, arguments: Sequence[Any]) -> None:
+    """Given what `Lanes` takes, whose short pieces may overlap their targets."""
+    pieces, wanted, found, _, on_gpu = arguments
+    copies = {chunk: piece.copy() for chunk, piece in pieces.items()}
+    arrived = await _exchange_messages(call, plan, copies, wanted, on_gpu)
+    found.update(zip(wanted, arrived, strict=False))
 
 
 async def exchange(
