@@ -76,9 +76,14 @@ class Arrival:
     def __init__(self, call: Call, label: memoryview, target: Array | None, chunk: int) -> None:
         self._call, self._target, self._chunk = call, target, chunk
         self._array: Array | None = None
-        if target is not None and is_expected(label, target):
-            self._array, self.rest = target, arrays.raw(target)
-            return
+        if target is not None and target.flags.c_contiguous:
+            text, spilled, inline = heading(target.dtype, target.shape, len(label))
+            if not spilled and label[: len(text)].tobytes() == text:  # it is as expected
+                self._array, self.rest = target, arrays.raw(target)
+                if inline:
+                    self.rest.data[:] = label[len(text) : len(text) + len(self.rest)]
+                    self.rest = EMPTY
+                return
         self._length, remaining = HEAD.unpack_from(label)
         start = HEAD.size + self._length
         if start > len(label):

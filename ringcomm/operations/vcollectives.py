@@ -68,17 +68,22 @@ def _prepare_into(
     timeout: float | None,
 ) -> Prepared[T]:
     """The same, where every wanted piece has a target. The slots alone then need no coroutine."""
-    if plan.compile and plan.comm.uses_slots:
-        pieces = *sources.values(), *targets.values()
-        longest = max([piece.nbytes for piece in pieces])
-        if longest <= plan.window or (
-            longest < plan.by_message_from
-            and all(piece.flags.c_contiguous for piece in pieces)
-            and not _may_overlap(targets.values(), sources.values())
-        ):
-            arguments: Any = sources, targets, {}, ({}, {}), False
-            return plan, arguments, result, key, timeout
-    return _prepare(plan, sources, targets, lambda _: result, key, timeout)
+    pieces = *sources.values(), *targets.values()
+    in_slots, longest = plan.compile and plan.comm.uses_slots, max([x.nbytes for x in pieces])
+    if not (in_slots and longest <= plan.window) and (
+        not all(piece.flags.c_contiguous for piece in pieces)
+        or _may_overlap(targets.values(), sources.values())
+    ):
+        return _prepare(plan, sources, targets, lambda _: result, key, timeout)
+    if in_slots and longest < plan.by_message_from:
+        arguments: Any = sources, targets, {}, ({}, {}), False
+        return plan, arguments, result, key, timeout
+
+    async def work(call: Call) -> T:
+        await exchange(call, plan, sources, targets)
+        return result
+
+    return plan, work, None, key, timeout
 
 
 def _room(target: Array) -> Array:
