@@ -28,14 +28,18 @@ T = TypeVar("T")
 
 
 async def _run(
-    group: "ProcessGroup", operation: Operation, args: Any, kwargs: dict[str, Any], site: Site
+    group: "ProcessGroup",
+    operation: Operation,
+    args: Any,
+    kwargs: dict[str, Any],
+    site: Site,
+    number: int,
 ) -> Any:
     waiter = group._waiter
-    if waiter.unstarted > 1:
-        waiter.unstarted -= 1
-        await waiter.let_earlier_calls_start(sys._getframe())
+    if number == waiter.started + 1:
+        waiter.started = number
     else:
-        waiter.unstarted = 0
+        await waiter.let_earlier_calls_start(number, sys._getframe())
     comm = group._comm or group._open
     try:
         prepared = operation(comm, *args, **kwargs)
@@ -55,8 +59,8 @@ def _method(
         frame = sys._getframe(1)
         site = frame.f_code, frame.f_lasti
         prepare = route(self, operation, args, kwargs) if "torch" in sys.modules else operation
-        self._waiter.unstarted += 1
-        return _run(self, prepare, args, kwargs, site)
+        self._waiter.made = number = self._waiter.made + 1
+        return _run(self, prepare, args, kwargs, site, number)
 
     present_as_method(method, operation)
     return as_coroutine_function(method)
@@ -185,7 +189,7 @@ class ProcessGroup(GroupBase):
     async def close(self) -> None:
         """Flush what was sent, then leave. Safe to call twice."""
         await asyncio.sleep(0)  # so that a send in a task that was only just made is flushed too
-        await self._close()
+        await self._waiter.in_order(self._close)
 
     def __await__(self) -> Generator[Any, None, Self]:
         return self._connect().__await__()

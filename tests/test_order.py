@@ -38,6 +38,31 @@ async def test_so_do_sends_with_one_tag(backend):
     assert await on_ranks(2, body, backend=backend) == [None, [1, 2]]
 
 
+async def awaited(call):
+    return await call
+
+
+@pytest.mark.parametrize("wrap", [awaited, lambda call: asyncio.wait_for(call, 30)])
+@pytest.mark.parametrize("after_a_bare_one", [False, True])
+async def test_so_do_calls_that_a_task_was_handed_inside_a_wrapper(wrap, after_a_bare_one):
+    async def body(group):
+        if group.rank:
+            return [await group.recv_object(0) for _ in range(10)]
+        await asyncio.gather(*[wrap(group.send_object(n, 1)) for n in range(3)])
+        tasks = [asyncio.create_task(wrap(group.send_object(3, 1)))]
+        if after_a_bare_one:
+            group.barrier().close()
+        tasks += [asyncio.create_task(wrap(group.send_object(n, 1))) for n in (4, 5)]
+        await group.send_object(6, 1)
+        tasks += [asyncio.create_task(wrap(group.send_object(7, 1)))]
+        request = group.start.send_object(8, 1)
+        await group.send_object(9, 1)
+        await asyncio.gather(request, *tasks)
+        return None
+
+    assert await on_ranks(2, body) == [None, list(range(10))]
+
+
 async def test_a_bare_coroutine_starts_when_it_is_first_awaited():
     async def body(group):
         made = [group.all_reduce(np.array(n)) for n in ((1, 10) if group.rank else (10, 1))]

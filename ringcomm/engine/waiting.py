@@ -6,7 +6,7 @@ import inspect
 import math
 import sys
 import threading
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from concurrent.futures import Future
 from types import FrameType
 from typing import Any, TypeVar, TypeVarTuple
@@ -18,17 +18,22 @@ from ringcomm.support.system import monotonic
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
 
+_TURNS = 3
+"""Enough for a call whose task hands it to another, as `wait_for` does in Python 3.11."""
+_MOST_TURNS = 100
+"""The earlier call may be waiting on a loop that has stopped."""
+
 
 class Waiter:
     """Blocks the calling thread, so a coroutine that uses it never suspends."""
 
     due = math.inf
     """When other tasks should next be allowed to run."""
-    unstarted = 0
-    """How many calls have been made and have not started, such as those just handed to tasks."""
+    made = started = 0
+    """The number of the last call that was made, and the highest of any that has started."""
 
     def may_spin(self, progress: Progress) -> bool:
-        return not self.unstarted and progress.may_spin_inline()
+        return self.made == self.started and progress.may_spin_inline()
 
     async def wait(self, progress: Progress, request: Request, deadline: float) -> bool:
         """Make progress until `request` ends. False if the deadline came first."""
@@ -74,10 +79,11 @@ class LoopWaiter(Waiter):
     _behind = 0
 
     def __init__(self) -> None:
-        self.due = 0.0
+        self.due, self.made, self.started = 0.0, 0, 0
+        self._queued: set[int] = set()
 
     async def wait(self, progress: Progress, request: Request, deadline: float) -> bool:
-        until = 0.0 if self.unstarted else self.due
+        until = self.due if self.made == self.started else 0.0
         if request.done or (not progress.loop_waiters and progress.spin(request, until)):
             return True
         by_loop = progress.enlist(asyncio.get_running_loop())
@@ -96,37 +102,57 @@ class LoopWaiter(Waiter):
         self, function: Callable[[*Ts], Awaitable[T]], *args: *Ts
     ) -> Coroutine[Any, Any, T]:
         """A coroutine that awaits `function(*args)` once the calls made before it have started."""
-        self.unstarted += 1
-        return self._in_order(function, *args)
+        self.made += 1
+        return self._in_order(self.made, function, *args)
 
-    async def _in_order(self, function: Callable[[*Ts], Awaitable[T]], *args: *Ts) -> T:
-        self.unstarted = max(0, self.unstarted - 1)
-        if self.unstarted:
-            await self.let_earlier_calls_start(sys._getframe())
+    async def _in_order(
+        self, number: int, function: Callable[[*Ts], Awaitable[T]], *args: *Ts
+    ) -> T:
+        await self.let_earlier_calls_start(number, sys._getframe())
         return await function(*args)
 
-    async def let_earlier_calls_start(self, frame: FrameType) -> None:
+    async def let_earlier_calls_start(self, number: int, frame: FrameType) -> None:
         """Keep the call that runs in `frame` behind those that were handed to tasks before it.
 
         Tasks start in the order they were made. So a call that is itself a task's coroutine is
-        behind them already, and any other is once the loop has had a turn.
+        behind them already, and any other is once the loop has had a few turns.
         """
         task = asyncio.current_task()
-        if not task or getattr(task.get_coro(), "cr_frame", None) is not frame:
+        is_task = task and getattr(task.get_coro(), "cr_frame", None) is frame
+        for _ in self._turns(number, 0 if is_task else _TURNS):
             await asyncio.sleep(0)
-            self.unstarted = 0  # the rest are bare coroutines, which start when they are awaited
+
+    def _turns(self, number: int, least: int) -> Iterator[bool]:
+        """Yields for each turn of the loop that the call with that `number` must wait.
+
+        An earlier call that has not come here after `least` turns is a bare coroutine, which starts
+        when it is awaited.
+        """
+        self._queued.add(number)
+        try:
+            for turn in range(_MOST_TURNS):
+                if number <= self.started + 1 or (turn >= least and number == min(self._queued)):
+                    break
+                yield True
+            self.started = max(self.started, number)
+        finally:
+            self._queued.discard(number)
 
     def put_behind_tasks(self, begin: Callable[[], None]) -> bool:
-        if not ((self._behind or self.unstarted) and (loop := asyncio._get_running_loop())):
+        if self.made == self.started or not (loop := asyncio._get_running_loop()):
             return False
-        if not (self._behind or any(map(_is_unstarted, asyncio.all_tasks()))):
+        if not (self._behind or self._queued or any(map(_is_unstarted, asyncio.all_tasks()))):
             return False
+        self._behind, self.made = self._behind + 1, self.made + 1
+        turns = self._turns(self.made, _TURNS)
 
         def in_its_turn() -> None:
-            self._behind, self.unstarted = self._behind - 1, max(0, self.unstarted - 1)
-            begin()
+            if next(turns, False):
+                loop.call_soon(in_its_turn)
+            else:
+                self._behind -= 1
+                begin()
 
-        self._behind, self.unstarted = self._behind + 1, self.unstarted + 1
         loop.call_soon(in_its_turn)
         return True
 
@@ -145,6 +171,7 @@ class SimulatedWaiter(LoopWaiter):
     """Only sleeps, by the loop's clock. The simulated poller makes the progress."""
 
     def __init__(self) -> None:
+        super().__init__()
         self.due = math.inf  # local work takes no simulated time
 
     async def wait(self, progress: Progress, request: Request, deadline: float) -> bool:
