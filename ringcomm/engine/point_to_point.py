@@ -120,9 +120,13 @@ class Messages:
             return None
         if self.send_eagerly(dst, tag, describe(layout, is_object), row, call.counters):
             return None
-        stream = self._streams.unique_id() | MESSAGE_STREAM
-        self.announce(dst, tag, layout, is_object, stream)
+        self.announce(dst, tag, layout, is_object, stream := self.new_stream())
         return self.send_body(call, dst, stream, row)
+
+    @locked
+    def new_stream(self) -> int:
+        """The number for a message's stream, which the loss of a third rank does not stop."""
+        return self._streams.unique_id() | MESSAGE_STREAM
 
     @locked
     def send_body(self, call: Call, dst: int, stream: int, row: Array) -> Request:

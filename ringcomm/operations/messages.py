@@ -141,7 +141,7 @@ async def _send(plan: MessagePlan, layout: Layout, source: Array, call: Call) ->
 async def _send_strided(plan: MessagePlan, layout: Layout, source: Array, call: Call) -> Request:
     """The envelope goes first, so that no send overtakes this one while it converts."""
     messages, converting = plan.comm.messages, Request()
-    stream, room = plan.comm.execute(plan.comm.unique_id), np.empty_like(source, order="C")
+    stream, room = messages.new_stream(), np.empty_like(source, order="C")
     messages.announce(plan.peer, plan.tag, layout, plan.is_object, stream)
     messages.track(converting)
     try:

@@ -184,3 +184,22 @@ def test_a_rank_that_is_itself_lost_cannot_accept_that():
     simulation = Simulation(2, config=BackendConfig(heartbeat_timeout=1))
     simulation.partition([1], 1.5, after=0.01)
     assert_blames([simulation.run(program)[1]], PeerLostError, [1])
+
+
+def test_a_large_strided_array_can_be_sent_after_a_loss():
+    simulation, array = Simulation(3), np.arange(300_000)[::2]
+    simulation.kill(2, after=0.001)
+
+    async def program(group):
+        if group.rank == 2:
+            await asyncio.sleep(1)
+        await wait_for_loss(group, 2)
+        group.accept_losses()
+        if group.rank:
+            received.append(await group.recv(0, timeout=5))
+        else:
+            await group.send(array, 1, timeout=5)
+
+    received = []
+    simulation.run(program)
+    assert np.array_equal(received, [array])
