@@ -61,7 +61,7 @@ def all_reduce(
         if out is not None:
             for source, target in zip(_spared(sources, targets), targets, strict=True):
                 target[...] = source.view(target.dtype)
-        tied = _tied(targets) if len(buckets) > 1 else ()
+        tied = find_tied(targets) if len(buckets) > 1 else ()
         works = [each.copy() if n in tied else each for n, each in enumerate(targets)]
         rows = [
             await load(call, each, p.given.dtype) for each, p in zip(works, precisions, strict=True)
@@ -91,7 +91,7 @@ def _spared(sources: list[Array], targets: list[Array]) -> list[Array]:
     return [each.copy() if overlaps(*byte_bounds(each)) else each for each in sources]
 
 
-def _tied(targets: list[Array]) -> set[int]:
+def find_tied(targets: list[Array]) -> set[int]:
     """The arrays that may overlap an earlier one, as tied weights do. Their copies are reduced."""
     tied, reached = set(), 0
     for (start, stop), number in sorted((byte_bounds(x), n) for n, x in enumerate(targets)):

@@ -29,7 +29,7 @@ from ringcomm.engine import (
     digest,
     then,
 )
-from ringcomm.operations import custom
+from ringcomm.operations import custom, fused
 from ringcomm.operations.planning import Collective
 from ringcomm.reductions import Function, Op, ReduceOp
 from ringcomm.support import arrays, limits
@@ -218,7 +218,10 @@ def prepare(
     if others and isinstance(given, custom.Named):
         raise ValueError("a custom op takes one array, or else only Python's numbers")
     together = collective == "all_reduce" and bool(others)
-    parts = [of_arrays(others)] if together else [of_arrays(each) for each in others]
+    if root == comm.rank and fused.find_tied(views := [arrays.view(each) for each in others]):
+        parts = [of_arrays(view.copy(), out=each) for view, each in zip(views, others, strict=True)]
+    else:
+        parts = [of_arrays(others)] if together else [of_arrays(each) for each in others]
     if parts:  # they have the algorithm and the options, which the ranks must agree in too
         options = digest(str([part[0].signature.fingerprint for part in parts]))
         described, algorithm = f"{described} #{options:x}", None

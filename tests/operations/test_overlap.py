@@ -39,3 +39,13 @@ async def test_outputs_may_overlap_any_input(backend, size, outs):
             assert np.array_equal(await call(rows(memory, size), outs(memory, size)), expected)
 
     await on_ranks(3, body, backend=backend)
+
+
+@pytest.mark.parametrize("backend", ["tcp", "cpu"])
+async def test_arrays_that_share_memory_are_reduced_to_a_root_once(backend):
+    async def body(group):
+        memory = np.arange(4.0)
+        await group.reduce({"a": memory[1:], "b": memory, "c": memory}, 1)
+        return memory.tolist()
+
+    assert await on_ranks(2, body, backend=backend) == [[0, 1, 2, 3], [0, 2, 4, 6]]
