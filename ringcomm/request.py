@@ -34,6 +34,8 @@ class Request(Generic[T]):
     def __init__(self, group: GroupBase, prepared: Prepared[T], site: Site) -> None:
         comm, self._waiter = group._open, group._waiter
         comm.check_options(*prepared[3:])
+        if comm.fault is engine.FORKED:
+            raise engine.FORKED.error()
         begin = partial(BackgroundCall, group._generation.engine.background(), comm, prepared, site)
         if not self._waiter.put_behind_tasks(partial(self._begin, begin)):
             self._call = begin()

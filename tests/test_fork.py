@@ -25,6 +25,7 @@ def test_every_call_in_a_child_raises_and_closing_does_nothing(mode):
                     (group.send, np.full(3000, -1.0), 1 - group.rank),
                     (group.recv, 1 - group.rank),
                     (group.all_reduce, x),
+                    (lambda: group.start.barrier() and None,),
                     (group.empty, 5),
                     (group.commit,),
                     (group.regroup,),
