@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Coroutine, Generator, Iterable, Mapping
 from functools import partial
 from typing import Any, Concatenate, NoReturn, ParamSpec, Self, TypeVar
+from weakref import ref
 
 from ringcomm.base import GroupBase, explain_refusal, present_as_method, route
 from ringcomm.config import Configuration
@@ -59,8 +60,10 @@ def _method(
         frame = sys._getframe(1)
         site = frame.f_code, frame.f_lasti
         prepare = route(self, operation, args, kwargs) if "torch" in sys.modules else operation
-        self._waiter.made = number = self._waiter.made + 1
-        return _run(self, prepare, args, kwargs, site, number)
+        waiter = self._waiter
+        waiter.made = number = waiter.made + 1
+        waiter.latest.append(ref(coroutine := _run(self, prepare, args, kwargs, site, number)))
+        return coroutine
 
     present_as_method(method, operation)
     return as_coroutine_function(method)

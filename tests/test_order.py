@@ -122,3 +122,18 @@ async def test_an_epoch_ends_after_a_contribution_that_was_handed_to_a_task():
         return window.accumulated["w"].tolist()
 
     assert await on_ranks(2, body) == [[2.0]] * 2
+
+
+@backends
+async def test_a_call_that_was_kept_for_a_while_has_its_place_once_it_is_a_task(backend):
+    async def body(group):
+        if group.rank:
+            return [await group.recv_object(0) for _ in range(302)]
+        kept = group.send_object(300, 1)
+        for number in range(300):
+            await group.send_object(number, 1)
+        task = asyncio.create_task(kept)
+        await group.send_object(301, 1)
+        return await task
+
+    assert await on_ranks(2, body, backend=backend) == [None, list(range(302))]

@@ -6,6 +6,8 @@ import inspect
 import math
 import sys
 import threading
+import weakref
+from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from concurrent.futures import Future
 from types import FrameType
@@ -81,6 +83,9 @@ class LoopWaiter(Waiter):
     def __init__(self) -> None:
         self.due, self.made, self.started = 0.0, 0, 0
         self._queued: set[int] = set()
+        self.latest: deque[weakref.ref[Any]] = deque(maxlen=256)
+        """The coroutines of the latest calls."""
+        self._held: deque[weakref.ref[Any]] = deque()
 
     async def wait(self, progress: Progress, request: Request, deadline: float) -> bool:
         until = self.due if self.made == self.started else 0.0
@@ -103,7 +108,8 @@ class LoopWaiter(Waiter):
     ) -> Coroutine[Any, Any, T]:
         """A coroutine that awaits `function(*args)` once the calls made before it have started."""
         self.made += 1
-        return self._in_order(self.made, function, *args)
+        self.latest.append(weakref.ref(coroutine := self._in_order(self.made, function, *args)))
+        return coroutine
 
     async def _in_order(
         self, number: int, function: Callable[[*Ts], Awaitable[T]], *args: *Ts
@@ -134,14 +140,24 @@ class LoopWaiter(Waiter):
                 if number <= self.started + 1 or (turn >= least and number == min(self._queued)):
                     break
                 yield True
-            self.started = max(self.started, number)
+            if not self._is_any_held():
+                self.started = max(self.started, number)
         finally:
             self._queued.discard(number)
+
+    def _is_any_held(self) -> bool:
+        """Whether the user still has a call that has not started, and may yet hand it to a task."""
+        self._held.extend(self.latest)
+        self.latest.clear()
+        while self._held and not _is_unstarted(self._held[0]()):
+            self._held.popleft()
+        return bool(self._held)
 
     def put_behind_tasks(self, begin: Callable[[], None]) -> bool:
         if self.made == self.started or not (loop := asyncio._get_running_loop()):
             return False
-        if not (self._behind or self._queued or any(map(_is_unstarted, asyncio.all_tasks()))):
+        coroutines = (task.get_coro() for task in asyncio.all_tasks())
+        if not (self._behind or self._queued or any(map(_is_unstarted, coroutines))):
             return False
         self._behind, self.made = self._behind + 1, self.made + 1
         turns = self._turns(self.made, _TURNS)
@@ -162,8 +178,7 @@ class LoopWaiter(Waiter):
             self.due = monotonic() + SLICE
 
 
-def _is_unstarted(task: asyncio.Task[Any]) -> bool:
-    coroutine = task.get_coro()
+def _is_unstarted(coroutine: object) -> bool:
     return inspect.iscoroutine(coroutine) and inspect.getcoroutinestate(coroutine) == "CORO_CREATED"
 
 

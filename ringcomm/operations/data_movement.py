@@ -136,7 +136,7 @@ def _gather(
     if root is not None and root != comm.rank:
         target, out = EMPTY, None
     elif out is None:
-        target = np.empty((comm.size, *source.shape), source.dtype)
+        target = np.ndarray((comm.size, *source.shape), source.dtype)  # `empty` widens S0
         out = arrays.like(x, target)
     else:
         target = check_out(out, source.dtype, (comm.size, *source.shape))

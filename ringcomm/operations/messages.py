@@ -382,6 +382,8 @@ async def read(plan: MessagePlan, envelope: Envelope, target: Array | None, call
         await call.wait(envelope.body)
         call.waited_for(plan.comm.messages.sender_of(envelope))
     array: Array = np.ndarray(envelope.layout.shape, envelope.layout.dtype, envelope.data)
+    if target is None and not array.nbytes:
+        return envelope.layout.allocate()  # a copy would widen strings of length 0
     if target is None:
         return array if envelope.body else array.copy()
     if not direct:

@@ -97,3 +97,12 @@ async def test_a_send_keeps_its_place_while_it_converts(cancelled, monkeypatch):
     first, second, _ = (await on_ranks(2, body))[1]
     assert np.array_equal(first, data(0))
     assert list(second) == [0, 1, 2]
+
+
+async def test_strings_of_no_length_keep_their_dtype():
+    async def body(group):
+        x, other = np.ndarray(3, "S0"), 1 - group.rank
+        results = await group.all_gather(x), await group.sendrecv(x, other, other)
+        return [each.dtype for each in results]
+
+    assert await on_ranks(2, body) == [[np.dtype("S0")] * 2] * 2
