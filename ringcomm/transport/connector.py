@@ -157,8 +157,10 @@ class Connector:
             return
         self._dialling.add(rank)
         contact, where = self._contacts[rank], "its local socket"
+        refusal: OSError | None = None
         try:
-            if self.shares_memory(rank) and await self._dial_locally(rank, contact):
+            shares = self.shares_memory(rank)
+            if shares and (refusal := await self._dial_locally(rank, contact)) is None:
                 return
             if self.contact.local and contact.host != self.contact.host:
                 log.info("using TCP, as rank %d is on another host or in another container", rank)
@@ -168,15 +170,18 @@ class Connector:
                 async with asyncio.timeout(limits.HANDSHAKE_SECONDS):
                     channel = await Channel.dial(address, self._prepare)
                 if not await self._call(rank, stream, channel, self._credentials, address.host):
-                    return
+                    break
+            if refusal:  # only now is it known that the rank had not simply left
+                text = "using TCP, as rank %d's shared memory is out of reach: %s"
+                log.warning(text, rank, refusal)
         except (OSError, DistributedError) as error:
             if not self._exhausted(error):
                 self._subscriber.unreachable(rank, f"{where}: {str(error) or 'no answer'}")
         finally:
             self._dialling.discard(rank)
 
-    async def _dial_locally(self, rank: int, contact: Contact) -> bool:
-        """The proof that memory is shared: two hosts cloned from one image can look like one."""
+    async def _dial_locally(self, rank: int, contact: Contact) -> OSError | None:
+        """Why memory is not shared, if it is not: hosts cloned from one image can look like one."""
         try:
             address = system.local_address(contact.local or "")
             channel = await Channel.open(system.local_socket(), address)
@@ -184,9 +189,8 @@ class Connector:
         except OSError as error:
             if None in (contact.port, self.contact.port) or system.is_out_of_descriptors(error):
                 raise
-            log.warning("trying TCP, as rank %d's shared memory is out of reach: %s", rank, error)
-            return False
-        return True
+            return error
+        return None
 
     async def _call(
         self, rank: int, stream: int, channel: Channel, credentials: Credentials, host: str
