@@ -2,7 +2,8 @@
 
 upstream.txt lists the tests that Gloo passes on CPU at three ranks, and the all-to-all ones that
 the suite keeps for MPI. The five of `dist.monitored_barrier`, which refuses any backend that is not
-called "gloo", run only in Gloo's place. The others run there in the slow tier.
+called "gloo", run only in Gloo's place. CI runs those, and every fourth of the others under the
+name "ringcomm". The slow tier runs the rest, under both names.
 """
 
 import os
@@ -22,11 +23,11 @@ def test_the_list_is_whole():
 
 
 def cases():
-    for name in NAMES:
+    for number, name in enumerate(NAMES):
         if "monitored_barrier" in name:
             yield name, "gloo"
         else:
-            yield name, "ringcomm"
+            yield pytest.param(name, "ringcomm", marks=pytest.mark.frameworks if number % 4 else ())
             yield pytest.param(name, "gloo", marks=pytest.mark.frameworks)
 
 
