@@ -78,6 +78,10 @@ class Topology(NamedTuple):
     def one_host(self) -> bool:
         return self.medium in (Medium.MEMORY, Medium.LOOPBACK)
 
+    def local_ranks(self, rank: int) -> list[int]:
+        """The ranks on the host of `rank`, which is one of them."""
+        return [each for each, host in enumerate(self.hosts) if host == self.hosts[rank]]
+
     @property
     def has_slots(self) -> bool:
         return self.medium is Medium.MEMORY and 1 < len(self.hosts) <= MOST_RANKS_IN_SLOTS

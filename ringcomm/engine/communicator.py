@@ -104,9 +104,8 @@ class Communicator(Group):
 
     def open(self, members: Sequence[int]) -> None:
         super().open(members)
-        topology, hosts = self.topology, self.topology.hosts
-        if topology.has_slots or topology.has_local_slots:
-            local = [rank for rank, host in enumerate(hosts) if host == hosts[self.rank]]
+        if self.topology.has_slots or self.topology.has_local_slots:
+            local = self.topology.local_ranks(self.rank)
             if len(local) == 1 or self.fault:
                 return
             self.slots = Slots(self, local, inline=not self._tracer)

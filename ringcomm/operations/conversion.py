@@ -58,6 +58,11 @@ async def contiguous(call: Call, array: Array) -> Array:
     return array if array.flags.c_contiguous else await copied(call, array)
 
 
+def room_for(target: Array) -> Array:
+    """Contiguous memory to receive in: `target`, or else an array to `copy` to it afterwards."""
+    return target if target.flags.c_contiguous else np.ndarray(target.shape, target.dtype)
+
+
 def may_transpose(comm: Communicator, shape: Shape, itemsize: int) -> bool:
     """Whether the ranks should find out if their arrays are all in Fortran order.
 

@@ -8,7 +8,7 @@ from ringcomm.algorithms.selection import select
 from ringcomm.engine import Call, Communicator, Plan, Prepared, Signature
 from ringcomm.operations import two_level
 from ringcomm.operations.checks import check_out, check_rank
-from ringcomm.operations.conversion import contiguous, copied, copy, may_transpose
+from ringcomm.operations.conversion import contiguous, copied, copy, may_transpose, room_for
 from ringcomm.operations.planning import Collective
 from ringcomm.support import arrays
 from ringcomm.support.arrays import EMPTY, Array, Layout
@@ -145,7 +145,7 @@ def _gather(
         return plan, (arrays.raw(source), arrays.raw(target)), out, key, timeout
 
     async def through_copies(call: Call) -> Any:
-        work = target if target.flags.c_contiguous else np.empty(target.shape, target.dtype)
+        work = room_for(target)
         mine = await (copied if overlaps else contiguous)(call, source)
         await call.run(plan, (arrays.raw(mine), arrays.raw(work)))
         if work is not target:

@@ -30,8 +30,7 @@ def executors(whole: Collective) -> tuple[Any, ...]:
 class _Phases:
     def __init__(self, whole: Collective) -> None:
         comm, self._name = whole.comm, whole.choice.algorithm.collective
-        hosts = comm.topology.hosts
-        local = [rank for rank, host in enumerate(hosts) if host == hosts[comm.rank]]
+        hosts, local = comm.topology.hosts, comm.topology.local_ranks(comm.rank)
         leaders = {host: rank for rank, host in reversed(list(enumerate(hosts)))}
         leader = (leaders := leaders | {hosts[whole.root]: whole.root})[hosts[comm.rank]]
         self._in_scratch = self._name == "reduce" and comm.rank != whole.root

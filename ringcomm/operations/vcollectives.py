@@ -10,7 +10,7 @@ import numpy as np
 
 from ringcomm.engine import Call, Communicator, Prepared, then
 from ringcomm.operations.checks import check_rank
-from ringcomm.operations.conversion import contiguous, copied, copy
+from ringcomm.operations.conversion import contiguous, copied, copy, room_for
 from ringcomm.operations.custom import Named
 from ringcomm.operations.lanes import Large
 from ringcomm.operations.shapes import LabelledPlan, exchange, finish_large
@@ -48,7 +48,7 @@ def _prepare(
     """Give `sources` and take the `wanted` pieces, of which `present` makes the result."""
 
     async def work(call: Call) -> T:
-        rooms = {n: None if each is None else _room(each) for n, each in wanted.items()}
+        rooms = {n: None if each is None else room_for(each) for n, each in wanted.items()}
         targets = [room for room in rooms.values() if room is not None]
         found = await exchange(call, plan, await _apart_from(call, targets, sources), rooms)
         for target, room in zip(wanted.values(), rooms.values(), strict=True):
@@ -84,10 +84,6 @@ def _prepare_into(
         return result
 
     return plan, work, None, key, timeout
-
-
-def _room(target: Array) -> Array:
-    return target if target.flags.c_contiguous else np.ndarray(target.shape, target.dtype)
 
 
 def _prepare_gather(
