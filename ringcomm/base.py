@@ -12,17 +12,17 @@ from typing import Any, Self
 from ringcomm.algorithms.registry import ALGORITHMS, Order
 from ringcomm.algorithms.selection import select
 from ringcomm.backend import TcpBackend
-from ringcomm.config import Backend, BackendConfig, Configuration, check_integer
+from ringcomm.config import Backend, BackendConfig, Configuration, check_range
 from ringcomm.engine import (
     FORKED,
     REFUSALS,
     WORLD,
     Call,
     Communicator,
+    EngineRequest,
     Fault,
     Operation,
     Plan,
-    Request,
     Signature,
     Site,
     Waiter,
@@ -134,9 +134,9 @@ class GroupBase:
         if not isinstance(name, str) or not 0 < len(name) <= 256:
             raise ConfigurationError(f"name must be a string of 1 to 256 characters, not {name!r}")
         if world_size is not None:
-            check_integer("world_size", world_size, 1, WORLD_SIZE)
+            check_range("world_size", world_size, 1, WORLD_SIZE)
         if rank is not None:
-            check_integer("rank", rank, 0, (world_size or WORLD_SIZE) - 1)
+            check_range("rank", rank, 0, (world_size or WORLD_SIZE) - 1)
         if address is None:
             given = {"rank": rank, "world_size": world_size, "late": late or None}
             changes = {field: value for field, value in given.items() if value is not None}
@@ -330,7 +330,7 @@ class GroupBase:
 
     async def _commit(self, site: Site, key: str | None, timeout: float | None) -> None:
         comm = self._open
-        plan, decided = Plan(comm, Signature.of("commit")), Request()
+        plan, decided = Plan(comm, Signature.of("commit")), EngineRequest()
         prepared = plan, partial(Call.wait, request=decided), None, key, timeout
         call = comm.start(prepared, self._waiter, site)
         assert call
@@ -357,7 +357,7 @@ class GroupBase:
         self, min_size: int, timeout: float | None, exclude: Iterable[int] = ()
     ) -> Self:
         backend = self._backend
-        check_integer("min_size", min_size, 1, WORLD_SIZE)
+        check_range("min_size", min_size, 1, WORLD_SIZE)
         seconds = self.config.timeout if timeout is None else check_timeout(timeout)
         if self._open.id != WORLD:
             raise ValueError("only the whole job regroups: call this on the group that connected")

@@ -8,7 +8,7 @@ from itertools import islice, takewhile
 from typing import Any, NamedTuple, Self
 
 from ringcomm.config import DEFAULT_PORT
-from ringcomm.config.checks import check_integer, parse_flag, parse_setting
+from ringcomm.config.checks import check_range, parse_flag, parse_setting
 from ringcomm.errors import ConfigurationError
 from ringcomm.support import limits, processes
 
@@ -97,9 +97,9 @@ class WorldInfo:
 
     def validate(self) -> None:
         """Raise `ConfigurationError` if the numbers do not fit together."""
-        check_integer("world_size", self.world_size, 1, limits.WORLD_SIZE)
-        check_integer("rank", self.rank, 0, self.world_size - 1)
-        check_integer("master_port", self.master_port, 0, 65535)
+        check_range("world_size", self.world_size, 1, limits.WORLD_SIZE)
+        check_range("rank", self.rank, 0, self.world_size - 1)
+        check_range("master_port", self.master_port, 0, 65535)
 
 
 def is_launched() -> bool:
@@ -294,5 +294,5 @@ def _integer(variable: str, low: int, high: int, default: int) -> int:
     if not (text := _text(variable)):
         return default
     value = parse_setting(variable, text, int)
-    check_integer(variable, value, low, high)
+    check_range(variable, value, low, high)
     return value

@@ -90,7 +90,7 @@ def test_the_engine_thread_dozes_while_a_caller_blocks_and_takes_over_afterwards
         with engine.progress.lock:  # it may have gone to sleep on the links before the caller came
             engine.progress.interrupt()
         time.sleep(0.1)
-        return engine.progress._dozing
+        return engine.progress._thread_waits
 
     def rank(number):
         with sync.connect(server.address, rank=number, world_size=2, config=config()) as group:

@@ -19,7 +19,7 @@ from ringcomm.algorithms.steps import Buffer, Span
 _INPUT, _OUTPUT = Span(Buffer.INPUT), Span(Buffer.OUTPUT)
 
 
-class Source(NamedTuple):
+class Operand(NamedTuple):
     """A chunk that `rank` has put; or, with no rank, one of this rank's own."""
 
     rank: int | None
@@ -30,7 +30,7 @@ class Get(NamedTuple):
     """`into` becomes the left fold of `sources`. With one source, that is a copy."""
 
     into: Span
-    sources: Sequence[Source]
+    sources: Sequence[Operand]
 
 
 class Superstep(NamedTuple):
@@ -57,7 +57,7 @@ def supersteps(
         case "broadcast" if rank == root:
             return [Superstep([_OUTPUT], [])]
         case "broadcast":
-            return [Superstep([], [Get(_OUTPUT, [Source(root, _OUTPUT)])])]
+            return [Superstep([], [Get(_OUTPUT, [Operand(root, _OUTPUT)])])]
         case "all_gather":
             return [Superstep([Span(Buffer.INPUT, rank)], _collect(everyone, rank, Buffer.INPUT))]
         case "gather" if rank == root:
@@ -88,7 +88,7 @@ def _fold(ranks: Iterable[int], rank: int, chunk: int) -> Get:
     By a later turn the partial result may have overwritten it, so it must have been put.
     """
     span = Span(Buffer.INPUT, chunk)
-    sources = [Source(None if each == rank < 2 else each, span) for each in ranks]
+    sources = [Operand(None if each == rank < 2 else each, span) for each in ranks]
     return Get(Span(Buffer.OUTPUT, chunk), sources)
 
 
@@ -100,6 +100,8 @@ def _reduce_scatter(size: int, rank: int) -> Superstep:
 def _collect(ranks: Iterable[int], rank: int, buffer: Buffer) -> list[Get]:
     """Each rank's chunk of `buffer`, to the same chunk of the output."""
     return [
-        Get(Span(Buffer.OUTPUT, each), [Source(None if each == rank else each, Span(buffer, each))])
+        Get(
+            Span(Buffer.OUTPUT, each), [Operand(None if each == rank else each, Span(buffer, each))]
+        )
         for each in ranks
     ]

@@ -23,7 +23,7 @@ _PROGRESS_SECONDS = 2.0
 _POSITIVE = click.IntRange(min=1)
 
 
-class _Command(click.Command):
+class _ArgparseStyleCommand(click.Command):
     """Takes `--json_keys a b`, as argparse does, for `--json-keys a --json-keys b`."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
@@ -40,7 +40,7 @@ class _Command(click.Command):
         return super().parse_args(ctx, repeated)
 
 
-@click.command("preprocess", cls=_Command)
+@click.command("preprocess", cls=_ArgparseStyleCommand)
 @click.option(
     "--input",
     "--jsonl-paths",

@@ -1,7 +1,7 @@
 """Settings: the backend, the timeouts, and the tuning of sockets and of the GPU library."""
 
 from ringcomm.config.backend import Backend
-from ringcomm.config.checks import check_integer
+from ringcomm.config.checks import check_range
 from ringcomm.config.gpu import NcclConfig, RcclConfig
 from ringcomm.config.group import BackendConfig, Configuration, Tls, resolve
 from ringcomm.config.tcp import DEFAULT_PORT, TcpConfig

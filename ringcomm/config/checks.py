@@ -59,7 +59,7 @@ def check_token(token: object) -> None:
         raise ConfigurationError("token must be a string that is not empty")
 
 
-def check_integer(name: str, value: object, low: int, high: int) -> None:
+def check_range(name: str, value: object, low: int, high: int) -> None:
     if isinstance(value, bool) or not isinstance(value, int) or not low <= value <= high:
         raise ConfigurationError(f"{name} must be an integer from {low} to {high}, not {value!r}")
 

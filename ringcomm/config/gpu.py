@@ -9,7 +9,7 @@ from ringcomm.config.checks import (
     HasParameters,
     Parsers,
     check_flag,
-    check_integer,
+    check_range,
     parse_flag,
     parse_parameters,
     refuse_unknown,
@@ -88,7 +88,7 @@ class GpuConfig:
             if parse is parse_flag:
                 check_flag(name, value)
             if parse is int and value is not None:
-                check_integer(name, value, 1, 1024)
+                check_range(name, value, 1, 1024)
         if self.min_ctas and self.max_ctas and self.min_ctas > self.max_ctas:
             raise ConfigurationError(f"min_ctas={self.min_ctas} is above max_ctas={self.max_ctas}")
         if self.debug_level is not None:

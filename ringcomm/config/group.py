@@ -10,7 +10,7 @@ from ringcomm.config.backend import Backend
 from ringcomm.config.checks import (
     Parsers,
     check_flag,
-    check_integer,
+    check_range,
     check_seconds,
     check_token,
     parse_flag,
@@ -140,10 +140,10 @@ class BackendConfig:
         check_token(self.token)
         if self.tls is not None and not isinstance(self.tls, Tls):
             raise ConfigurationError(f"tls must be a ringcomm.Tls, not {type(self.tls).__name__}")
-        check_integer("tcp_port", self.tcp_port, 0, 65535)
-        check_integer("early_limit", self.early_limit, 0, 1 << 62)
+        check_range("tcp_port", self.tcp_port, 0, 65535)
+        check_range("early_limit", self.early_limit, 0, 1 << 62)
         if self.segment_size is not None:
-            check_integer("segment_size", self.segment_size, 1, limits.FRAME)
+            check_range("segment_size", self.segment_size, 1, limits.FRAME)
         for kind in (TcpConfig, NcclConfig, RcclConfig):
             kind.from_backend_config(self).validate()
 

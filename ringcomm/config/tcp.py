@@ -7,7 +7,7 @@ from typing import Self
 from ringcomm.config.checks import (
     HasParameters,
     Parsers,
-    check_integer,
+    check_range,
     parse_flag,
     parse_parameters,
     parse_setting,
@@ -78,9 +78,9 @@ class TcpConfig:
 
     def validate(self) -> None:
         """Raise `ConfigurationError` if a setting is not valid."""
-        check_integer("base_port", self.base_port, 0, 65535)
-        check_integer("buffer_size", self.buffer_size, 1, 1024 * limits.MIB)
-        check_integer("streams", self.streams, 1, 64)
+        check_range("base_port", self.base_port, 0, 65535)
+        check_range("buffer_size", self.buffer_size, 1, 1024 * limits.MIB)
+        check_range("streams", self.streams, 1, 64)
         for name in ("interface", "advertise"):
             text = getattr(self, name)
             if text is not None and not (isinstance(text, str) and _HOST.fullmatch(text)):
@@ -88,4 +88,4 @@ class TcpConfig:
         if self.port_range is not None:
             parse_setting("tcp_port_range", str(self.port_range), _parse_ports)
         if self.socket_buffer_size is not None:
-            check_integer("socket_buffer_size", self.socket_buffer_size, 1, 1024 * limits.MIB)
+            check_range("socket_buffer_size", self.socket_buffer_size, 1, 1024 * limits.MIB)

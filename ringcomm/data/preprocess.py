@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
-from ringcomm.config import check_integer
+from ringcomm.config import check_range
 from ringcomm.data.encoder import Encoder, EncoderSettings, Skipped, Tokenized
 from ringcomm.data.files import find_files
 from ringcomm.data.format import DataError, Prefix
@@ -114,7 +114,7 @@ def tokenize_corpus(
     if isinstance(inputs, str | os.PathLike) or isinstance(json_keys, str):
         raise TypeError("inputs and json_keys must be lists")
     if max_sequence_length is not None:
-        check_integer("max_sequence_length", max_sequence_length, 1, 1 << 30)
+        check_range("max_sequence_length", max_sequence_length, 1, 1 << 30)
     keys = tuple(dict.fromkeys(json_keys))
     if not keys:
         raise ValueError("json_keys is empty")

@@ -4,7 +4,7 @@ The engine is a state machine that never blocks. Whoever waits for it makes its 
 uses only the names that this module imports, and never the engine's lock, frames or connections.
 
 A `Communicator` caches each `Plan`. Starting one gives a `Call`, which has a place in the
-order. The call launches transfers, and waits for each `Request` through its `Waiter`.
+order. The call launches transfers, and waits for each `EngineRequest` through its `Waiter`.
 """
 
 from ringcomm.engine.background import Background, BackgroundCall
@@ -30,7 +30,7 @@ from ringcomm.engine.plan import ANY, Plan, Program, Signature, Steps, digest
 from ringcomm.engine.point_to_point import Envelope
 from ringcomm.engine.point_to_point import describe as describe_message
 from ringcomm.engine.program import Variant
-from ringcomm.engine.request import Request
+from ringcomm.engine.request import EngineRequest
 from ringcomm.engine.schedule import Pieces, Schedule, adjacent, apart, single, split_evenly
 from ringcomm.engine.schedule import build as build_schedule
 from ringcomm.engine.slot_memory import SlotMemory

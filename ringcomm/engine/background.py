@@ -20,18 +20,20 @@ from ringcomm.engine.call import Call, Prepared, Site
 from ringcomm.engine.communicator import Communicator
 from ringcomm.engine.faults import FORKED
 from ringcomm.engine.progress import Progress, release_all
-from ringcomm.engine.request import Request
+from ringcomm.engine.request import EngineRequest
 from ringcomm.engine.waiting import Waiter
 from ringcomm.errors import DistributedError
 from ringcomm.support import system
 from ringcomm.support.system import monotonic
 
 T = TypeVar("T")
-_Work = Callable[[], object]
+_Callback = Callable[[], object]
 
 
 @types.coroutine
-def _suspend(request: Request, deadline: float) -> Generator[tuple[Request, float], bool, bool]:
+def _suspend(
+    request: EngineRequest, deadline: float
+) -> Generator[tuple[EngineRequest, float], bool, bool]:
     return (yield request, deadline)
 
 
@@ -48,7 +50,7 @@ class Background(Waiter):
         self.calls: dict[BackgroundCall, None] = {}
         """Those that have not ended, oldest first."""
         self.workers = _Workers()
-        self.submit: Callable[[_Work], object] = self.workers.submit
+        self.submit: Callable[[_Callback], object] = self.workers.submit
         self._alarm = math.inf  # no parked call is due before this
         self._alarm_moved = threading.Event()
         self._watching = self._closed = False
@@ -58,11 +60,11 @@ class Background(Waiter):
         for each in self.calls:
             each.done, each.error = True, FORKED.error()
 
-    async def wait(self, progress: Progress, request: Request, deadline: float) -> bool:
+    async def wait(self, progress: Progress, request: EngineRequest, deadline: float) -> bool:
         return request.done or await _suspend(request, deadline)
 
     async def result(self, future: Future[T]) -> T:
-        ended = Request()
+        ended = EngineRequest()
 
         def finish(_: object) -> None:
             with self.progress.lock:
@@ -138,7 +140,7 @@ class BackgroundCall:
         self.done = True
         self.value: Any = None
         self.error: BaseException | None = None
-        self._callbacks: list[_Work] = []
+        self._callbacks: list[_Callback] = []
         try:
             self.call = comm.start(prepared, background, site)
         except DistributedError as error:
@@ -151,7 +153,7 @@ class BackgroundCall:
                 self.error = error
             return
         self.done, self._parked, self.deadline = False, False, math.inf
-        self._coroutine, self._request = self.call.complete(prepared), Request()
+        self._coroutine, self._request = self.call.complete(prepared), EngineRequest()
         self._advancing = threading.RLock()
         background.calls[self] = None
         with self._advancing:
@@ -178,14 +180,14 @@ class BackgroundCall:
 
     async def wait(self, waiter: Waiter) -> None:
         """As `join`, by that waiter."""
-        self.when_done(partial(self.comm.finish, ended := Request()))
+        self.when_done(partial(self.comm.finish, ended := EngineRequest()))
         await waiter.wait(self.comm.progress, ended, math.inf)
 
     def resume(self) -> None:
         self._advancing.acquire()
         self._advance_and_release(None)
 
-    def when_done(self, callback: _Work) -> None:
+    def when_done(self, callback: _Callback) -> None:
         """Call back now if the call has ended, or else on the thread that ends it."""
         self._callbacks.append(callback)
         self._call_back()
@@ -256,8 +258,8 @@ class _Workers:
     """Threads of which one is always idle, since one piece of work may wait for a later one."""
 
     def __init__(self) -> None:
-        self._queue: queue.SimpleQueue[_Work | None] = queue.SimpleQueue()
-        self.submit: Callable[[_Work], None] = self._queue.put
+        self._queue: queue.SimpleQueue[_Callback | None] = queue.SimpleQueue()
+        self.submit: Callable[[_Callback], None] = self._queue.put
         self._threads: list[threading.Thread] = []
         self._idle = threading.Semaphore(0)  # counts the idle threads beyond the one
 

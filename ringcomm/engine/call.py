@@ -11,7 +11,7 @@ from ringcomm.engine.group import Group
 from ringcomm.engine.matching import Matching
 from ringcomm.engine.plan import ANY, Plan, Signature, flag_of
 from ringcomm.engine.progress import locked
-from ringcomm.engine.request import Request
+from ringcomm.engine.request import EngineRequest
 from ringcomm.engine.slots import Slots
 from ringcomm.engine.stages import Waits
 from ringcomm.engine.transfer import Transfer
@@ -98,13 +98,13 @@ class Record(NamedTuple):
         return f"{self.signature.text}{key}{' at ' if self.site else ''}{locate(self.site)}"
 
 
-class Table(Protocol):
+class CallRegistry(Protocol):
     """The communicator, as its calls see it."""
 
     matching: Matching
 
     def release(self, call: "Call", error: BaseException | None) -> None: ...
-    def stream_ended(self, call: "Call", transfer: Request) -> None: ...
+    def stream_ended(self, call: "Call", transfer: EngineRequest) -> None: ...
 
 
 class Call:
@@ -115,7 +115,7 @@ class Call:
     """
 
     __slots__ = (
-        *("_table", "group", "progress", "site", "waiter"),
+        *("_registry", "group", "progress", "site", "waiter"),
         *("counters", "fingerprint", "id", "key", "partner", "signature", "started", "timeout"),
         *("ended", "heard", "kept", "phases", "requests", "slots", "transfer", "undo", "vote"),
         "streams",
@@ -124,7 +124,7 @@ class Call:
     def __init__(
         self,
         group: Group,
-        table: Table,
+        registry: CallRegistry,
         plan: Plan,
         id: int,
         waiter: Waiter | None,
@@ -133,7 +133,7 @@ class Call:
         timeout: float,
         started: float,
     ) -> None:
-        self.group, self.progress, self._table = group, group.progress, table
+        self.group, self.progress, self._registry = group, group.progress, registry
         self.id, self.waiter, self.site = id, waiter, site
         self.signature, self.fingerprint = plan.signature, plan.signature.fingerprint
         self.counters, self.partner = plan.counters, plan.partner
@@ -142,14 +142,14 @@ class Call:
         self.phases, self.ended, self.kept = 0, False, False
         self.slots: Slots | None = None
         """The slots, if the call has a place in their queue."""
-        self.vote: Request | None = None
+        self.vote: EngineRequest | None = None
         """What tells whether they are usable, if that was not known as the call started."""
-        self.transfer: Request | None = None
+        self.transfer: EngineRequest | None = None
         """The transfer of a call that began inline, and could not end there."""
-        self.requests: list[Request] = []
+        self.requests: list[EngineRequest] = []
         """Those that end if the call is stopped."""
-        self.streams: list[Request] = []
-        """Those of its messages. They outlive the call, unless its partner has deserted it."""
+        self.streams: list[EngineRequest] = []
+        """Those of its messages. They outlive the call, unless its partner has left."""
         self.undo: list[Callable[[], None]] = []
         """Called inside the engine if the call is abandoned."""
 
@@ -159,7 +159,7 @@ class Call:
     def __exit__(
         self, kind: object, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        self._table.release(self, error)
+        self._registry.release(self, error)
 
     async def complete(self, prepared: Prepared[T]) -> T:
         """Do the call's work, and end it."""
@@ -205,7 +205,7 @@ class Call:
         return plan.phases(self, arrays) if plan.phases else self.wait(self.launch(plan, arrays))
 
     @locked
-    def launch(self, plan: Plan, arrays: Sequence[Any]) -> Request:
+    def launch(self, plan: Plan, arrays: Sequence[Any]) -> EngineRequest:
         """Start the call's next transfer, on flat and contiguous `arrays` of the plan's dtype."""
         waiter = None if self.requests else self.waiter
         if (slots := self.slots) and plan.compile and not self.group.fault:
@@ -220,7 +220,7 @@ class Call:
     ) -> Transfer:
         """The message executor may spin for the frames that it needs, if there is a `waiter`."""
         schedule = plan.schedule
-        transfer = Transfer(self, self._table.matching, self.phases, schedule, arrays)
+        transfer = Transfer(self, self._registry.matching, self.phases, schedule, arrays)
         self.phases += 1
         self.add(transfer)
         if not self.group.halted or self.group.carries(self.id):
@@ -236,11 +236,11 @@ class Call:
         waits: Waits,
     ) -> None:
         """Take over the call's transfer, which began inline and now `waits`."""
-        self.transfer = transfer = Transfer(self, self._table.matching, 0, plan.schedule, arrays)
+        self.transfer = transfer = Transfer(self, self._registry.matching, 0, plan.schedule, arrays)
         self.add(transfer)
         transfer.adopt(views, run, waits)
 
-    def add(self, request: Request) -> None:
+    def add(self, request: EngineRequest) -> None:
         """Have `request` end if the call is stopped, as it is when its communicator ends."""
         with self.progress.lock:
             self.requests.append(request)
@@ -256,7 +256,7 @@ class Call:
             return None
         return group.message_fault or group.lost.get(self.partner)
 
-    async def wait(self, request: Request) -> None:
+    async def wait(self, request: EngineRequest) -> None:
         """Make progress until `request` ends. Raises its fault, or at the call's deadline."""
         assert self.waiter
         if not await self.waiter.wait(self.progress, request, self.started + self.timeout):
@@ -279,7 +279,7 @@ class Call:
             self.kept = self.partner is not None or isinstance(error, TypeError)
             raise
 
-    async def linger(self, request: Request, seconds: float) -> None:
+    async def linger(self, request: EngineRequest, seconds: float) -> None:
         """Wait a limited time for `request`, whatever has become of the call."""
         assert self.waiter
         await self.waiter.wait(self.progress, request, self.progress.clock() + seconds)
@@ -304,17 +304,17 @@ class Call:
         ranks = {rank for request in self.requests for rank in request.awaited()}
         return sorted(ranks - {self.group.rank})
 
-    def desertion(self, rank: int) -> Fault:
+    def departure(self, rank: int) -> Fault:
         text = f"{self.group.name(rank)} has left, but is needed for {self.describe()}"
         group = self.group  # a rank that leaves after a loss is not the first cause
         return group.message_fault or group.lost.get(rank) or Fault("lost", (rank,), text)
 
     # What happens to it
 
-    def transfer_ended(self, transfer: Request) -> None:
+    def transfer_ended(self, transfer: EngineRequest) -> None:
         self.requests.remove(transfer)
         if self.waiter is None:
-            self._table.stream_ended(self, transfer)
+            self._registry.stream_ended(self, transfer)
 
     def waited_for(self, rank: int) -> None:
         """Charge `rank` with the time since the last such charge."""
@@ -323,9 +323,9 @@ class Call:
                 since, self.heard = self.heard, self.progress.clock()
                 self.counters.waited[rank] += self.heard - since
 
-    def deserted_by(self, rank: int) -> None:
+    def on_departure(self, rank: int) -> None:
         """This call needs `rank`, which has left."""
-        self.fail(self.desertion(rank))
+        self.fail(self.departure(rank))
 
     @locked
     def fail(self, fault: Fault) -> None:
@@ -343,7 +343,7 @@ class Call:
         return self.partner == rank or any(rank in each.awaited() for each in self.streams)
 
     @locked
-    def starve(self, fault: Fault) -> None:
+    def stop_receiving(self, fault: Fault) -> None:
         """Nothing more will come from the partner: fail, unless what has come is enough."""
         if not self.ended:
             self.stop(fault)

@@ -23,7 +23,7 @@ from ringcomm.engine.plan import Plan, Program, Signature, Steps
 from ringcomm.engine.point_to_point import Messages
 from ringcomm.engine.program import SuperstepProgram, Variant
 from ringcomm.engine.progress import locked
-from ringcomm.engine.request import Request
+from ringcomm.engine.request import EngineRequest
 from ringcomm.engine.schedule import NEVER, Sizes
 from ringcomm.engine.slots import Slots
 from ringcomm.engine.stages import run_stages
@@ -44,7 +44,7 @@ Ts = TypeVarTuple("Ts")
 _REMEMBERED = 1024
 _CACHED = 512
 _STAGED = 64 * limits.KIB + 1
-_ENDED = Request()
+_ENDED = EngineRequest()
 _ENDED.finish()
 
 
@@ -268,7 +268,7 @@ class Communicator(Group):
             call.vote = slots.ask()
             call.add(call.vote)
             if gone := [rank for rank in call.vote.awaited() if self.peers[rank].gone]:
-                call.deserted_by(min(gone))
+                call.on_departure(min(gone))
 
     @locked
     def name_after(self, call: Call) -> int:
@@ -285,7 +285,7 @@ class Communicator(Group):
     def _admit(self, call: Call) -> None:
         self.calls[call.id] = call
         if call.id in self.matching.unexpected:
-            sender = self.matching.dissenter(call.id, call.fingerprint)
+            sender = self.matching.mismatched_rank(call.id, call.fingerprint)
             if sender is not None:
                 rank = self.rank_of(sender)
                 self.halt(call.id, self.rank if rank is None else rank)
@@ -324,7 +324,7 @@ class Communicator(Group):
         elif call:
             self.release(call, error)
 
-    def stream_ended(self, call: Call, transfer: Request) -> None:
+    def stream_ended(self, call: Call, transfer: EngineRequest) -> None:
         del self.calls[call.id]
         self.matching.discard(call.id)
         self.messages.sending.discard(transfer)
@@ -355,7 +355,7 @@ class Communicator(Group):
         with self.progress.lock:
             return function(*args)
 
-    def finish(self, request: Request) -> None:
+    def finish(self, request: EngineRequest) -> None:
         """End a request that the engine does not know of, unless it has ended."""
         with self.progress.lock:
             if not request.done:
@@ -440,7 +440,7 @@ class Communicator(Group):
             self.messages.peer_left()
             for call in list(self.calls.values()):
                 if any(rank in request.awaited() for request in call.requests):
-                    call.deserted_by(rank)
+                    call.on_departure(rank)
 
     @locked
     def close(self) -> None:

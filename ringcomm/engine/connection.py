@@ -38,7 +38,7 @@ class ConnectionState(Enum):
     """This rank's own engine has closed."""
 
 
-class Event(Enum):
+class ConnectionEvent(Enum):
     DIAL = auto()
     ATTACH = auto()
     GOODBYE = auto()
@@ -58,33 +58,33 @@ class Event(Enum):
     CLOSE = auto()
 
 
-TRANSITIONS: dict[ConnectionState, dict[Event, ConnectionState]] = {
+TRANSITIONS: dict[ConnectionState, dict[ConnectionEvent, ConnectionState]] = {
     ConnectionState.IDLE: {
-        Event.DIAL: ConnectionState.DIALLING,
-        Event.ATTACH: ConnectionState.OPEN,
-        Event.LEFT_SILENT: ConnectionState.LEFT,
-        Event.LEFT_AFTER_SENDING: ConnectionState.LOST,
+        ConnectionEvent.DIAL: ConnectionState.DIALLING,
+        ConnectionEvent.ATTACH: ConnectionState.OPEN,
+        ConnectionEvent.LEFT_SILENT: ConnectionState.LEFT,
+        ConnectionEvent.LEFT_AFTER_SENDING: ConnectionState.LOST,
     },
     ConnectionState.DIALLING: {
-        Event.ATTACH: ConnectionState.OPEN,
-        Event.LEFT_SILENT: ConnectionState.LEFT,
-        Event.LEFT_AFTER_SENDING: ConnectionState.LOST,
-        Event.NO_ANSWER: ConnectionState.LOST,
+        ConnectionEvent.ATTACH: ConnectionState.OPEN,
+        ConnectionEvent.LEFT_SILENT: ConnectionState.LEFT,
+        ConnectionEvent.LEFT_AFTER_SENDING: ConnectionState.LOST,
+        ConnectionEvent.NO_ANSWER: ConnectionState.LOST,
     },
     ConnectionState.OPEN: {
-        Event.ATTACH: ConnectionState.OPEN,
-        Event.GOODBYE: ConnectionState.DRAINING,
-        Event.LEFT_SILENT: ConnectionState.DRAINING,
-        Event.HANG_UP: ConnectionState.SUSPECTED,
+        ConnectionEvent.ATTACH: ConnectionState.OPEN,
+        ConnectionEvent.GOODBYE: ConnectionState.DRAINING,
+        ConnectionEvent.LEFT_SILENT: ConnectionState.DRAINING,
+        ConnectionEvent.HANG_UP: ConnectionState.SUSPECTED,
     },
     ConnectionState.DRAINING: {
-        Event.ATTACH: ConnectionState.DRAINING,
-        Event.DRAINED: ConnectionState.LEFT,
+        ConnectionEvent.ATTACH: ConnectionState.DRAINING,
+        ConnectionEvent.DRAINED: ConnectionState.LEFT,
     },
     ConnectionState.SUSPECTED: {
-        Event.LEFT_SILENT: ConnectionState.LEFT,
-        Event.LEFT_AFTER_SENDING: ConnectionState.LOST,
-        Event.NO_ANSWER: ConnectionState.LOST,
+        ConnectionEvent.LEFT_SILENT: ConnectionState.LEFT,
+        ConnectionEvent.LEFT_AFTER_SENDING: ConnectionState.LOST,
+        ConnectionEvent.NO_ANSWER: ConnectionState.LOST,
     },
     ConnectionState.LEFT: {},
     ConnectionState.LOST: {},
@@ -92,7 +92,10 @@ TRANSITIONS: dict[ConnectionState, dict[Event, ConnectionState]] = {
 }
 """Whether a peer has left, is lost or is suspected. An event that is not listed changes nothing."""
 for _row in TRANSITIONS.values():
-    _row |= {Event.LOSS: ConnectionState.LOST, Event.CLOSE: ConnectionState.CLOSED}
+    _row |= {
+        ConnectionEvent.LOSS: ConnectionState.LOST,
+        ConnectionEvent.CLOSE: ConnectionState.CLOSED,
+    }
 
 
 class Connection:
@@ -117,10 +120,10 @@ class Connection:
         self._backlog: list[Frame] = []
         self._awaiting_cts: dict[tuple[int, int, int], tuple[Frame, int]] = {}
 
-    def after(self, event: Event) -> ConnectionState | None:
+    def after(self, event: ConnectionEvent) -> ConnectionState | None:
         return TRANSITIONS[self.state].get(event)
 
-    def change(self, event: Event) -> ConnectionState | None:
+    def change(self, event: ConnectionEvent) -> ConnectionState | None:
         """Apply `event`. Returns the new state, or `None` if the event does not apply."""
         if (state := self.after(event)) is None:
             return None
@@ -136,7 +139,7 @@ class Connection:
         return state
 
     def dial(self) -> None:
-        if self.change(Event.DIAL):
+        if self.change(ConnectionEvent.DIAL):
             self._dial(self.rank)
 
     def attach(self, link: Link) -> None:

@@ -9,13 +9,13 @@ from typing import Any
 from ringcomm.engine.background import Background, SimulatedBackground
 from ringcomm.engine.call import Call, Record, Tracer
 from ringcomm.engine.communicator import Communicator
-from ringcomm.engine.connection import Connection, ConnectionState, Event
+from ringcomm.engine.connection import Connection, ConnectionEvent, ConnectionState
 from ringcomm.engine.dispatch import Dispatcher
 from ringcomm.engine.endpoint import Endpoint, Observer, Settings
 from ringcomm.engine.faults import Fault, closed, describe_exception
 from ringcomm.engine.group import KEYED, GroupState
 from ringcomm.engine.progress import locked
-from ringcomm.engine.request import Request
+from ringcomm.engine.request import EngineRequest
 from ringcomm.errors import ProtocolError
 from ringcomm.support import system
 from ringcomm.transport import frames
@@ -50,7 +50,7 @@ class Engine(Endpoint):
         self._ended: OrderedDict[int, None] = OrderedDict()
         self._freed: OrderedDict[int, tuple[int, Fault]] = OrderedDict()
         """How many collectives each had started, and why it ended."""
-        self.leaving: Request | None = None
+        self.leaving: EngineRequest | None = None
         self.world = self.communicator(WORLD)
         self.world.open(range(len(settings.places)))
         system.disown_in_children(self)
@@ -119,7 +119,7 @@ class Engine(Endpoint):
     @locked
     def attach(self, rank: int, link: Link) -> None:
         peer = self.connection(rank)
-        if self.closed or not peer.change(Event.ATTACH):
+        if self.closed or not peer.change(ConnectionEvent.ATTACH):
             link.stream.close()
             return
         link.open(Dispatcher(self, peer), self.progress.poller)
@@ -134,13 +134,13 @@ class Engine(Endpoint):
             return
         peer.links.remove(link)
         if isinstance(error, ProtocolError):
-            self._on(peer, Event.LOSS, f"broke the protocol: {error}", "protocol")
+            self._on(peer, ConnectionEvent.LOSS, f"broke the protocol: {error}", "protocol")
             return
         how = f"broke ({error})" if error else "ended without a goodbye"
         text = f"was lost: it has probably died, since its connection {how}"
-        self._on(peer, Event.GOODBYE if self.leaving else Event.HANG_UP, text)
+        self._on(peer, ConnectionEvent.GOODBYE if self.leaving else ConnectionEvent.HANG_UP, text)
         if not peer.links:
-            self._on(peer, Event.DRAINED)
+            self._on(peer, ConnectionEvent.DRAINED)
 
     @locked
     def peer_left(self, rank: int, wrote: bool) -> None:
@@ -148,17 +148,19 @@ class Engine(Endpoint):
         peer = self.connection(rank)
         if wrote or peer.frames_heard:
             text = f"was lost: it left, but its last messages may not have reached rank {self.rank}"
-            self._on(peer, Event.LEFT_AFTER_SENDING, text)
+            self._on(peer, ConnectionEvent.LEFT_AFTER_SENDING, text)
         else:
-            self._on(peer, Event.LEFT_SILENT)
+            self._on(peer, ConnectionEvent.LEFT_SILENT)
 
     @locked
     def no_answer(self, rank: int, text: str = "") -> None:
         """Give up on a rank that hung up, or that could not be dialled as `text` tells."""
         peer = self.connection(rank)
-        self._on(peer, Event.NO_ANSWER, peer.suspicion or text)
+        self._on(peer, ConnectionEvent.NO_ANSWER, peer.suspicion or text)
 
-    def _on(self, peer: Connection, event: Event, text: str = "", kind: str = "lost") -> None:
+    def _on(
+        self, peer: Connection, event: ConnectionEvent, text: str = "", kind: str = "lost"
+    ) -> None:
         """Apply `event`, and act on the new state. `text` tells why, should the peer be lost."""
         if peer.after(event) is ConnectionState.LOST:
             self.lose(Fault(kind, (peer.rank,), text))
@@ -182,7 +184,7 @@ class Engine(Endpoint):
             self.losses[rank] = loss
             for comm in list(self.communicators.values()):
                 comm.lose(loss)
-            self.connection(rank).change(Event.LOSS)
+            self.connection(rank).change(ConnectionEvent.LOSS)
             self._check_left()
 
     @locked
@@ -202,7 +204,7 @@ class Engine(Endpoint):
 
     def _disconnect(self) -> None:
         for peer in self.connections.values():
-            peer.change(Event.CLOSE)
+            peer.change(ConnectionEvent.CLOSE)
         self._check_left()
 
     # What the control plane asks
@@ -275,10 +277,10 @@ class Engine(Endpoint):
     # Leaving
 
     @locked
-    def leave(self) -> Request:
+    def leave(self) -> EngineRequest:
         """Say goodbye. The request ends once every peer has read all it was sent, and hung up."""
         if not self.leaving:
-            self.leaving = Request()
+            self.leaving = EngineRequest()
             for peer in list(self.connections.values()):
                 for link in peer.links:
                     link.send(Frame(frames.GOODBYE))

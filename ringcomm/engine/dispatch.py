@@ -5,7 +5,7 @@ from typing import Protocol
 import msgpack
 
 from ringcomm.engine.communicator import Communicator
-from ringcomm.engine.connection import Connection, Event
+from ringcomm.engine.connection import Connection, ConnectionEvent
 from ringcomm.engine.faults import Fault
 from ringcomm.errors import ProtocolError
 from ringcomm.transport import frames
@@ -77,7 +77,7 @@ class Dispatcher:
             case frames.BLOCKED:
                 peer.repay()
             case frames.GOODBYE:
-                peer.change(Event.GOODBYE)
+                peer.change(ConnectionEvent.GOODBYE)
                 link.close()
                 engine.link_ended(peer, link, None)
             case _:

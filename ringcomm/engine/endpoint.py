@@ -7,7 +7,7 @@ from typing import Protocol
 import msgpack
 
 from ringcomm.algorithms.selection import Place, Topology
-from ringcomm.engine.connection import Connection, Event
+from ringcomm.engine.connection import Connection, ConnectionEvent
 from ringcomm.engine.faults import Fault
 from ringcomm.engine.progress import Progress
 from ringcomm.transport import cma, frames
@@ -65,7 +65,7 @@ class Endpoint:
             made = Connection(rank, self.settings.early_limit, self.observer.dial)
             self.connections[rank] = made
             if rank == self.rank:
-                made.change(Event.ATTACH)  # so that it is never dialled
+                made.change(ConnectionEvent.ATTACH)  # so that it is never dialled
         return self.connections[rank]
 
     def announce(self, fault: Fault, context: int | None, members: Collection[int] | None) -> None:

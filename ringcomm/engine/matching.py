@@ -68,7 +68,7 @@ class Matching:
             del self.unexpected[key[0]]
         return frame
 
-    def dissenter(self, call: int, fingerprint: int) -> int | None:
+    def mismatched_rank(self, call: int, fingerprint: int) -> int | None:
         """A rank of the job whose unexpected frame for `call` has another fingerprint."""
         held = self.unexpected.get(call, {}).items()
         return next((key[1] for key, frame in held if frame.fingerprint != fingerprint), None)

@@ -14,7 +14,7 @@ from ringcomm.engine.communicator import Communicator
 from ringcomm.engine.connection import Connection
 from ringcomm.engine.faults import Fault
 from ringcomm.engine.progress import locked
-from ringcomm.engine.request import Request
+from ringcomm.engine.request import EngineRequest
 from ringcomm.engine.transfer import Transfer
 from ringcomm.errors import ProtocolError
 from ringcomm.reductions import Reduction
@@ -41,7 +41,7 @@ class Exposure:
         self._running: dict[Transfer, int] = {}  # with the rank at the other end
         self._own: set[Transfer] = set()
         self._accumulates_received = 0
-        self._watchers: dict[Request, Callable[[], bool]] = {}
+        self._watchers: dict[EngineRequest, Callable[[], bool]] = {}
         self._fault: Fault | None = None
         comm.windows[number] = self._answer
         comm.keep_progressing(1)
@@ -118,8 +118,8 @@ class Exposure:
         await call.wait(self._watch(call, drained))
 
     @locked
-    def _watch(self, call: Call, reached: Callable[[], bool]) -> Request:
-        call.add(request := Request())
+    def _watch(self, call: Call, reached: Callable[[], bool]) -> EngineRequest:
+        call.add(request := EngineRequest())
         self._watchers[request] = reached
         self._review()
         return request

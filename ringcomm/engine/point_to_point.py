@@ -20,7 +20,7 @@ from ringcomm.engine.connection import OVERHEAD, Connection
 from ringcomm.engine.group import MESSAGE_STREAM, Group
 from ringcomm.engine.plan import ANY
 from ringcomm.engine.progress import locked
-from ringcomm.engine.request import Request
+from ringcomm.engine.request import EngineRequest
 from ringcomm.engine.stats import Counters
 from ringcomm.engine.transfer import Transfer
 from ringcomm.engine.waiting import Waiter
@@ -58,7 +58,7 @@ class Envelope:
         self.data, self.arrival = data, 0
         self.stream = 0
         """The number of the stream that brings the data, if the envelope did not."""
-        self.body: Request | None = None
+        self.body: EngineRequest | None = None
         """What fills `data`, once a receive has started it."""
         self.credit = 0
         """What its frame cost the sender, until that has been given back."""
@@ -70,7 +70,7 @@ _Queue = list[tuple[int, Envelope]]
 """A heap by arrival, so that a message is put back as cheaply as it is added."""
 
 
-class PostedReceive(Request):
+class PostedReceive(EngineRequest):
     """Ends when it has its envelope. That of a probe stays queued, and its tag may be `ANY`."""
 
     __slots__ = ("call", "envelope", "order", "source", "tag")
@@ -99,9 +99,9 @@ class Messages:
         self._posted: dict[tuple[int, int], OrderedDict[PostedReceive, None]] = {}  # by tag, source
         self._probes: dict[PostedReceive, None] = {}
         self._order = 0
-        self.sending: set[Request] = set()
+        self.sending: set[EngineRequest] = set()
         """The sends that closing the communicator waits for."""
-        self.half_done: dict[tuple[int, int], list[Request | None]] = {}
+        self.half_done: dict[tuple[int, int], list[EngineRequest | None]] = {}
         """By receiver and tag, the sends of the `sendrecv`s that a loss has interrupted."""
 
     # Sending
@@ -109,11 +109,11 @@ class Messages:
     @locked
     def send(
         self, call: Call, dst: int, tag: int, layout: Layout, is_object: bool, row: Array
-    ) -> Request | None:
+    ) -> EngineRequest | None:
         """Send the bytes in `row`. Returns what to wait for before they may change, if anything."""
         group = self._group
         if group.fault and call.fault():
-            call.add(refused := Request())
+            call.add(refused := EngineRequest())
             return refused
         if dst == group.rank:
             self.post(Envelope(group.endpoint.rank, tag, layout, is_object, row.copy()))
@@ -129,11 +129,11 @@ class Messages:
         return self._streams.unique_id() | MESSAGE_STREAM
 
     @locked
-    def send_body(self, call: Call, dst: int, stream: int, row: Array) -> Request:
+    def send_body(self, call: Call, dst: int, stream: int, row: Array) -> EngineRequest:
         """Start the stream that an envelope has announced."""
         body = self._streams.stream(stream, dst, row, call.counters, send=True)
         if body.fault:
-            body.fault = call.desertion(dst)
+            body.fault = call.departure(dst)
         elif not body.done:
             self.sending.add(body)
             call.streams.append(body)
@@ -166,13 +166,13 @@ class Messages:
         )
 
     @locked
-    def track(self, request: Request) -> None:
+    def track(self, request: EngineRequest) -> None:
         """Have closing wait for `request`: a stream until it ends, another until `untrack`."""
         if not request.done:
             self.sending.add(request)
 
     @locked
-    def untrack(self, *requests: Request) -> None:
+    def untrack(self, *requests: EngineRequest) -> None:
         self.sending.difference_update(requests)
 
     # Arriving
@@ -271,7 +271,7 @@ class Messages:
         if src == ANY or not (peer := self._group.peers[src]).links:
             if src != ANY:
                 peer.dial()
-            self._stop_if_hopeless(receive)
+            self._stop_if_no_sender(receive)
 
     @locked
     def probe(self, call: Call, src: int, tag: int, wait: bool) -> PostedReceive:
@@ -395,9 +395,9 @@ class Messages:
 
     def peer_left(self) -> None:
         for receive in [each for queue in (*self._posted.values(), self._probes) for each in queue]:
-            self._stop_if_hopeless(receive)
+            self._stop_if_no_sender(receive)
 
-    def _stop_if_hopeless(self, receive: PostedReceive) -> None:
+    def _stop_if_no_sender(self, receive: PostedReceive) -> None:
         """Stop `receive` if every rank that could send to it has left."""
         group, partner = self._group, receive.call.partner
         assert partner is not None
@@ -407,7 +407,7 @@ class Messages:
                 return
         if last is not None:
             self._withdraw(receive)
-            receive.call.deserted_by(last)
+            receive.call.on_departure(last)
 
     def _keeps(self, sender: int) -> bool:
         return not (self._group.final_fault or sender in self._group.endpoint.losses)

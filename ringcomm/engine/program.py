@@ -12,7 +12,7 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from ringcomm.algorithms.steps import Buffer, Span
-from ringcomm.algorithms.supersteps import Source, Superstep
+from ringcomm.algorithms.supersteps import Operand, Superstep
 from ringcomm.engine.plan import Steps
 from ringcomm.engine.schedule import Piece, Pieces
 from ringcomm.engine.slot_memory import SlotMemory
@@ -35,7 +35,7 @@ class Variant(NamedTuple):
 
 
 @dataclass(slots=True)
-class _Step:
+class _CompiledStep:
     in_slots: list[tuple[Array, ...]]
     """For each side, the views of the slots. They come before those of the arrays."""
     puts: list[tuple[int, int]]
@@ -61,7 +61,7 @@ class _Run(NamedTuple):
     offsets: range
     cuts: list[tuple[int, int, int]] | None
     """The views of the arrays: which, from where and to where. `None` for the arrays themselves."""
-    steps: list[_Step]
+    steps: list[_CompiledStep]
 
 
 class SuperstepProgram:
@@ -175,7 +175,9 @@ class SuperstepProgram:
         edges |= {edge for size in sizes for edge in (size // segment, -(-size // segment))}
         runs = []
         for first, last in pairwise(sorted(edges)):
-            builder = _Builder(self._slots, variant.places, self._dtype, segment, first * segment)
+            builder = _StepBuilder(
+                self._slots, variant.places, self._dtype, segment, first * segment
+            )
             built = [builder.step(step, in_place, self._kernels(builder)) for step in steps]
             whole = not in_place and builder.uses_whole_arrays()
             offsets = range(first * segment, last * segment, segment)
@@ -184,7 +186,7 @@ class SuperstepProgram:
             )
         return runs
 
-    def _kernels(self, builder: "_Builder") -> tuple[Kernel | None, Kernel | None]:
+    def _kernels(self, builder: "_StepBuilder") -> tuple[Kernel | None, Kernel | None]:
         """Those that reduce and divide. Ranks may compute the same element, so bits must agree."""
         if not (reduction := self._reduction):
             return None, None
@@ -206,7 +208,7 @@ class SuperstepProgram:
         return Traffic(sent, received)
 
 
-class _Builder:
+class _StepBuilder:
     """Makes the steps of the segment that starts at `offset` in every chunk."""
 
     def __init__(
@@ -233,11 +235,11 @@ class _Builder:
 
     def step(
         self, step: Superstep, in_place: bool, kernels: tuple[Kernel | None, Kernel | None]
-    ) -> _Step:
+    ) -> _CompiledStep:
         """Views of the arrays get negative numbers here, which `finish` replaces."""
         me, in_slots = self._slots.rank, list[tuple[int, int, int]]()
 
-        def view(source: Source) -> int:
+        def view(source: Operand) -> int:
             rank, (buffer, chunk, _) = source
             piece = self._places[buffer][chunk]
             if rank is None or (in_place and rank != me):
@@ -251,10 +253,10 @@ class _Builder:
 
         needed = {source.span for get in step.gets for source in get.sources if source.rank == me}
         spans = [s for s in step.puts if not is_empty(s) and (s in needed or not in_place)]
-        puts = [(view(Source(me, span)), view(Source(None, span))) for span in spans]
+        puts = [(view(Operand(me, span)), view(Operand(None, span))) for span in spans]
         actions, (kernel, divide) = list[Action](), kernels
         for get in (get for get in step.gets if not is_empty(get.into)):
-            into, (first, *rest) = view(Source(None, get.into)), map(view, get.sources)
+            into, (first, *rest) = view(Operand(None, get.into)), map(view, get.sources)
             actions += [(kernel, into if n else first, each, into) for n, each in enumerate(rest)]
             if not rest:
                 actions.append((None, first, first, into))
@@ -262,18 +264,18 @@ class _Builder:
                 actions.append((divide, into, into, into))
         sides = [[slot.view(self._dtype) for slot in side] for side in self._slots.slots]
         views = [tuple(side[rank][a:b] for rank, a, b in in_slots) for side in sides]
-        return _Step(views, puts, actions, not in_place)
+        return _CompiledStep(views, puts, actions, not in_place)
 
-    def finish(self, steps: list[_Step], whole: bool) -> list[_Step]:
+    def finish(self, steps: list[_CompiledStep], whole: bool) -> list[_CompiledStep]:
         return [self._renumber(step, whole) for step in steps]
 
-    def _renumber(self, step: _Step, whole: bool) -> _Step:
+    def _renumber(self, step: _CompiledStep, whole: bool) -> _CompiledStep:
         def number(n: int) -> int:
             return n if n >= 0 else len(step.in_slots[0]) + (self.cuts[~n][0] if whole else ~n)
 
         puts = [(number(into), number(source)) for into, source in step.puts]
         actions = [(f, number(a), number(b), number(into)) for f, a, b, into in step.actions]
-        return _Step(step.in_slots, puts, actions, step.barrier)
+        return _CompiledStep(step.in_slots, puts, actions, step.barrier)
 
 
 def _index(items: list[tuple[int, int, int]], item: tuple[int, int, int]) -> int:

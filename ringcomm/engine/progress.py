@@ -16,7 +16,7 @@ from typing import Concatenate, ParamSpec, Protocol, TypeVar
 
 import numpy as np
 
-from ringcomm.engine.request import Request
+from ringcomm.engine.request import EngineRequest
 from ringcomm.support import system
 from ringcomm.support.event import Event
 from ringcomm.support.signals import handlers
@@ -58,16 +58,16 @@ class Progress:
         self._visits = 0
         self._blocked: set[int] = set()  # threads
         self._pins = 0
-        self._dozing = False
+        self._thread_waits = False
         self._doorbells: list[Doorbell] = []
         self._sleepers: dict[Doorbell, int] = {}  # with their threads
         self._idle = threading.Condition(self.lock)
-        self._kick = Event()
+        self._wake_thread = Event()
         self._thread: threading.Thread | None = None
         self._loop: asyncio.AbstractEventLoop | None = None
         self._iterations_owed = 0
         self.loop_waiters = 0
-        self.woken = Request()
+        self.woken = EngineRequest()
         """Ends when a task on the loop has been woken, which should then run without delay."""
 
     def poll(self) -> bool:
@@ -99,7 +99,7 @@ class Progress:
             del self._deferred[work := next(iter(self._deferred))]
             work.resume()
 
-    def spin(self, request: Request, until: float) -> bool:
+    def spin(self, request: EngineRequest, until: float) -> bool:
         """Poll while there is work, and a moment longer. True if `request` has ended."""
         poll = self.poll
         self._visits += 1
@@ -138,7 +138,7 @@ class Progress:
 
     # Blocking callers
 
-    def block(self, request: Request, deadline: float) -> bool:
+    def block(self, request: EngineRequest, deadline: float) -> bool:
         """Make progress on this thread until `request` ends. False if the deadline came first."""
         self._blocked.add(thread := threading.get_ident())
         try:
@@ -150,10 +150,10 @@ class Progress:
             return True
         finally:
             self._blocked.discard(thread)
-            if self._dozing:
-                self._kick.set()
+            if self._thread_waits:
+                self._wake_thread.set()
 
-    def _sleep(self, request: Request, deadline: float) -> None:
+    def _sleep(self, request: EngineRequest, deadline: float) -> None:
         with self.lock:
             if request.done or self.closed:
                 return
@@ -181,7 +181,7 @@ class Progress:
         release_all(self.lock)
         with self.lock:
             self._blocked.discard(thread := threading.get_ident())
-            self._kick.set()
+            self._wake_thread.set()
             for doorbell in [each for each, owner in self._sleepers.items() if owner == thread]:
                 self._wake_up(doorbell)
                 self.crash(error)
@@ -189,13 +189,13 @@ class Progress:
     def disown(self) -> None:
         """In a forked child, never touch the links or the shared memory again."""
         self.closed = self.inherited = True
-        self.lock, self._kick, self._loop = threading.RLock(), Event(), None
+        self.lock, self._wake_thread, self._loop = threading.RLock(), Event(), None
         self._idle, self._sleepers = threading.Condition(self.lock), {}
 
     # Event loops
 
-    def enlist(self, loop: asyncio.AbstractEventLoop) -> bool:
-        """Have `loop` make progress until `discharge`. False if the thread has to instead."""
+    def add_loop_waiter(self, loop: asyncio.AbstractEventLoop) -> bool:
+        """Have `loop` make progress for a task that waits. False if the thread has to instead."""
         if self._loop is loop or self._watch(loop):
             self.loop_waiters += 1
             if self.loop_waiters == 1:
@@ -204,7 +204,7 @@ class Progress:
         self.pin(1)
         return False
 
-    def discharge(self, by_loop: bool) -> None:
+    def remove_loop_waiter(self, by_loop: bool) -> None:
         if not by_loop:
             self.pin(-1)
             return
@@ -263,33 +263,33 @@ class Progress:
         with self.lock:
             self._pins += change
         if change > 0:
-            self._kick.set()
+            self._wake_thread.set()
 
     def _stand_by(self) -> None:
-        never = Request()
+        never = EngineRequest()
         while not self.closed:
             visits = self._visits
-            self._kick.wait(_STAND_BY)
+            self._wake_thread.wait(_STAND_BY)
             if self._visits == visits and not self._pins:
-                self._doze()
-            self._kick.clear()
+                self._wait_for_blocked_callers()
+            self._wake_thread.clear()
             while not self.closed and (self._pins or self._unattended_since(visits)):
                 if not self.poll():
                     self._sleep(never, math.inf)
 
-    def _doze(self) -> None:
+    def _wait_for_blocked_callers(self) -> None:
         """While a blocking caller sleeps on the links, there is no need to keep looking."""
-        self._dozing = True
+        self._thread_waits = True
         if self._blocked:
-            self._kick.wait()
-        self._dozing = False
+            self._wake_thread.wait()
+        self._thread_waits = False
 
     def _unattended_since(self, visits: int) -> bool:
         return self._visits == visits and not self._blocked
 
     def interrupt(self) -> None:
         """Wake every sleeper. Needs the lock."""
-        self._kick.set()
+        self._wake_thread.set()
         for doorbell in self._sleepers:
             doorbell.ring()
 
@@ -314,16 +314,16 @@ class HasProgress(Protocol):
     progress: Progress
 
 
-Owner = TypeVar("Owner", bound=HasProgress)
+Locked = TypeVar("Locked", bound=HasProgress)
 P = ParamSpec("P")
 T = TypeVar("T")
 
 
-def locked(method: Callable[Concatenate[Owner, P], T]) -> Callable[Concatenate[Owner, P], T]:
+def locked(method: Callable[Concatenate[Locked, P], T]) -> Callable[Concatenate[Locked, P], T]:
     """For the methods by which other code enters the engine. They must not raise on purpose."""
 
     @functools.wraps(method)
-    def entered(self: Owner, /, *args: P.args, **kwargs: P.kwargs) -> T:
+    def entered(self: Locked, /, *args: P.args, **kwargs: P.kwargs) -> T:
         with self.progress.lock:
             try:
                 return method(self, *args, **kwargs)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from ringcomm.engine.faults import Fault
 
 
-class Request:
+class EngineRequest:
     """Ends once, either well or with a fault. It is only changed inside the engine."""
 
     __slots__ = ("done", "fault", "wake")

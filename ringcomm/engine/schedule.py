@@ -138,7 +138,7 @@ def build(
     """
     dtype = reduction.dtype if reduction else EMPTY.dtype
     segment = max(1, sizes.segment // dtype.itemsize)
-    builder = _Builder([list(steps) for steps in rounds], places, segment, separate)
+    builder = _ScheduleBuilder([list(steps) for steps in rounds], places, segment, separate)
     if ordinals is not None:
         builder.ordinals = ordinals
     stages = [stage for stage in map(builder.stage, builder.rounds) if any(stage)]
@@ -161,7 +161,7 @@ def build(
     )
 
 
-class _Builder:
+class _ScheduleBuilder:
     def __init__(
         self,
         rounds: list[list[Step]],

@@ -16,7 +16,7 @@ import numpy as np
 from ringcomm.algorithms.selection import MOST_RANKS_IN_SLOTS
 from ringcomm.engine.connection import Connection
 from ringcomm.engine.group import Group
-from ringcomm.engine.request import Request
+from ringcomm.engine.request import EngineRequest
 from ringcomm.errors import ProtocolError
 from ringcomm.support import limits, memory
 from ringcomm.support.arrays import EMPTY, Array
@@ -37,7 +37,7 @@ def _flag(side: int, rank: int) -> int:
     return _LINE * (1 + 2 * rank + side)
 
 
-class Vote(Request):
+class SlotVote(EngineRequest):
     """Ends once it is known whether the slots are usable."""
 
     __slots__ = ("_missing",)
@@ -71,10 +71,10 @@ class SlotMemory:
         self.notes = [[_flag(side, rank) + 1 for rank in range(self.size)] for side in (0, 1)]
         """By side and rank, the index of a few words that a program may publish with its flag."""
         self.heap, self._shares_heap = group.endpoint.heap, False
-        self._offer: Array | None = None
+        self._mapping: Array | None = None
         self._fd, self._paid = -1, 0
         self._missing, self._refusers = set(ranks), set[int]()
-        self._votes: list[Vote] = []
+        self._votes: list[SlotVote] = []
         self._last = self._others[0]
 
     def wake_parked(self) -> None:
@@ -84,21 +84,21 @@ class SlotMemory:
 
     # Agreeing
 
-    def ask(self) -> Vote:
+    def ask(self) -> SlotVote:
         """For a call that needs the slots before it is known whether they are usable."""
-        self._votes.append(vote := Vote(self._missing))
+        self._votes.append(vote := SlotVote(self._missing))
         if len(self._votes) == 1:
             for rank in self.ranks:
                 self.group.peers[rank].dial()
             self._vote()
         return vote
 
-    def arrived(self, peer: Connection, frame: Frame, offer: Array | None) -> None:
+    def arrived(self, peer: Connection, frame: Frame, mapping: Array | None) -> None:
         """Take a SLOTS frame. The first rank's comes with the memory, if it could be mapped."""
         if (rank := self.group.rank_of(peer.rank)) not in self._missing or rank == self.group.rank:
             raise ProtocolError("a vote on the slots is not expected")
         if rank == self.ranks[0]:
-            self._offer = offer
+            self._mapping = mapping
         self._count(rank, bool(frame.tag))
         self._vote()
 
@@ -125,10 +125,10 @@ class SlotMemory:
         if self.rank == 0:
             try:
                 self._fd = memory.create_shared_memory(size)
-                self._offer = np.asarray(memory.Mapping(self._fd, size))
+                self._mapping = np.asarray(memory.Mapping(self._fd, size))
             except OSError as error:
                 return str(error)
-        if self._offer is None or len(self._offer) != size:
+        if self._mapping is None or len(self._mapping) != size:
             return f"it could not map the memory of {self.group.name(self.ranks[0])}"
         return None
 
@@ -152,9 +152,9 @@ class SlotMemory:
         """Called once `usable` is known."""
 
     def _lay_out(self) -> None:
-        assert self._offer is not None
-        self.parked, self.words = self._offer[:_HEAD].data, self._offer[:_HEAD].data.cast("q")
-        self.slots = [list(side) for side in self._offer[_HEAD:].reshape(2, self.size, -1)]
+        assert self._mapping is not None
+        self.parked, self.words = self._mapping[:_HEAD].data, self._mapping[:_HEAD].data.cast("q")
+        self.slots = [list(side) for side in self._mapping[_HEAD:].reshape(2, self.size, -1)]
         if self.size == 2:
             # Each writes to the slot that it has just read, which is in its own cache. So neither
             # may read its own slot after a barrier.
@@ -175,7 +175,7 @@ class SlotMemory:
         self._let_go(everything=True)
 
     def _let_go(self, everything: bool) -> None:
-        self._offer = None
+        self._mapping = None
         if self._fd >= 0:
             os.close(self._fd)
             self._fd = -1

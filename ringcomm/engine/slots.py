@@ -20,7 +20,7 @@ from ringcomm.engine.faults import Fault, describe_exception
 from ringcomm.engine.group import Group
 from ringcomm.engine.plan import Steps
 from ringcomm.engine.progress import SLICE
-from ringcomm.engine.request import Request
+from ringcomm.engine.request import EngineRequest
 from ringcomm.engine.slot_memory import SlotMemory
 from ringcomm.engine.transfer import Owner
 from ringcomm.engine.waiting import Waiter
@@ -31,7 +31,7 @@ _TRIES = range(200)
 """How often a flag is read before the first look at the clock: for about 5 microseconds."""
 
 
-class SlotTransfer(Request):
+class SlotTransfer(EngineRequest):
     __slots__ = ("flag", "owner", "slots", "steps")
 
     def __init__(self, slots: "Slots", owner: Owner, steps: Steps, flag: int) -> None:
@@ -173,7 +173,7 @@ class Slots(SlotMemory):
             self._watched = True
             group.progress.poller.watch(self)
             if gone := [rank for rank in self.absent() if group.peers[rank].gone]:
-                transfer.owner.deserted_by(min(gone))
+                transfer.owner.on_departure(min(gone))
         elif self._watched:
             self._watched = False
             group.progress.poller.unwatch(self)
@@ -185,7 +185,7 @@ class Slots(SlotMemory):
         expected, words = self._waiting_for, self.words
         return {rank for word, rank in self._awaited if expected and words[word] != expected}
 
-    def _dissenter(self) -> int | None:
+    def _mismatched_rank(self) -> int | None:
         for word, rank in self._awaited if self._waiting_for else ():
             difference = self.words[word] ^ self._waiting_for
             if difference and not difference & 3:
@@ -193,7 +193,7 @@ class Slots(SlotMemory):
         return None
 
     def ready(self) -> bool:
-        return not self.absent() or self._dissenter() is not None
+        return not self.absent() or self._mismatched_rank() is not None
 
     def poll(self) -> bool:
         group, transfer = self.group, self._first()
@@ -201,7 +201,7 @@ class Slots(SlotMemory):
             self.park()
             return False
         if self.absent():
-            if (rank := self._dissenter()) is not None:
+            if (rank := self._mismatched_rank()) is not None:
                 group.halt(transfer.owner.id, rank)
             self._last = min(self.absent(), default=self._last)
             return rank is not None

@@ -15,7 +15,7 @@ from ringcomm.engine import stages
 from ringcomm.engine.faults import Fault
 from ringcomm.engine.group import Group
 from ringcomm.engine.matching import Key, Matching
-from ringcomm.engine.request import Request
+from ringcomm.engine.request import EngineRequest
 from ringcomm.engine.schedule import NEVER, Move, Schedule
 from ringcomm.engine.stages import Waits
 from ringcomm.engine.stats import Counters
@@ -35,13 +35,13 @@ class Owner(Protocol):
     counters: Counters
 
     def describe(self) -> str: ...
-    def add(self, request: Request) -> None: ...
+    def add(self, request: EngineRequest) -> None: ...
     def waited_for(self, rank: int) -> None: ...
-    def deserted_by(self, rank: int) -> None: ...
-    def transfer_ended(self, transfer: Request) -> None: ...
+    def on_departure(self, rank: int) -> None: ...
+    def transfer_ended(self, transfer: EngineRequest) -> None: ...
 
 
-class Transfer(Request):
+class Transfer(EngineRequest):
     __slots__ = ("arrays", "matching", "owner", "phase", "schedule", "segments", "spare", "started")
 
     def __init__(
@@ -188,7 +188,7 @@ class Segment:
         for rank in needed:
             if not (peer := peers[rank]).links:
                 if peer.gone:
-                    return owner.deserted_by(rank)
+                    return owner.on_departure(rank)
                 peer.dial()
         return None
 

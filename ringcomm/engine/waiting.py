@@ -14,7 +14,7 @@ from types import FrameType
 from typing import Any, TypeVar, TypeVarTuple
 
 from ringcomm.engine.progress import SLICE, Progress
-from ringcomm.engine.request import Request
+from ringcomm.engine.request import EngineRequest
 from ringcomm.support.system import monotonic
 
 T = TypeVar("T")
@@ -37,7 +37,7 @@ class Waiter:
     def may_spin(self, progress: Progress) -> bool:
         return self.made == self.started and progress.may_spin_inline()
 
-    async def wait(self, progress: Progress, request: Request, deadline: float) -> bool:
+    async def wait(self, progress: Progress, request: EngineRequest, deadline: float) -> bool:
         """Make progress until `request` ends. False if the deadline came first."""
         return request.done or progress.block(request, deadline)
 
@@ -87,15 +87,15 @@ class LoopWaiter(Waiter):
         """The coroutines of the latest calls."""
         self._held: deque[weakref.ref[Any]] = deque()
 
-    async def wait(self, progress: Progress, request: Request, deadline: float) -> bool:
+    async def wait(self, progress: Progress, request: EngineRequest, deadline: float) -> bool:
         until = self.due if self.made == self.started else 0.0
         if request.done or (not progress.loop_waiters and progress.spin(request, until)):
             return True
-        by_loop = progress.enlist(asyncio.get_running_loop())
+        by_loop = progress.add_loop_waiter(asyncio.get_running_loop())
         try:
             await _Sleep(progress).until(request, deadline)
         finally:
-            progress.discharge(by_loop)
+            progress.remove_loop_waiter(by_loop)
         self.due = monotonic() + SLICE
         # The deadline may have passed while the loop was blocked. What has arrived still counts.
         return request.done or progress.spin(request, 0)
@@ -189,7 +189,7 @@ class SimulatedWaiter(LoopWaiter):
         super().__init__()
         self.due = math.inf  # local work takes no simulated time
 
-    async def wait(self, progress: Progress, request: Request, deadline: float) -> bool:
+    async def wait(self, progress: Progress, request: EngineRequest, deadline: float) -> bool:
         await _Sleep(progress).until(request, deadline)
         return request.done
 
@@ -204,7 +204,7 @@ class _Sleep:
         self._woken = self._loop.create_future()
         self._progress, self._thread = progress, threading.get_ident()
 
-    async def until(self, request: Request, deadline: float) -> None:
+    async def until(self, request: EngineRequest, deadline: float) -> None:
         with self._progress.lock:
             if request.done:
                 return

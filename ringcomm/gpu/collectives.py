@@ -14,7 +14,7 @@ from ringcomm.gpu import staging, tensors, vcollectives
 from ringcomm.gpu.bridge import Bridge
 from ringcomm.gpu.invocation import Invocation
 from ringcomm.gpu.numeric import Arithmetic, can_reduce
-from ringcomm.gpu.worker import Steps, finish
+from ringcomm.gpu.worker import GpuSteps, finish
 from ringcomm.operations.fused import named_items
 from ringcomm.reductions import ReduceOp
 from ringcomm.support import arrays, limits
@@ -58,7 +58,7 @@ async def run(invocation: Invocation, bridge: Bridge) -> Any:
         return await staging.collective(invocation, bridge)
     collective = _STEPS.get(invocation.name) or await vcollectives.exchange_layouts(invocation)
 
-    def steps() -> Steps:
+    def steps() -> GpuSteps:
         return (yield from collective(invocation, bridge.library(invocation)))
 
     return await bridge.worker.run(invocation, steps(), sequence)
@@ -75,7 +75,7 @@ def _operand(arithmetic: Arithmetic, source: Tensor, target: Tensor | None) -> T
     return row.clone() if target is not source and tensors.shares_memory(row, source) else row
 
 
-def _all_reduce(invocation: Invocation, library: Any) -> Steps:
+def _all_reduce(invocation: Invocation, library: Any) -> GpuSteps:
     result = invocation["x"] if invocation["out"] is None else invocation["out"]
     packs: dict[object, list[tuple[Tensor, Tensor]]] = {}
     (_, sources), (_, targets) = named_items(invocation["x"]), named_items(result)
@@ -101,7 +101,7 @@ def _all_reduce(invocation: Invocation, library: Any) -> Steps:
     return result
 
 
-def _reduce(invocation: Invocation, library: Any) -> Steps:
+def _reduce(invocation: Invocation, library: Any) -> GpuSteps:
     x, out, root = invocation["x"], invocation["out"], int(invocation["root"])
     target = None if root != invocation.comm.rank else x if out is None else out
     arithmetic = _arithmetic(invocation, x.dtype)
@@ -113,7 +113,7 @@ def _reduce(invocation: Invocation, library: Any) -> Steps:
     return target
 
 
-def _reduce_scatter(invocation: Invocation, library: Any) -> Steps:
+def _reduce_scatter(invocation: Invocation, library: Any) -> GpuSteps:
     """The library cuts evenly, so shorter chunks are padded."""
     x, comm = invocation["x"], invocation.comm
     given = invocation["counts"]
@@ -140,7 +140,7 @@ def _target(invocation: Invocation, shape: tuple[int, ...]) -> Tensor:
     return invocation.new(shape, invocation["x"].dtype) if out is None else out
 
 
-def _broadcast(invocation: Invocation, library: Any) -> Steps:
+def _broadcast(invocation: Invocation, library: Any) -> GpuSteps:
     x, options = invocation["x"], dist.BroadcastOptions()
     row, options.rootRank = tensors.raw(x), int(invocation["root"])
     yield from finish(library.broadcast([row], options))
@@ -149,7 +149,7 @@ def _broadcast(invocation: Invocation, library: Any) -> Steps:
     return x
 
 
-def _gather(invocation: Invocation, library: Any) -> Steps:
+def _gather(invocation: Invocation, library: Any) -> GpuSteps:
     comm, root, mine = invocation.comm, invocation["root"], tensors.raw(invocation["x"])
     target, whole = None, mine.new_empty(0)
     if root in (None, comm.rank):
@@ -168,7 +168,7 @@ def _gather(invocation: Invocation, library: Any) -> Steps:
     return target
 
 
-_STEPS: dict[str, Callable[[Invocation, Any], Steps]] = {
+_STEPS: dict[str, Callable[[Invocation, Any], GpuSteps]] = {
     "all_reduce": _all_reduce,
     "reduce": _reduce,
     "reduce_scatter": _reduce_scatter,

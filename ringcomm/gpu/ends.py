@@ -10,11 +10,11 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from ringcomm.engine import Call, Envelope, Fault, Request
+from ringcomm.engine import Call, EngineRequest, Envelope, Fault
 from ringcomm.gpu import hardware, tensors
 from ringcomm.gpu.invocation import Invocation
 from ringcomm.gpu.point_to_point import End, EndState, Manager, Pair
-from ringcomm.gpu.worker import Steps, WorkItem, drain
+from ringcomm.gpu.worker import GpuSteps, WorkItem, drain
 from ringcomm.operations import gpu_handshake as parts
 from ringcomm.support import arrays
 from ringcomm.support.arrays import EMPTY, Array
@@ -31,15 +31,15 @@ class SendRequest(End):
             manager, call, parts.Handshake(comm, call, dst, stream), EndState.ANNOUNCED
         )
         self._row: Tensor | None = None
-        self._copied, self._abandoned, self._buffer = Request(), False, manager.buffers[dst]
-        self.streams: list[Request] = []
+        self._copied, self._abandoned, self._buffer = EngineRequest(), False, manager.buffers[dst]
+        self.streams: list[EngineRequest] = []
         """What takes it through host memory, if it goes that way and its `send` must wait."""
         self._asked = self.handshake.receive(parts.DESTINATION, destination)
         self.buffered = self._buffer.reserve(max(_BLOCK, x.nbytes))
         """Ends once the message may wait here for its receiver, or has left the GPU."""
         self.start(self._send(here, destination))
 
-    def copy(self, x: Tensor, item: WorkItem) -> Steps:
+    def copy(self, x: Tensor, item: WorkItem) -> GpuSteps:
         row = tensors.raw(x)
         row = row.clone() if tensors.shares_memory(row, x) else row
         yield from drain([x.device])
@@ -59,13 +59,13 @@ class SendRequest(End):
         if self.change(EndState.STAGING):
             self._asked.stop(Fault("closed", (), "its sender is closing"))
 
-    def _send(self, here: Array, destination: Array) -> Iterator[Request]:
+    def _send(self, here: Array, destination: Array) -> Iterator[EngineRequest]:
         yield self._asked
         yield self._copied  # before answering, so that no lock waits for the caller's stream
         dst, row = self.handshake.partner, self._row
         assert row is not None
         if self.comm.has_left(dst):
-            self.stop(self.call.desertion(dst))
+            self.stop(self.call.departure(dst))
         elif self.state is EndState.ANNOUNCED and (
             pair := self.manager.pair_to(dst, here, destination)
         ):
@@ -73,7 +73,7 @@ class SendRequest(End):
         else:
             yield from self._by_host(row)
 
-    def _by_library(self, row: Tensor, pair: Pair) -> Iterator[Request]:
+    def _by_library(self, row: Tensor, pair: Pair) -> Iterator[EngineRequest]:
         self.change(EndState.LOCKING)
         answer = parts.nothing()
         answer[0] = pair.name
@@ -83,11 +83,11 @@ class SendRequest(End):
         yield from self.expect(parts.ACKNOWLEDGEMENT)
         yield sent
 
-    def _by_host(self, row: Tensor) -> Iterator[Request]:
+    def _by_host(self, row: Tensor) -> Iterator[EngineRequest]:
         self.change(EndState.STAGING)
         answer = self.handshake.send(parts.ANSWER, parts.nothing())
         yield (item := self.run(self.manager.worker, row, _download(row))).released
-        streams: list[Request] = [answer, self.handshake.send(parts.BODY, item.result)]
+        streams: list[EngineRequest] = [answer, self.handshake.send(parts.BODY, item.result)]
         for stream in () if self._abandoned else streams:
             self.comm.messages.track(stream)
         if not self.buffered.done:
@@ -114,7 +114,9 @@ class ReceiveRequest(End):
         envelope.route, self._nbytes = self, envelope.layout.nbytes
         self.start(self._receive(invocation["out"], answered, answer))
 
-    def _receive(self, model: Tensor, answered: Request, answer: Array) -> Iterator[Request]:
+    def _receive(
+        self, model: Tensor, answered: EngineRequest, answer: Array
+    ) -> Iterator[EngineRequest]:
         yield answered  # if it fails, the sender has left, and reading the stream will say so
         if name := int(answer[0]):
             pair = self.manager.pair_from(self.handshake.partner, name)
@@ -135,12 +137,12 @@ class ReceiveRequest(End):
         return data
 
 
-def _allocate(model: Tensor, nbytes: int) -> Steps:
+def _allocate(model: Tensor, nbytes: int) -> GpuSteps:
     yield from ()
     return model.new_empty(nbytes, dtype=torch.uint8)
 
 
-def _download(row: Tensor) -> Steps:
+def _download(row: Tensor) -> GpuSteps:
     host = hardware.current.pinned(row)
     host.copy_(row, non_blocking=True)
     yield from drain([row.device])

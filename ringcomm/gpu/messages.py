@@ -10,12 +10,12 @@ from typing import Any
 
 from torch import Tensor
 
-from ringcomm.engine import ANY, Envelope, Request
+from ringcomm.engine import ANY, EngineRequest, Envelope
 from ringcomm.gpu import hardware, staging, tensors
 from ringcomm.gpu.bridge import Bridge
 from ringcomm.gpu.ends import ReceiveRequest, SendRequest
 from ringcomm.gpu.invocation import Invocation
-from ringcomm.gpu.worker import Steps, Worker, WorkItem, drain
+from ringcomm.gpu.worker import GpuSteps, Worker, WorkItem, drain
 from ringcomm.operations import gpu_handshake, messages
 from ringcomm.operations.messages import ExchangePlan, MessagePlan
 from ringcomm.support import arrays, objects
@@ -27,7 +27,9 @@ async def send(plan: MessagePlan, invocation: Invocation, bridge: Bridge) -> Non
         await invocation.call.wait(request)
 
 
-async def _post(plan: MessagePlan, invocation: Invocation, bridge: Bridge) -> Iterable[Request]:
+async def _post(
+    plan: MessagePlan, invocation: Invocation, bridge: Bridge
+) -> Iterable[EngineRequest]:
     """The part of a send that needs no receiver. Returns what is still to be waited for."""
     comm, call, x = plan.comm, invocation.call, invocation["x"]
     suits = not plan.is_object and x.numel() and plan.peer != comm.rank
@@ -40,19 +42,21 @@ async def _post(plan: MessagePlan, invocation: Invocation, bridge: Bridge) -> It
     return _rest_of(request)
 
 
-def _rest_of(request: SendRequest) -> Iterator[Request]:
+def _rest_of(request: SendRequest) -> Iterator[EngineRequest]:
     yield request.buffered
     yield from request.streams  # which are only known then
 
 
-async def _post_staged(plan: MessagePlan, invocation: Invocation, worker: Worker) -> list[Request]:
+async def _post_staged(
+    plan: MessagePlan, invocation: Invocation, worker: Worker
+) -> list[EngineRequest]:
     comm, call = plan.comm, invocation.call
     described, item = invocation.replaced(tensors.describe), WorkItem(call, invocation.events)
     layout = Layout.of(_payload(described))
     if plan.peer == comm.rank:
         room = arrays.raw(layout.allocate())
         envelope = Envelope(comm.members[comm.rank], plan.tag, layout, plan.is_object, room)
-        envelope.body = filled = Request()
+        envelope.body = filled = EngineRequest()
         call.add(filled)
         comm.messages.post(envelope)
         await worker.complete(item, _fill(invocation, room, filled))
@@ -66,7 +70,7 @@ async def _post_staged(plan: MessagePlan, invocation: Invocation, worker: Worker
         comm.messages.untrack(item.released)
         comm.finish(item.finished)  # at once, since the group may now be closed
 
-    def steps() -> Steps:
+    def steps() -> GpuSteps:
         comm.execute(start, (yield from _fetch(invocation)))
         return item.result
 
@@ -86,13 +90,13 @@ def _payload(arguments: dict[str, Any]) -> Array:
     return arrays.view(arguments["x"]) if "x" in arguments else objects.encode(arguments["obj"])
 
 
-def _fetch(invocation: Invocation) -> Steps:
+def _fetch(invocation: Invocation) -> GpuSteps:
     copies = yield from staging.download(invocation)
     yield from drain(invocation.streams)
     return arrays.raw(_payload(copies))
 
 
-def _fill(invocation: Invocation, room: Array, filled: Request) -> Steps:
+def _fill(invocation: Invocation, room: Array, filled: EngineRequest) -> GpuSteps:
     room[:] = yield from _fetch(invocation)
     invocation.comm.finish(filled)
 
@@ -142,6 +146,6 @@ async def receive(
     return (comm.messages.sender_of(envelope), out) if plan.peer == ANY else out
 
 
-def _copy(out: Tensor, row: Tensor) -> Steps:
+def _copy(out: Tensor, row: Tensor) -> GpuSteps:
     tensors.fill(out, row)
     yield from drain([out.device])  # with `row` still alive

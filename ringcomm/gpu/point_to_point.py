@@ -16,9 +16,9 @@ from weakref import WeakKeyDictionary
 import torch.distributed as dist
 from torch import Tensor
 
-from ringcomm.engine import Call, Communicator, Fault, Request, describe_exception
+from ringcomm.engine import Call, Communicator, EngineRequest, Fault, describe_exception
 from ringcomm.gpu.transfer_lock import TransferLock, goes_first
-from ringcomm.gpu.worker import Steps, Worker, WorkItem, finish
+from ringcomm.gpu.worker import GpuSteps, Worker, WorkItem, finish
 from ringcomm.operations.gpu_handshake import Handshake
 from ringcomm.rendezvous.generation import Generation
 from ringcomm.support.arrays import EMPTY, Array
@@ -59,7 +59,7 @@ class Pair:
         self.worker, self.name, self._ranks = worker, name, (sender, receiver)
         self.sequence = itertools.count()
 
-    def transfer(self, row: Tensor) -> Steps:
+    def transfer(self, row: Tensor) -> GpuSteps:
         """Send or fill `row`. Between two ranks, a broadcast is a send on any torch backend."""
         library = self.worker.connect(self.name, self._ranks, row.device)
         options = dist.BroadcastOptions()
@@ -72,19 +72,19 @@ class SendBuffer:
 
     def __init__(self, limit: int) -> None:
         self._limit = self._free = limit
-        self._granted: dict[Request, int] = {}
-        self._waiting: deque[tuple[Request, int]] = deque()
+        self._granted: dict[EngineRequest, int] = {}
+        self._waiting: deque[tuple[EngineRequest, int]] = deque()
 
-    def reserve(self, size: int) -> Request:
+    def reserve(self, size: int) -> EngineRequest:
         """Ends once there is room; never, for more than the whole buffer."""
-        request = Request()
+        request = EngineRequest()
         if size <= self._free:
             self._grant(request, size)
         elif size <= self._limit:
             self._waiting.append((request, size))
         return request
 
-    def release(self, request: Request) -> None:
+    def release(self, request: EngineRequest) -> None:
         """The bytes have gone, and `request` has ended."""
         self._free += self._granted.pop(request, 0)
         while self._waiting and (self._waiting[0][0].done or self._waiting[0][1] <= self._free):
@@ -92,7 +92,7 @@ class SendBuffer:
             if not request.done:
                 self._grant(request, size)
 
-    def _grant(self, request: Request, size: int) -> None:
+    def _grant(self, request: EngineRequest, size: int) -> None:
         self._free -= size
         self._granted[request] = size
         request.finish()
@@ -150,7 +150,7 @@ class Manager:
             worker.stop(fault)
 
 
-class End(Request):
+class End(EngineRequest):
     """One end of a message, which goes on whatever becomes of the call that began it.
 
     Its protocol is a generator of requests, and is resumed by the thread that ends each. Meanwhile
@@ -162,7 +162,7 @@ class End(Request):
         self.manager, self.comm, self.call = manager, manager.comm, call
         self.handshake, self.state = handshake, state
 
-    def start(self, protocol: Iterator[Request]) -> None:
+    def start(self, protocol: Iterator[EngineRequest]) -> None:
         self.manager.active[self] = None
         self.comm.messages.track(self)
         self.comm.keep_progressing(1)
@@ -188,20 +188,20 @@ class End(Request):
         """Stop waiting for a receive, which may never be posted."""
 
     def run(
-        self, worker: Worker, model: Tensor, steps: Steps, sequence: int | None = None
+        self, worker: Worker, model: Tensor, steps: GpuSteps, sequence: int | None = None
     ) -> WorkItem:
         """Start `steps` on `model`'s GPU. If they fail, so does the group."""
         worker.enqueue(item := WorkItem(self.call, {model.device: None}), steps, sequence)
         return item
 
-    def expect(self, part: int) -> Iterator[Request]:
+    def expect(self, part: int) -> Iterator[EngineRequest]:
         """Wait for a part of the handshake that the other end is bound to send."""
         yield (received := self.handshake.receive(part, EMPTY))
         if received.fault:
             self.comm.fail(received.fault)
             raise received.fault.error()
 
-    def lock_both(self, mine: int, theirs: int) -> Iterator[Request]:
+    def lock_both(self, mine: int, theirs: int) -> Iterator[EngineRequest]:
         """Each end takes its rank's lock and says so in these parts. It keeps it until DONE."""
         members = self.comm.members
         first = goes_first(members[self.comm.rank], members[self.handshake.partner])
@@ -212,7 +212,7 @@ class End(Request):
         if first:
             yield from self.expect(theirs)
 
-    def transfer(self, pair: Pair, row: Tensor) -> Request:
+    def transfer(self, pair: Pair, row: Tensor) -> EngineRequest:
         """Ends once the library has sent or filled `row`."""
         self.change(EndState.TRANSFERRING)
         return self.run(pair.worker, row, pair.transfer(row), next(pair.sequence)).released

@@ -7,7 +7,7 @@ from torch import Tensor
 from ringcomm.gpu import hardware, tensors
 from ringcomm.gpu.bridge import Bridge
 from ringcomm.gpu.invocation import Invocation
-from ringcomm.gpu.worker import Steps
+from ringcomm.gpu.worker import GpuSteps
 from ringcomm.support import arrays
 from ringcomm.support.arrays import Array, is_tensor
 
@@ -36,7 +36,7 @@ def _is_source(invocation: Invocation) -> bool:
     return invocation.name == "broadcast" and invocation["root"] == invocation.comm.rank
 
 
-def download(invocation: Invocation) -> Steps:
+def download(invocation: Invocation) -> GpuSteps:
     """The arguments, with host tensors in the place of those on GPUs."""
     reads = invocation.name != "broadcast" or _is_source(invocation)
     inputs = [invocation[name] for name in ("x", "pieces", "obj", "objs")] if reads else []
@@ -52,14 +52,14 @@ def download(invocation: Invocation) -> Steps:
     return invocation.replaced(copy)
 
 
-def upload(targets: Any, copies: Any) -> Steps:
+def upload(targets: Any, copies: Any) -> GpuSteps:
     for target, host in zip(tensors.leaves(targets), tensors.leaves(copies), strict=True):
         if tensors.on_gpu(target):
             target.data.copy_(host, non_blocking=True)
     yield from ()
 
 
-def deliver(out: Tensor, host: Array) -> Steps:
+def deliver(out: Tensor, host: Array) -> GpuSteps:
     yield from upload(out, pin(arrays.to_tensor(host)))
 
 
@@ -67,7 +67,7 @@ def pin(host: Tensor) -> Tensor:
     return hardware.current.pinned(host).copy_(host)
 
 
-def _upload_new(invocation: Invocation, result: Any) -> Steps:
+def _upload_new(invocation: Invocation, result: Any) -> GpuSteps:
     def move(host: Tensor) -> Tensor:
         tensor = invocation.new(host.shape, host.dtype)
         tensor.data.copy_(pin(host), non_blocking=True)

@@ -7,7 +7,7 @@ takes a lock on each of its two ranks. All take them in one order, so that none 
 
 from collections import OrderedDict
 
-from ringcomm.engine import Request
+from ringcomm.engine import EngineRequest
 
 
 def goes_first(rank: int, other: int) -> bool:
@@ -23,10 +23,10 @@ class TransferLock:
     """Granted in the order of asking. It is only used inside the engine."""
 
     def __init__(self) -> None:
-        self._queue: OrderedDict[object, Request] = OrderedDict()
+        self._queue: OrderedDict[object, EngineRequest] = OrderedDict()
 
-    def acquire(self, owner: object) -> Request:
-        self._queue[owner] = granted = Request()
+    def acquire(self, owner: object) -> EngineRequest:
+        self._queue[owner] = granted = EngineRequest()
         self._grant()
         return granted
 

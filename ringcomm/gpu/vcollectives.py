@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ringcomm.gpu import tensors
 from ringcomm.gpu.invocation import Invocation
-from ringcomm.gpu.worker import Steps, finish
+from ringcomm.gpu.worker import GpuSteps, finish
 from ringcomm.operations import vcollectives as host
 from ringcomm.operations.labels import check_fit
 from ringcomm.support.arrays import Array, Layout
@@ -24,7 +24,7 @@ NAMES = ("all_gather_v", "gather_v", "all_to_all", "scatter")
 _ALIGNMENT = 16
 
 
-async def exchange_layouts(invocation: Invocation) -> Callable[[Invocation, Any], Steps]:
+async def exchange_layouts(invocation: Invocation) -> Callable[[Invocation, Any], GpuSteps]:
     """Learn what is coming, and return the function that fetches it."""
     comm, call, ranks = invocation.comm, invocation.call, range(invocation.comm.size)
     if invocation.name == "all_gather_v":
@@ -85,7 +85,7 @@ def _unpack(invocation: Invocation, packed: Tensor, sizes: list[int], layouts: l
     return targets
 
 
-def _all_gather(layouts: list[Layout], invocation: Invocation, library: Any) -> Steps:
+def _all_gather(layouts: list[Layout], invocation: Invocation, library: Any) -> GpuSteps:
     size = _padded(max(layout.nbytes for layout in layouts))
     mine = _pack(invocation, [invocation["x"]], [size])
     whole = mine.new_empty(size * len(layouts))
@@ -95,7 +95,7 @@ def _all_gather(layouts: list[Layout], invocation: Invocation, library: Any) -> 
 
 def _exchange(
     pieces: list[Tensor | None], layouts: list[Layout], invocation: Invocation, library: Any
-) -> Steps:
+) -> GpuSteps:
     """Give `pieces[r]` to rank `r`, and take from each rank; from none, if given no `layouts`."""
     taken = [_padded(layout.nbytes) for layout in layouts] or [0] * len(pieces)
     theirs = yield from _swap(invocation, library, pieces, taken)
@@ -104,7 +104,7 @@ def _exchange(
 
 def _scatter(
     pieces: Sequence[Tensor | None], layout: Layout, invocation: Invocation, library: Any
-) -> Steps:
+) -> GpuSteps:
     taken = [_padded(layout.nbytes) * (rank == invocation["root"]) for rank in range(len(pieces))]
     theirs = yield from _swap(invocation, library, pieces, taken)
     target = _room(invocation, layout) if invocation["out"] is None else invocation["out"]
@@ -114,7 +114,7 @@ def _scatter(
 
 def _swap(
     invocation: Invocation, library: Any, pieces: Sequence[Tensor | None], taken: list[int]
-) -> Steps:
+) -> GpuSteps:
     """Returns one row, with `taken[r]` bytes from each rank `r`."""
     sent = [0 if piece is None else _padded(piece.nbytes) for piece in pieces]
     mine = _pack(invocation, pieces, sent)

@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 
-from ringcomm.engine import Call, Communicator, Fault, Request, describe_exception
+from ringcomm.engine import Call, Communicator, EngineRequest, Fault, describe_exception
 from ringcomm.gpu import hardware
 from ringcomm.gpu.bootstrap import BootstrapStore
 from ringcomm.gpu.invocation import Invocation
@@ -26,7 +26,7 @@ from ringcomm.support.system import monotonic
 
 log = logging.getLogger("ringcomm")
 
-Steps = Generator[Callable[[], bool], None, Any]
+GpuSteps = Generator[Callable[[], bool], None, Any]
 """Yields tests, and goes on once each has passed."""
 
 _MIN_BACKOFF, _MAX_BACKOFF = 0.00002, 0.001
@@ -35,13 +35,13 @@ _RELEASE_TIMEOUT = 5.0
 _STUCK_AFTER = 0.5
 
 
-def finish(work: Any) -> Steps:
+def finish(work: Any) -> GpuSteps:
     """Wait for a collective of the library's, and raise its error if it has one."""
     yield work.is_completed
     work.wait()
 
 
-def drain(devices: Iterable[torch.device]) -> Steps:
+def drain(devices: Iterable[torch.device]) -> GpuSteps:
     """Wait until the GPUs have done what the running item has enqueued."""
     current = hardware.current.streams.current_stream
     for event in [hardware.record(current(device)) for device in devices]:
@@ -53,9 +53,9 @@ class WorkItem:
         """`events` has each GPU that the item uses, with the event that it follows, or `None`."""
         self.call, self.devices, self.events = call, [*events], dict(events)
         self.follows = any(event is not None for event in events.values())
-        self.finished = Request()
+        self.finished = EngineRequest()
         """Also ends when the group does."""
-        self.released = Request()
+        self.released = EngineRequest()
         """Ends only once the GPU has let go of the item's tensors."""
         self.result: Any = None
 
@@ -67,12 +67,12 @@ class Worker:
         """The library's communicator, once it has been made."""
         self._streams: dict[tuple[torch.device, bool], Any] = {}
         self._changed = threading.Condition()
-        self._ready: list[tuple[WorkItem, Steps]] = []
-        self._sequenced: dict[int, tuple[WorkItem, Steps]] = {}
+        self._ready: list[tuple[WorkItem, GpuSteps]] = []
+        self._sequenced: dict[int, tuple[WorkItem, GpuSteps]] = {}
         self._next_sequence = 0
         self._communicating: set[WorkItem] = set()
         self._stopped = self._clean = False
-        self._running: dict[WorkItem, tuple[Steps, Callable[[], bool]]] = {}
+        self._running: dict[WorkItem, tuple[GpuSteps, Callable[[], bool]]] = {}
         self._abort_lock = threading.Lock()
         """Keeps polling and aborting apart. torch's poll waits for an abort, and holds the GIL."""
         self._timer: threading.Timer | None = None
@@ -81,7 +81,7 @@ class Worker:
 
     # For callers
 
-    def enqueue(self, item: WorkItem, steps: Steps, sequence: int | None = None) -> None:
+    def enqueue(self, item: WorkItem, steps: GpuSteps, sequence: int | None = None) -> None:
         """Start `steps` with no call waiting for them. Call this inside the engine."""
         if self._comm.fault:
             raise self._comm.fault.error()
@@ -96,10 +96,12 @@ class Worker:
                 self._next_sequence += 1
             self._changed.notify()
 
-    async def run(self, invocation: Invocation, steps: Steps, sequence: int | None = None) -> Any:
+    async def run(
+        self, invocation: Invocation, steps: GpuSteps, sequence: int | None = None
+    ) -> Any:
         return await self.complete(WorkItem(invocation.call, invocation.events), steps, sequence)
 
-    async def complete(self, item: WorkItem, steps: Steps, sequence: int | None = None) -> Any:
+    async def complete(self, item: WorkItem, steps: GpuSteps, sequence: int | None = None) -> Any:
         """The result of `steps`. However this ends, the GPU is first given time to let go."""
         call = item.call
         call.add(item.finished)
@@ -225,13 +227,13 @@ class Worker:
             if (event := item.events.pop(device, None)) is not None:
                 event.wait(stream)
 
-    def _drained(self, item: WorkItem, steps: Steps) -> Steps:
+    def _drained(self, item: WorkItem, steps: GpuSteps) -> GpuSteps:
         """`steps`, and then the wait until the GPU has done what they enqueued."""
         result = yield from steps
         yield from drain(item.devices)
         return result
 
-    def _fail(self, item: WorkItem, reason: str) -> Steps:
+    def _fail(self, item: WorkItem, reason: str) -> GpuSteps:
         """A library mostly fails because a peer has, and then that is the cause to report."""
         comm, until = self._comm, monotonic() + _AWAIT_CAUSE
         yield lambda: bool(comm.fault) or monotonic() > until

@@ -11,7 +11,7 @@ _BUFFER_LIMIT = 1 << 20
 
 
 @dataclass
-class _Stream:
+class _RankOutput:
     """One stream of one rank."""
 
     stream: str
@@ -37,13 +37,13 @@ class _Stream:
 class Console:
     def __init__(self, world_size: int, *, prefix: bool = True) -> None:
         self._width, self._prefix = len(str(world_size - 1)), prefix
-        self._streams: dict[tuple[int, str], _Stream] = {}
-        self._unfinished: _Stream | None = None  # the stream whose line is half printed
+        self._streams: dict[tuple[int, str], _RankOutput] = {}
+        self._unfinished: _RankOutput | None = None  # the stream whose line is half printed
 
     def write(self, rank: int, stream: str, data: bytes) -> None:
         if (source := self._streams.get((rank, stream))) is None:
             prefix = f"[{rank:>{self._width}}] ".encode() if self._prefix else b""
-            source = self._streams[rank, stream] = _Stream(stream, prefix)
+            source = self._streams[rank, stream] = _RankOutput(stream, prefix)
         if not source.buffer or b"\n" in data:
             source.since = time.monotonic()
         source.buffer += data
@@ -75,7 +75,7 @@ class Console:
             self._unfinished.emit(b"\n")
         self._unfinished = None
 
-    def _show(self, source: _Stream, size: int) -> None:
+    def _show(self, source: _RankOutput, size: int) -> None:
         if not size:
             return
         data = bytes(source.buffer[:size])

@@ -5,7 +5,7 @@ import secrets
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ringcomm.config import BackendConfig, Configuration, check_integer, resolve
+from ringcomm.config import BackendConfig, Configuration, check_range, resolve
 from ringcomm.errors import ConfigurationError
 from ringcomm.group import ProcessGroup, connect
 from ringcomm.rendezvous.server import RendezvousServer
@@ -34,7 +34,7 @@ def invite(
     world_size: int, host: str = "127.0.0.1", port: int = 0, *, config: Configuration = None
 ) -> Iterator[Invitation]:
     """Host a rendezvous at an address that the workers can dial, and invite them to it."""
-    check_integer("world_size", world_size, 1, limits.WORLD_SIZE)
+    check_range("world_size", world_size, 1, limits.WORLD_SIZE)
     config = resolve(config)
     if config.tls:
         raise ConfigurationError("TLS contexts cannot be sent to workers: use RendezvousServer")

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ringcomm.config import BackendConfig, Configuration, resolve
-from ringcomm.config.checks import check_integer, check_seconds
+from ringcomm.config.checks import check_range, check_seconds
 from ringcomm.errors import (
     CollectiveTimeoutError,
     ConfigurationError,
@@ -67,7 +67,7 @@ def spawn(
 def _check(fn: object, world_size: int, config: BackendConfig, timeout: float | None) -> None:
     if not callable(fn):
         raise TypeError(f"fn must be a function, not {type(fn).__name__}")
-    check_integer("world_size", world_size, 1, limits.LOCAL_RANKS)
+    check_range("world_size", world_size, 1, limits.LOCAL_RANKS)
     if timeout is not None:
         check_seconds("timeout", timeout)
     if config.tls:

@@ -50,7 +50,7 @@ class Exited(NamedTuple):
     result: bytes
 
 
-Event = Started | Wrote | Exited
+ProcessEvent = Started | Wrote | Exited
 
 
 def python_calling(module: str) -> list[str]:
@@ -74,7 +74,7 @@ class _Subreaper:
         self._threads: list[threading.Thread] = []
         start_thread(self._reap_orphans)
 
-    def _send(self, event: Event) -> None:
+    def _send(self, event: ProcessEvent) -> None:
         with self._sending, contextlib.suppress(OSError):  # the launcher has gone
             pickle.dump(event, self._events)
             self._events.flush()

@@ -82,7 +82,7 @@ class Supervisor:
     def __init__(self, console: Console) -> None:
         self.running: dict[int, RankProcess] = {}
         self._console = console
-        self._events: queue.Queue[subreaper.Event | None] = queue.Queue(64)
+        self._events: queue.Queue[subreaper.ProcessEvent | None] = queue.Queue(64)
         self._subreaper_ended = False
         self._handlers = contextlib.ExitStack()
 
@@ -163,7 +163,7 @@ class Supervisor:
             raise DistributedError("the ranks' parent process ended before they did")
         return ended
 
-    def _handle(self, event: subreaper.Event | None) -> RankProcess | None:
+    def _handle(self, event: subreaper.ProcessEvent | None) -> RankProcess | None:
         match event:
             case None:
                 self._subreaper_ended = True

@@ -16,7 +16,7 @@ from numpy.lib.array_utils import byte_bounds
 
 from ringcomm.algorithms.registry import Order
 from ringcomm.algorithms.selection import select
-from ringcomm.engine import Call, Communicator, Plan, Prepared, Request, Signature, digest
+from ringcomm.engine import Call, Communicator, EngineRequest, Plan, Prepared, Signature, digest
 from ringcomm.operations.checks import check_out
 from ringcomm.operations.data_movement import plan_barrier
 from ringcomm.operations.planning import Collective
@@ -176,7 +176,7 @@ def _fill(
 
 async def _reduce(call: Call, buckets: list[_Bucket], rows: list[Array]) -> None:
     assert call.waiter
-    running: deque[tuple[Request, _Bucket, list[Array], Array]] = deque()
+    running: deque[tuple[EngineRequest, _Bucket, list[Array], Array]] = deque()
     for bucket in buckets:
         parts = [rows[number][start:stop] for number, start, stop in bucket.parts]
         packed = np.concatenate(parts) if len(parts) > 1 else parts[0] if parts else arrays.EMPTY
@@ -190,7 +190,7 @@ async def _reduce(call: Call, buckets: list[_Bucket], rows: list[Array]) -> None
 
 
 async def _unpack(
-    call: Call, transfer: Request, bucket: _Bucket, parts: list[Array], packed: Array
+    call: Call, transfer: EngineRequest, bucket: _Bucket, parts: list[Array], packed: Array
 ) -> None:
     await call.wait(transfer)
     if len(parts) == 1:

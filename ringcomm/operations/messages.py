@@ -9,10 +9,10 @@ from ringcomm.engine import (
     ANY,
     Call,
     Communicator,
+    EngineRequest,
     Envelope,
     Plan,
     Prepared,
-    Request,
     Signature,
     Waiter,
     describe_message,
@@ -49,7 +49,7 @@ class MessagePlan(Plan):
         self.is_object = operation.endswith("_object")
 
 
-class _Send:
+class _DirectSend:
     """As `Plan.message`, for the arrays of one dtype and shape."""
 
     def __init__(self, plan: MessagePlan, layout: Layout) -> None:
@@ -69,7 +69,7 @@ class _Send:
         """A message that has been sent is still delivered."""
 
 
-class _Receive(_Send):
+class _DirectReceive(_DirectSend):
     def try_inline(self, array: Array, waiter: Waiter) -> bool:
         plan, messages = self._plan, self._messages
         if messages is None:
@@ -94,7 +94,7 @@ def _plan_direct(
     comm: Communicator, operation: str, peer: int, tag: int, dtype: Dtype, shape: Shape
 ) -> MessagePlan:
     plan, layout = MessagePlan(comm, operation, peer, tag), Layout(arrays.portable(dtype), shape)
-    plan.message = (_Send if operation == "send" else _Receive)(plan, layout)
+    plan.message = (_DirectSend if operation == "send" else _DirectReceive)(plan, layout)
     return plan
 
 
@@ -127,7 +127,7 @@ def send_object(
 
 
 async def _send(plan: MessagePlan, layout: Layout, source: Array, call: Call) -> None:
-    body: Request | None
+    body: EngineRequest | None
     if source.flags.c_contiguous or source.nbytes <= limits.MIB or plan.peer == plan.comm.rank:
         row = arrays.raw(source)
         body = plan.comm.messages.send(call, plan.peer, plan.tag, layout, plan.is_object, row)
@@ -138,9 +138,11 @@ async def _send(plan: MessagePlan, layout: Layout, source: Array, call: Call) ->
         call.waited_for(plan.peer)
 
 
-async def _send_strided(plan: MessagePlan, layout: Layout, source: Array, call: Call) -> Request:
+async def _send_strided(
+    plan: MessagePlan, layout: Layout, source: Array, call: Call
+) -> EngineRequest:
     """The envelope goes first, so that no send overtakes this one while it converts."""
-    messages, converting = plan.comm.messages, Request()
+    messages, converting = plan.comm.messages, EngineRequest()
     stream, room = messages.new_stream(), np.empty_like(source, order="C")
     messages.announce(plan.peer, plan.tag, layout, plan.is_object, stream)
     messages.track(converting)

@@ -5,7 +5,7 @@ import operator
 from collections.abc import Callable, Iterable
 from typing import Any, Literal
 
-from ringcomm.config import check_integer
+from ringcomm.config import check_range
 from ringcomm.parallel.packing import pack, spread
 from ringcomm.parallel.partition import partition
 from ringcomm.support import limits
@@ -31,7 +31,7 @@ def plan_batches(
     """
     if mode not in ("decoupled", "aligned"):
         raise ValueError(f"mode must be 'decoupled' or 'aligned', not {mode!r}")
-    check_integer("world_size", world_size, 1, limits.WORLD_SIZE)
+    check_range("world_size", world_size, 1, limits.WORLD_SIZE)
     cap = math.inf if max_tokens is None else _count("max_tokens", max_tokens, 1)
     sizes = [_count(f"the length of sample {i}", n, 0) for i, n in enumerate(lengths)]
     for sample, size in enumerate(sizes):

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from ringcomm.config import check_integer
+from ringcomm.config import check_range
 from ringcomm.errors import ConfigurationError
 from ringcomm.support import limits
 
@@ -44,7 +44,7 @@ class Grid:
         _check_sizes(sizes)
         self.sizes = sizes
         self.world_size = math.prod(sizes.values())
-        check_integer(_product(sizes), self.world_size, 1, limits.WORLD_SIZE)
+        check_range(_product(sizes), self.world_size, 1, limits.WORLD_SIZE)
 
     @classmethod
     def balanced(cls, world_size: int, *axes: str) -> Self:
@@ -79,7 +79,7 @@ class Grid:
 
     def coordinates(self, rank: int) -> dict[str, int]:
         """Where `rank` lies along each axis."""
-        check_integer("rank", rank, 0, self.world_size - 1)
+        check_range("rank", rank, 0, self.world_size - 1)
         position = {}
         for axis, size in self.sizes.items():
             rank, position[axis] = divmod(rank, size)
@@ -213,7 +213,7 @@ def _subdivide(groups: Groups, grid: Grid, axis: str) -> Groups:
 
 def _check_sizes(sizes: Mapping[str, int]) -> None:
     for name, size in sizes.items():
-        check_integer(name, size, 1, limits.WORLD_SIZE)
+        check_range(name, size, 1, limits.WORLD_SIZE)
 
 
 def _product(sizes: Mapping[str, int]) -> str:

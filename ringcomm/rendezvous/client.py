@@ -29,7 +29,7 @@ class Client:
     """The protocol, over any connection. Lives on one loop."""
 
     def __init__(
-        self, connection: wire.Connection, address: Address, heartbeat_timeout: float
+        self, connection: wire.ControlConnection, address: Address, heartbeat_timeout: float
     ) -> None:
         self.address = address
         self.lost: str | None = None

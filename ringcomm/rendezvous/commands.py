@@ -89,7 +89,7 @@ class Abandon(ClientCommand):
     """The client has heard nothing from the server for its heartbeat timeout, and disconnects."""
 
 
-class Status(ClientCommand):
+class GetStatus(ClientCommand):
     """Asks what every job's ranks are doing."""
 
 
@@ -151,7 +151,7 @@ VERBS: dict[str, type[ClientCommand]] = {
     "expire": Expire,
     "leave": Leave,
     "abandon": Abandon,
-    "status": Status,
+    "status": GetStatus,
     "store": StoreAccess,
     "cancel": CancelGet,
     "report": Report,

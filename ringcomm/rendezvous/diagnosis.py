@@ -11,8 +11,8 @@ from typing import Any
 from ringcomm.engine import Fault
 from ringcomm.errors import name_ranks
 
-Report = Mapping[str, Any]
-Reports = Mapping[int, Report | None]
+RankReport = Mapping[str, Any]
+Reports = Mapping[int, RankReport | None]
 """By rank in the group; `None` for a rank that did not answer."""
 Namer = Callable[[int], str]
 _DETAILED = 8
@@ -36,7 +36,7 @@ def mismatch(reports: Reports) -> Fault | None:
     return Fault("mismatch", guilty, f"The ranks' calls disagree:{table}")
 
 
-def desertion(reports: Reports, call: str, name: Namer) -> Fault | None:
+def departure(reports: Reports, call: str, name: Namer) -> Fault | None:
     """If a rank that has not made the call never will."""
     for rank in absentees(reports):
         each = reports[rank] or {}
@@ -89,7 +89,7 @@ def stragglers(reports: Reports) -> list[int]:
     return sorted(awaited - stalled.keys() or awaited)
 
 
-def _absence(each: Report | None) -> str:
+def _absence(each: RankReport | None) -> str:
     if each is None:
         return "does not answer"
     if each.get("made"):

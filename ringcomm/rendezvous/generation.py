@@ -20,8 +20,8 @@ from ringcomm.engine import (
     Call,
     Communicator,
     Engine,
+    EngineRequest,
     Fault,
-    Request,
     Settings,
     Tracer,
     describe_exception,
@@ -41,7 +41,7 @@ from ringcomm.transport.service import Tasks
 log = logging.getLogger("ringcomm")
 
 
-class Bridge(Protocol):
+class GpuRoute(Protocol):
     """A group's way to a GPU library."""
 
     route: str | None
@@ -95,7 +95,7 @@ class Generation:
         """When this rank began to wait for the next generation."""
         self._loop = asyncio.get_running_loop()
         self.config = config
-        self.bridges: dict[int, Bridge] = {}
+        self.bridges: dict[int, GpuRoute] = {}
         """By context, for those that have seen a GPU tensor."""
         self._client, self._dialler = client, dialler
         tracer = tracer or Recorder.if_asked(self.rank, self.number, answer["nonce"])
@@ -218,7 +218,7 @@ class Generation:
 
     # Agreement
 
-    async def vote(self, comm: Communicator, call: Call, decided: Request) -> bool:
+    async def vote(self, comm: Communicator, call: Call, decided: EngineRequest) -> bool:
         """Whether every rank of `comm` voted. All that hear an answer hear the same."""
         try:
             ranks = None if comm.id == WORLD else list(comm.members)
@@ -226,7 +226,7 @@ class Generation:
                 "vote", generation=self.number, context=comm.id, call=call.id, ranks=ranks
             )
             if outcome["gone"] is not None:
-                comm.fail(call.desertion(comm.members.index(outcome["gone"])))
+                comm.fail(call.departure(comm.members.index(outcome["gone"])))
             return bool(outcome["agreed"])
         finally:
             comm.finish(decided)
@@ -285,7 +285,7 @@ class Generation:
         self._dialler.close()
 
 
-async def _until_ended(request: Request) -> None:
+async def _until_ended(request: EngineRequest) -> None:
     loop, ended = asyncio.get_running_loop(), asyncio.Event()
     request.wake = lambda: loop.call_soon_threadsafe(ended.set)
     try:

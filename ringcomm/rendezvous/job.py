@@ -11,7 +11,7 @@ from typing import Any
 
 from ringcomm.errors import name_ranks
 from ringcomm.rendezvous import roster
-from ringcomm.rendezvous.commands import Join, Probe, Replies, Status, Survey, Vote
+from ringcomm.rendezvous.commands import GetStatus, Join, Probe, Replies, Survey, Vote
 from ringcomm.rendezvous.key_value import KeyValueStore
 from ringcomm.rendezvous.member import ACTIVE, LATE, Member
 from ringcomm.rendezvous.regrouping import Regrouping
@@ -26,7 +26,7 @@ Question = tuple[int | None, int]
 class StatusQuery:
     """A status request, which is answered once every job has added its summary."""
 
-    request: Status
+    request: GetStatus
     summaries: "dict[Job, Message | None]"
 
 

@@ -68,7 +68,9 @@ class Monitor:
         if call.partner is None:
             reports = await self._survey(comm, call.id)
         elif self._someone_regroups or comm.id or self._should_warn(call, age):
-            if call in await self._end_deserted_messages(comm, await self._survey(comm, call.id)):
+            if call in await self._end_messages_of_departed(
+                comm, await self._survey(comm, call.id)
+            ):
                 return
             reports = {}
         else:
@@ -78,7 +80,7 @@ class Monitor:
             text = self._explain(call, reports)[1]
             log.warning("%s has waited %.0f s for %s", comm.name(comm.rank), age, text)
 
-    async def _end_deserted_messages(
+    async def _end_messages_of_departed(
         self, comm: Communicator, reports: diagnosis.Reports
     ) -> set[Call]:
         """Fail and return the point-to-point calls whose partners have closed or regrouped.
@@ -86,22 +88,22 @@ class Monitor:
         A report may overtake messages that were sent before it, so those get time to arrive.
         """
         others = [rank for rank in reports if rank != comm.rank]
-        if not (deserters := [r for r in others if diagnosis.desertion({r: reports[r]}, "", str)]):
+        if not (departed := [r for r in others if diagnosis.departure({r: reports[r]}, "", str)]):
             return set()
-        drained = self._engine.drain(comm.members[rank] for rank in deserters)
+        drained = self._engine.drain(comm.members[rank] for rank in departed)
         deadline = self._engine.clock() + _SURVEY_SECONDS
         while not drained():
             if self._engine.clock() > deadline:
                 return set()
             await asyncio.sleep(0.005)
         failed: set[Call] = set()
-        nobody = all(comm.has_left(rank) for rank in set(others) - set(deserters))
+        nobody = all(comm.has_left(rank) for rank in set(others) - set(departed))
         for call in self._engine.messages_under_way(comm):
-            for rank in deserters:
+            for rank in departed:
                 if call.hears_from(rank) or (nobody and call.partner == ANY):
-                    fault = diagnosis.desertion({rank: reports[rank]}, call.describe(), comm.name)
+                    fault = diagnosis.departure({rank: reports[rank]}, call.describe(), comm.name)
                     assert fault
-                    call.starve(fault)
+                    call.stop_receiving(fault)
                     failed.add(call)
         return failed
 
@@ -112,7 +114,7 @@ class Monitor:
 
     def _settle(self, call: Call, reports: diagnosis.Reports) -> bool:
         """Fail the call if the reports show that it cannot end. True if it needs no more care."""
-        fault = diagnosis.mismatch(reports) or diagnosis.desertion(
+        fault = diagnosis.mismatch(reports) or diagnosis.departure(
             reports, call.describe(), call.group.name
         )
         if fault:

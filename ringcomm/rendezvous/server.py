@@ -8,7 +8,7 @@ import socket
 from typing import Self
 
 from ringcomm.config import Tls
-from ringcomm.config.checks import check_integer, check_token
+from ringcomm.config.checks import check_range, check_token
 from ringcomm.errors import NotInitializedError, RendezvousError
 from ringcomm.rendezvous import commands, wire
 from ringcomm.rendezvous.state import ServerState
@@ -29,10 +29,10 @@ class Server:
 
     def __init__(self, state: ServerState) -> None:
         self.state = state
-        self._connections: dict[int, wire.Connection] = {}
+        self._connections: dict[int, wire.ControlConnection] = {}
         self._ids = itertools.count()
 
-    def accept(self, connection: wire.Connection) -> int:
+    def accept(self, connection: wire.ControlConnection) -> int:
         """Returns the new member's id."""
         self._connections[member := next(self._ids)] = connection
         self.apply(commands.Connect(member, os.urandom(32)))
@@ -126,7 +126,7 @@ class RendezvousServer:
         tls: Tls | None = None,
         insecure: bool = False,
     ) -> None:
-        check_integer("port", port, 0, 65535)
+        check_range("port", port, 0, 65535)
         check_token(token)
         self._wanted = Address(host.removeprefix("[").removesuffix("]") or "0.0.0.0", port)
         self._credentials = Credentials(token, tls, insecure)

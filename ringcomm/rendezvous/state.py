@@ -78,7 +78,7 @@ class ServerState:
                 yield from self._remove(
                     member, "was lost: it gave up on a silent rendezvous server"
                 )
-            case commands.Status():
+            case commands.GetStatus():
                 jobs = [each for named in self.jobs.values() for each in named]
                 query = StatusQuery(command, dict.fromkeys(jobs))
                 for each in jobs:

@@ -12,7 +12,7 @@ def tune(sock: socket.socket) -> None:
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
 
-class Connection(Protocol):
+class ControlConnection(Protocol):
     def send(self, message: Message) -> None: ...
 
     def close(self) -> None:

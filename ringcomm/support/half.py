@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 Bits = NDArray[np.uint16]
 Floats = NDArray[np.float32]
 Words = NDArray[np.uint32]
-Kernel = Callable[[Bits, Bits, Bits], object]
+HalfKernel = Callable[[Bits, Bits, Bits], object]
 
 _BLOCK = 32768
 _TORCH_BLOCK = _BLOCK - 64
@@ -121,7 +121,7 @@ class Half(ABC):
         _blockwise_quietly(self._narrow, floats, out)
         return out
 
-    def kernel(self, ufunc: np.ufunc, portable: bool) -> Kernel:
+    def kernel(self, ufunc: np.ufunc, portable: bool) -> HalfKernel:
         """Return `kernel(a, b, out)`: `ufunc` in float32, rounded once. `out` may be `a` or `b`.
 
         A portable kernel gives the same bits in every process, for NaN and signed zeros too.

@@ -247,13 +247,13 @@ class _UnbuiltError(Exception):
     """A well-formed object holds a type that this process cannot build."""
 
 
-class _Builder(NamedTuple):
+class _Constructor(NamedTuple):
     """What a tag is read as: the function that takes the rest of its list."""
 
     build: Callable[[list[Any]], Any]
 
 
-_BUILDERS = {int(tag): _Builder(kind) for kind, tag in _TAGGED.items()}
+_BUILDERS = {int(tag): _Constructor(kind) for kind, tag in _TAGGED.items()}
 
 
 def _build_registered(name: str, items: list[Any]) -> Any:
@@ -275,7 +275,7 @@ class _Reader:
         self.data, self.position, self.open_tags = data, position, 0
 
     def sequence(self, items: list[Any]) -> Any:
-        if items and type(items[0]) is _Builder:
+        if items and type(items[0]) is _Constructor:
             self.open_tags -= 1
             return items.pop(0).build(items)
         return items
@@ -286,7 +286,7 @@ class _Reader:
             return _BUILDERS[code]
         if (tag := _Tag(code)) is _Tag.REGISTERED:
             self.open_tags += 1
-            return _Builder(partial(_build_registered, payload.decode()))
+            return _Constructor(partial(_build_registered, payload.decode()))
         if tag is _Tag.INTEGER:
             return int.from_bytes(payload, "little", signed=True)
         if tag is _Tag.COMPLEX:

@@ -22,8 +22,8 @@ _NUMBERS = [int(getattr(signal, f"SIG{name}")) for name in _NAMES if hasattr(sig
 # The wrappers in `signal` convert to enums, which takes ten times as long.
 _get, _set = _signal.getsignal, _signal.signal
 
-Handler = Callable[[int, FrameType | None], object]
-Swaps = list[tuple[int, Handler, Handler]]
+SignalHandler = Callable[[int, FrameType | None], object]
+Swaps = list[tuple[int, SignalHandler, SignalHandler]]
 """Signals, each with its handler and the stand-in for that."""
 
 
@@ -36,7 +36,7 @@ class _Deferral:
 
     def disown(self) -> None:
         self._main, self._deferring = threading.main_thread().ident, False
-        self._pending: dict[int, Handler] = {}
+        self._pending: dict[int, SignalHandler] = {}
 
     def prepare(self) -> Swaps:
         """What `defer` and `resume` need. This changes nothing yet."""
@@ -74,7 +74,7 @@ class _Deferral:
         finally:
             self._deferring = True
 
-    def _stand_in(self, handler: Handler, number: int, frame: FrameType | None) -> None:
+    def _stand_in(self, handler: SignalHandler, number: int, frame: FrameType | None) -> None:
         if self._deferring:
             self._pending[number] = handler
         else:

@@ -12,7 +12,7 @@ from ringcomm.group import ProcessGroup
 from ringcomm.testing.network import Host, Network, Node
 from ringcomm.testing.rank import SimulatedBackend, SimulatedServer
 
-Program = Callable[[ProcessGroup], Awaitable[Any]]
+RankProgram = Callable[[ProcessGroup], Awaitable[Any]]
 
 
 @dataclass(frozen=True)
@@ -45,11 +45,11 @@ class Process:
         self.backend = SimulatedBackend(config, cluster.server, node, self)
         self._calls: Counter[str | None] = Counter()
 
-    def start(self, program: Program, rank: int | None, world_size: int | None) -> None:
+    def start(self, program: RankProgram, rank: int | None, world_size: int | None) -> None:
         self.main = asyncio.create_task(self._run(program, rank, world_size))
         self.supervisor = asyncio.create_task(self._supervise())
 
-    async def _run(self, program: Program, rank: int | None, world_size: int | None) -> Any:
+    async def _run(self, program: RankProgram, rank: int | None, world_size: int | None) -> Any:
         group = await self.backend.connect(rank, world_size)
         self.reach(None)
         return await program(group)

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator
 
-from ringcomm.config import Configuration, check_integer, resolve
+from ringcomm.config import Configuration, check_range, resolve
 from ringcomm.group import ProcessGroup, connect
 from ringcomm.rendezvous.server import RendezvousServer
 from ringcomm.support.limits import WORLD_SIZE
@@ -15,7 +15,7 @@ async def local_groups(
     n: int, *, config: Configuration = None
 ) -> AsyncIterator[list[ProcessGroup]]:
     """`n` connected groups, by rank, on the running loop. Run their calls with `asyncio.gather`."""
-    check_integer("n", n, 1, WORLD_SIZE)
+    check_range("n", n, 1, WORLD_SIZE)
     settings = resolve(config)
     async with RendezvousServer(token=settings.token, tls=settings.tls) as server:
         groups = [connect(server.address, rank=r, world_size=n, config=settings) for r in range(n)]

@@ -55,8 +55,8 @@ class SimulatedServer(Server):
     def connect(self, node: Node, heartbeat_timeout: float) -> Client:
         up = Pipe(self.network, node, self.node, data=False)
         down = Pipe(self.network, self.node, node, data=False)
-        id = self.accept(_Connection(down))
-        client = Client(_Connection(up), _ADDRESS, heartbeat_timeout)
+        id = self.accept(_PipeConnection(down))
+        client = Client(_PipeConnection(up), _ADDRESS, heartbeat_timeout)
         up.receiver = lambda got: self.receive(id, got) if got else self.apply(Disconnect(id))
         down.receiver = lambda got: client.receive(got) if got else client.server_gone("is gone")
         return client
@@ -72,7 +72,7 @@ def _transcribe(message: Message) -> tuple[Message, int]:
     return copy, len(data)
 
 
-class _Connection:
+class _PipeConnection:
     def __init__(self, pipe: Pipe) -> None:
         self._pipe = pipe
 
@@ -83,7 +83,7 @@ class _Connection:
         self._pipe.close()
 
 
-class _Membership(Membership):
+class _SimulatedMembership(Membership):
     def __init__(
         self, config: BackendConfig, server: SimulatedServer, node: Node, tracer: Actor
     ) -> None:
@@ -154,7 +154,7 @@ class SimulatedBackend(TcpBackend):
         self._parts = server, node, tracer
 
     def _assemble(self) -> tuple[ServiceLoop, Membership]:
-        return _SharedLoop(), _Membership(self.config, *self._parts)
+        return _SharedLoop(), _SimulatedMembership(self.config, *self._parts)
 
     async def connect(self, rank: int | None, world_size: int | None) -> ProcessGroup:
         """With no `rank`, as a late joiner."""
@@ -167,7 +167,7 @@ class SimulatedBackend(TcpBackend):
 
     def cut_off(self) -> None:
         """Drop every connection, so that leaving has nothing to wait for."""
-        if isinstance(self._membership, _Membership):
+        if isinstance(self._membership, _SimulatedMembership):
             self._membership.cut_off()
 
     async def disconnect(self, error: BaseException | None) -> None:

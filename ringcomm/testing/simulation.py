@@ -9,11 +9,11 @@ import random
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from typing import Any
 
-from ringcomm.config import Configuration, check_integer, resolve
+from ringcomm.config import Configuration, check_range, resolve
 from ringcomm.errors import ConfigurationError
 from ringcomm.support.limits import WORLD_SIZE
 from ringcomm.testing.clock import VirtualLoop
-from ringcomm.testing.cluster import Cluster, Program, ScriptedFault
+from ringcomm.testing.cluster import Cluster, RankProgram, ScriptedFault
 from ringcomm.testing.network import Network, Pipe
 
 Seconds = float | tuple[float, float]
@@ -49,8 +49,8 @@ class Simulation:
         config: Configuration = None,
         time_limit: float = 3600.0,
     ) -> None:
-        check_integer("ranks", ranks, 1, WORLD_SIZE)
-        check_integer("ranks_per_host", ranks_per_host, 1, WORLD_SIZE)
+        check_range("ranks", ranks, 1, WORLD_SIZE)
+        check_range("ranks_per_host", ranks_per_host, 1, WORLD_SIZE)
         self.ranks, self.seed = ranks, seed
         self.random = random.Random(f"script {seed}")
         """For a script's own choices, such as which rank to kill."""
@@ -87,7 +87,7 @@ class Simulation:
         if not (side := list(ranks)):
             raise ConfigurationError("a partition needs at least one rank")
         for rank in side:
-            check_integer("rank", rank, 0, self._numbered - 1)
+            check_range("rank", rank, 0, self._numbered - 1)
         inside, lasts = set(side), None if seconds is None else self._draw("seconds", seconds)
 
         def crosses(pipe: Pipe) -> bool:
@@ -151,8 +151,8 @@ class Simulation:
         after: Seconds,
         inject: Callable[[Cluster], object],
     ) -> None:
-        check_integer("rank", rank, 0, self._numbered - 1)
-        check_integer("nth", nth, 1, 1 << 62 if at else 1)
+        check_range("rank", rank, 0, self._numbered - 1)
+        check_range("nth", nth, 1, 1 << 62 if at else 1)
         wait = self._draw("after", after)
         moment = f"starts {at} number {nth}" if at else "connects"
         text = f"{what}, {wait:g} s after rank {rank} {moment}"
@@ -177,7 +177,7 @@ class Simulation:
             raise TypeError("a simulated rank runs an `async def` function")
         if asyncio._get_running_loop():
             raise RuntimeError("a simulation has its own event loop: run it from a plain function")
-        self._program: Program = lambda group: fn(group, *args)
+        self._program: RankProgram = lambda group: fn(group, *args)
         with _fewer_collections(), asyncio.Runner(loop_factory=VirtualLoop) as runner:
             cluster, stuck = runner.run(self._run())
         try:

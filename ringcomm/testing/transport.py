@@ -10,7 +10,7 @@ from ringcomm.support import limits
 from ringcomm.testing.network import Network, Node, Pipe
 from ringcomm.transport.connector import Subscriber
 from ringcomm.transport.link import Link
-from ringcomm.transport.poller import Doorbell, MemorySource, Source
+from ringcomm.transport.poller import Doorbell, EventSource, MemorySource
 
 _SOCKET_BUFFER = 4 * limits.MIB
 _STAGING = 4 * limits.KIB
@@ -26,12 +26,12 @@ class MemoryPoller:
         self._loop = asyncio.get_running_loop()
         self.clock: Callable[[], float] = self._loop.time
         self._numbers = itertools.count()
-        self._ends: dict[int, _End] = {}
-        self._sources: dict[int, Source] = {}
+        self._ends: dict[int, _MemoryDescriptor] = {}
+        self._sources: dict[int, EventSource] = {}
         self._writing: set[int] = set()
         self._ready: dict[int, None] = {}
 
-    def enrol(self, end: "_End") -> int:
+    def enrol(self, end: "_MemoryDescriptor") -> int:
         self._ends[number := next(self._numbers)] = end
         return number
 
@@ -52,14 +52,14 @@ class MemoryPoller:
 
     unwatch = watch
 
-    def add(self, source: Source, data: bool = True) -> None:
+    def add(self, source: EventSource, data: bool = True) -> None:
         self._sources[source.fileno()] = source
         self.mark_ready(source.fileno())
 
-    def remove(self, source: Source) -> None:
+    def remove(self, source: EventSource) -> None:
         del self._sources[source.fileno()]
 
-    def want_write(self, source: Source, wanted: bool) -> None:
+    def want_write(self, source: EventSource, wanted: bool) -> None:
         (self._writing.add if wanted else self._writing.discard)(source.fileno())
         self.mark_ready(source.fileno())
 
@@ -90,7 +90,7 @@ class MemoryPoller:
         self._sources.clear()
 
 
-class _End:
+class _MemoryDescriptor:
     """What a descriptor would stand for."""
 
     room = 0
@@ -111,8 +111,8 @@ class _End:
         self._poller.mark_ready(self._number)
 
 
-class _Stream(_End):
-    other: "_Stream"
+class _MemoryStream(_MemoryDescriptor):
+    other: "_MemoryStream"
     room = _SOCKET_BUFFER
 
     def __init__(self, poller: MemoryPoller, pipe: Pipe) -> None:
@@ -173,14 +173,14 @@ class MemoryDialler:
         if self in other._called:
             return
         self._called.add(other)
-        mine = _Stream(self.poller, Pipe(network, self._node, other._node, data=True))
-        theirs = _Stream(other.poller, Pipe(network, other._node, self._node, data=True))
+        mine = _MemoryStream(self.poller, Pipe(network, self._node, other._node, data=True))
+        theirs = _MemoryStream(other.poller, Pipe(network, other._node, self._node, data=True))
         mine.other, theirs.other = theirs, mine
         mine.pipe.receiver = lambda _: other._answer(self._rank, theirs)
         theirs.pipe.receiver = lambda hello: self._attach(rank, mine) if hello else self._fail(rank)
         mine.pipe.send(True, 0)
 
-    def _answer(self, rank: int, stream: _Stream) -> None:
+    def _answer(self, rank: int, stream: _MemoryStream) -> None:
         stream.other.pipe.receiver = stream.arrived
         if self._stopped:
             stream.close()
@@ -190,7 +190,7 @@ class MemoryDialler:
         else:
             self._unanswered.append(lambda: self._answer(rank, stream))
 
-    def _attach(self, rank: int, stream: _Stream) -> None:
+    def _attach(self, rank: int, stream: _MemoryStream) -> None:
         assert self._subscriber
         stream.other.pipe.receiver = stream.arrived
         if timer := self._timers.pop(self._dialler_of(rank), None):

@@ -1,4 +1,4 @@
-"""Drawing a timeline in the Trace Event Format, which Perfetto and chrome://tracing open.
+"""Drawing a timeline in the Trace TraceEvent Format, which Perfetto and chrome://tracing open.
 
 Times are whole microseconds. A viewer rounds fractions, after which slices that touch can overlap,
 and it drops a slice that overlaps another without nesting in it.
@@ -11,7 +11,7 @@ from typing import Any, TextIO
 from ringcomm.errors import name_ranks
 from ringcomm.tracing.timeline import Timeline, TracedCall, Track
 
-Event = dict[str, Any]
+TraceEvent = dict[str, Any]
 _SHORTEST_WAIT = 500_000
 """Nanoseconds below which a wait is only the usual unevenness, and is not drawn."""
 _LATE_ROW = 0
@@ -33,7 +33,7 @@ def write(timeline: Timeline, file: TextIO, notes: dict[str, object]) -> None:
     file.write("\n]}\n")
 
 
-def _events(track: Track, pid: int) -> Iterator[Event]:
+def _events(track: Track, pid: int) -> Iterator[TraceEvent]:
     name = f"rank {track.rank}{', replacement' if track.replacement else ''}"
     yield _meta("process_name", 1, name=f"{name} ({track.location})" if track.location else name)
     yield _meta("process_sort_index", 1, sort_index=pid)
@@ -57,7 +57,7 @@ def _events(track: Track, pid: int) -> Iterator[Event]:
                 yield _slice(title, "late", since, call.start, _LATE_ROW) | {"cname": "terrible"}
 
 
-def _call(call: TracedCall, row: int) -> Iterator[Event]:
+def _call(call: TracedCall, row: int) -> Iterator[TraceEvent]:
     end = call.end or call.start
     details = {"call": call.text, "at": call.site, "generation": call.generation}
     event = _slice(_operation(call), "call", call.start, end, row) | {"args": details}
@@ -74,7 +74,7 @@ def _operation(call: TracedCall) -> str:
     return call.text.partition("(")[0]
 
 
-def _slice(name: str, category: str, start: float, end: float, row: int) -> Event:
+def _slice(name: str, category: str, start: float, end: float, row: int) -> TraceEvent:
     length = _microseconds(end) - _microseconds(start)
     return {"ph": "X", "name": name, "cat": category, "ts": start, "dur": length, "tid": row}
 
@@ -83,5 +83,5 @@ def _microseconds(nanoseconds: float) -> int:
     return round(nanoseconds / 1000)
 
 
-def _meta(what: str, row: int, /, **args: object) -> Event:
+def _meta(what: str, row: int, /, **args: object) -> TraceEvent:
     return {"ph": "M", "name": what, "tid": row, "args": args}

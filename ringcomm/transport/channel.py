@@ -22,7 +22,7 @@ from ringcomm.transport.address import Address
 
 T = TypeVar("T")
 Message = dict[str, Any]
-Prepare = Callable[[socket.socket], None]
+SetOptions = Callable[[socket.socket], None]
 """Sets a new socket's options."""
 _LENGTH = struct.Struct("<I")
 _BURST = 64
@@ -47,7 +47,7 @@ class Channel:
 
     @classmethod
     async def open(
-        cls, sock: socket.socket, address: Any, prepare: Prepare = lambda _: None
+        cls, sock: socket.socket, address: Any, prepare: SetOptions = lambda _: None
     ) -> "Channel":
         """Connect `sock`, or close it."""
         channel = cls(sock)
@@ -66,7 +66,7 @@ class Channel:
         return channel
 
     @classmethod
-    async def dial(cls, address: Address, prepare: Prepare = lambda _: None) -> "Channel":
+    async def dial(cls, address: Address, prepare: SetOptions = lambda _: None) -> "Channel":
         """Connect over TCP to whichever of the name's addresses answers first."""
 
         async def connect(family: socket.AddressFamily, target: Any) -> Channel:

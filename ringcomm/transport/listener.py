@@ -9,7 +9,7 @@ from typing import Any
 
 from ringcomm.errors import ConfigurationError, DistributedError
 from ringcomm.support import limits, system
-from ringcomm.transport.channel import Channel, Message, Prepare, ready
+from ringcomm.transport.channel import Channel, Message, SetOptions, ready
 from ringcomm.transport.handshake import Credentials
 from ringcomm.transport.service import Tasks
 
@@ -18,7 +18,7 @@ _FIRST_MESSAGE = 64 * limits.KIB
 _ACCEPT_TRIES = 3
 
 
-def bind_tcp(family: socket.AddressFamily, address: Any, prepare: Prepare) -> socket.socket:
+def bind_tcp(family: socket.AddressFamily, address: Any, prepare: SetOptions) -> socket.socket:
     """A listening socket. Connections inherit the options that `prepare` sets on it."""
     sock = socket.socket(family)
     try:
@@ -35,7 +35,7 @@ def bind_tcp(family: socket.AddressFamily, address: Any, prepare: Prepare) -> so
 
 
 def bind_first_free(
-    ip: str, ports: Sequence[int], prepare: Prepare = lambda _: None
+    ip: str, ports: Sequence[int], prepare: SetOptions = lambda _: None
 ) -> socket.socket:
     """A socket that listens on the first of `ports` that is not in use."""
     family = socket.AF_INET6 if ":" in ip else socket.AF_INET

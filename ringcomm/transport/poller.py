@@ -13,7 +13,7 @@ from ringcomm.support.system import READABLE, WRITABLE, monotonic
 _SELDOM = 0.0002
 
 
-class Source(Protocol):
+class EventSource(Protocol):
     def fileno(self) -> int: ...
     def readable(self) -> None: ...
     def writable(self) -> None: ...
@@ -38,11 +38,11 @@ class Poller(Protocol):
     real_time: bool
     """Whether anything can arrive while a caller spins."""
 
-    def add(self, source: Source, data: bool = True) -> None:
+    def add(self, source: EventSource, data: bool = True) -> None:
         """A source with no `data` only wakes sleepers, so a caller that spins polls it seldom."""
 
-    def remove(self, source: Source) -> None: ...
-    def want_write(self, source: Source, wanted: bool) -> None: ...
+    def remove(self, source: EventSource) -> None: ...
+    def want_write(self, source: EventSource, wanted: bool) -> None: ...
     def unwatch(self, source: MemorySource) -> None: ...
     def close(self) -> None: ...
 
@@ -106,16 +106,16 @@ class _Real:
 
     def __init__(self) -> None:
         self._watched: tuple[MemorySource, ...] = ()
-        self._with_data: set[Source] = set()
+        self._with_data: set[EventSource] = set()
         self._sleepers, self._sockets_due = 0, 0.0
         self._alarm = Doorbell()
         self.add(self._alarm, data=False)
 
-    def add(self, source: Source, data: bool = True) -> None:
+    def add(self, source: EventSource, data: bool = True) -> None:
         if data:
             self._with_data.add(source)
 
-    def remove(self, source: Source) -> None:
+    def remove(self, source: EventSource) -> None:
         self._with_data.discard(source)
 
     def watch(self, source: MemorySource) -> None:
@@ -169,7 +169,7 @@ class _Epoll(_Real):
 
     def __init__(self) -> None:
         self._epoll = system.new_epoll()
-        self._sources: dict[int, Source] = {}
+        self._sources: dict[int, EventSource] = {}
         system.private(self)
         super().__init__()
 
@@ -178,17 +178,17 @@ class _Epoll(_Real):
 
     descriptor = fileno
 
-    def add(self, source: Source, data: bool = True) -> None:
+    def add(self, source: EventSource, data: bool = True) -> None:
         super().add(source, data)
         self._sources[source.fileno()] = source
         self._epoll.register(source, READABLE)
 
-    def remove(self, source: Source) -> None:
+    def remove(self, source: EventSource) -> None:
         super().remove(source)
         del self._sources[source.fileno()]
         self._epoll.unregister(source)
 
-    def want_write(self, source: Source, wanted: bool) -> None:
+    def want_write(self, source: EventSource, wanted: bool) -> None:
         self._epoll.modify(source, READABLE | (WRITABLE if wanted else 0))
 
     def _dispatch_sockets(self) -> bool:
@@ -219,17 +219,17 @@ class _Select(_Real):
     def descriptor(self) -> int | None:
         return None
 
-    def add(self, source: Source, data: bool = True) -> None:
+    def add(self, source: EventSource, data: bool = True) -> None:
         super().add(source, data)
         self._selector.register(source.fileno(), selectors.EVENT_READ, source)
         self._changed()
 
-    def remove(self, source: Source) -> None:
+    def remove(self, source: EventSource) -> None:
         super().remove(source)
         self._selector.unregister(source.fileno())
         self._changed()
 
-    def want_write(self, source: Source, wanted: bool) -> None:
+    def want_write(self, source: EventSource, wanted: bool) -> None:
         events = selectors.EVENT_READ | (selectors.EVENT_WRITE if wanted else 0)
         self._selector.modify(source.fileno(), events, source)
         self._changed()

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from ringcomm.algorithms.registry import Algorithm, Order
 from ringcomm.algorithms.steps import Buffer, Combine, Copy, Recv, Round, Send, Span, Step, Team
-from ringcomm.algorithms.supersteps import Get, Source, Superstep
+from ringcomm.algorithms.supersteps import Get, Operand, Superstep
 
 
 class PlanError(Exception):
@@ -331,7 +331,7 @@ class _SlotRun(_Run):
         return slot
 
     def _get(self, rank: _Rank, step: Superstep, get: Get, slots, written) -> None:
-        def read(source: Source) -> _Value:
+        def read(source: Operand) -> _Value:
             if source.rank is None:
                 return rank.read(source.span)[0]
             span, value = slots[source.rank].get(source.span.first % step.width, (None, None))

@@ -5,7 +5,7 @@ import pytest
 from ringcomm.algorithms.registry import ALGORITHMS, Order
 from ringcomm.algorithms.selection import MOST_RANKS_IN_SLOTS
 from ringcomm.algorithms.steps import Buffer, Span, Team
-from ringcomm.algorithms.supersteps import Get, Source, Superstep, chunks, supersteps
+from ringcomm.algorithms.supersteps import Get, Operand, Superstep, chunks, supersteps
 from tests.algorithms.checker import PlanError, check_supersteps
 
 FIXED = sorted(set(ALGORITHMS) - {"scatter", "all_to_all"})
@@ -28,11 +28,11 @@ def one_shot(sources, puts=(INPUT,)):
 
 
 def from_slots(_):
-    return [Source(rank, INPUT) for rank in range(3)]
+    return [Operand(rank, INPUT) for rank in range(3)]
 
 
 def own_in_place(me):
-    return [Source(None if rank == me else rank, INPUT) for rank in range(3)]
+    return [Operand(None if rank == me else rank, INPUT) for rank in range(3)]
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import pytest
 
 from ringcomm import PeerLostError
 from ringcomm.engine import Fault
-from ringcomm.engine.connection import Event
+from ringcomm.engine.connection import ConnectionEvent
 from ringcomm.rendezvous.job import Job
 from ringcomm.testing import Simulation, local_groups
 from tests.processes import assert_blames, failure
@@ -43,7 +43,7 @@ async def test_a_rank_that_is_cut_off_before_it_is_told_why_names_itself(backend
         waiting = asyncio.create_task(failure(a.recv, 1))
         ours, theirs = a._generation.engine, b._generation.engine
         with theirs.progress.lock:
-            theirs.connection(0).change(Event.CLOSE)
+            theirs.connection(0).change(ConnectionEvent.CLOSE)
         await until(lambda: not ours.connection(1).links)
         with theirs.progress.lock:
             theirs.lose(FROZEN)
@@ -89,7 +89,7 @@ async def test_a_rank_that_hangs_up_on_answering_is_only_lost_if_it_has_not_left
     if leaves:
         delay_verdicts(monkeypatch)
     async with local_groups(2, config=config(backend="tcp")) as (a, b):
-        hung_up = threading.Event()
+        hung_up = threading.ConnectionEvent()
         b._generation.attach = lambda _, link: (link.stream.close(), hung_up.set())
         waiting = asyncio.create_task(failure(a.recv, 1))
         await until(hung_up.is_set)
@@ -109,7 +109,7 @@ async def test_a_rank_that_leaves_as_its_link_breaks_is_lost_all_the_same(backen
             groups[1]._generation.notified({"notice": "left", "ranks": [0], "wrote": []})
         engine = groups[0]._generation.engine
         with engine.progress.lock:
-            engine.connection(1).change(Event.CLOSE)
+            engine.connection(1).change(ConnectionEvent.CLOSE)
         await groups[0].close()
         assert_blames([await waiting], PeerLostError, [0], "was lost")
 
@@ -153,7 +153,7 @@ async def test_a_link_that_breaks_unread_after_the_server_s_word_is_a_loss_too(b
 
 
 async def test_a_rank_is_given_up_if_the_server_goes_before_it_answers(monkeypatch):
-    probed = threading.Event()
+    probed = threading.ConnectionEvent()
     monkeypatch.setattr(Job, "probe", lambda *_: probed.set() or ())
     async with local_groups(2, config=config(backend="tcp")) as (a, b):
         b._generation.attach = lambda _, link: link.stream.close()
