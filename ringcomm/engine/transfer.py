@@ -73,7 +73,6 @@ class Transfer(EngineRequest):
                 self.owner.group.progress.defer(self)
                 return
         if not segments and not self.done:
-            self._end()
             self.finish()
 
     def _next(self, spin: bool) -> "Segment":
@@ -102,12 +101,12 @@ class Transfer(EngineRequest):
                 for key, _ in segment.posted:
                     self.matching.posted.pop(key, None)
             self.segments.clear()
-            self._end()
             super().stop(fault)
 
-    def _end(self) -> None:
-        self.arrays = ()
+    def finish(self) -> None:
         self.owner.transfer_ended(self)
+        super().finish()
+        self.arrays = ()  # last, since `detach` needs them if an exception interrupts this
 
     def rebind(self, copy: Array) -> None:
         """Go on in `copy` of the one array, and never touch the present one again."""
