@@ -238,6 +238,7 @@ class Messages:
             envelope.credit = 0
         call.waited_for(sender)
         receive.envelope = envelope
+        del receive.call  # which refers to it, so the message would wait for the collector
         receive.finish()
 
     def sender_of(self, envelope: Envelope) -> int:

@@ -142,7 +142,6 @@ async def receive(
         await before_delivery()
     call.timeout = math.inf  # the message is here, and only this rank's GPU is waited for
     await bridge.worker.run(invocation, steps)
-    envelope.route = None  # the envelope may stay until garbage is collected
     return (comm.messages.sender_of(envelope), out) if plan.peer == ANY else out
 
 

@@ -181,6 +181,7 @@ class End(EngineRequest):
             self.comm.messages.untrack(self)
             self.comm.keep_progressing(-1)
             self._protocol = iter(())
+            del self.call  # which refers to this, so GPU memory would wait for the collector
             self.manager.lock.release(self)
             super().finish()
 
@@ -226,4 +227,5 @@ class End(EngineRequest):
                     request.wake = self._resume
                     return
         except Exception as error:
-            self.comm.abort(f"failed in {self.call.describe()}: {describe_exception(error)}")
+            if not self.done:  # or else the group has ended already
+                self.comm.abort(f"failed in {self.call.describe()}: {describe_exception(error)}")

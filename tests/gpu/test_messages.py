@@ -176,6 +176,23 @@ async def test_a_rank_that_changes_gpu_gets_another_communicator(cards):
     assert sorted(len(library.calls) for library in cards.libraries) == [1, 1, 2, 2]
 
 
+@pytest.mark.parametrize("again", [gpu, torch.as_tensor])
+async def test_a_receive_that_is_cancelled_as_it_ends_loses_no_message(cards, monkeypatch, again):
+    async def cancel():
+        raise asyncio.CancelledError
+
+    async with local_groups(2, config=config(timeout=5)) as (sender, receiver):
+        await send(sender, gpu([7]))
+        with monkeypatch.context() as patch:
+            patch.setattr(receiver._waiter, "due", 0)
+            patch.setattr("ringcomm.engine.waiting.SLICE", -1)
+            patch.setattr(receiver._waiter, "pause", cancel)
+            with pytest.raises(asyncio.CancelledError):
+                await recv(receiver, gpu([0]))
+        assert stand_in.carried(cards, 0, 1) == [8]
+        assert (await recv(receiver, again([0]))).item() == 7
+
+
 @pytest.mark.parametrize("seed", range(4))
 async def test_random_traffic_keeps_its_order_through_timeouts(cards, seed):
     """Host and GPU at either end, under a small limit, with receives that often give up."""
