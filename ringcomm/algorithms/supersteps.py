@@ -94,7 +94,7 @@ def _fold(ranks: Iterable[int], rank: int, chunk: int) -> Get:
 
 def _reduce_scatter(size: int, rank: int) -> Superstep:
     puts = [Span(Buffer.INPUT, chunk) for chunk in range(size) if chunk != rank or rank >= 2]
-    return Superstep(puts, [_fold(range(size), rank, rank)], size)
+    return Superstep(puts, [_fold(range(size), rank, rank)], size if size > 2 else 1)
 
 
 def _collect(ranks: Iterable[int], rank: int, buffer: Buffer) -> list[Get]:

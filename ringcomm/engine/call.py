@@ -36,7 +36,6 @@ class _Then(tuple[Any, ...]):
     """Its result, `self[2]`, is worked out when it is read, so other calls pay nothing."""
 
     finish: Callable[[Any], Any]
-    rest: Body[None] | None
     kept = False
     """Whether `finish` has raised after the call ended inline, which leaves the group usable."""
 
@@ -49,15 +48,10 @@ class _Then(tuple[Any, ...]):
             raise
 
 
-def then(
-    prepared: Prepared[Any], finish: Callable[[Any], T], rest: Body[None] | None = None
-) -> Prepared[T]:
-    """The same call, which returns `finish(result)`. If that raises, the group stays usable.
-
-    `rest` follows the work, unless all of that ran inline.
-    """
+def then(prepared: Prepared[Any], finish: Callable[[Any], T]) -> Prepared[T]:
+    """The same call, which returns `finish(result)`. If that raises, the group stays usable."""
     followed = _Then(prepared)
-    followed.finish, followed.rest = finish, rest
+    followed.finish = finish
     return followed
 
 
@@ -177,8 +171,6 @@ class Call:
                 await plan.phases(self, work)
             elif not (transfer := self.transfer or self.launch(plan, work)).done or transfer.fault:
                 await self.wait(transfer)
-            if type(prepared) is _Then and prepared.rest:
-                await prepared.rest(self)
             if self.progress.clock() > self.waiter.due:
                 await self.waiter.pause()
         try:
@@ -196,8 +188,6 @@ class Call:
             await plan.without_slots(self, work)
         else:
             await (plan.message.run(work[0], self) if plan.message else self.run(plan, work))
-        if type(prepared) is _Then and prepared.rest:
-            await prepared.rest(self)
         return prepared.finish(result) if type(prepared) is _Then else result  # type: ignore
 
     def run(self, plan: Plan, arrays: Sequence[Any]) -> Awaitable[None]:

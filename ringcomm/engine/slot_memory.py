@@ -172,6 +172,7 @@ class SlotMemory:
         ]
 
     def close(self) -> None:
+        self.group.endpoint.descriptors.revoke()
         self._let_go(everything=True)
 
     def _let_go(self, everything: bool) -> None:
@@ -185,7 +186,16 @@ class SlotMemory:
                 _budget.release(self._paid)
                 self._paid = 0
 
-    # Shared arrays
+    # Reading in place
+
+    def descriptor_of(self, data: Array) -> bytes:
+        """By which the others can `read` these bytes, until this rank's call fails."""
+        return self.group.endpoint.descriptors.issue(data.data).tobytes()
+
+    def read(self, rank: int, descriptor: bytes, target: Array, part: slice) -> bool:
+        """Fill that `part` of `target` by CMA. If that fails, it may be left holding anything."""
+        links = self.group.peers[self.ranks[rank]].links
+        return bool(links and links[0].read(memoryview(descriptor), target.data, part))
 
     def offset_of(self, array: Array) -> int | None:
         """Where `array` lies in this rank's heap, if it does and every peer can read it there."""

@@ -218,8 +218,12 @@ class Slots(SlotMemory):
         self._release()
 
     def catch_up(self) -> None:
-        """Before the communicator fails: a barrier that all ranks had reached still counts."""
-        if self._waiting_for and not self.absent():
+        """Before the communicator fails: a barrier that all ranks had reached still counts.
+
+        Not if this rank is the lost one, since its engine may have been interrupted halfway.
+        """
+        endpoint = self.group.endpoint
+        if self._waiting_for and not (self.absent() or endpoint.rank in endpoint.losses):
             self.poll()
 
     def retract(self) -> None:
@@ -232,6 +236,7 @@ class Slots(SlotMemory):
             mine, _, count, _, _ = self.phases[self.phase - 1]
             self.words[mine] = count ^ 2
             memory.full_barrier()
+            self.group.endpoint.descriptors.revoke()
 
     def close(self) -> None:
         if self._waiting_for:

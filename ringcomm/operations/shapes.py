@@ -12,11 +12,11 @@ import numpy as np
 
 from ringcomm import engine
 from ringcomm.algorithms.selection import choose, select
-from ringcomm.algorithms.steps import Buffer, Copy, Recv, Send, Span, Step, Team
+from ringcomm.algorithms.steps import Buffer, Team
 from ringcomm.engine import Call, Communicator, Plan, Signature
 from ringcomm.operations.data_movement import all_agree
 from ringcomm.operations.labels import HEAD, Arrival, write_label
-from ringcomm.operations.lanes import Lanes, Large, by_message_from, window
+from ringcomm.operations.pieces import PieceProgram, window
 from ringcomm.support import arrays, limits
 from ringcomm.support.arrays import EMPTY, Array
 
@@ -64,7 +64,6 @@ class LabelledPlan(Plan):
             first = self.algorithm  # only a rank on a piece's path learns its label
         self.comm, self.root, self.label, self.chunks = comm, root or 0, label, chunks
         self.window = window(comm, collective) if in_slots else 0
-        self.by_message_from = by_message_from(comm, collective)
         self.table = table
         """The bytes of labels that come in."""
         self.starts = starts
@@ -78,19 +77,15 @@ class LabelledPlan(Plan):
 
         kind = () if dtype is None else (arrays.dtype_name(dtype),)
         signature = Signature.of(operation, *kind, op=op, root=root, algorithm=name)
-        super().__init__(
-            comm,
-            signature,
-            build,
-            partial(Lanes, comm, collective, self.root, signature.operation) if in_slots else None,
-        )
+        compile = partial(PieceProgram, comm, collective, self.root, signature.operation)
+        super().__init__(comm, signature, build, compile if in_slots else None)
         self.without_slots = partial(_without_slots, self)
 
 
 async def _without_slots(plan: LabelledPlan, call: Call, arguments: Sequence[Any]) -> None:
-    """Given what `Lanes` takes, whose short pieces may overlap their targets."""
-    pieces, wanted, found, _, on_gpu = arguments
-    copies = {chunk: piece.copy() for chunk, piece in pieces.items()}
+    """Given what `PieceProgram` takes, whose short pieces may overlap their targets."""
+    pieces, wanted, found, on_gpu, _ = arguments
+    copies = {n: x.copy() if x.nbytes <= plan.window else x for n, x in pieces.items()}
     arrived = await _exchange_messages(call, plan, copies, wanted, on_gpu)
     found.update(zip(wanted, arrived, strict=False))
 
@@ -111,52 +106,8 @@ async def exchange(
     if not (call.slots and plan.compile):
         return await _exchange_messages(call, plan, pieces, wanted, on_gpu)
     found: dict[int, Array] = {}
-    large: Large = {}, {}
-    await call.run(plan, (pieces, wanted, found, large, on_gpu))
-    await finish_large(plan, found, large, call)
+    await call.run(plan, (pieces, wanted, found, on_gpu, None))
     return [found[chunk] for chunk in wanted] if found else []
-
-
-async def finish_large(
-    plan: LabelledPlan, found: dict[int, Array], large: Large, call: Call
-) -> None:
-    """Add to `found` the pieces that the slots have left to the message executor."""
-    outgoing, incoming = large
-    if outgoing or incoming:
-        await _exchange_large(call, plan, outgoing, incoming)
-        found |= {chunk: arrival.finish() for chunk, arrival in incoming.items()}
-
-
-async def _exchange_large(
-    call: Call, plan: LabelledPlan, outgoing: dict[int, Array], incoming: dict[int, Arrival]
-) -> None:
-    """Move the pieces that the slots leave to CMA. Both ends of each know that from its size."""
-    comm, collective = plan.comm, plan.algorithm.collective
-    rows = [*outgoing.values(), *(arrival.rest for arrival in incoming.values())]
-    sends = tuple((reader, len(row)) for reader, row in outgoing.items())
-    rooted = collective in ("broadcast", "scatter")
-    receives = tuple((plan.root if rooted else n, len(a.rest)) for n, a in incoming.items())
-    await call.run(comm.plans[_plan_large, plan.signature, sends, receives], rows)
-
-
-def _plan_large(
-    comm: Communicator,
-    signature: Signature,
-    sends: tuple[tuple[int, int], ...],
-    receives: tuple[tuple[int, int], ...],
-) -> Plan:
-    """Given the peer and the size of each message, which has an array of its own."""
-    peers, sizes = zip(*sends, *receives, strict=True)
-    steps: list[Step] = []
-    for n, peer in enumerate(peers):
-        span = Span(Buffer.OUTPUT, n)
-        if peer != comm.rank:
-            steps.append(Send(peer, span) if n < len(sends) else Recv(peer, span))
-        elif n >= len(sends):
-            steps.append(Copy(Span(Buffer.OUTPUT, peers.index(peer)), span))
-    places = {Buffer.OUTPUT: engine.apart(0, sizes)}
-    schedule = engine.build_schedule([steps], places, comm.sizes(cma=True), separate=True)
-    return Plan(comm, signature, lambda: schedule)
 
 
 async def _exchange_messages(

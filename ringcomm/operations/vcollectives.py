@@ -8,16 +8,18 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ringcomm.engine import Call, Communicator, Prepared, then
+from ringcomm.engine import Call, Communicator, Prepared, Steps, then
 from ringcomm.operations.checks import check_rank
 from ringcomm.operations.conversion import contiguous, copied, copy, room_for
 from ringcomm.operations.custom import Named
-from ringcomm.operations.lanes import Large
-from ringcomm.operations.shapes import LabelledPlan, exchange, finish_large
+from ringcomm.operations.pieces import is_short
+from ringcomm.operations.shapes import LabelledPlan, exchange
+from ringcomm.operations.short_pieces import ShortPieces
 from ringcomm.support import arrays, objects
 from ringcomm.support.arrays import Array
 
 T = TypeVar("T")
+_LAYOUT = operator.attrgetter("dtype", "shape")
 
 
 def _one_each(comm: Communicator, name: str, pieces: Any) -> list[Any]:
@@ -59,31 +61,56 @@ def _prepare(
     return plan, work, None, key, timeout
 
 
-def _prepare_into(
-    plan: LabelledPlan,
-    sources: dict[int, Array],
-    targets: Mapping[int, Array],
-    result: T,
-    key: str | None,
-    timeout: float | None,
-) -> Prepared[T]:
-    """The same, where every wanted piece has a target. The slots alone then need no coroutine."""
-    pieces = *sources.values(), *targets.values()
-    in_slots, longest = plan.compile and plan.comm.uses_slots, max([x.nbytes for x in pieces])
-    if not (in_slots and longest <= plan.window) and (
-        not all(piece.flags.c_contiguous for piece in pieces)
-        or _may_overlap(targets.values(), sources.values())
-    ):
-        return _prepare(plan, sources, targets, lambda _: result, key, timeout)
-    if in_slots and longest < plan.by_message_from:
-        arguments: Any = sources, targets, {}, ({}, {}), False
-        return plan, arguments, result, key, timeout
+class _IntoTargets:
+    """What is decided for a scatter or all-to-all whose pieces and targets have these `layouts`."""
 
-    async def work(call: Call) -> T:
-        await exchange(call, plan, sources, targets)
-        return result
+    def __init__(
+        self,
+        comm: Communicator,
+        collective: str,
+        root: int | None,
+        name: str | None,
+        keyed: bool,
+        *layouts: tuple[arrays.Dtype, arrays.Shape],
+    ) -> None:
+        count = 0 if root not in (None, comm.rank) else comm.size
+        given = [arrays.Layout(*each) for each in layouts]
+        self._pieces = dict(enumerate(given[:count]))
+        self._wanted = dict(enumerate(given[count:], 0 if root is None else comm.rank))
+        dtype = _common_dtype(given[:count]) if root is None else None
+        self.plan = comm.plans[LabelledPlan, collective, collective, root, name, keyed, dtype]
+        self._is_short = all(is_short(each, self.plan.window) for each in given)
+        self._is_short &= not count or self._pieces[comm.rank] == self._wanted[comm.rank]
+        self.short: Callable[..., Steps] | None = None
 
-    return plan, work, None, key, timeout
+    def prepare(
+        self,
+        sources: dict[int, Array],
+        targets: dict[int, Array],
+        result: T,
+        key: str | None,
+        timeout: float | None,
+    ) -> Prepared[T]:
+        """In the slots, such a call needs no coroutine unless its arrays must be copied first."""
+        plan = self.plan
+        arguments: Any = sources, targets, {}, False, self.short
+        if self.short:
+            return plan, arguments, result, key, timeout
+        in_slots = plan.compile and plan.comm.uses_slots
+        if in_slots and self._is_short:
+            self.short = ShortPieces(plan.program, plan.comm.slots, self._pieces, self._wanted).run
+            return self.prepare(sources, targets, result, key, timeout)
+        is_direct = all(x.flags.c_contiguous for x in (*sources.values(), *targets.values()))
+        if not is_direct or _may_overlap(targets.values(), sources.values()):
+            return _prepare(plan, sources, targets, lambda _: result, key, timeout)
+        if in_slots:
+            return plan, arguments, result, key, timeout
+
+        async def work(call: Call) -> T:
+            await exchange(call, plan, sources, targets)
+            return result
+
+        return plan, work, None, key, timeout
 
 
 def _prepare_gather(
@@ -94,24 +121,24 @@ def _prepare_gather(
     key: str | None,
     timeout: float | None,
 ) -> Prepared[Any]:
-    """Gather into new arrays. If all turn out to be small, that needs no coroutine either."""
+    """Gather into new arrays. In the slots, that needs no coroutine either."""
     comm = plan.comm
     mine, wanted = {comm.rank: source}, _everyone(comm, root)
-    if not (plan.compile and source.nbytes <= plan.window and comm.uses_slots):
+    is_direct = source.flags.c_contiguous or source.nbytes <= plan.window
+    if not (plan.compile and is_direct and comm.uses_slots):
         return _prepare(plan, mine, wanted, lambda got: _like(model, got) or None, key, timeout)
     found: dict[int, Array] = {}
-    large: Large = {}, {}
-    arguments: Any = mine, wanted, found, large, False
+    arguments: Any = mine, wanted, found, False, None
     like = arrays.to_tensor if arrays.is_tensor(model) else arrays.to_numpy
     return then(
         (plan, arguments, None, key, timeout),
         lambda _: [like(found[rank]) for rank in wanted] or None,
-        partial(finish_large, plan, found, large),
     )
 
 
-def _view_each(pieces: Iterable[Any]) -> dict[int, Array]:
-    return dict(enumerate(map(arrays.view, pieces)))
+def _common_dtype(pieces: Iterable[Array | arrays.Layout]) -> arrays.Dtype | None:
+    dtypes = {piece.dtype for piece in pieces}
+    return dtypes.pop() if len(dtypes) == 1 else None
 
 
 def _like(model: Any, results: list[Array]) -> list[Any]:
@@ -192,13 +219,14 @@ def scatter(
     """The root's `pieces[rank]`. The shapes may differ. Off the root, pass `None`."""
     root = check_rank(comm, "root", root)
     given = _one_each(comm, "pieces", pieces) if comm.rank == root else []
-    target = None if out is None else arrays.view(out, writable=True)
-    plan = comm.plans[LabelledPlan, "scatter", "scatter", root, algorithm, key is not None]
-
-    sources, model = _view_each(given), given[root] if given else None
-    if target is not None:
-        return _prepare_into(plan, sources, {comm.rank: target}, out, key, timeout)
-    wanted = {comm.rank: None}
+    sources, keyed = dict(enumerate(map(arrays.view, given))), key is not None
+    if out is not None:
+        target = arrays.view(out, writable=True)
+        layouts = map(_LAYOUT, (*sources.values(), target))
+        into: _IntoTargets = comm.plans[_IntoTargets, "scatter", root, algorithm, keyed, *layouts]
+        return into.prepare(sources, {comm.rank: target}, out, key, timeout)
+    plan = comm.plans[LabelledPlan, "scatter", "scatter", root, algorithm, keyed, None]
+    wanted, model = {comm.rank: None}, given[root] if given else None
     return _prepare(plan, sources, wanted, lambda got: arrays.like(model, got[0]), key, timeout)
 
 
@@ -212,19 +240,17 @@ def all_to_all(
     timeout: float | None = None,
 ) -> Prepared[list[Any]]:
     """A list whose entry `r` is rank `r`'s `pieces[rank]`. The shapes may differ."""
-    given = _one_each(comm, "pieces", pieces)
-    outs = [] if out is None else _one_each(comm, "out", out)
-    targets = [arrays.view(each, writable=True) for each in outs]
-    sources = _view_each(given)
-    dtypes = {source.dtype for source in sources.values()}
-    dtype = dtypes.pop() if len(dtypes) == 1 else None
-    plan = comm.plans[
-        LabelledPlan, "all_to_all", "all_to_all", None, algorithm, key is not None, dtype
-    ]
+    given, keyed = _one_each(comm, "pieces", pieces), key is not None
+    sources = dict(enumerate(map(arrays.view, given)))
     if out is None:
+        dtype = _common_dtype(sources.values())
+        plan = comm.plans[LabelledPlan, "all_to_all", "all_to_all", None, algorithm, keyed, dtype]
         return _prepare(plan, sources, _everyone(comm), partial(_like, given[0]), key, timeout)
-    result = out if isinstance(out, list) else outs
-    return _prepare_into(plan, sources, dict(enumerate(targets)), result, key, timeout)
+    outs = _one_each(comm, "out", out)
+    targets = {rank: arrays.view(each, writable=True) for rank, each in enumerate(outs)}
+    layouts = map(_LAYOUT, (*sources.values(), *targets.values()))
+    into: _IntoTargets = comm.plans[_IntoTargets, "all_to_all", None, algorithm, keyed, *layouts]
+    return into.prepare(sources, targets, out if isinstance(out, list) else outs, key, timeout)
 
 
 def broadcast_object(

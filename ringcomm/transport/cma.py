@@ -8,6 +8,7 @@ a *guard*, a random word in the sender's memory, which the receiver reads before
 payload. Once the guard has changed, no read begins, and one that was under way does not count.
 """
 
+import ctypes
 import secrets
 import struct
 
@@ -18,10 +19,11 @@ from ringcomm.support import memory, system
 
 _DESCRIPTOR = struct.Struct("<4Q")
 """The address and length of the payload, then the address and value of the guard."""
+ALL = slice(None)
 
 
 def _address(view: memoryview) -> int:
-    return int(np.frombuffer(view, np.uint8).ctypes.data)
+    return memory.address_of(np.frombuffer(view, np.uint8))
 
 
 class Descriptors:
@@ -44,8 +46,8 @@ class Descriptors:
             system.yield_cpu()  # a memory barrier: the new guard shows before any later write does
 
 
-def read(pid: int, descriptor: memoryview, target: memoryview) -> bool:
-    """Fill `target` from process `pid`. If that fails, it may be left holding anything.
+def read(pid: int, descriptor: memoryview, target: memoryview, part: slice = ALL) -> bool:
+    """Fill `part` of `target` from process `pid`. If that fails, it may be left holding anything.
 
     False if the descriptor was revoked or its memory has gone. May raise `PermissionError`.
     """
@@ -54,8 +56,12 @@ def read(pid: int, descriptor: memoryview, target: memoryview) -> bool:
     address, length, where, expected = _DESCRIPTOR.unpack(descriptor)
     if length != len(target):
         raise ProtocolError("a CMA descriptor is for a payload of the wrong length")
-    guard = np.empty(1, np.uint64).data
-    payload, check = (_address(target), address, length), (_address(guard), where, guard.nbytes)
+    start, stop, _ = part.indices(length)
+    guard = ctypes.c_uint64()
+    check = ctypes.addressof(guard), where, 8
+    payload = _address(target) + start, address + start, stop - start
     # The kernel unpins one part's pages before it reads the next, which keeps them in order on Arm.
-    reads = [check], [payload, check]
-    return all(memory.read_process(pid, parts) and guard[0] == expected for parts in reads)
+    for parts in [check], [payload, check]:
+        if not memory.read_process(pid, parts) or guard.value != expected:
+            return False
+    return True

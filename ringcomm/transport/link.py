@@ -16,6 +16,7 @@ from ringcomm.errors import ProtocolError
 from ringcomm.support import limits
 from ringcomm.support.arrays import Array
 from ringcomm.support.system import NO_SIGPIPE, pass_on_interruption
+from ringcomm.transport import cma
 from ringcomm.transport.frames import CREDIT, HEADER, RELEASE, Frame, unpack
 from ringcomm.transport.poller import Poller
 from ringcomm.transport.streams import Stream
@@ -266,8 +267,8 @@ class Link:
         """At least the first `length` bytes of the peer's heap; `None` if the link broke first."""
         raise ProtocolError("a peer on a TCP link speaks of shared memory")
 
-    def read(self, descriptor: memoryview, target: memoryview) -> bool:
-        """Fill `target` from the peer's own memory by CMA, if that can be done."""
+    def read(self, descriptor: memoryview, target: memoryview, part: slice = cma.ALL) -> bool:
+        """Fill `part` of `target` from the peer's own memory by CMA, if that can be done."""
         return False
 
     def _release_blocks(self) -> None:

@@ -209,9 +209,9 @@ class SharedLink(Link):
             self._heap = map_whole(self._heap_fd)
         return self._heap
 
-    def read(self, descriptor: memoryview, target: memoryview) -> bool:
+    def read(self, descriptor: memoryview, target: memoryview, part: slice = cma.ALL) -> bool:
         try:
-            return bool(self._pid) and cma.read(self._pid, descriptor, target)
+            return bool(self._pid) and cma.read(self._pid, descriptor, target, part)
         except PermissionError as error:
             text = "cannot read the memory of process %d (%s): single_copy=False would be faster"
             log.warning(text, self._pid, error.strerror)

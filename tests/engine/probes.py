@@ -9,7 +9,7 @@ import pytest
 
 from ringcomm.engine import transfer
 from ringcomm.engine.program import SuperstepProgram
-from ringcomm.operations.lanes import Lanes
+from ringcomm.operations.pieces import PieceProgram
 from ringcomm.support import memory
 from ringcomm.transport.shared import SharedLink
 from tests.processes import PATIENCE, hear
@@ -36,14 +36,18 @@ def watch(owner, name, before):
 def at_each_segment(action):
     """Call `action` with its number, inside the engine, as either executor starts a segment."""
     watch(transfer.Segment, "__init__", lambda _, owner, *rest: action(owner.started))
-    for owner, name in (SuperstepProgram, "_run_staged"), (Lanes, "_stream"):
+    pieces = (PieceProgram, "_stream"), (PieceProgram, "_read_in_place")
+    for owner, name in (SuperstepProgram, "_run_staged"), *pieces:
 
         def watched(*args, original=getattr(owner, name)):  # noqa: B008
-            numbers = itertools.count(1)
-            for step in original(*args):
-                yield step
-                if step is False:
-                    action(next(numbers))
+            numbers, steps = itertools.count(1), original(*args)
+            try:
+                while True:
+                    yield (step := next(steps))
+                    if step is False:
+                        action(next(numbers))
+            except StopIteration as stop:
+                return stop.value
 
         setattr(owner, name, watched)
 

@@ -37,7 +37,9 @@ def test_a_communicator_keeps_its_first_fault():
     )
 
 
-@pytest.mark.parametrize("names", [connection.ConnectionState, connection.Event, group.GroupState])
+@pytest.mark.parametrize(
+    "names", [connection.ConnectionState, connection.ConnectionEvent, group.GroupState]
+)
 def test_the_manual_has_every_state_and_event(names):
     assert [each.name for each in names if f"`{each.name}`" not in MANUAL] == []
 

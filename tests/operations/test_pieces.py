@@ -40,6 +40,31 @@ async def test_pieces_arrive_whole_on_either_side_of_a_labels_room():
     await on_ranks(2, body)
 
 
+@pytest.mark.parametrize("size", [2, 3])
+async def test_the_same_layouts_again_are_checked_against_what_the_others_give(size):
+    """Ranks 0 and 1 keep their layouts, while the last two exchange ever longer pieces."""
+
+    def piece(step, src, dst):
+        length = 40**step if size == 3 and src + dst == 3 else 4
+        return np.random.default_rng([step, src, dst]).random(length)
+
+    async def body(group):
+        me, everyone = group.rank, range(size)
+        for step in 0, 1, 1, 2, 3, 0:
+            wanted = [piece(step, src, me) for src in everyone]
+            out = [np.zeros_like(each) for each in wanted]
+            await group.all_to_all([piece(step, me, dst) for dst in everyone], out=out)
+            assert all(map(np.array_equal, out, wanted))
+        for length in 4, 4, 4, 5:
+            await group.scatter(
+                None if me else [np.ones(4), *[np.ones(length)] * (size - 1)], out=np.zeros(4)
+            )
+
+    errors = await on_ranks(size, body, errors=True)
+    assert {type(error) for error in errors[1:]} == {MismatchError}
+    assert "float64[5]" in str(errors[1])
+
+
 @pytest.mark.parametrize(
     "out", [np.zeros((60, 50)), np.zeros((50, 60), np.int64)], ids=["shape", "dtype"]
 )

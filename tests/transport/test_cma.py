@@ -60,16 +60,19 @@ def before_read(number, action):
 
 
 async def moves(group):
+    """In the slots, and then as messages."""
     rank, size = group.rank, group.world_size
     xs = inputs(size, size, 2_500_003)
     pieces = [row[: len(row) * n // (size - 1)] for n, row in enumerate(xs)]
-    assert np.array_equal(await done(group.broadcast(xs[rank].copy(), 1)), xs[1])
-    assert np.array_equal(await done(group.all_gather(xs[rank])), xs)
-    assert np.array_equal(await done(group.scatter(None if rank else pieces)), pieces[rank])
-    gathered = await done(group.gather_v(pieces[rank]))
-    assert rank or all(map(np.array_equal, gathered, pieces))
-    swapped = await done(group.all_to_all([xs[rank] + n for n in range(size)]))
-    assert np.array_equal(swapped, xs + rank)
+    for key in None, "k":
+        assert np.array_equal(await done(group.broadcast(xs[rank].copy(), 1, key=key)), xs[1])
+        assert np.array_equal(await done(group.all_gather(xs[rank], key=key)), xs)
+        mine = await done(group.scatter(None if rank else pieces, key=key))
+        assert np.array_equal(mine, pieces[rank])
+        gathered = await done(group.gather_v(pieces[rank], key=key))
+        assert rank or all(map(np.array_equal, gathered, pieces))
+        swapped = await done(group.all_to_all([xs[rank] + n for n in range(size)], key=key))
+        assert np.array_equal(swapped, xs + rank)
 
 
 @shared_modes
@@ -86,6 +89,51 @@ def test_large_moves_are_read_where_they_lie(mode, size):
         for heard in hear(ranks):
             assert heard[frames.FIN] > 5
             assert not heard[frames.DATA]
+
+
+@pytest.mark.parametrize("failing", [None, 0, 1])
+async def test_the_slots_read_long_pieces_in_place_or_else_all_send_them(failing, monkeypatch):
+    xs, read, original = inputs(0, 9, 300_000).reshape(3, 3, -1), [], memory.read_process
+
+    def read_process(pid, parts):
+        read.append(parts[0][2])
+        return len(read) - 1 != failing and original(pid, parts)
+
+    async def body(group):
+        await group.all_to_all(xs[group.rank], out=(out := np.zeros_like(xs[0])))
+        assert np.array_equal(out, xs[:, group.rank])
+        return group.stats()["operations"]["all_to_all"]["bytes_received"]
+
+    async with local_groups(3, config=config()) as groups:
+        await each(groups, lambda group: group.barrier())
+        monkeypatch.setattr(memory, "read_process", read_process)
+        assert await each(groups, body) == [2 * xs[0, 0].nbytes] * 3
+    assert read.count(xs[0, 0].nbytes) == {None: 6, 0: 4, 1: 5}[failing]
+
+
+@pytest.mark.parametrize("read", [GUARD, PAYLOAD])
+def test_a_piece_that_is_reused_after_a_cancellation_never_becomes_a_result(read):
+    async def body(group, line):
+        await group.barrier()
+        pieces, out = np.ones((2, ONE_SEGMENT), np.float32), np.zeros(ONE_SEGMENT, np.float32)
+        if group.rank:
+            before_read(read, lambda: (line.say(), line.hear()))
+            return await failure(group.scatter, None, out=out), out.any()
+        call = asyncio.create_task(group.scatter(pieces, out=out))
+        await asyncio.to_thread(line.hear)
+        call.cancel()
+        await asyncio.wait([call])
+        pieces[:] = -1
+        return line.say()
+
+    with Job(MODES[2]) as job:
+        sender, reader = job.ranks(2, body)
+        for rank, following in (reader, sender), (sender, reader):
+            rank.hear()
+            following.say()
+        outcome, was_read = reader.hear()
+        assert_blames([outcome], AbortedError, [0])
+        assert was_read == (read == PAYLOAD)
 
 
 @pytest.mark.parametrize("reason", ["setting", "yama", "filter"])
