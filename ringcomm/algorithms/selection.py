@@ -82,6 +82,12 @@ class Topology(NamedTuple):
         """The ranks on the host of `rank`, which is one of them."""
         return [each for each, host in enumerate(self.hosts) if host == self.hosts[rank]]
 
+    def ranks_by_host(self) -> list[list[int]]:
+        hosts = defaultdict(list)
+        for rank, host in enumerate(self.hosts):
+            hosts[host].append(rank)
+        return list(hosts.values())
+
     @property
     def has_slots(self) -> bool:
         return self.medium is Medium.MEMORY and 1 < len(self.hosts) <= MOST_RANKS_IN_SLOTS
@@ -244,9 +250,8 @@ def choose(
     return known[name]
 
 
-_TWO_LEVELS = "all_reduce", "reduce", "broadcast", "barrier"
-_TWO_LEVELS_UP_TO = 128 * KIB
-"""Longer arrays have segments, whose local phases `hierarchical` overlaps with the link's work."""
+_TWO_LEVELS = "all_reduce", "reduce", "broadcast", "all_gather", "reduce_scatter", "barrier"
+"""The collectives that have phases within each host. In the others, ranks exchange directly."""
 
 
 class Choice(NamedTuple):
@@ -273,7 +278,7 @@ def select(
     ):
         return Choice(SLOTS, True, choose(collective, topology, nbytes, order))
     local = topology.has_local_slots and collective in _TWO_LEVELS and order is Order.ANY
-    if local and not keyed and (name == SLOTS or (name is None and nbytes <= _TWO_LEVELS_UP_TO)):
+    if local and not keyed and name in (SLOTS, None):
         return Choice(SLOTS, False, choose(collective, topology, nbytes), two_levels=True)
     algorithm = choose(collective, topology, nbytes, order, name)
     return Choice(algorithm.name, False, algorithm)

@@ -29,7 +29,7 @@ from ringcomm.engine import (
     digest,
     then,
 )
-from ringcomm.operations import custom, fused
+from ringcomm.operations import custom, fused, two_level
 from ringcomm.operations.planning import Collective
 from ringcomm.reductions import Function, Op, ReduceOp
 from ringcomm.support import arrays, limits
@@ -105,11 +105,11 @@ class _NumbersPlan(Plan):
         self._longest = comm.size - (collective == "exscan")
         choice = select("all_gather", comm.topology, self.nbytes, name=name, keyed=keyed)
         each = count * _INT_CELL.size
-        build, compile = Collective(comm, choice, [each] * comm.size).executors()
+        build, compile, phases = two_level.executors(Collective(comm, choice, [each] * comm.size))
         if compile and each <= _FEW_BYTES:
             compile = functools.partial(_Gathering, comm, each)
         signature = Signature.of(collective, described, op=op, root=root, algorithm=choice.name)
-        super().__init__(comm, signature, build, compile)
+        super().__init__(comm, signature, build, compile, phases)
 
     def fold(self, cells: tuple[Any, ...], row: Array, index: int, function: Any) -> Any:
         """The result for each rank's number `index`. `function` is the user's op, if it is one."""
