@@ -1,7 +1,8 @@
 """Converting arrays to and from the contiguous form that executors need, without holding the loop.
 
 A copy goes a tile at a time, and other tasks may run in between. Tiles also keep a transposing copy
-within the cache.
+within the cache. A large array of several axes is converted a block at a time, as it is reduced or
+broadcast, so that it needs no temporary of its own size.
 """
 
 import math
@@ -17,6 +18,7 @@ _TILE = 1 << 14
 """Elements of a tile that is transposed. Where the orders agree, a tile has `_RUN` bytes."""
 _RUN = limits.MIB
 _VOTE_FROM = 4 * limits.MIB
+_BLOCK = 2 * limits.MIB
 
 
 def _tiles(target: Array, source: Array) -> Iterator[tuple[Array, Array]]:
@@ -63,11 +65,22 @@ def room_for(target: Array) -> Array:
     return target if target.flags.c_contiguous else np.ndarray(target.shape, target.dtype)
 
 
-def may_transpose(comm: Communicator, shape: Shape, itemsize: int) -> bool:
-    """Whether the ranks should find out if their arrays are all in Fortran order.
+def blocks(shape: Shape, itemsize: int) -> Iterator[tuple[int | slice, ...]]:
+    """The indices that cut an array into blocks, each of which is contiguous in C order."""
+    axis, nbytes = 0, math.prod(shape[1:]) * itemsize
+    while nbytes > _BLOCK and axis + 1 < len(shape):
+        axis, nbytes = axis + 1, nbytes // shape[axis + 1]
+    step = max(1, _BLOCK // nbytes)
+    for before in np.ndindex(shape[:axis]):
+        for start in range(0, shape[axis], step):
+            yield *before, slice(start, start + step)
 
-    A collective that treats each element by itself can then run on the memory as it lies. Finding
-    out takes a round of its own, which only a large array is worth.
+
+def compares_layouts(comm: Communicator, shape: Shape, itemsize: int) -> bool:
+    """Whether the ranks of an elementwise collective should first tell each other their layouts.
+
+    They can then run it on the memory as it lies if all have one order, and otherwise in `blocks`.
+    That takes a round of its own, which only a large array is worth.
     """
     is_large = math.prod(shape) * itemsize >= _VOTE_FROM
     return is_large and comm.size > 1 and sum(length > 1 for length in shape) > 1

@@ -1,5 +1,6 @@
 """The collectives that move arrays whose shape every rank knows, and the barrier."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,14 @@ from ringcomm.algorithms.selection import select
 from ringcomm.engine import Call, Communicator, Plan, Prepared, Signature
 from ringcomm.operations import two_level
 from ringcomm.operations.checks import check_out, check_rank
-from ringcomm.operations.conversion import contiguous, copied, copy, may_transpose, room_for
+from ringcomm.operations.conversion import (
+    blocks,
+    compares_layouts,
+    contiguous,
+    copied,
+    copy,
+    room_for,
+)
 from ringcomm.operations.planning import Collective
 from ringcomm.support import arrays
 from ringcomm.support.arrays import EMPTY, Array, Layout
@@ -57,6 +65,23 @@ async def all_agree(comm: Communicator, call: Call, yes: bool) -> bool:
     return bool((await call.perform(all_gather(comm, np.array(yes)))).all())
 
 
+async def agree_on_parts(
+    comm: Communicator, call: Call, source: Array, target: Array | None
+) -> Iterator[tuple[Array, Array | None]]:
+    """The parts of both arrays on which all ranks then run an elementwise collective, in turn."""
+    both = [source] if target is None else [source, target]
+    mine = [all(x.flags[order] and x.dtype.isnative for x in both) for order in ("C", "F")]
+    in_c, in_fortran = (await call.perform(all_gather(comm, np.array(mine)))).all(axis=0)
+    if in_fortran:
+        both = [x.T for x in both]
+
+    def cut(index: Any) -> tuple[Array, Array | None]:
+        part = both[0][index]
+        return part, None if target is None else part if target is source else both[1][index]
+
+    return map(cut, [...] if in_c or in_fortran else blocks(source.shape, source.itemsize))
+
+
 def broadcast(
     comm: Communicator,
     x: Any,
@@ -72,23 +97,22 @@ def broadcast(
     plan = comm.plans[
         _plan, "broadcast", array.dtype, array.shape, root, algorithm, key is not None
     ]
-    votes = array.ndim > 1 and may_transpose(comm, array.shape, array.itemsize)
-    if array.flags.c_contiguous and not votes:
+    compares = array.ndim > 1 and compares_layouts(comm, array.shape, array.itemsize)
+    if array.flags.c_contiguous and not compares:
         return plan, (arrays.raw(array), EMPTY), x, key, timeout
 
-    async def through_a_copy(call: Call) -> Any:
-        transposed = votes and await all_agree(comm, call, array.flags.f_contiguous)
-        work = whole = array.T if transposed else array
-        if not whole.flags.c_contiguous:
-            work = (
-                await copied(call, whole) if comm.rank == root else np.empty_like(whole, order="C")
-            )
-        await call.run(plan, (arrays.raw(work), EMPTY))
-        if work is not whole and comm.rank != root:
-            await copy(call, whole, work)
+    async def through_copies(call: Call) -> Any:
+        for part, _ in (
+            await agree_on_parts(comm, call, array, None) if compares else [(array, None)]
+        ):
+            work = await contiguous(call, part) if comm.rank == root else room_for(part)
+            description = part.dtype, part.shape, root, algorithm, key is not None
+            await call.run(comm.plans[_plan, "broadcast", *description], (arrays.raw(work), EMPTY))
+            if work is not part and comm.rank != root:
+                await copy(call, part, work)
         return x
 
-    return plan, through_a_copy, None, key, timeout
+    return plan, through_copies, None, key, timeout
 
 
 def all_gather(

@@ -17,7 +17,9 @@ from numpy.lib.array_utils import byte_bounds
 from ringcomm.algorithms.registry import Order
 from ringcomm.algorithms.selection import select
 from ringcomm.engine import Call, Communicator, EngineRequest, Plan, Prepared, Signature, digest
+from ringcomm.operations import two_level
 from ringcomm.operations.checks import check_out
+from ringcomm.operations.conversion import copied, copy
 from ringcomm.operations.data_movement import plan_barrier
 from ringcomm.operations.planning import Collective
 from ringcomm.operations.precision import Precision, is_direct, load, store
@@ -59,10 +61,10 @@ def all_reduce(
 
     async def work(call: Call) -> Any:
         if out is not None:
-            for source, target in zip(_spared(sources, targets), targets, strict=True):
-                target[...] = source.view(target.dtype)
+            for source, target in zip(await _spared(call, sources, targets), targets, strict=True):
+                await copy(call, target, source.view(target.dtype))
         tied = find_tied(targets) if len(buckets) > 1 else ()
-        works = [each.copy() if n in tied else each for n, each in enumerate(targets)]
+        works = [await copied(call, each) if n in tied else each for n, each in enumerate(targets)]
         rows = [
             await load(call, each, p.given.dtype) for each, p in zip(works, precisions, strict=True)
         ]
@@ -80,7 +82,7 @@ def check_compress(compress: object) -> None:
         raise ValueError(f"unknown compress={compress!r}: use 'bf16'")
 
 
-def _spared(sources: list[Array], targets: list[Array]) -> list[Array]:
+async def _spared(call: Call, sources: list[Array], targets: list[Array]) -> list[Array]:
     """The sources, as copies where writing any of the targets may change them."""
     bounds = sorted(map(byte_bounds, targets))
     reaches = list(itertools.accumulate((stop for _, stop in bounds), max, initial=0))
@@ -88,7 +90,7 @@ def _spared(sources: list[Array], targets: list[Array]) -> list[Array]:
     def overlaps(start: int, stop: int) -> bool:
         return reaches[bisect.bisect_left(bounds, (stop, 0))] > start
 
-    return [each.copy() if overlaps(*byte_bounds(each)) else each for each in sources]
+    return [await copied(call, each) if overlaps(*byte_bounds(each)) else each for each in sources]
 
 
 def find_tied(targets: list[Array]) -> set[int]:
@@ -140,11 +142,14 @@ def _plan(
         text = f"{', '.join(described[:3])}, ... {len(described)} arrays #{digest(text):x}"
     named = {"compress": compress, "deterministic": deterministic or None, "algorithm": name}
     signature, buckets = Signature.of("all_reduce", f"[{text}]", op=op, **named), []
-    for precision, parts in _fill(sources, precisions):
+    filled = list(_fill(sources, precisions))
+    for precision, parts in filled:
         size, reduction = sum(stop - start for _, start, stop in parts), precision.carried
         nbytes = size * reduction.dtype.itemsize
         choice = select("all_reduce", comm.topology, nbytes, order, name, keyed)
-        executors = Collective(comm, choice, size, 0, True, reduction).executors()
+        whole = Collective(comm, choice, size, 0, True, reduction)
+        # Several buckets are under way at once, and a call has only one place in the slots.
+        executors = two_level.executors(whole) if len(filled) == 1 else whole.executors()
         buckets.append(_Bucket(precision, parts, Plan(comm, signature, *executors)))
     if not buckets:  # so that the ranks still compare their calls
         precision = Precision.of(ReduceOp.SUM, np.dtype(np.uint8), False, False)
@@ -177,22 +182,28 @@ def _fill(
 async def _reduce(call: Call, buckets: list[_Bucket], rows: list[Array]) -> None:
     assert call.waiter
     running: deque[tuple[EngineRequest, _Bucket, list[Array], Array]] = deque()
+
+    async def finish(transfer: EngineRequest, *packed: Any) -> None:
+        await call.wait(transfer)
+        _unpack(*packed)
+
     for bucket in buckets:
         parts = [rows[number][start:stop] for number, start, stop in bucket.parts]
         packed = np.concatenate(parts) if len(parts) > 1 else parts[0] if parts else arrays.EMPTY
         packed = bucket.precision.encode(packed)
+        if bucket.plan.phases:
+            await call.run(bucket.plan, (packed,))
+            _unpack(bucket, parts, packed)
+            return
         running.append((call.launch(bucket.plan, (packed,)), bucket, parts, packed))
         if len(running) == _IN_FLIGHT:
-            await _unpack(call, *running.popleft())
+            await finish(*running.popleft())
         await call.waiter.pause()
     while running:
-        await _unpack(call, *running.popleft())
+        await finish(*running.popleft())
 
 
-async def _unpack(
-    call: Call, transfer: EngineRequest, bucket: _Bucket, parts: list[Array], packed: Array
-) -> None:
-    await call.wait(transfer)
+def _unpack(bucket: _Bucket, parts: list[Array], packed: Array) -> None:
     if len(parts) == 1:
         bucket.precision.decode(packed, parts[0])
         return

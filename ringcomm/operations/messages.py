@@ -127,20 +127,23 @@ def send_object(
 
 
 async def _send(plan: MessagePlan, layout: Layout, source: Array, call: Call) -> None:
-    body: EngineRequest | None
-    if source.flags.c_contiguous or source.nbytes <= limits.MIB or plan.peer == plan.comm.rank:
-        row = arrays.raw(source)
-        body = plan.comm.messages.send(call, plan.peer, plan.tag, layout, plan.is_object, row)
-    else:
-        body = await _send_strided(plan, layout, source, call)
-    if body:
+    if body := await _start_send(plan, layout, source, call):
         await call.wait(body)
         call.waited_for(plan.peer)
 
 
-async def _send_strided(
-    plan: MessagePlan, layout: Layout, source: Array, call: Call
-) -> EngineRequest:
+async def _start_send(
+    plan: MessagePlan, layout: Layout, source: Array, call: Call, *, from_copy: bool = False
+) -> EngineRequest | None:
+    """Returns what to wait for before `source` may change, if anything."""
+    is_long = source.nbytes > limits.MIB and plan.peer != plan.comm.rank
+    if is_long and (from_copy or not source.flags.c_contiguous):
+        return await _send_copy(plan, layout, source, call)
+    row = arrays.raw(source.copy() if from_copy else source)
+    return plan.comm.messages.send(call, plan.peer, plan.tag, layout, plan.is_object, row)
+
+
+async def _send_copy(plan: MessagePlan, layout: Layout, source: Array, call: Call) -> EngineRequest:
     """The envelope goes first, so that no send overtakes this one while it converts."""
     messages, converting = plan.comm.messages, EngineRequest()
     stream, room = messages.new_stream(), np.empty_like(source, order="C")
@@ -286,10 +289,8 @@ class ExchangePlan(Plan):
         ):
             stream = earlier.pop(0)
         elif sending and source is not None:
-            if target is not None and np.may_share_memory(source, target):
-                source = source.copy()
-            layout, row = Layout.of(source), arrays.raw(source)
-            stream = sending.comm.messages.send(call, sending.peer, sending.tag, layout, False, row)
+            overlaps = target is not None and np.may_share_memory(source, target)
+            stream = await _start_send(sending, Layout.of(source), source, call, from_copy=overlaps)
         if receiving and not (stream and stream.fault):
             try:
                 envelope = await match(

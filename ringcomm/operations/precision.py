@@ -1,5 +1,6 @@
 """Arrays as the flat numbers that a reduction works on, and in which precision."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +13,8 @@ from ringcomm.support.arrays import Array, Dtype
 from ringcomm.support.half import BFLOAT16, FLOAT16
 
 _FLOAT32 = np.dtype(np.float32)
+_CONVERTED = 1 << 18
+"""The elements that are converted before other tasks may run."""
 
 
 def numbers(array: Array, dtype: Dtype) -> Array:
@@ -38,6 +41,17 @@ async def store(call: Call, target: Array, row: Array) -> None:
     await copy(call, target, row.view(target.dtype.newbyteorder("=")).reshape(target.shape))
 
 
+async def convert(
+    call: Call, step: Callable[[Array, Array], Array], row: Array, out: Array
+) -> Array:
+    """`Precision.encode` or `decode` a `row` that may be large."""
+    assert call.waiter
+    for start in range(0, len(row), _CONVERTED):
+        step(row[start : start + _CONVERTED], out[start : start + _CONVERTED])
+        await call.waiter.pause()
+    return out
+
+
 class Precision(NamedTuple):
     """A reduction as the caller sees it, and as the ranks carry it out."""
 
@@ -58,8 +72,8 @@ class Precision(NamedTuple):
     def converts(self) -> bool:
         return self.given is not self.carried
 
-    def encode(self, row: Array) -> Array:
-        return _convert(row, self.given, self.carried) if self.converts else row
+    def encode(self, row: Array, out: Array | None = None) -> Array:
+        return _convert(row, self.given, self.carried, out) if self.converts else row
 
     def decode(self, row: Array, out: Array | None = None) -> Array:
         return _convert(row, self.carried, self.given, out) if self.converts else row

@@ -13,10 +13,10 @@ from ringcomm.algorithms.selection import select
 from ringcomm.engine import Call, Communicator, Plan, Prepared, Signature, split_evenly
 from ringcomm.operations import custom, fused, metrics, two_level
 from ringcomm.operations.checks import check_integer, check_out, check_rank
-from ringcomm.operations.conversion import may_transpose
-from ringcomm.operations.data_movement import all_agree
+from ringcomm.operations.conversion import compares_layouts, copied
+from ringcomm.operations.data_movement import agree_on_parts
 from ringcomm.operations.planning import Collective
-from ringcomm.operations.precision import Precision, is_direct, load, numbers, store
+from ringcomm.operations.precision import Precision, convert, is_direct, load, numbers, store
 from ringcomm.reductions import Function, Op, ReduceOp
 from ringcomm.support import arrays
 from ringcomm.support.arrays import EMPTY, Array
@@ -39,6 +39,8 @@ class _ReducingPlan(Plan):
         root: int | None = None,
         rows: tuple[int, ...] | None = None,
     ) -> None:
+        self._before = collective, dtype
+        self._after = given, name, deterministic, keyed, in_place, root
         deterministic = comm.deterministic if deterministic is None else deterministic
         order, size = Order.LEFT_FOLD if deterministic else Order.ANY, math.prod(shape)
         op = given if isinstance(given, custom.Named) else reductions.resolve(given)
@@ -49,7 +51,7 @@ class _ReducingPlan(Plan):
         """That of the arrays that the plan runs on, if they need no converting or further work."""
         self.divisor = 0
         """For the average of a scan, which the executors do not know to divide by."""
-        self.votes = rows is None and may_transpose(comm, shape, dtype.itemsize)
+        self.compares_layouts = rows is None and compares_layouts(comm, shape, dtype.itemsize)
         executors: tuple[Any, ...] = ()
         if isinstance(op, ReduceOp):
             self.precision = Precision.of(op, dtype, deterministic, False)
@@ -57,7 +59,7 @@ class _ReducingPlan(Plan):
             name, carried = choice.name, self.precision.carried
             if op is ReduceOp.AVG and collective.endswith("scan"):
                 self.divisor = comm.rank + (collective == "scan")
-            if not (self.precision.converts or self.divisor or self.votes):
+            if not (self.precision.converts or self.divisor or self.compares_layouts):
                 self.dtype = self.precision.given.dtype
             sizes = size if rows is None else [count * math.prod(shape[1:]) for count in rows]
             whole = Collective(comm, choice, sizes, self.root, in_place, carried)
@@ -76,6 +78,11 @@ class _ReducingPlan(Plan):
             algorithm=name,
         )
         super().__init__(comm, signature, *executors)
+
+    def of_size(self, size: int) -> "_ReducingPlan":
+        """The same for a row of `size` elements."""
+        plan: _ReducingPlan = self.comm.plans[_ReducingPlan, *self._before, (size,), *self._after]
+        return plan
 
 
 def _bind(
@@ -104,28 +111,42 @@ def _bind(
         return result
 
     async def through_copies(call: Call) -> Any:
-        precision = plan.precision
-        assert precision
-        given, into = source, target
-        fortran = source.flags.f_contiguous and (target is None or target.flags.f_contiguous)
-        if plan.votes and await all_agree(plan.comm, call, fortran):
-            given, into = source.T, None if target is None else target.T
-        mine = row = precision.encode(await load(call, given, precision.given.dtype))
-        in_target = apart and into is not None and is_direct(into) and not precision.converts
-        if into is None:
-            row = EMPTY
-        elif target is not source:
-            dtype = precision.carried.dtype
-            row = numbers(into, dtype) if in_target else np.empty(into.size, dtype)
-        await call.run(plan, (mine, row))
-        if plan.divisor:
-            with np.errstate(all="ignore"):
-                precision.carried.divide(row, plan.divisor)
-        if into is not None and not in_target:
-            await store(call, into, precision.decode(row))
+        given = source if apart else await copied(call, source)
+        if not plan.compares_layouts:
+            await _run_converted(call, plan, given, target)
+            return result
+        for part, into in await agree_on_parts(plan.comm, call, given, target):
+            await _run_converted(call, plan.of_size(part.size), part, into)
         return result
 
     return plan, through_copies if plan.precision else by_function, None, key, timeout
+
+
+async def _run_converted(
+    call: Call, plan: _ReducingPlan, source: Array, target: Array | None
+) -> None:
+    """`target` is `source`, or else does not overlap it."""
+    precision = plan.precision
+    assert precision
+    mine = row = await load(call, source, precision.given.dtype)
+    if precision.converts:
+        room = np.empty(len(row), precision.carried.dtype)
+        mine = row = await convert(call, precision.encode, row, room)
+    in_target = target is not None and is_direct(target) and not precision.converts
+    if target is None:
+        row = EMPTY
+    elif target is not source:
+        dtype = precision.carried.dtype
+        row = numbers(target, dtype) if in_target else np.empty(target.size, dtype)
+    await call.run(plan, (mine, row))
+    if plan.divisor:
+        with np.errstate(all="ignore"):
+            precision.carried.divide(row, plan.divisor)
+    if target is not None and not in_target:
+        if precision.converts:
+            room = np.empty(len(row), precision.given.dtype)
+            row = await convert(call, precision.decode, row, room)
+        await store(call, target, row)
 
 
 def _returns_new(x: Any, out: Any) -> bool:
@@ -199,18 +220,8 @@ def reduce(
     source = arrays.view(x, writable=in_place)
     dtype, shape, given = source.dtype, source.shape, op if type(op) is str else custom.describe(op)
     target = source if in_place else check_out(out, dtype, shape) if is_root else None
-    plan = comm.plans[
-        _ReducingPlan,
-        "reduce",
-        dtype,
-        shape,
-        given,
-        algorithm,
-        deterministic,
-        key is not None,
-        in_place,
-        root,
-    ]
+    description = dtype, shape, given, algorithm, deterministic, key is not None
+    plan = comm.plans[_ReducingPlan, "reduce", *description, in_place, root]
     result = x if in_place else out if is_root else None
     return _bind(plan, op, x, source, target, result, key, timeout)
 
@@ -233,18 +244,8 @@ def reduce_scatter(
     rows = _rows(source, counts, comm.size)
     shape = rows[comm.rank], *source.shape[1:]
     target = np.empty(shape, dtype) if out is None else check_out(out, dtype, shape)
-    description = (
-        dtype,
-        source.shape,
-        given,
-        algorithm,
-        deterministic,
-        key is not None,
-        False,
-        None,
-        rows,
-    )
-    plan = comm.plans[_ReducingPlan, "reduce_scatter", *description]
+    description = dtype, source.shape, given, algorithm, deterministic, key is not None
+    plan = comm.plans[_ReducingPlan, "reduce_scatter", *description, False, None, rows]
     result = arrays.like(x, target) if out is None else out
     return _bind(plan, op, x, source, target, result, key, timeout)
 
@@ -273,21 +274,7 @@ def scan(
     timeout: float | None = None,
 ) -> Prepared[Any]:
     """A new array or scalar: the reduction over the ranks up to and including this one."""
-    if type(x) is not np.ndarray and isinstance(x, metrics.METRICS):
-        again = partial(scan, op=op, deterministic=deterministic)
-        return metrics.prepare(comm, x, again, "scan", op, None, algorithm, key, timeout)
-    source = arrays.view(x)
-    description = (
-        source.dtype,
-        source.shape,
-        custom.describe(op),
-        algorithm,
-        deterministic,
-        key is not None,
-    )
-    plan = comm.plans[_ReducingPlan, "scan", *description]
-    target = np.empty(source.shape, source.dtype)
-    return _bind(plan, op, x, source, target, arrays.like(x, target), key, timeout)
+    return _scan(comm, x, op, "scan", deterministic, algorithm, key, timeout)
 
 
 def exscan(
@@ -301,25 +288,32 @@ def exscan(
     timeout: float | None = None,
 ) -> Prepared[Any]:
     """As `scan`, over the ranks before this one; on rank 0, the op's identity."""
+    return _scan(comm, x, op, "exscan", deterministic, algorithm, key, timeout)
+
+
+def _scan(
+    comm: Communicator,
+    x: Any,
+    op: Op,
+    name: str,
+    deterministic: bool | None,
+    algorithm: str | None,
+    key: str | None,
+    timeout: float | None,
+) -> Prepared[Any]:
     if type(x) is not np.ndarray and isinstance(x, metrics.METRICS):
-        again = partial(exscan, op=op, deterministic=deterministic)
-        return metrics.prepare(comm, x, again, "exscan", op, None, algorithm, key, timeout)
-    source = arrays.view(x)
-    identity = _identity(reductions.resolve(op), source.dtype)
-    description = (
-        source.dtype,
-        source.shape,
-        custom.describe(op),
-        algorithm,
-        deterministic,
-        key is not None,
-    )
-    plan = comm.plans[_ReducingPlan, "exscan", *description]
-    target = np.empty(source.shape, source.dtype)
-    if not comm.rank:
+        again = partial(_scan, op=op, name=name, deterministic=deterministic)
+        return metrics.prepare(comm, x, again, name, op, None, algorithm, key, timeout)
+    source, is_exclusive = arrays.view(x), name == "exscan"
+    dtype, shape = source.dtype, source.shape
+    identity = _identity(reductions.resolve(op), dtype) if is_exclusive else None
+    description = dtype, shape, custom.describe(op), algorithm, deterministic, key is not None
+    plan = comm.plans[_ReducingPlan, name, *description]
+    result = arrays.like(x, target := np.empty(shape, dtype))
+    if is_exclusive and not comm.rank:
         target[...] = identity
-    result = arrays.like(x, target)
-    return _bind(plan, op, x, source, target if comm.rank else None, result, key, timeout)
+        return _bind(plan, op, x, source, None, result, key, timeout)
+    return _bind(plan, op, x, source, target, result, key, timeout)
 
 
 def _identity(op: ReduceOp | Function, dtype: arrays.Dtype) -> Any:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -62,6 +63,47 @@ async def test_every_kind_of_call(backend, layouts):
         assert np.array_equal(got, both[1 - me])
 
     await on_ranks(2, body, backend=backend)
+
+
+@pytest.mark.parametrize("shape", [(3, 5, 7), (2, 3, 700_000), (5, 1, 200_000), (300_000, 3)])
+def test_blocks_cover_an_array_in_c_order(shape):
+    x = np.arange(np.prod(shape)).reshape(shape)
+    parts = [x[index] for index in conversion.blocks(shape, x.itemsize)]
+    assert all(part.flags.c_contiguous and part.nbytes <= 2 << 20 for part in parts)
+    assert np.array_equal(np.concatenate(parts, axis=None), x.ravel())
+
+
+@pytest.mark.parametrize("name", ["all_reduce", "broadcast", "reduce"])
+async def test_ranks_whose_orders_differ_need_no_temporary_of_the_arrays_size(name):
+    xs = [np.full((2048, 2048), rank + 1.0, order="CF"[rank]) for rank in range(2)]
+    tracemalloc.start()
+    try:
+        await on_ranks(2, lambda group: getattr(group, name)(xs[group.rank]))
+        assert tracemalloc.get_traced_memory()[1] < xs[0].nbytes / 2
+    finally:
+        tracemalloc.stop()
+    expected = {"all_reduce": [3, 3], "broadcast": [1, 1], "reduce": [3, 2]}[name]
+    assert [np.unique(x).item() for x in xs] == expected
+
+
+CONVERSIONS = {
+    "a list into out": lambda group, x: group.all_reduce([x], out=[np.empty_like(x)]),
+    "a tied list": lambda group, x: group.all_reduce([x, x]),
+    "a wider precision": lambda group, x: group.all_reduce(x, deterministic=True),
+    "sendrecv in place": lambda group, x: group.sendrecv(x, *[1 - group.rank] * 2, out=x),
+}
+
+
+@pytest.mark.parametrize("call", CONVERSIONS.values(), ids=CONVERSIONS)
+async def test_other_tasks_run_between_the_pieces_of_a_copy(call, monkeypatch):
+    pauses = []
+
+    async def note(self):
+        pauses.append(self)
+
+    monkeypatch.setattr("ringcomm.engine.waiting.LoopWaiter.pause", note)
+    await on_ranks(2, lambda group: call(group, np.ones(4 << 20, "f2")))
+    assert len(pauses) >= 16  # one for each MiB on each rank
 
 
 async def test_arrays_that_are_all_in_fortran_order_are_not_copied(monkeypatch):
