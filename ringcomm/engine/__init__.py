@@ -29,7 +29,8 @@ from ringcomm.engine.onesided import Exposed, Exposure
 from ringcomm.engine.plan import ANY, Plan, Program, Signature, Steps, digest
 from ringcomm.engine.point_to_point import Envelope
 from ringcomm.engine.point_to_point import describe as describe_message
-from ringcomm.engine.program import Variant
+from ringcomm.engine.preparing import sizes_for
+from ringcomm.engine.program import SuperstepProgram, Variant
 from ringcomm.engine.request import EngineRequest
 from ringcomm.engine.schedule import Pieces, Schedule, adjacent, apart, single, split_evenly
 from ringcomm.engine.schedule import build as build_schedule

@@ -11,9 +11,10 @@ from ringcomm.engine.group import Group
 from ringcomm.engine.matching import Matching
 from ringcomm.engine.plan import ANY, Plan, Signature, flag_of
 from ringcomm.engine.progress import locked
-from ringcomm.engine.request import EngineRequest
+from ringcomm.engine.request import ENDED, EngineRequest
+from ringcomm.engine.schedule import Schedule
 from ringcomm.engine.slots import Slots
-from ringcomm.engine.stages import Waits
+from ringcomm.engine.stages import Waits, first_tag, run_stages
 from ringcomm.engine.transfer import Transfer
 from ringcomm.engine.waiting import Waiter
 from ringcomm.errors import CollectiveTimeoutError, ProtocolError, name_ranks
@@ -203,32 +204,51 @@ class Call:
             self.counters.runs[program.traffic] += 1
             slots.begin(queued := slots.enqueue(self, program.run(slots, arrays), flag), waiter)
             return queued
-        return self.launch_messages(plan, arrays, waiter)
-
-    def launch_messages(
-        self, plan: Plan, arrays: Sequence[Array], waiter: Waiter | None
-    ) -> Transfer:
-        """The message executor may spin for the frames that it needs, if there is a `waiter`."""
-        schedule = plan.schedule
-        transfer = Transfer(self, self._registry.matching, self.phases, schedule, arrays)
+        group, schedule = self.group, plan.schedule
+        spin = schedule.brief and bool(waiter and waiter.may_spin(self.progress))
+        if group.halted or schedule.scratch or not spin:
+            return self.launch_transfer(schedule, arrays, spin)
+        matching, tag = self._registry.matching, first_tag(self.phases, 0)
+        run = run_stages(
+            group,
+            matching,
+            schedule,
+            arrays,
+            self.counters,
+            self.id,
+            self.fingerprint,
+            0,
+            tag,
+            True,
+        )
+        if waits := next(run, None):
+            return self._new_transfer(schedule, arrays).adopt(arrays, run, waits)
         self.phases += 1
-        self.add(transfer)
+        return ENDED
+
+    def launch_transfer(self, schedule: Schedule, arrays: Sequence[Array], spin: bool) -> Transfer:
+        """With `spin`, the message executor may spin for the frames that it needs."""
+        transfer = self._new_transfer(schedule, arrays)
         if not self.group.halted or self.group.carries(self.id):
-            transfer.resume(schedule.brief and bool(waiter and waiter.may_spin(self.progress)))
+            transfer.resume(spin)
         return transfer
 
     def adopt(
         self,
-        plan: Plan,
+        schedule: Schedule,
         arrays: Sequence[Array],
-        views: list[Array],
+        views: Sequence[Array],
         run: Iterator[Waits],
         waits: Waits,
     ) -> None:
         """Take over the call's transfer, which began inline and now `waits`."""
-        self.transfer = transfer = Transfer(self, self._registry.matching, 0, plan.schedule, arrays)
+        self.transfer = self._new_transfer(schedule, arrays).adopt(views, run, waits)
+
+    def _new_transfer(self, schedule: Schedule, arrays: Sequence[Array]) -> Transfer:
+        transfer = Transfer(self, self._registry.matching, self.phases, schedule, arrays)
+        self.phases += 1
         self.add(transfer)
-        transfer.adopt(views, run, waits)
+        return transfer
 
     def add(self, request: EngineRequest) -> None:
         """Have `request` end if the call is stopped, as it is when its communicator ends."""

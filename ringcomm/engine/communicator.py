@@ -3,15 +3,12 @@
 import logging
 import math
 from collections import deque
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeVar, TypeVarTuple
 
 import numpy as np
 
-from ringcomm.algorithms.selection import Medium
-from ringcomm.algorithms.steps import Buffer, Combine, Recv, Send, Span
-from ringcomm.engine import schedule
 from ringcomm.engine.call import Call, Prepared, Record, Site, Tracer, check_timeout, giving_up
 from ringcomm.engine.connection import Connection
 from ringcomm.engine.endpoint import Endpoint
@@ -19,12 +16,11 @@ from ringcomm.engine.faults import FORKED, Fault, closed
 from ringcomm.engine.group import UNIQUE, Group, GroupState
 from ringcomm.engine.keys import Keys
 from ringcomm.engine.matching import Matching
-from ringcomm.engine.plan import Plan, Program, Signature, Steps
+from ringcomm.engine.plan import Plan, Steps
 from ringcomm.engine.point_to_point import Messages
-from ringcomm.engine.program import SuperstepProgram, Variant
+from ringcomm.engine.preparing import Plans, plan_stream
 from ringcomm.engine.progress import locked
-from ringcomm.engine.request import EngineRequest
-from ringcomm.engine.schedule import NEVER, Sizes
+from ringcomm.engine.request import ENDED, EngineRequest
 from ringcomm.engine.slots import Slots
 from ringcomm.engine.stages import run_stages
 from ringcomm.engine.stats import Counters, Stats
@@ -32,7 +28,6 @@ from ringcomm.engine.transfer import Transfer
 from ringcomm.engine.waiting import Waiter
 from ringcomm.errors import DistributedError, ProtocolError
 from ringcomm.reductions import Reduction
-from ringcomm.support import limits
 from ringcomm.support.arrays import Array
 from ringcomm.transport.frames import CLOSED, Frame
 from ringcomm.transport.link import Link
@@ -42,10 +37,6 @@ T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
 
 _REMEMBERED = 1024
-_CACHED = 512
-_STAGED = 64 * limits.KIB + 1
-_ENDED = EngineRequest()
-_ENDED.finish()
 
 
 _Rest = Callable[[Call], None]
@@ -56,21 +47,6 @@ def _park(steps: Steps, flag: int, call: Call) -> None:
     if call.slots:
         call.transfer = call.slots.enqueue(call, steps, flag)
         call.slots.park()
-
-
-class Plans(dict[tuple[Hashable, ...], Any]):
-    """`plans[make, *description]` is `make(comm, *description)`, which is only called once."""
-
-    def __init__(self, comm: "Communicator") -> None:
-        self._comm = comm
-
-    def __missing__(self, key: tuple[Any, ...]) -> Any:
-        made = key[0](self._comm, *key[1:])
-        if len(self) >= _CACHED:
-            self.clear()
-            self._comm.stats(False)  # which lets go of what the old plans had counted
-        self[key] = made
-        return made
 
 
 class Communicator(Group):
@@ -126,29 +102,6 @@ class Communicator(Group):
         comm = self._lookup(id)
         comm.open([self.members[rank] for rank in ranks])
         return comm
-
-    # Preparing
-
-    def sizes(self, nbytes: int | None = 0, *, cma: bool = False) -> Sizes:
-        """How to cut a transfer of `nbytes` in all, which is `None` if it only makes one hop.
-
-        With `cma`, large messages are read in place if they can be.
-        """
-        settings, topology = self.endpoint.settings, self.topology
-        segment = settings.segment_size or topology.segment_size(nbytes, settings.streams)
-        window, large = topology.window(segment) * settings.streams, topology.cma_segment_size
-        brief = NEVER if topology.medium is Medium.MEMORY else _STAGED
-        if cma and topology.single_copy and (settings.segment_size or large) >= topology.cma_from:
-            return Sizes(settings.segment_size or large, window, brief, topology.cma_from)
-        return Sizes(segment, window, brief)
-
-    def compile(
-        self, staged: Variant, shared: Variant | None, reduction: Reduction | None, divisor: int
-    ) -> Program:
-        """The program that runs these supersteps. The slots must be usable."""
-        assert self.slots
-        segment_size = self.endpoint.settings.segment_size
-        return SuperstepProgram(self.slots, staged, shared, reduction, divisor, segment_size)
 
     def allocate(self, nbytes: int) -> Array | None:
         """Bytes that the other ranks on this host can read in place, if there can be such."""
@@ -209,7 +162,7 @@ class Communicator(Group):
                 call = Call(self, self, plan, id, waiter, site, key, timeout, started)
                 self._admit(call)
                 if rest is True:  # it has ended, but the loop is due its turn
-                    call.transfer = _ENDED
+                    call.transfer = ENDED
                 elif slots and self._has_slots_for(plan) and not self.fault:
                     self._reserve(slots, call, type(work) is tuple and not plan.phases)
                 if callable(rest):
@@ -245,10 +198,10 @@ class Communicator(Group):
         matching = self.matching
         if plan.phases or not (schedule := plan.schedule).brief:
             return False
-        views, fingerprint = [*arrays], plan.signature.fingerprint
-        if schedule.scratch:
-            views.append(np.empty(schedule.scratch, schedule.dtype))
-        spin = waiter.may_spin(self.progress)
+        views = (
+            (*arrays, np.empty(schedule.scratch, schedule.dtype)) if schedule.scratch else arrays
+        )
+        fingerprint, spin = plan.signature.fingerprint, waiter.may_spin(self.progress)
         run = run_stages(
             self, matching, schedule, views, plan.counters, id, fingerprint, 0, 0, spin
         )
@@ -256,9 +209,9 @@ class Communicator(Group):
         waits = next(run, None)
         matching.inline = 0
         if waits:
-            return lambda call: call.adopt(plan, arrays, views, run, waits)
+            return lambda call: call.adopt(schedule, arrays, views, run, waits)
         if id in matching.unexpected:  # a rank that agreed with this one would not have sent that
-            return lambda call: call.adopt(plan, arrays, views, run, ([], []))
+            return lambda call: call.adopt(schedule, arrays, views, run, ([], []))
         return True
 
     def _reserve(self, slots: Slots, call: Call, single: bool) -> None:
@@ -344,11 +297,11 @@ class Communicator(Group):
 
         `array` is bytes; or, where both sides give a `reduction`, elements that are reduced into.
         """
-        plan = self.plans[_plan_stream, rank, send, len(array), reduction]
+        plan = self.plans[plan_stream, rank, send, len(array), reduction]
         call = Call(self, self, plan, id, None, None, None, math.inf, self.progress.clock())
         call.counters = counters
         self._admit(call)
-        return call.launch_messages(plan, (array,), None)
+        return call.launch_transfer(plan.schedule, (array,), False)
 
     def execute(self, function: Callable[[*Ts], T], *args: *Ts) -> T:
         """Call `function` inside the engine, where requests' callbacks run, one at a time."""
@@ -466,14 +419,3 @@ class Communicator(Group):
         self._early_votes.clear()
         if self.slots:
             self.slots.close()
-
-
-def _plan_stream(
-    comm: Communicator, rank: int, send: bool, size: int, reduction: Reduction | None
-) -> Plan:
-    span = Span(Buffer.OUTPUT)
-    receive = Combine(rank, span, span) if reduction else Recv(rank, span)
-    rounds, places = [[Send(rank, span) if send else receive]], schedule.adjacent(0, [size])
-    built = schedule.build(rounds, {Buffer.OUTPUT: places}, comm.sizes(None), reduction=reduction)
-    signature = Signature(f"a message {'to' if send else 'from'} it")
-    return Plan(comm, signature, lambda: built, partner=rank)

@@ -11,10 +11,10 @@ from collections import OrderedDict
 from collections.abc import Callable
 from enum import Enum, auto
 
-from ringcomm.support.arrays import Array
+from ringcomm.errors import ProtocolError
 from ringcomm.support.system import monotonic, pass_on_interruption, yield_cpu
 from ringcomm.transport import frames
-from ringcomm.transport.frames import NOTHING, Frame
+from ringcomm.transport.frames import NOTHING, Frame, Payload
 from ringcomm.transport.link import Link
 
 INLINE_SPIN = 0.0002
@@ -178,14 +178,16 @@ class Connection:
         self.credit -= len(frame.payload) + OVERHEAD
         self.send(frame)
 
-    def send_direct(self, context: int, call: int, tag: int, fingerprint: int, data: Array) -> bool:
-        """`spend` and `send` a short eager frame over plain TCP. False if that cannot be done."""
-        length, links = data.nbytes, self.links
+    def send_direct(
+        self, kind: int, context: int, call: int, tag: int, fingerprint: int, payload: Payload
+    ) -> bool:
+        """`spend` and `send` a short frame without making a `Frame`, if the link allows that."""
+        length, links = len(payload), self.links
         if not links or length > links[0].direct or length + OVERHEAD > self.credit:
             return False
-        header = _pack(frames.EAGER, 0, length, context, call, tag, fingerprint, self._owed, 0)
+        header = _pack(kind, 0, length, context, call, tag, fingerprint, self._owed, 0)
         self.credit, self._owed = self.credit - length - OVERHEAD, 0
-        links[0].write_whole(header, data)
+        links[0].write_whole(header, payload)
         return True
 
     def request_to_send(self, frame: Frame, stripe: int, descriptor: memoryview = NOTHING) -> None:
@@ -271,35 +273,42 @@ class Connection:
         if owed:
             self.send(Frame(frames.CREDIT, credit=owed))
 
-    def pull_direct(self, wanted: tuple[int, ...], yield_after: float) -> memoryview | None:
-        """Spin briefly on a plain TCP link for the frame whose header begins as `wanted`.
+    def pull_direct(
+        self, wanted: tuple[int, ...], start: bytes, yield_after: float
+    ) -> memoryview | None:
+        """Spin briefly on a `direct` link for the frame whose header and payload begin like these.
 
-        Its payload is valid until the link is read again. Any other frame is delivered as usual,
-        and so is this one if messages are waiting for the credit that it may bring.
+        Returns the rest of the payload, which is valid until the link is read again. Any other
+        frame is delivered as usual, and so is this one if messages are waiting for its credit.
         """
-        link, length, start = self.links[0], wanted[2], 0.0
+        link, end, since = self.links[0], _HEADER_SIZE + wanted[2], 0.0
         while True:
             try:
-                if (got := link.read_whole(length)) is None or len(got) < _HEADER_SIZE:
+                if (got := link.read_whole(end)) is None or len(got) < _HEADER_SIZE:
                     break
                 if (header := _unpack(got))[:7] != wanted or self.blocked:
                     break
-                if len(got) == _HEADER_SIZE + length:
+                if len(got) == end:
+                    rest = _HEADER_SIZE + len(start)
+                    if start and got[_HEADER_SIZE:rest].tobytes() != start:
+                        break
                     link.skip()
                     self.frames_heard += 1
                     self.credit += header[7]
-                    self.owe(length + OVERHEAD)
-                    return got[_HEADER_SIZE:]
+                    self.owe(wanted[2] + OVERHEAD)
+                    return got[rest:]
             except BlockingIOError:
                 now = monotonic()
-                if (waited := now - (start := start or now)) > INLINE_SPIN:
+                if (waited := now - (since := since or now)) > INLINE_SPIN:
                     return None
                 if waited >= yield_after:
                     yield_cpu()
             except OSError as error:
                 pass_on_interruption(error)
                 break
-        link.readable()
+            except ProtocolError:  # which the link meets again below, and reports
+                break
+        link.deliver(link.receive())
         return None
 
     def pull(

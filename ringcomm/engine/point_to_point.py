@@ -10,7 +10,7 @@ that raises for that loss has neither sent nor taken a message, and can be made 
 import heapq
 import struct
 from collections import OrderedDict
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, Protocol
 
 import numpy as np
@@ -19,18 +19,21 @@ from ringcomm.engine.call import Call
 from ringcomm.engine.connection import OVERHEAD, Connection
 from ringcomm.engine.group import MESSAGE_STREAM, Group
 from ringcomm.engine.plan import ANY
+from ringcomm.engine.preparing import sizes_for
 from ringcomm.engine.progress import locked
 from ringcomm.engine.request import EngineRequest
+from ringcomm.engine.stages import first_tag
 from ringcomm.engine.stats import Counters
 from ringcomm.engine.transfer import Transfer
 from ringcomm.engine.waiting import Waiter
 from ringcomm.errors import ProtocolError
 from ringcomm.support import arrays, limits
 from ringcomm.support.arrays import Array, Layout
-from ringcomm.transport.frames import ENVELOPE, MESSAGE, Frame
+from ringcomm.transport.frames import EAGER, ENVELOPE, MESSAGE, Frame
 
 _SMALL = 256 * limits.KIB
 """Up to this size, a copy into the envelope's frame is cheaper than a stream."""
+_AT_ONCE = 2 * limits.MIB
 _HEAD = struct.Struct("<I?")
 """The length of the layout that follows, and whether the message is an object."""
 
@@ -143,17 +146,41 @@ class Messages:
     def send_eagerly(
         self, dst: int, tag: int, head: bytes, data: Array, counters: Counters
     ) -> bool:
-        """Send another rank a whole message in one frame, if it is small and there is credit."""
-        peer, nbytes = self._group.peers[dst], data.nbytes
+        """Send another rank a whole message at once, if it is not too long and there is credit."""
+        peer, nbytes, context = self._group.peers[dst], data.nbytes, self._group.id
         if nbytes > _SMALL or peer.gone:
-            return False
-        payload = head + (data.tobytes() if nbytes < 4096 else arrays.raw(data).data)
-        frame = Frame(MESSAGE, self._group.id, 0, tag, 0, memoryview(payload))
-        if not peer.spend(frame):
-            return False
-        peer.send(frame)
+            if not self._stream_at_once(peer, tag, head, data):
+                return False
+        else:
+            payload = head + (data.tobytes() if nbytes < 4096 else arrays.raw(data).data)
+            if not peer.send_direct(MESSAGE, context, 0, tag, 0, payload):
+                if not peer.spend(frame := Frame(MESSAGE, context, 0, tag, 0, memoryview(payload))):
+                    return False
+                peer.send(frame)
         counters.sent[dst] += nbytes
         return True
+
+    def _stream_at_once(self, peer: Connection, tag: int, head: bytes, data: Array) -> bool:
+        """Within a host a link mostly takes a few segments at once, which needs no transfer."""
+        group, nbytes = self._group, data.nbytes
+        if nbytes > _AT_ONCE or not (peer.links and data.flags.c_contiguous):
+            return False
+        starts = range(0, nbytes, size := self._segment_size)
+        cost = len(head) + nbytes + (1 + len(starts)) * OVERHEAD
+        if cost > peer.credit or not group.topology.one_host:
+            return False
+        stream, payload = self._streams.unique_id() | MESSAGE_STREAM, arrays.raw(data).data
+        peer.send_on_debt(Frame(ENVELOPE, group.id, stream, tag, 0, memoryview(head)))
+        for n, start in enumerate(starts):
+            part = payload[start : start + size]
+            peer.spend(frame := Frame(EAGER, group.id, stream, first_tag(0, n), 0, part))
+            if not peer.send(frame, n):
+                frame.unpin()
+        return True
+
+    @cached_property
+    def _segment_size(self) -> int:
+        return sizes_for(self._group, None).segment
 
     @locked
     def announce(
@@ -182,10 +209,8 @@ class Messages:
         if len(payload) < _HEAD.size:
             raise ProtocolError("a message's envelope cannot be read")
         length, is_object = _HEAD.unpack_from(payload)
-        layout, start = (
-            Layout.decode(payload[_HEAD.size : _HEAD.size + length]),
-            _HEAD.size + length,
-        )
+        start = _HEAD.size + length
+        layout = Layout.decode(payload[_HEAD.size : start])
         envelope = Envelope(peer.rank, frame.tag, layout, is_object, None)
         envelope.credit = len(payload) + OVERHEAD
         if frame.kind == ENVELOPE:
@@ -308,26 +333,34 @@ class Messages:
                 probe.finish()
 
     def receive_eagerly(
-        self, src: int, tag: int, head: bytes, row: Array, counters: Counters, waiter: Waiter
+        self, src: int, tag: int, head: bytes, target: Array, counters: Counters, waiter: Waiter
     ) -> bool:
-        """Fill `row` with the next message straight from its link, if it comes at once and fits.
+        """Fill `target` with the next message straight from its link, if it comes at once and fits.
 
         That is only right if no earlier receive is posted, and no earlier message is waiting.
         """
-        group, start = self._group, len(head)
-        if self._posted or tag in self._unexpected or len(row) > _SMALL:
+        progress, nbytes = self.progress, target.nbytes
+        if self._posted or tag in self._unexpected or nbytes > _SMALL:
             return False
-        peer, progress = group.peers[src], self.progress
-        if not waiter.may_spin(progress):
+        peer, context, length = self._group.peers[src], self._group.id, len(head) + nbytes
+        if not (peer.links and waiter.may_spin(progress)):
             return False
-        if not (frame := peer.pull(MESSAGE, group.id, 0, tag, progress.yield_after)):
+        if length <= peer.links[0].direct:
+            wanted = MESSAGE, 0, length, context, 0, tag, 0
+            if (data := peer.pull_direct(wanted, head, progress.yield_after)) is None:
+                return False
+            arrays.fill(target, data)
+        elif frame := peer.pull(MESSAGE, context, 0, tag, progress.yield_after):
+            payload = frame.payload
+            if fits := len(payload) == length and payload[: len(head)].tobytes() == head:
+                arrays.fill(target, payload[len(head) :])
+            peer.pulled(frame, fits)
+            if not fits:
+                return False
+        else:
             return False
-        payload = frame.payload
-        if fits := len(payload) == start + len(row) and payload[:start].tobytes() == head:
-            row.data[:] = payload[start:]
-            counters.received[src] += len(row)
-        peer.pulled(frame, fits)
-        return fits
+        counters.received[src] += nbytes
+        return True
 
     @locked
     def read(self, call: Call, envelope: Envelope, target: Array | None) -> bool:

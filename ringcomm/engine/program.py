@@ -8,6 +8,7 @@ whether theirs do. One more barrier at the end then keeps each array unchanged u
 from collections import Counter
 from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -64,6 +65,12 @@ class _Run(NamedTuple):
     steps: list[_CompiledStep]
 
 
+def _run_once(
+    step: _CompiledStep, cuts: list[tuple[int, slice]], slots: SlotMemory, arrays: Sequence[Array]
+) -> Steps:
+    return step.run(slots, [arrays[n][cut] for n, cut in cuts])
+
+
 class SuperstepProgram:
     def __init__(
         self,
@@ -72,12 +79,12 @@ class SuperstepProgram:
         shared: Variant | None,
         reduction: Reduction | None,
         divisor: int,
-        segment_size: int | None,
     ) -> None:
         """With no `shared` variant, shared arrays are staged like any others."""
         self._slots, self._staged, self._shared = slots, staged, shared
         self._reduction, self._divisor = reduction, divisor
         self._dtype = reduction.dtype if reduction else EMPTY.dtype
+        segment_size = slots.group.endpoint.settings.segment_size
         self._room = min(segment_size or slots.slot_size, slots.slot_size) // self._dtype.itemsize
         self._runs = self._compile(staged, staged.supersteps(slots.rank), in_place=False)
         self._interruptible = sum(len(run.offsets) for run in self._runs) > 1
@@ -87,6 +94,8 @@ class SuperstepProgram:
         match self._runs:
             case [_Run(_, None, [step])]:  # one step on whole arrays needs no loop around it
                 self._stage = step.run
+            case [_Run(offsets, list(cuts), [step])] if len(offsets) == 1:
+                self._stage = partial(_run_once, step, [(n, slice(a, b)) for n, a, b in cuts])
         self.run = self._run_either if shared else self._stage
         if shared:
             steps = shared.supersteps(slots.rank)

@@ -29,3 +29,7 @@ class EngineRequest:
     def awaited(self) -> set[int]:
         """The ranks of its group that it cannot go on without."""
         return set()
+
+
+ENDED = EngineRequest()
+ENDED.finish()

@@ -22,6 +22,11 @@ Waits = tuple[list[tuple[Frame, Move]], list[tuple[Move, int]]]
 """The frames that are queued, and the receives that are missing with their sizes."""
 
 
+def first_tag(phase: int, segment: int) -> int:
+    """A frame's tag is these two and then the ordinal of its move, from the high bits down."""
+    return phase << 44 | segment << 18
+
+
 def run_stages(
     group: Group,
     matching: Matching,
@@ -31,10 +36,10 @@ def run_stages(
     call: int,
     fingerprint: int,
     index: int = 0,
-    first_tag: int = 0,
+    tags: int = 0,
     spin: bool = False,
 ) -> Iterator[Waits]:
-    """Run segment number `index`, at which `views` start.
+    """Run segment number `index`, at which `views` start, and whose first tag is `tags`.
 
     With `spin`, a receive reads its link itself, until the first time that it has to wait.
     """
@@ -46,15 +51,12 @@ def run_stages(
             if (size := move.size - offset) <= 0 and offset:
                 continue
             end = move.start + (size if size < longest else longest)
-            peer, data, tag = (
-                peers[move.peer],
-                views[move.array][move.start : end],
-                first_tag | move.ordinal,
-            )
-            counters.sent[move.peer] += data.nbytes
-            if spin and peer.send_direct(context, call, tag, fingerprint, data):
+            peer, tag = peers[move.peer], tags | move.ordinal
+            payload = views[move.array][move.start : end].data.cast("B")
+            counters.sent[move.peer] += len(payload)
+            if spin and peer.send_direct(EAGER, context, call, tag, fingerprint, payload):
                 continue
-            frame = Frame(EAGER, context, call, tag, fingerprint, payload := data.data.cast("B"))
+            frame = Frame(EAGER, context, call, tag, fingerprint, payload)
             if len(payload) >= schedule.cma_from and not move.snapshot:
                 peer.request_to_send(frame, index, group.endpoint.descriptors.issue(payload))
             elif not peer.spend(frame):
@@ -73,12 +75,12 @@ def run_stages(
             if (size := move.size - offset) <= 0 and offset:
                 continue
             size = size if size < longest else longest
-            peer, tag = peers[move.peer], first_tag | move.ordinal
+            peer, tag = peers[move.peer], tags | move.ordinal
             if spin and not (call in unexpected and (call, peer.rank, tag) in unexpected[call]):
                 length, yield_after = size * schedule.dtype.itemsize, group.progress.yield_after
                 if peer.links and length <= peer.links[0].direct:
                     wanted = EAGER, 0, length, context, call, tag, fingerprint
-                    if (got := peer.pull_direct(wanted, yield_after)) is not None:
+                    if (got := peer.pull_direct(wanted, b"", yield_after)) is not None:
                         absorb(group, schedule, views, counters, move, size, got)
                         continue
                 elif pulled := peer.pull(EAGER, context, call, tag, yield_after):

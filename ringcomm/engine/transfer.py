@@ -7,7 +7,7 @@ resumes it when its last frame has left or arrived. Everything here runs inside 
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Protocol
+from typing import Protocol, Self
 
 import numpy as np
 
@@ -21,9 +21,6 @@ from ringcomm.engine.stages import Waits
 from ringcomm.engine.stats import Counters
 from ringcomm.support.arrays import Array
 from ringcomm.transport.frames import Frame
-
-# A frame's tag is the phase, the segment and the ordinal of the move, from the high bits down.
-_PHASE_SHIFT, _SEGMENT_SHIFT = 44, 18
 
 
 class Owner(Protocol):
@@ -82,17 +79,19 @@ class Transfer(EngineRequest):
         if schedule.scratch:
             spare = self.spare
             views.append(spare.pop() if spare else np.empty(schedule.scratch, schedule.dtype))
-        tag = self.phase << _PHASE_SHIFT | index << _SEGMENT_SHIFT
+        tag = stages.first_tag(self.phase, index)
         run = stages.run_stages(
             *(owner.group, self.matching, schedule, views, owner.counters),
             *(owner.id, owner.fingerprint, index, tag, spin),
         )
         return Segment(self, views, tag, run)
 
-    def adopt(self, views: list[Array], run: Iterator[Waits], waits: Waits) -> None:
+    def adopt(self, views: Sequence[Array], run: Iterator[Waits], waits: Waits) -> Self:
         """Go on with a single segment that began inline, and now `waits`."""
-        if Segment(self, views, 0, itertools.chain([waits], run)).advance():
+        tag = stages.first_tag(self.phase, 0)
+        if Segment(self, [*views], tag, itertools.chain([waits], run)).advance():
             self.resume()
+        return self
 
     def stop(self, fault: Fault) -> None:
         if not self.done:

@@ -14,7 +14,7 @@ from ringcomm import reductions
 from ringcomm.algorithms import selection
 from ringcomm.algorithms.registry import Algorithm, Order
 from ringcomm.algorithms.steps import Buffer, Combine, Copy, Recv, Round, Send, Span, Step, Team
-from ringcomm.engine import Call, Communicator, Plan, apart, build_schedule
+from ringcomm.engine import Call, Communicator, Plan, apart, build_schedule, sizes_for
 from ringcomm.reductions import Function, Op, ReduceOp
 from ringcomm.support import arrays
 from ringcomm.support.arrays import Array
@@ -101,7 +101,7 @@ async def _exchange(
             rows.append(arrays.raw(next(incoming)))
     places = {Buffer.OUTPUT: apart(0, [len(row) for row in rows])}
     call.phases = 0  # ranks differ in how many rounds they run, so all rounds use phase 0
-    schedule = build_schedule([moves], places, comm.sizes(cma=True), ordinals=ordinals)
+    schedule = build_schedule([moves], places, sizes_for(comm, cma=True), ordinals=ordinals)
     await call.run(Plan(comm, call.signature, lambda: schedule), rows)
 
 

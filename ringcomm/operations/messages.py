@@ -72,14 +72,9 @@ class _DirectSend:
 class _DirectReceive(_DirectSend):
     def try_inline(self, array: Array, waiter: Waiter) -> bool:
         plan, messages = self._plan, self._messages
-        if messages is None:
-            return False
-        room = array if array.flags.c_contiguous else np.empty(array.shape, array.dtype)
-        row = arrays.raw(room)
-        done = messages.receive_eagerly(plan.peer, plan.tag, self._head, row, plan.counters, waiter)
-        if done and room is not array:
-            array[...] = room
-        return done
+        return messages is not None and messages.receive_eagerly(
+            plan.peer, plan.tag, self._head, array, plan.counters, waiter
+        )
 
     async def run(self, array: Array, call: Call) -> None:
         await read(self._plan, await match(self._plan, self._layout, call), array, call)

@@ -8,7 +8,15 @@ from ringcomm import engine
 from ringcomm.algorithms.selection import Choice, is_two_shot
 from ringcomm.algorithms.steps import Buffer, Team
 from ringcomm.algorithms.supersteps import chunks, supersteps
-from ringcomm.engine import Communicator, Pieces, Program, Schedule, Variant
+from ringcomm.engine import (
+    Communicator,
+    Pieces,
+    Program,
+    Schedule,
+    SuperstepProgram,
+    Variant,
+    sizes_for,
+)
 from ringcomm.reductions import ReduceOp, Reduction
 from ringcomm.support import limits
 
@@ -70,7 +78,7 @@ class Collective(NamedTuple):
             algorithm.rounds(team, rank),
             places,
             # Reducing out of the outbox is one copy already.
-            comm.sizes(self.nbytes, cma=not self.reduction),
+            sizes_for(comm, self.nbytes, cma=not self.reduction),
             reduction=self.reduction,
             redundant=algorithm.redundant,
             averaged=averaged,
@@ -93,4 +101,5 @@ class Collective(NamedTuple):
         # An all-reduce that reads arrays in place takes two shots, since it also overwrites them.
         shared = variant(True) if nbytes >= _SHARED_FROM else None
         staged = variant(is_two_shot(size, nbytes, bool(reduction and reduction.half)))
-        return comm.compile(staged, shared, reduction, comm.size * self._averages())
+        assert comm.slots
+        return SuperstepProgram(comm.slots, staged, shared, reduction, comm.size * self._averages())

@@ -10,7 +10,7 @@ import numpy as np
 from ringcomm import reductions
 from ringcomm.algorithms.registry import Order
 from ringcomm.algorithms.selection import select
-from ringcomm.engine import Call, Communicator, Plan, Prepared, Signature, split_evenly
+from ringcomm.engine import Body, Call, Communicator, Plan, Prepared, Signature, split_evenly
 from ringcomm.operations import custom, fused, metrics, two_level
 from ringcomm.operations.checks import check_integer, check_out, check_rank
 from ringcomm.operations.conversion import compares_layouts, copied
@@ -97,10 +97,27 @@ def _bind(
 ) -> Prepared[Any]:
     """Reduce `source` into `target`, which is `None` on a rank that gets no result."""
     apart = target is None or target is source or not np.may_share_memory(target, source)
-    direct = apart and (target is None or is_direct(target))
-    if plan.dtype is not None and direct and is_direct(source):
-        row = EMPTY if target is None else numbers(target, plan.dtype)
-        return plan, (numbers(source, plan.dtype), row), result, key, timeout
+    dtype, into = plan.dtype, source if target is None else target
+    if apart and dtype is not None and source.flags.c_contiguous and into.flags.c_contiguous:
+        if source.dtype is dtype is into.dtype:
+            rows = source.ravel(), EMPTY if target is None else into.ravel()
+            return plan, rows, result, key, timeout
+        if source.dtype.isnative and into.dtype.isnative:
+            rows = numbers(source, dtype), EMPTY if target is None else numbers(into, dtype)
+            return plan, rows, result, key, timeout
+    return plan, _work(plan, op, model, source, target, result, apart), None, key, timeout
+
+
+def _work(
+    plan: _ReducingPlan,
+    op: Op,
+    model: Any,
+    source: Array,
+    target: Array | None,
+    result: Any,
+    apart: bool,
+) -> Body[Any]:
+    """For arrays that the plan cannot run on as they are."""
 
     async def by_function(call: Call) -> Any:
         assert callable(op)
@@ -119,7 +136,7 @@ def _bind(
             await _run_converted(call, plan.of_size(part.size), part, into)
         return result
 
-    return plan, through_copies if plan.precision else by_function, None, key, timeout
+    return through_copies if plan.precision else by_function
 
 
 async def _run_converted(
@@ -241,26 +258,37 @@ def reduce_scatter(
     """This rank's rows of the reduction: `counts[rank]` of them, or as `np.array_split` cuts."""
     source = arrays.view(x)
     dtype, given = source.dtype, op if type(op) is str else custom.describe(op)
-    rows = _rows(source, counts, comm.size)
-    shape = rows[comm.rank], *source.shape[1:]
+    rows = counts if counts is None else tuple(check_integer("each of counts", n) for n in counts)
+    plan, shape = comm.plans[
+        _plan_rows, dtype, source.shape, rows, given, algorithm, deterministic, key is not None
+    ]
     target = np.empty(shape, dtype) if out is None else check_out(out, dtype, shape)
-    description = dtype, source.shape, given, algorithm, deterministic, key is not None
-    plan = comm.plans[_ReducingPlan, "reduce_scatter", *description, False, None, rows]
     result = arrays.like(x, target) if out is None else out
     return _bind(plan, op, x, source, target, result, key, timeout)
 
 
-def _rows(source: Array, counts: Sequence[int] | None, ranks: int) -> tuple[int, ...]:
-    if not source.ndim:
+def _plan_rows(
+    comm: Communicator,
+    dtype: arrays.Dtype,
+    shape: arrays.Shape,
+    rows: tuple[int, ...] | None,
+    op: ReduceOp | str | custom.Named,
+    name: str | None,
+    deterministic: bool | None,
+    keyed: bool,
+) -> tuple[_ReducingPlan, arrays.Shape]:
+    """The plan of a reduce-scatter, and the shape of this rank's result."""
+    if not shape:
         raise ValueError("reduce_scatter splits the first axis, and a 0-d array has none")
-    if counts is None:
-        return tuple(split_evenly(len(source), ranks))
-    rows = tuple(check_integer("each of counts", count) for count in counts)
-    if len(rows) != ranks or min(rows) < 0 or sum(rows) != len(source):
-        raise ValueError(
-            f"counts={list(rows)} does not split {len(source)} rows over {ranks} ranks"
-        )
-    return rows
+    if rows is None:
+        rows = tuple(split_evenly(shape[0], comm.size))
+    elif len(rows) != comm.size or min(rows) < 0 or sum(rows) != shape[0]:
+        text = f"counts={list(rows)} does not split {shape[0]} rows over {comm.size} ranks"
+        raise ValueError(text)
+    plan = _ReducingPlan(
+        comm, "reduce_scatter", dtype, shape, op, name, deterministic, keyed, rows=rows
+    )
+    return plan, (rows[comm.rank], *shape[1:])
 
 
 def scan(

@@ -13,7 +13,7 @@ import numpy as np
 from ringcomm import engine
 from ringcomm.algorithms.selection import choose, select
 from ringcomm.algorithms.steps import Buffer, Team
-from ringcomm.engine import Call, Communicator, Plan, Signature
+from ringcomm.engine import Call, Communicator, Plan, Signature, sizes_for
 from ringcomm.operations.data_movement import all_agree
 from ringcomm.operations.labels import HEAD, Arrival, write_label
 from ringcomm.operations.pieces import PieceProgram, window
@@ -71,7 +71,7 @@ class LabelledPlan(Plan):
 
         def build() -> engine.Schedule:
             rounds = first.rounds(Team(comm.topology.hosts, self.root), comm.rank)
-            schedule = engine.build_schedule(rounds, places, comm.sizes())
+            schedule = engine.build_schedule(rounds, places, sizes_for(comm))
             schedule.check_root(collective, self.root, comm.rank, comm.size)
             return schedule
 
@@ -149,6 +149,6 @@ def _plan_rest(
     rounds = plan.algorithm.rounds(Team(comm.topology.hosts, plan.root), comm.rank)
     places = {Buffer.INPUT: engine.apart(0, given), Buffer.OUTPUT: engine.apart(len(given), sizes)}
     known_to_all = plan.algorithm.collective in ("broadcast", "all_gather")
-    cut = comm.sizes(sum(sizes) if known_to_all else None, cma=True)
+    cut = sizes_for(comm, sum(sizes) if known_to_all else None, cma=True)
     schedule = engine.build_schedule(rounds, places, cut, separate=True)
     return Plan(comm, plan.signature, lambda: schedule)

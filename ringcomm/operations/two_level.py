@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 
 from ringcomm.algorithms.selection import SLOTS, Choice, Medium, choose
-from ringcomm.engine import Call, EngineRequest, Plan, Signature, split_evenly
+from ringcomm.engine import Call, EngineRequest, Plan, Signature, sizes_for, split_evenly
 from ringcomm.operations.planning import Collective
 from ringcomm.support import limits
 from ringcomm.support.arrays import EMPTY, Array
@@ -58,7 +58,7 @@ class _TwoLevels:
         self._order = [rank for part in self._parts for rank in part]
         self._sizes = [whole.size] if isinstance(whole.size, int) else whole.size
         self._starts = list(accumulate(self._sizes, initial=0))
-        nbytes = min(comm.sizes(whole.nbytes).segment * comm.size, _LONGEST_SEGMENT)
+        nbytes = min(sizes_for(comm, whole.nbytes).segment * comm.size, _LONGEST_SEGMENT)
         itemsize = whole.reduction.dtype.itemsize if whole.reduction else 1
         self._segment = max(1, nbytes // itemsize // len(self._sizes))
         self._plans: dict[tuple[Any, ...], Plan] = {}

@@ -12,6 +12,7 @@ from ringcomm.engine import Call, Communicator, Prepared, Steps, then
 from ringcomm.operations.checks import check_rank
 from ringcomm.operations.conversion import contiguous, copied, copy, room_for
 from ringcomm.operations.custom import Named
+from ringcomm.operations.labels import heading
 from ringcomm.operations.pieces import is_short
 from ringcomm.operations.shapes import LabelledPlan, exchange
 from ringcomm.operations.short_pieces import ShortPieces
@@ -20,6 +21,7 @@ from ringcomm.support.arrays import Array
 
 T = TypeVar("T")
 _LAYOUT = operator.attrgetter("dtype", "shape")
+_IS_CONTIGUOUS = operator.attrgetter("flags.c_contiguous")
 
 
 def _one_each(comm: Communicator, name: str, pieces: Any) -> list[Any]:
@@ -81,6 +83,8 @@ class _IntoTargets:
         self.plan = comm.plans[LabelledPlan, collective, collective, root, name, keyed, dtype]
         self._is_short = all(is_short(each, self.plan.window) for each in given)
         self._is_short &= not count or self._pieces[comm.rank] == self._wanted[comm.rank]
+        self._fits_labels = all(heading(*each, self.plan.label).inline for each in given)
+        """All that is sent as messages is then copied before anything is received."""
         self.short: Callable[..., Steps] | None = None
 
     def prepare(
@@ -100,8 +104,10 @@ class _IntoTargets:
         if in_slots and self._is_short:
             self.short = ShortPieces(plan.program, plan.comm.slots, self._pieces, self._wanted).run
             return self.prepare(sources, targets, result, key, timeout)
-        is_direct = all(x.flags.c_contiguous for x in (*sources.values(), *targets.values()))
-        if not is_direct or _may_overlap(targets.values(), sources.values()):
+        if not self._fits_labels and (
+            not all(map(_IS_CONTIGUOUS, (*sources.values(), *targets.values())))
+            or _may_overlap(targets.values(), sources.values())
+        ):
             return _prepare(plan, sources, targets, lambda _: result, key, timeout)
         if in_slots:
             return plan, arguments, result, key, timeout
@@ -168,8 +174,11 @@ def _may_overlap(targets: Iterable[Array], sources: Iterable[Array]) -> bool:
 
 
 def _wholes(parts: Iterable[Array]) -> Iterable[Array]:
-    wholes = [each.base if type(each.base) is np.ndarray else each for each in parts]
-    return {id(whole): whole for whole in wholes}.values()
+    wholes = {}
+    for part in parts:
+        whole = part.base if type(part.base) is np.ndarray else part
+        wholes[id(whole)] = whole
+    return wholes.values()
 
 
 def all_gather_v(

@@ -220,6 +220,14 @@ def raw(array: Array) -> Array:
     return array.ravel().view(np.uint8) if array.nbytes else EMPTY
 
 
+def fill(target: Array, data: memoryview) -> None:
+    """The inverse of `raw`."""
+    if target.flags.c_contiguous:
+        raw(target).data[:] = data
+    elif data:
+        target[...] = np.ndarray(target.shape, target.dtype, data)
+
+
 class Layout(NamedTuple):
     """What a receiver must be told to make room for an array."""
 

@@ -129,12 +129,14 @@ def read_process(pid: int, parts: Sequence[tuple[int, int, int]]) -> bool:
 
     Raises `PermissionError` if this process may not read that one.
     """
-    here = b"".join([_IOVEC.pack(address, length) for address, _, length in parts])
-    there = b"".join([_IOVEC.pack(address, length) for _, address, length in parts])
+    here, there, total = b"", b"", 0
+    for mine, theirs, length in parts:
+        here, there = here + _IOVEC.pack(mine, length), there + _IOVEC.pack(theirs, length)
+        total += length
     copied = _process_vm_readv()(pid, here, len(parts), there, len(parts), 0)
     if copied < 0 and (number := ctypes.get_errno()) in (errno.EPERM, errno.EACCES):
         raise PermissionError(number, os.strerror(number))
-    return copied == sum([length for _, _, length in parts])
+    return copied == total
 
 
 @cache

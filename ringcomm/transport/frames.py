@@ -52,6 +52,7 @@ the payload behind it aligned for any dtype.
 """
 _pack, _unpack = HEADER.pack, HEADER.unpack_from
 NOTHING: Final = memoryview(b"")
+Payload = bytes | memoryview
 
 
 class Sender(Protocol):

@@ -17,7 +17,7 @@ from ringcomm.support import limits
 from ringcomm.support.arrays import Array
 from ringcomm.support.system import NO_SIGPIPE, pass_on_interruption
 from ringcomm.transport import cma
-from ringcomm.transport.frames import CREDIT, HEADER, RELEASE, Frame, unpack
+from ringcomm.transport.frames import CREDIT, HEADER, RELEASE, Frame, Payload, unpack
 from ringcomm.transport.poller import Poller
 from ringcomm.transport.streams import Stream
 
@@ -100,15 +100,15 @@ class Link:
                 self._want_write(True)
         return False
 
-    def write_whole(self, header: bytes, data: Array) -> None:
-        """Send a short frame on a `direct` link. What the socket does not take is copied."""
+    def write_whole(self, header: bytes, payload: Payload) -> None:
+        """Send a short frame on a `direct` link. What the stream does not take is copied."""
         try:
-            written = 0 if self._queue else self.stream.sendmsg((header, data.data), (), NO_SIGPIPE)
+            written = 0 if self._queue else self.stream.sendmsg((header, payload), (), NO_SIGPIPE)
         except OSError as error:
             pass_on_interruption(error)
             written = 0
-        if written < _HEADER_SIZE + data.nbytes:
-            self._write(b"", Frame(0, payload=memoryview(header + data.tobytes())[written:]))
+        if written < _HEADER_SIZE + len(payload):
+            self._write(b"", Frame(0, payload=memoryview(header + payload)[written:]))
 
     def _want_write(self, wanted: bool) -> None:
         self._poller.want_write(self, wanted)
@@ -167,7 +167,7 @@ class Link:
             return None
 
     def read_whole(self, length: int) -> memoryview | None:
-        """On a `direct` link, read towards a frame whose payload is expected to have `length`.
+        """On a `direct` link, read towards a frame that is expected to have `length` in all.
 
         This returns all that is read and not yet parsed. The caller must then `skip` the frame, or
         else `receive` it. Nothing behind the frame is read, so that its own receive may find it.
@@ -177,7 +177,7 @@ class Link:
         if self._start:
             self._start = self._end = 0
         staging, end = self._staging, self._end
-        if not (count := self.stream.recv_into(staging[end : _HEADER_SIZE + length])):
+        if not (count := self.stream.recv_into(staging[end:length])):
             return None
         self._end = end = end + count
         return staging[:end]

@@ -37,7 +37,8 @@ class RingStream:
         self._written = self._read = self._number = self._rung = 0
         self.ended = False
         self._descriptors: dict[int, int] = {}
-        self._fence, self._reorders = memory.Fence(), memory.REORDERS
+        fence, self._reorders = memory.Fence(), memory.REORDERS
+        self._acquire, self._release = fence.acquire, fence.release
 
     def fileno(self) -> int:
         return self.sock.fileno()
@@ -81,7 +82,7 @@ class RingStream:
             raise ProtocolError("a ring in shared memory holds more than fits")
         if self._reorders:
             memory.full_barrier()
-        start, count = read % CAPACITY, min(count, len(buffer))
+        start, count = read % CAPACITY, count if count < len(buffer) else len(buffer)
         if (over := start + count - CAPACITY) > 0:
             buffer[: count - over], buffer[count - over : count] = self._in[start:], self._in[:over]
         else:
@@ -100,8 +101,8 @@ class RingStream:
         if self._reorders:
             memory.full_barrier()
         self._mine[word] = value
-        self._fence.acquire()
-        self._fence.release()
+        self._acquire()
+        self._release()
 
     def has_input(self) -> bool:
         return self._theirs[_WRITTEN] != self._read or self.ended

@@ -1,9 +1,8 @@
-"""Short frames that a call writes to a TCP link, and reads from it, with no `Frame`."""
+"""Short frames that a call writes to a link, and reads from it, with no `Frame`."""
 
 import socket
 from unittest.mock import Mock
 
-import numpy as np
 import pytest
 
 from ringcomm.engine.connection import OVERHEAD, Connection
@@ -28,12 +27,12 @@ def ends():
 @pytest.mark.parametrize("blocked", [False, True])
 def test_credit_that_a_message_waits_for_is_not_taken_in_silence(ends, blocked):
     connection, sink, theirs = ends
-    assert connection.send_direct(1, 1, 0, 0, np.zeros(8, np.uint8))
+    assert connection.send_direct(EAGER, 1, 1, 0, 0, bytes(8))
     if blocked:
         connection.request_to_send(Frame(EAGER, 1, 9, 0, 0, memoryview(b"waits")), 0)
     frame = Frame(EAGER, 1, 2, 3, 4, memoryview(b"data"), credit=OVERHEAD + 8)
     theirs.sendall(frame.pack() + b"data")
-    assert connection.pull_direct(WANTED, 0) == (None if blocked else b"data")
+    assert connection.pull_direct(WANTED, b"", 0) == (None if blocked else b"data")
     delivered = [call.args[1].credit for call in sink.deliver.call_args_list]
     assert delivered == [OVERHEAD + 8] * blocked
 
@@ -44,6 +43,6 @@ def test_a_watchdogs_error_is_not_taken_for_the_sockets(ends):
     stream.sendmsg.side_effect = [TimeoutError("watchdog"), BlockingIOError]
     stream.recv_into.side_effect = [TimeoutError("watchdog"), BlockingIOError]
     with pytest.raises(TimeoutError, match="watchdog"):
-        connection.send_direct(1, 1, 0, 0, np.zeros(8, np.uint8))
+        connection.send_direct(EAGER, 1, 1, 0, 0, bytes(8))
     with pytest.raises(TimeoutError, match="watchdog"):
-        connection.pull_direct(WANTED, 0)
+        connection.pull_direct(WANTED, b"", 0)
