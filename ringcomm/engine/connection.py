@@ -11,6 +11,8 @@ from collections import OrderedDict
 from collections.abc import Callable
 from enum import Enum, auto
 
+import numpy as np
+
 from ringcomm.errors import ProtocolError
 from ringcomm.support.system import monotonic, pass_on_interruption, yield_cpu
 from ringcomm.transport import frames
@@ -249,7 +251,8 @@ class Connection:
     def accept(self, rts: Frame, target: memoryview | None) -> bool:
         """Read the data of `rts` into `target` by CMA and return True; or else ask for it."""
         key = rts.context, rts.call, rts.tag
-        if rts.payload and target and self.links and self.links[0].read(rts.payload, target):
+        links = self.links
+        if rts.payload and target and links and links[0].read(rts.payload, np.asarray(target)):
             self.send(Frame(frames.FIN, *key))
             return True
         owed, self._owed = self._owed, 0

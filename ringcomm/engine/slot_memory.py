@@ -20,8 +20,8 @@ from ringcomm.engine.request import EngineRequest
 from ringcomm.errors import ProtocolError
 from ringcomm.support import limits, memory
 from ringcomm.support.arrays import EMPTY, Array
-from ringcomm.transport import frames
-from ringcomm.transport.frames import Frame, FrameWithMemory
+from ringcomm.transport import cma, frames
+from ringcomm.transport.frames import Frame, FrameWithMemory, Payload
 
 log = logging.getLogger("ringcomm")
 _UNIT = 512 * limits.KIB
@@ -29,6 +29,8 @@ _LINE = 16
 """The words from one flag to the next: two cache lines, since processors fetch them in pairs."""
 _HEAD = 8 * _LINE * (1 + 2 * MOST_RANKS_IN_SLOTS) + 2048
 """The bytes before the slots. As in the outbox, they start in the middle of a page."""
+_REVOKED = 2
+"""Which of a rank's notes says that it has failed. Programs may use those before it."""
 _budget = threading.BoundedSemaphore(limits.SLOT_MEMORY // _UNIT)
 """Counts the units of slots that this process may still map."""
 
@@ -69,7 +71,7 @@ class SlotMemory:
         """This rank's flag, the others' with their ranks, the count, the next side and phase."""
         self.words = self.parked = EMPTY.data
         self.notes = [[_flag(side, rank) + 1 for rank in range(self.size)] for side in (0, 1)]
-        """By side and rank, the index of a few words that a program may publish with its flag."""
+        """By side and rank, the index of two words that a program may publish with its flag."""
         self.heap, self._shares_heap = group.endpoint.heap, False
         self._mapping: Array | None = None
         self._fd, self._paid = -1, 0
@@ -172,7 +174,7 @@ class SlotMemory:
         ]
 
     def close(self) -> None:
-        self.group.endpoint.descriptors.revoke()
+        self.revoke()
         self._let_go(everything=True)
 
     def _let_go(self, everything: bool) -> None:
@@ -190,12 +192,20 @@ class SlotMemory:
 
     def descriptor_of(self, data: Array) -> bytes:
         """By which the others can `read` these bytes, until this rank's call fails."""
-        return self.group.endpoint.descriptors.issue(data.data).tobytes()
+        return self.group.endpoint.descriptors.issue(data)
 
-    def read(self, rank: int, descriptor: bytes, target: Array, part: slice) -> bool:
+    def read(self, rank: int, descriptor: Payload, target: Array, part: slice = cma.ALL) -> bool:
         """Fill that `part` of `target` by CMA. If that fails, it may be left holding anything."""
         links = self.group.peers[self.ranks[rank]].links
-        return bool(links and links[0].read(memoryview(descriptor), target.data, part))
+        if not links or self.words[self.notes[0][rank] + _REVOKED]:
+            return False
+        return links[0].read(descriptor, target, part, True)
+
+    def revoke(self) -> None:
+        """No read of this rank's arrays begins from now on."""
+        if self.slots:
+            self.words[self.notes[0][self.rank] + _REVOKED] = 1
+            memory.full_barrier()
 
     def offset_of(self, array: Array) -> int | None:
         """Where `array` lies in this rank's heap, if it does and every peer can read it there."""

@@ -235,8 +235,7 @@ class Slots(SlotMemory):
         if self.slots:
             mine, _, count, _, _ = self.phases[self.phase - 1]
             self.words[mine] = count ^ 2
-            memory.full_barrier()
-            self.group.endpoint.descriptors.revoke()
+            self.revoke()
 
     def close(self) -> None:
         if self._waiting_for:

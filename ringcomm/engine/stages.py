@@ -58,7 +58,8 @@ def run_stages(
                 continue
             frame = Frame(EAGER, context, call, tag, fingerprint, payload)
             if len(payload) >= schedule.cma_from and not move.snapshot:
-                peer.request_to_send(frame, index, group.endpoint.descriptors.issue(payload))
+                descriptor = group.endpoint.descriptors.issue(np.asarray(payload))
+                peer.request_to_send(frame, index, memoryview(descriptor))
             elif not peer.spend(frame):
                 peer.request_to_send(frame, index)
             elif peer.send(frame, index):

@@ -21,10 +21,10 @@ from ringcomm.support.memory import copy_bytes
 
 _LABEL = 8 * limits.KIB
 _WINDOW_START = _LABEL + 64
-_WHERE = struct.Struct("<q32s")
+WHERE = struct.Struct("<q32s")
 """Follows the label of a piece longer than a window: its offset in the heap, or one of the next two
 numbers; and its CMA descriptor."""
-_IN_WINDOWS, _BY_CMA = -1, -2
+_IN_WINDOWS, BY_CMA = -1, -2
 _CMA_FROM = 256 * limits.KIB
 _READ = 2 * limits.MIB
 """How much is read in place before other tasks may run."""
@@ -41,14 +41,14 @@ class Short(NamedTuple):
 
 
 @dataclass(slots=True)
-class _Long:
+class Rests:
     """What one call has to do for its pieces that are not short."""
 
     in_windows: int = 0
     in_place: int = 0
     """The longest rest that this rank gives a window at a time; and that the others read there."""
     outgoing: list[tuple[int, Array]] = field(default_factory=list)
-    """Each rest that goes in windows, with the place of those in the slot."""
+    """The chunk and the bytes of each rest that goes in windows."""
     by_cma: list[tuple[int, Array]] = field(default_factory=list)
     """The same for each that CMA reads, in case that fails."""
     incoming: list[tuple[int, Array]] = field(default_factory=list)
@@ -71,12 +71,12 @@ def is_short(like: Array | Layout, window: int) -> bool:
 
 
 class PieceProgram:
-    """Its arguments are `(pieces, wanted, found, on_gpu, short)`.
+    """Its arguments are `(pieces, wanted, found, on_gpu, known)`.
 
-    `shapes.exchange` describes three of them. The pieces that come are added to `found`. `short` is
-    the `ShortPieces` for these layouts, if there is one.
+    `shapes.exchange` describes three of them. The pieces that come are added to `found`. `known` is
+    what to run instead, if `known_pieces` has something for these layouts.
 
-    Beside its flag each rank notes `_Long.in_windows`, or -1 if it gives nothing, and `in_place`.
+    Beside its flag each rank notes `Rests.in_windows`, or -1 if it gives nothing, and `in_place`.
     """
 
     traffic = Traffic({}, {})  # it differs from call to call, so `run` counts it
@@ -98,7 +98,7 @@ class PieceProgram:
 
     def _give(self, slots: SlotMemory, arguments: Sequence[Any]) -> Steps:
         pieces, wanted, found, _, _ = arguments
-        me, side, long = slots.rank, slots.side, _Long()
+        me, side, rests = slots.rank, slots.side, Rests()
         for chunk, piece in pieces.items():
             if not (readers := self.readers_of(chunk)):
                 continue
@@ -107,20 +107,21 @@ class PieceProgram:
             if short := self.short(slots, side, me, chunk, piece):
                 short.head[:], short.data[...] = short.text, piece
             else:
-                self._give_long(slots, chunk, piece, long)
+                self._give_long(slots, chunk, piece, rests)
         if me in wanted and me in pieces:
-            yield from self._keep_own(slots, pieces[me], wanted[me], found, long)
+            yield from self._keep_own(slots, pieces[me], wanted[me], found, rests)
         note = slots.notes[side][me]
-        slots.words[note], slots.words[note + 1] = long.in_windows if pieces else -1, long.in_place
+        slots.words[note], slots.words[note + 1] = (
+            rests.in_windows if pieces else -1,
+            rests.in_place,
+        )
         yield True
-        yield from self.take(slots, side, arguments, long)
+        yield from self.take(slots, side, arguments, rests)
 
-    def take(
-        self, slots: SlotMemory, side: int, arguments: Sequence[Any], long: _Long | None = None
-    ) -> Steps:
+    def take(self, slots: SlotMemory, side: int, arguments: Sequence[Any], rests: Rests) -> Steps:
         """All that follows the first barrier, which was on that `side`."""
         _, wanted, found, on_gpu, _ = arguments
-        words, notes, me, long = slots.words, slots.notes[side], slots.rank, long or _Long()
+        words, notes, me = slots.words, slots.notes[side], slots.rank
         in_windows = max([words[note] for note in notes])
         in_place = max([words[note + 1] for note in notes])
         if in_windows < 0:  # the root of a scatter asks whether all can take their pieces on a GPU
@@ -136,20 +137,20 @@ class PieceProgram:
             like = _layout_in(region) if target is None else target
             short = None if like is None else self.short(slots, side, rank, me, like)
             if not (short and short.head.tobytes() == short.text):
-                yield from self._expect_long(slots, region, chunk, target, found, long)
+                yield from self._expect_long(slots, region, chunk, target, found, rests)
                 continue
             if target is None:
                 found[chunk] = short.data.copy()
             else:
                 target[...], found[chunk] = short.data, target
             self.counters.received[rank] += short.data.nbytes
-        if in_windows or long.incoming:
-            yield from self._stream(slots, side, in_windows, long)
-        if in_place or long.copies:
-            is_read = yield from self._read_in_place(slots, long)
+        if in_windows or rests.incoming:
+            yield from self._stream(slots, side, in_windows, rests)
+        if in_place or rests.copies:
+            is_read = yield from self._read_in_place(slots, rests)
             if in_place:
-                yield from self._give_back(slots, long, in_place, not is_read)
-        for chunk, arrival in long.arrivals.items():
+                yield from self._give_back(slots, rests, in_place, not is_read)
+        for chunk, arrival in rests.arrivals.items():
             found[chunk] = arrival.finish()
 
     def readers_of(self, chunk: int) -> Sequence[int]:
@@ -175,8 +176,23 @@ class PieceProgram:
 
     # Pieces that are not short
 
+    def is_read_at_once(self, like: Layout) -> bool:
+        """Whether CMA reads such a piece, and one from each rank would not hold up the loop."""
+        is_long = (
+            self._window < like.nbytes and _CMA_FROM <= like.nbytes <= 2 * _READ // self._comm.size
+        )
+        return is_long and self._uses_cma and not heading(*like, _LABEL).spilled
+
+    def long(
+        self, slots: SlotMemory, side: int, sender: int, reader: int, like: Layout
+    ) -> tuple[memoryview, bytes, memoryview]:
+        """Where the label of such a piece lies, its text, and where its `WHERE` lies."""
+        region = slots.slots[side][sender].data[reader * self._region :]
+        text = heading(*like, _LABEL).text
+        return region[: len(text)], text, region[_LABEL : _LABEL + WHERE.size]
+
     def _keep_own(
-        self, slots: SlotMemory, piece: Array, target: Array | None, found: Any, long: _Long
+        self, slots: SlotMemory, piece: Array, target: Array | None, found: Any, rests: Rests
     ) -> Steps:
         me, fits_window = slots.rank, piece.nbytes <= self._window
         if target is None and fits_window and piece.nbytes:
@@ -184,30 +200,30 @@ class PieceProgram:
         elif target is None or (target.dtype, target.shape) != (piece.dtype, piece.shape):
             yield from _need_call(slots)
             rest = write_label(label := memoryview(bytearray(_LABEL)), piece)
-            long.arrivals[me] = arrival = Arrival(slots.owner, label, target, me)
-            long.copies.append((arrival.rest, rest))
+            rests.arrivals[me] = arrival = Arrival(slots.owner, label, target, me)
+            rests.copies.append((arrival.rest, rest))
         elif fits_window:
             target[...], found[me] = piece, target
         else:
-            long.copies.append((raw(target), raw(piece)))
+            rests.copies.append((raw(target), raw(piece)))
             found[me] = target
 
-    def _give_long(self, slots: SlotMemory, chunk: int, piece: Array, long: _Long) -> None:
+    def _give_long(self, slots: SlotMemory, chunk: int, piece: Array, rests: Rests) -> None:
         region = slots.slots[slots.side][slots.rank].data[chunk * self._region :]
         rest, where, descriptor = write_label(region[:_LABEL], piece), None, b""
-        entry = chunk * self._region + _WINDOW_START, rest
+        entry = chunk, rest
         if len(rest) > self._window:
             where = slots.offset_of(rest)
             if where is None and self._uses_cma and len(rest) >= _CMA_FROM:
-                where, descriptor = _BY_CMA, slots.descriptor_of(rest)
-                long.by_cma.append(entry)
-        _WHERE.pack_into(region, _LABEL, _IN_WINDOWS if where is None else where, descriptor)
+                where, descriptor = BY_CMA, slots.descriptor_of(rest)
+                rests.by_cma.append(entry)
+        WHERE.pack_into(region, _LABEL, _IN_WINDOWS if where is None else where, descriptor)
         if where is None:
-            long.outgoing.append(entry)
-            long.in_windows = max(long.in_windows, len(rest))
+            rests.outgoing.append(entry)
+            rests.in_windows = max(rests.in_windows, len(rest))
             self._put(slots, [entry], 0)
         else:
-            long.in_place = max(long.in_place, len(rest))
+            rests.in_place = max(rests.in_place, len(rest))
 
     def _expect_long(
         self,
@@ -216,66 +232,70 @@ class PieceProgram:
         chunk: int,
         target: Array | None,
         found: Any,
-        long: _Long,
+        rests: Rests,
     ) -> Steps:
         rank, label = self.sender_of(chunk), region[:_LABEL]
         if target is not None and is_expected(label, target):
             found[chunk], room, nbytes = target, raw(target), target.nbytes
         else:
             yield from _need_call(slots)
-            long.arrivals[chunk] = arrival = Arrival(slots.owner, label, target, chunk)
+            rests.arrivals[chunk] = arrival = Arrival(slots.owner, label, target, chunk)
             room, nbytes = arrival.rest, arrival.nbytes
         self.counters.received[rank] += nbytes
-        where, descriptor = _WHERE.unpack_from(region, _LABEL)
+        where, descriptor = WHERE.unpack_from(region, _LABEL)
         if len(room) <= self._window or where == _IN_WINDOWS:
-            long.incoming.append((rank, room))
-        elif where == _BY_CMA:
-            long.reads.append((rank, room, descriptor))
+            rests.incoming.append((rank, room))
+        elif where == BY_CMA:
+            rests.reads.append((rank, room, descriptor))
         else:
-            long.copies.append((room, (yield from slots.array_of(rank, where, len(room)))))
+            rests.copies.append((room, (yield from slots.array_of(rank, where, len(room)))))
 
     def _put(self, slots: SlotMemory, outgoing: list[tuple[int, Array]], at: int) -> None:
-        for start, rest in outgoing:
-            part = rest[at : at + self._window]
+        for chunk, rest in outgoing:
+            start, part = chunk * self._region + _WINDOW_START, rest[at : at + self._window]
             slots.slots[slots.side][slots.rank][start : start + len(part)] = part
 
-    def _stream(self, slots: SlotMemory, side: int, longest: int, long: _Long) -> Steps:
+    def _stream(self, slots: SlotMemory, side: int, longest: int, rests: Rests) -> Steps:
         """Move the rests a window at a time. The first windows are in the slots on that `side`."""
         start = slots.rank * self._region + _WINDOW_START
         for at in range(0, longest or 1, self._window):
             if at:
                 yield False
                 side = slots.side
-                self._put(slots, long.outgoing, at)
+                self._put(slots, rests.outgoing, at)
                 yield True
-            for rank, room in long.incoming:
+            for rank, room in rests.incoming:
                 part = room[at : at + self._window]
                 part[...] = slots.slots[side][rank][start : start + len(part)]
 
-    def _read_in_place(self, slots: SlotMemory, long: _Long) -> Generator[bool, None, bool]:
+    def _read_in_place(self, slots: SlotMemory, rests: Rests) -> Generator[bool, None, bool]:
         """False if CMA has failed."""
-        for room, source in long.copies:
+        for room, source in rests.copies:
             for start in range(0, len(room), _READ):
                 copy_bytes(room.data[start : start + _READ], source.data[start : start + _READ])
                 yield False
-        for rank, room, descriptor in long.reads:
+        for rank, room, descriptor in rests.reads:
             for start in range(0, len(room), _READ):
                 if not slots.read(rank, descriptor, room, slice(start, start + _READ)):
                     return False
                 yield False
         return True
 
-    def _give_back(self, slots: SlotMemory, long: _Long, longest: int, failed: bool) -> Steps:
-        """The last barrier. If CMA has `failed` on any rank, all its pieces come in windows."""
+    def _give_back(self, slots: SlotMemory, rests: Rests, longest: int, failed: bool) -> Steps:
+        """The last barrier, at which each rank notes whether CMA has `failed` it."""
         words, notes = slots.words, slots.notes[slots.side]
         words[notes[slots.rank]] = failed
         yield True
         if max([words[note] for note in notes]):
-            again = _Long(outgoing=long.by_cma, incoming=[read[:2] for read in long.reads])
-            side = slots.side
-            self._put(slots, again.outgoing, 0)
-            yield True
-            yield from self._stream(slots, side, longest, again)
+            yield from self.send_instead(slots, rests, longest)
+
+    def send_instead(self, slots: SlotMemory, rests: Rests, longest: int) -> Steps:
+        """CMA has failed on some rank, so all that it was to read comes in windows."""
+        again = Rests(outgoing=rests.by_cma, incoming=[read[:2] for read in rests.reads])
+        side = slots.side
+        self._put(slots, again.outgoing, 0)
+        yield True
+        yield from self._stream(slots, side, longest, again)
 
 
 def _layout_in(label: memoryview) -> Layout | None:

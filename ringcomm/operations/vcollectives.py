@@ -8,14 +8,14 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ringcomm.engine import Call, Communicator, Prepared, Steps, then
+from ringcomm.engine import Call, Communicator, Prepared, SlotMemory, Steps, then
 from ringcomm.operations.checks import check_rank
 from ringcomm.operations.conversion import contiguous, copied, copy, room_for
 from ringcomm.operations.custom import Named
+from ringcomm.operations.known_pieces import LongPieces, ShortPieces
 from ringcomm.operations.labels import heading
 from ringcomm.operations.pieces import is_short
 from ringcomm.operations.shapes import LabelledPlan, exchange
-from ringcomm.operations.short_pieces import ShortPieces
 from ringcomm.support import arrays, objects
 from ringcomm.support.arrays import Array
 
@@ -81,11 +81,12 @@ class _IntoTargets:
         self._wanted = dict(enumerate(given[count:], 0 if root is None else comm.rank))
         dtype = _common_dtype(given[:count]) if root is None else None
         self.plan = comm.plans[LabelledPlan, collective, collective, root, name, keyed, dtype]
-        self._is_short = all(is_short(each, self.plan.window) for each in given)
-        self._is_short &= not count or self._pieces[comm.rank] == self._wanted[comm.rank]
+        self._layouts = given
         self._fits_labels = all(heading(*each, self.plan.label).inline for each in given)
         """All that is sent as messages is then copied before anything is received."""
-        self.short: Callable[..., Steps] | None = None
+        self._slots: SlotMemory | None = None
+        self._short: Callable[..., Steps] | None = None
+        self._long: Callable[..., Steps] | None = None
 
     def prepare(
         self,
@@ -97,19 +98,18 @@ class _IntoTargets:
     ) -> Prepared[T]:
         """In the slots, such a call needs no coroutine unless its arrays must be copied first."""
         plan = self.plan
-        arguments: Any = sources, targets, {}, False, self.short
-        if self.short:
+        if not self._slots and plan.compile and plan.comm.uses_slots:
+            self._compile()
+        arguments: Any = sources, targets, {}, False, self._short
+        if self._short:
             return plan, arguments, result, key, timeout
-        in_slots = plan.compile and plan.comm.uses_slots
-        if in_slots and self._is_short:
-            self.short = ShortPieces(plan.program, plan.comm.slots, self._pieces, self._wanted).run
-            return self.prepare(sources, targets, result, key, timeout)
         if not self._fits_labels and (
             not all(map(_IS_CONTIGUOUS, (*sources.values(), *targets.values())))
             or _may_overlap(targets.values(), sources.values())
         ):
             return _prepare(plan, sources, targets, lambda _: result, key, timeout)
-        if in_slots:
+        if self._slots:  # only the general program reads shared arrays, which beats CMA
+            arguments = sources, targets, {}, False, not self._slots.heap.ranges and self._long
             return plan, arguments, result, key, timeout
 
         async def work(call: Call) -> T:
@@ -117,6 +117,16 @@ class _IntoTargets:
             return result
 
         return plan, work, None, key, timeout
+
+    def _compile(self) -> None:
+        plan, me, self._slots = self.plan, self.plan.comm.rank, self.plan.comm.slots
+        if self._pieces and self._pieces[me] != self._wanted[me]:
+            return
+        known = plan.program, plan.comm.slots, self._pieces, self._wanted
+        if all(is_short(each, plan.window) for each in self._layouts):
+            self._short = ShortPieces(*known).run
+        elif all(map(plan.program.is_read_at_once, self._layouts)):
+            self._long = LongPieces(*known).run
 
 
 def _prepare_gather(

@@ -16,27 +16,25 @@ import numpy as np
 
 from ringcomm.errors import ProtocolError
 from ringcomm.support import memory, system
+from ringcomm.support.arrays import Array
+from ringcomm.transport.frames import Payload
 
 _DESCRIPTOR = struct.Struct("<4Q")
 """The address and length of the payload, then the address and value of the guard."""
 ALL = slice(None)
 
 
-def _address(view: memoryview) -> int:
-    return memory.address_of(np.frombuffer(view, np.uint8))
-
-
 class Descriptors:
     def __init__(self) -> None:
         self._guard = np.array([secrets.randbits(63)], np.uint64).data
-        self._where = _address(self._guard)
+        self._where = memory.address_of(np.asarray(self._guard))
         self._issued = False
 
-    def issue(self, payload: memoryview) -> memoryview:
-        """`payload` must stay as it is until the descriptor has been used or revoked."""
+    def issue(self, payload: Array) -> bytes:
+        """The bytes in `payload` must stay as they are until this has been used or revoked."""
         self._issued = True
-        descriptor = _DESCRIPTOR.pack(_address(payload), len(payload), self._where, self._guard[0])
-        return memoryview(descriptor)
+        address = memory.address_of(payload)
+        return _DESCRIPTOR.pack(address, payload.nbytes, self._where, self._guard[0])
 
     def revoke(self) -> None:
         """No descriptor that has been issued so far will be honoured."""
@@ -46,22 +44,25 @@ class Descriptors:
             system.yield_cpu()  # a memory barrier: the new guard shows before any later write does
 
 
-def read(pid: int, descriptor: memoryview, target: memoryview, part: slice = ALL) -> bool:
+def read(
+    pid: int, descriptor: Payload, target: Array, part: slice = ALL, is_valid: bool = False
+) -> bool:
     """Fill `part` of `target` from process `pid`. If that fails, it may be left holding anything.
 
     False if the descriptor was revoked or its memory has gone. May raise `PermissionError`.
+    A caller that knows the descriptor `is_valid` saves the read of the guard before the payload.
     """
     if len(descriptor) != _DESCRIPTOR.size:
         raise ProtocolError("a CMA descriptor cannot be read")
     address, length, where, expected = _DESCRIPTOR.unpack(descriptor)
-    if length != len(target):
+    if length != target.nbytes:
         raise ProtocolError("a CMA descriptor is for a payload of the wrong length")
     start, stop, _ = part.indices(length)
     guard = ctypes.c_uint64()
     check = ctypes.addressof(guard), where, 8
-    payload = _address(target) + start, address + start, stop - start
+    payload = memory.address_of(target) + start, address + start, stop - start
     # The kernel unpins one part's pages before it reads the next, which keeps them in order on Arm.
-    for parts in [check], [payload, check]:
+    for parts in ([check], [payload, check])[is_valid:]:
         if not memory.read_process(pid, parts) or guard.value != expected:
             return False
     return True

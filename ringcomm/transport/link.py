@@ -8,7 +8,7 @@ does not fit is read straight to where the sink wants it.
 import socket
 from collections import deque
 from collections.abc import Callable
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -16,7 +16,6 @@ from ringcomm.errors import ProtocolError
 from ringcomm.support import limits
 from ringcomm.support.arrays import Array
 from ringcomm.support.system import NO_SIGPIPE, pass_on_interruption
-from ringcomm.transport import cma
 from ringcomm.transport.frames import CREDIT, HEADER, RELEASE, Frame, Payload, unpack
 from ringcomm.transport.poller import Poller
 from ringcomm.transport.streams import Stream
@@ -267,8 +266,8 @@ class Link:
         """At least the first `length` bytes of the peer's heap; `None` if the link broke first."""
         raise ProtocolError("a peer on a TCP link speaks of shared memory")
 
-    def read(self, descriptor: memoryview, target: memoryview, part: slice = cma.ALL) -> bool:
-        """Fill `part` of `target` from the peer's own memory by CMA, if that can be done."""
+    def read(self, descriptor: Payload, target: Array, *how: Any) -> bool:
+        """Fill `target` from the peer's own memory by `cma.read`, if that can be done."""
         return False
 
     def _release_blocks(self) -> None:

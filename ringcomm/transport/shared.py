@@ -18,6 +18,7 @@ import errno
 import logging
 import os
 from collections import deque
+from typing import Any
 
 import numpy as np
 
@@ -26,7 +27,7 @@ from ringcomm.support import limits
 from ringcomm.support.arrays import EMPTY, Array
 from ringcomm.support.memory import Mapping, copy_bytes, create_shared_memory
 from ringcomm.transport import cma
-from ringcomm.transport.frames import NOTHING, RELEASE, Frame, FrameWithMemory
+from ringcomm.transport.frames import NOTHING, RELEASE, Frame, FrameWithMemory, Payload
 from ringcomm.transport.link import Link, Sink
 from ringcomm.transport.poller import Poller
 from ringcomm.transport.ring import CAPACITY, RingStream
@@ -211,9 +212,9 @@ class SharedLink(Link):
             self._heap = map_whole(self._heap_fd)
         return self._heap
 
-    def read(self, descriptor: memoryview, target: memoryview, part: slice = cma.ALL) -> bool:
+    def read(self, descriptor: Payload, target: Array, *how: Any) -> bool:
         try:
-            return bool(self._pid) and cma.read(self._pid, descriptor, target, part)
+            return bool(self._pid) and cma.read(self._pid, descriptor, target, *how)
         except PermissionError as error:
             text = "cannot read the memory of process %d (%s): single_copy=False would be faster"
             log.warning(text, self._pid, error.strerror)

@@ -40,29 +40,44 @@ async def test_pieces_arrive_whole_on_either_side_of_a_labels_room():
     await on_ranks(2, body)
 
 
-@pytest.mark.parametrize("size", [2, 3])
-async def test_the_same_layouts_again_are_checked_against_what_the_others_give(size):
-    """Ranks 0 and 1 keep their layouts, while the last two exchange ever longer pieces."""
+LENGTHS = 4, 2000, 20_000, 40_000, 300_000
+"""Of float64: in the label, in one window, in several, read by CMA at once, and in parts."""
 
-    def piece(step, src, dst):
-        length = 40**step if size == 3 and src + dst == 3 else 4
-        return np.random.default_rng([step, src, dst]).random(length)
 
+@pytest.mark.parametrize("usual", LENGTHS)
+async def test_a_rank_whose_layouts_repeat_follows_the_others_when_theirs_change(usual):
     async def body(group):
-        me, everyone = group.rank, range(size)
-        for step in 0, 1, 1, 2, 3, 0:
-            wanted = [piece(step, src, me) for src in everyone]
-            out = [np.zeros_like(each) for each in wanted]
-            await group.all_to_all([piece(step, me, dst) for dst in everyone], out=out)
-            assert all(map(np.array_equal, out, wanted))
-        for length in 4, 4, 4, 5:
-            await group.scatter(
-                None if me else [np.ones(4), *[np.ones(length)] * (size - 1)], out=np.zeros(4)
-            )
+        me, everyone = group.rank, range(3)
+        shared = await group.empty((3, usual), float)
+        for step, length in enumerate([usual, usual, *LENGTHS, usual, usual]):
 
-    errors = await on_ranks(size, body, errors=True)
-    assert {type(error) for error in errors[1:]} == {MismatchError}
-    assert "float64[5]" in str(errors[1])
+            def piece(src, dst, step=step, length=length):
+                size = length if {src, dst} == {1, 2} else usual
+                return np.random.default_rng([step, src, dst]).random(size)
+
+            pieces, wanted = [piece(me, n) for n in everyone], [piece(n, me) for n in everyone]
+            if step == 1 and me == 2:
+                shared[:], pieces = pieces, shared
+            elif step == 0 and me != 2:
+                del shared  # a rank with a shared array runs the general program
+            await group.all_to_all(pieces, out=(out := [0 * each for each in wanted]))
+            assert all(map(np.array_equal, out, wanted))
+            await group.scatter(pieces, 1, out=(mine := 0 * wanted[1]))
+            assert np.array_equal(mine, wanted[1])
+
+    await on_ranks(3, body)
+
+
+@pytest.mark.parametrize("length", LENGTHS)
+async def test_a_piece_that_no_longer_fits_its_out_is_a_mismatch(length):
+    async def body(group):
+        for extra in 0, 0, 0, 1:
+            pieces = None if group.rank else [np.ones(length), np.ones(length + extra)]
+            await group.scatter(pieces, out=np.zeros(length))
+
+    error = (await on_ranks(2, body, errors=True))[1]
+    assert (type(error), error.ranks) == (MismatchError, [1])
+    assert f"float64[{length + 1}]" in str(error)
 
 
 @pytest.mark.parametrize(

@@ -89,7 +89,7 @@ async def test_a_rank_that_hangs_up_on_answering_is_only_lost_if_it_has_not_left
     if leaves:
         delay_verdicts(monkeypatch)
     async with local_groups(2, config=config(backend="tcp")) as (a, b):
-        hung_up = threading.ConnectionEvent()
+        hung_up = threading.Event()
         b._generation.attach = lambda _, link: (link.stream.close(), hung_up.set())
         waiting = asyncio.create_task(failure(a.recv, 1))
         await until(hung_up.is_set)
@@ -153,7 +153,7 @@ async def test_a_link_that_breaks_unread_after_the_server_s_word_is_a_loss_too(b
 
 
 async def test_a_rank_is_given_up_if_the_server_goes_before_it_answers(monkeypatch):
-    probed = threading.ConnectionEvent()
+    probed = threading.Event()
     monkeypatch.setattr(Job, "probe", lambda *_: probed.set() or ())
     async with local_groups(2, config=config(backend="tcp")) as (a, b):
         b._generation.attach = lambda _, link: link.stream.close()

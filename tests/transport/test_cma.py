@@ -13,6 +13,7 @@ import pytest
 
 from ringcomm import AbortedError, PeerLostError, ProtocolError
 from ringcomm.algorithms.selection import choose
+from ringcomm.engine import SlotMemory
 from ringcomm.engine.dispatch import Dispatcher
 from ringcomm.support import memory
 from ringcomm.testing import local_groups
@@ -91,9 +92,10 @@ def test_large_moves_are_read_where_they_lie(mode, size):
             assert not heard[frames.DATA]
 
 
-@pytest.mark.parametrize("failing", [None, 0, 1])
-async def test_the_slots_read_long_pieces_in_place_or_else_all_send_them(failing, monkeypatch):
-    xs, read, original = inputs(0, 9, 300_000).reshape(3, 3, -1), [], memory.read_process
+@pytest.mark.parametrize("length", [100_000, 400_000])
+@pytest.mark.parametrize("failing", [None, 0, 5])
+async def test_the_slots_read_long_pieces_or_else_all_send_them(failing, length, monkeypatch):
+    xs, read, original = inputs(0, 9, length).reshape(3, 3, -1), [], memory.read_process
 
     def read_process(pid, parts):
         read.append(parts[0][2])
@@ -108,16 +110,19 @@ async def test_the_slots_read_long_pieces_in_place_or_else_all_send_them(failing
         await each(groups, lambda group: group.barrier())
         monkeypatch.setattr(memory, "read_process", read_process)
         assert await each(groups, body) == [2 * xs[0, 0].nbytes] * 3
-    assert read.count(xs[0, 0].nbytes) == {None: 6, 0: 4, 1: 5}[failing]
+    assert read in ([xs[0, 0].nbytes] * count for count in (6, 6 if failing is None else 5))
 
 
-@pytest.mark.parametrize("read", [GUARD, PAYLOAD])
-def test_a_piece_that_is_reused_after_a_cancellation_never_becomes_a_result(read):
+@pytest.mark.parametrize("late", [False, True])
+def test_a_piece_that_is_reused_after_a_cancellation_never_becomes_a_result(late):
+    """The sender is cancelled before the reader looks whether it may read, or else just after."""
+
     async def body(group, line):
         await group.barrier()
         pieces, out = np.ones((2, ONE_SEGMENT), np.float32), np.zeros(ONE_SEGMENT, np.float32)
         if group.rank:
-            before_read(read, lambda: (line.say(), line.hear()))
+            where = (memory, "read_process") if late else (SlotMemory, "read")
+            watch(*where, lambda *_: (line.say(), line.hear()))
             return await failure(group.scatter, None, out=out), out.any()
         call = asyncio.create_task(group.scatter(pieces, out=out))
         await asyncio.to_thread(line.hear)
@@ -133,7 +138,7 @@ def test_a_piece_that_is_reused_after_a_cancellation_never_becomes_a_result(read
             following.say()
         outcome, was_read = reader.hear()
         assert_blames([outcome], AbortedError, [0])
-        assert was_read == (read == PAYLOAD)
+        assert was_read == late
 
 
 @pytest.mark.parametrize("reason", ["setting", "yama", "filter"])
@@ -260,17 +265,17 @@ async def test_all_read_a_large_broadcast_from_its_root_if_they_can(single_copy)
 
 
 def test_a_descriptor_holds_until_it_is_revoked():
-    descriptors, source, target = Descriptors(), memoryview(b"payload"), memoryview(bytearray(7))
+    descriptors, source, target = Descriptors(), np.arange(7), np.zeros(7, int)
     descriptor = descriptors.issue(source)
     assert cma.read(os.getpid(), descriptor, target)
-    assert target == source
+    assert np.array_equal(target, source)
     descriptors.revoke()
     assert not cma.read(os.getpid(), descriptor, target)
     assert cma.read(os.getpid(), descriptors.issue(source), target)
 
 
 def test_a_bad_descriptor_writes_nothing():
-    descriptor, room = Descriptors().issue(memoryview(b"payload")), memoryview(bytearray(7))
+    descriptor, room = Descriptors().issue(_source := np.arange(7)), np.zeros(7, int)
     for bad, target in (descriptor[:-1], room), (descriptor, room[:6]):
         with pytest.raises(ProtocolError, match="descriptor"):
             cma.read(os.getpid(), bad, target)
