@@ -46,6 +46,17 @@ def test_links_lead_to_files(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
+def anchors(page):
+    headings = re.findall(r"^#+ (.+)", page.read_text("utf-8"), re.M)
+    return {re.sub(r"[^\w\- ]", "", each.lower()).replace(" ", "-") for each in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links_lead_to_headings(page):
+    links = re.findall(r"\]\((?!https?:)([^)#]*)#([^)]+)", page.read_text("utf-8"))
+    assert [a for name, a in links if a not in anchors(page.parent / name if name else page)] == []
+
+
 def test_readme_lists_every_page():
     listed = set(re.findall(r"\(docs/(\w+\.md)", PAGES[0].read_text("utf-8")))
     assert listed == {page.name for page in PAGES[1:]}
