@@ -5,6 +5,7 @@ import itertools
 import os
 import random
 import signal
+import socket
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +15,7 @@ import pytest
 
 import ringcomm
 from ringcomm import AbortedError, CollectiveTimeoutError, PeerLostError, RendezvousServer, sync
+from ringcomm.transport import ring
 from tests.processes import MODES, Job, hear
 from tests.ranks import config
 
@@ -189,6 +191,17 @@ def test_an_exception_at_each_line_in_turn(backend, case):
             if not lines.last:
                 break
     assert trial > 0
+
+
+def test_an_exception_inside_a_fence_leaves_it_usable():
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        mine, other = (memoryview(bytearray(ring.RING_SIZE)) for _ in range(2))
+        stream, received = ring.RingStream(ours, mine, other), bytearray(8)
+        stream._acquire()
+        stream.sendmsg([b"head", b"tail"])
+        ring.RingStream(theirs, other, mine).recv_into(memoryview(received))
+    assert received == b"headtail"
 
 
 def alarm(seconds, call, *args, **kwargs):

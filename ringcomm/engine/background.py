@@ -24,6 +24,7 @@ from ringcomm.engine.request import EngineRequest
 from ringcomm.engine.waiting import Waiter
 from ringcomm.errors import DistributedError
 from ringcomm.support import system
+from ringcomm.support.event import Event
 from ringcomm.support.system import monotonic
 
 T = TypeVar("T")
@@ -52,7 +53,7 @@ class Background(Waiter):
         self.workers = _Workers()
         self.submit: Callable[[_Callback], object] = self.workers.submit
         self._alarm = math.inf  # no parked call is due before this
-        self._alarm_moved = threading.Event()
+        self._alarm_moved = Event()
         self._watching = self._closed = False
         system.disown_in_children(self)
 

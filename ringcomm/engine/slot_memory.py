@@ -7,7 +7,6 @@ if all could. Otherwise these ranks use the message executor for this communicat
 
 import logging
 import os
-import threading
 from collections.abc import Generator, Sequence
 from typing import Any
 
@@ -31,8 +30,8 @@ _HEAD = 8 * _LINE * (1 + 2 * MOST_RANKS_IN_SLOTS) + 2048
 """The bytes before the slots. As in the outbox, they start in the middle of a page."""
 _REVOKED = 2
 """Which of a rank's notes says that it has failed. Programs may use those before it."""
-_budget = threading.BoundedSemaphore(limits.SLOT_MEMORY // _UNIT)
-"""Counts the units of slots that this process may still map."""
+_budget = [_UNIT] * (limits.SLOT_MEMORY // _UNIT)
+"""The units of slots that this process may still map. Ctrl-C could leave a semaphore locked."""
 
 
 def _flag(side: int, rank: int) -> int:
@@ -74,7 +73,7 @@ class SlotMemory:
         """By side and rank, the index of two words that a program may publish with its flag."""
         self.heap, self._shares_heap = group.endpoint.heap, False
         self._mapping: Array | None = None
-        self._fd, self._paid = -1, 0
+        self._fd, self._paid = -1, list[int]()
         self._missing, self._refusers = set(ranks), set[int]()
         self._votes: list[SlotVote] = []
         self._last = self._others[0]
@@ -120,9 +119,10 @@ class SlotMemory:
     def _map(self) -> str | None:
         """Why this rank cannot have the slots, if it cannot."""
         size = _HEAD + 2 * self.size * self.slot_size
-        while self._paid < size // _UNIT and _budget.acquire(blocking=False):
-            self._paid += 1
-        if self._paid < size // _UNIT:
+        try:
+            while len(self._paid) < size // _UNIT:
+                self._paid.append(_budget.pop())
+        except IndexError:
             return f"the slots of its other groups take {limits.SLOT_MEMORY >> 20} MiB"
         if self.rank == 0:
             try:
@@ -184,9 +184,8 @@ class SlotMemory:
             self._fd = -1
         if everything:
             self.slots, self.words, self.parked = (), EMPTY.data, EMPTY.data
-            if self._paid:
-                _budget.release(self._paid)
-                self._paid = 0
+            while self._paid:
+                _budget.append(self._paid.pop())
 
     # Reading in place
 

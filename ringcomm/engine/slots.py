@@ -78,7 +78,7 @@ class Slots(SlotMemory):
             if self._reorders:
                 memory.full_barrier()
             words[mine] = expected = flag | count
-            self._acquire()
+            self._acquire(False)
             self._release()
             if words[0] or words[1]:  # a byte for each rank that is parked
                 self.wake_parked()
@@ -214,7 +214,7 @@ class Slots(SlotMemory):
 
     def arm(self, armed: bool) -> None:
         self.parked[self.rank] = armed
-        self._acquire()
+        self._acquire(False)
         self._release()
 
     def catch_up(self) -> None:

@@ -19,7 +19,10 @@ HAS_MEMFD = sys.platform == "linux" and hasattr(os, "posix_fallocate")
 REORDERS = platform.machine().lower() not in ("x86_64", "amd64")
 """Whether the processor may reorder two stores or two loads, as Arm may and x86 may not."""
 Fence = threading.Lock
-"""On x86, acquiring one is an atomic instruction, which keeps later loads behind earlier stores."""
+"""On x86, acquiring one is an atomic instruction, which keeps later loads behind earlier stores.
+
+Acquire it without blocking, since an exception may have come between the last acquire and release.
+"""
 _COPY = 512 * 1024
 _CLOSE_ON_EXEC, _REMOVE = 1, 9  # MFD_CLOEXEC and MADV_REMOVE
 

@@ -101,7 +101,7 @@ class RingStream:
         if self._reorders:
             memory.full_barrier()
         self._mine[word] = value
-        self._acquire()
+        self._acquire(False)
         self._release()
 
     def has_input(self) -> bool:

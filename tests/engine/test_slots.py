@@ -190,7 +190,7 @@ async def test_past_the_cap_all_ranks_use_messages_and_closing_gives_it_back(mon
         await first.close()
         return [*outcomes, await total(await group.new_group([0, 1], key="k"))]
 
-    monkeypatch.setattr(slot_memory, "_budget", threading.BoundedSemaphore(6))
+    monkeypatch.setattr(slot_memory, "_budget", [None] * 6)
     with caplog.at_level(logging.WARNING):
         assert await on_ranks(2, body) == [[(2, True), (2, False), (2, True)]] * 2
     assert "uses no slots" in caplog.text
