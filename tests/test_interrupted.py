@@ -1,6 +1,7 @@
 """After an exception at any line of a blocking call, its promises hold or its group fails."""
 
 import contextlib
+import gc
 import itertools
 import os
 import random
@@ -8,6 +9,7 @@ import signal
 import socket
 import sys
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -33,8 +35,9 @@ class Lines:
 
     def interrupts(self, call):
         def trace(frame, event, _):
-            if not frame.f_code.co_filename.startswith(HOME):
-                return None
+            is_finalizer = frame.f_back.f_code is weakref.finalize.__call__.__code__
+            if is_finalizer or not frame.f_code.co_filename.startswith(HOME):
+                return None  # Python only prints what a finalizer raises
             place = frame.f_code, frame.f_lasti
             if event == "line" and place not in self.seen:
                 self.seen.add(place)
@@ -44,6 +47,7 @@ class Lines:
             return trace
 
         self.last, before = None, sys.gettrace()
+        gc.disable()
         sys.settrace(trace)
         try:
             call()
@@ -51,6 +55,7 @@ class Lines:
             return True
         finally:
             sys.settrace(before)
+            gc.enable()
         return False
 
 

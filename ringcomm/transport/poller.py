@@ -79,18 +79,21 @@ class Doorbell:
         self._rung = False
 
     def ring(self) -> None:
-        if not self._rung:
-            self._rung = True
-            self._out.send(b"\0", system.NO_SIGPIPE)
+        try:
+            if not self._rung:
+                self._rung = True
+                self._out.send(b"\0", system.NO_SIGPIPE)
+        except BaseException:  # such as Ctrl-C before the send, which must not silence the next
+            self._rung = False
+            raise
 
     def fileno(self) -> int:
         return self._in.fileno()
 
     def readable(self) -> None:
-        if self._rung:
-            with contextlib.suppress(BlockingIOError):
-                self._in.recv(64)
-                self._rung = False
+        self._rung = False  # first, for the same reason
+        with contextlib.suppress(BlockingIOError):
+            self._in.recv(64)
 
     def writable(self) -> None:
         """A doorbell is never polled for writing."""
