@@ -22,7 +22,7 @@ import ringcomm
 import ringcomm.sync
 from tests.ranks import config
 
-PATIENCE = 40
+TIMEOUT = 40
 """How long a test waits for anything. Longer than the groups' own timeout, so that they speak."""
 HEARTBEAT = 4
 
@@ -72,7 +72,7 @@ class Line:
         self.pipe.send((True, value))
 
     def hear(self):
-        assert self.pipe.poll(PATIENCE), "the other end of the line hangs"
+        assert self.pipe.poll(TIMEOUT), "the other end of the line hangs"
         fine, value = self.pipe.recv()
         assert fine, value
         return value
@@ -102,7 +102,7 @@ class Process(Line):
         self.assert_killed()
 
     def assert_killed(self):
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + TIMEOUT
         while self._process.exitcode is None and time.monotonic() < deadline:
             time.sleep(0.005)  # not `join`, which a forked child of its own would hold up
         assert self._process.exitcode == -signal.SIGKILL

@@ -94,7 +94,10 @@ class Topology(NamedTuple):
 
     @property
     def slot_size(self) -> int:
-        """Two fit a core's cache. But where each barrier switches processes, fewer of them pay."""
+        """Two small slots fit a core's cache. With more ranks than cores, larger ones are faster.
+
+        That is because each barrier then costs a context switch.
+        """
         larger = self.oversubscribed and self.one_host
         return 256 * KIB * max(1, min(4, MOST_RANKS_IN_SLOTS // len(self.hosts)) * larger)
 
@@ -145,7 +148,7 @@ def _crossovers(collective: str, topology: Topology) -> Ranges:
 
 
 def _on_one_host(collective: str, size: int) -> Ranges:
-    """Bytes are cheap and messages dear, so the algorithms with few rounds last long."""
+    """On one host latency dominates, so the algorithms with few rounds win up to large sizes."""
     match collective:
         case "all_reduce" if size <= 2:
             return (MIB, "recursive_doubling"), (_REST, "ring")

@@ -23,13 +23,13 @@ from ringcomm.engine.call import (
 )
 from ringcomm.engine.communicator import Communicator
 from ringcomm.engine.core import WORLD, Engine
-from ringcomm.engine.endpoint import Observer, Settings
+from ringcomm.engine.endpoint import Settings
 from ringcomm.engine.faults import FORKED, Fault, describe_exception
 from ringcomm.engine.onesided import Exposed, Exposure
 from ringcomm.engine.plan import ANY, Plan, Program, Signature, Steps, digest
+from ringcomm.engine.plan_cache import sizes_for
 from ringcomm.engine.point_to_point import Envelope
 from ringcomm.engine.point_to_point import describe as describe_message
-from ringcomm.engine.preparing import sizes_for
 from ringcomm.engine.program import SuperstepProgram, Variant
 from ringcomm.engine.request import EngineRequest
 from ringcomm.engine.schedule import Pieces, Schedule, adjacent, apart, single, split_evenly

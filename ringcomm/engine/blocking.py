@@ -29,7 +29,8 @@ def run_blocking(comm: Communicator, prepared: Prepared[Any], site: Site | None)
         call = comm.start(prepared, BLOCKING, site)
         return complete(call.complete(prepared)) if call else prepared[2]
     except BaseException as error:
-        if call or (was_accepted(comm, prepared) and not getattr(prepared, "kept", False)):
+        is_harmless = getattr(prepared, "leaves_group_usable", False)
+        if call or (was_accepted(comm, prepared) and not is_harmless):
             comm.recover(call, error)
         raise
 
@@ -88,7 +89,8 @@ def guard(comm: Communicator, coroutine: Coroutine[Any, Any, T], *, alone: bool 
         return result
     except BaseException as error:
         coroutine.close()
-        if begun and not _is_foreseen(error) if alone else not isinstance(error, _ON_PURPOSE):
+        is_foreseen = _is_foreseen(error) if alone else isinstance(error, _ON_PURPOSE)
+        if not is_foreseen and (begun or not alone):
             comm.recover(None, error)
         handlers.resume(swaps)
         raise

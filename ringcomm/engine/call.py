@@ -37,7 +37,7 @@ class _Then(tuple[Any, ...]):
     """Its result, `self[2]`, is worked out when it is read, so other calls pay nothing."""
 
     finish: Callable[[Any], Any]
-    kept = False
+    leaves_group_usable = False
     """Whether `finish` has raised after the call ended inline, which leaves the group usable."""
 
     def __getitem__(self, index: Any) -> Any:
@@ -45,7 +45,7 @@ class _Then(tuple[Any, ...]):
         try:
             return self.finish(item) if index == 2 else item
         except Exception:
-            self.kept = True
+            self.leaves_group_usable = True
             raise
 
 
@@ -112,8 +112,8 @@ class Call:
     __slots__ = (
         *("_registry", "group", "progress", "site", "waiter"),
         *("counters", "fingerprint", "id", "key", "partner", "signature", "started", "timeout"),
-        *("ended", "heard", "kept", "phases", "requests", "slots", "transfer", "undo", "vote"),
-        "streams",
+        *("ended", "heard", "leaves_group_usable", "phases"),
+        *("requests", "slots", "streams", "transfer", "undo", "vote"),
     )
 
     def __init__(
@@ -134,7 +134,7 @@ class Call:
         self.counters, self.partner = plan.counters, plan.partner
         self.key, self.timeout = key, timeout
         self.started = self.heard = started
-        self.phases, self.ended, self.kept = 0, False, False
+        self.phases, self.ended, self.leaves_group_usable = 0, False, False
         self.slots: Slots | None = None
         """The slots, if the call has a place in their queue."""
         self.vote: EngineRequest | None = None
@@ -177,7 +177,7 @@ class Call:
         try:
             return prepared.finish(result) if type(prepared) is _Then else result  # type: ignore
         except Exception:
-            self.kept = type(prepared) is _Then
+            self.leaves_group_usable = type(prepared) is _Then
             raise
 
     async def perform(self, prepared: Prepared[T]) -> T:
@@ -205,7 +205,7 @@ class Call:
             slots.begin(queued := slots.enqueue(self, program.run(slots, arrays), flag), waiter)
             return queued
         group, schedule = self.group, plan.schedule
-        spin = schedule.brief and bool(waiter and waiter.may_spin(self.progress))
+        spin = schedule.runs_inline and bool(waiter and waiter.may_spin(self.progress))
         if group.halted or schedule.scratch or not spin:
             return self.launch_transfer(schedule, arrays, spin)
         matching, tag = self._registry.matching, first_tag(self.phases, 0)
@@ -286,7 +286,7 @@ class Call:
         try:
             return make(received)
         except (TypeError, ProtocolError) as error:
-            self.kept = self.partner is not None or isinstance(error, TypeError)
+            self.leaves_group_usable = self.partner is not None or isinstance(error, TypeError)
             raise
 
     async def linger(self, request: EngineRequest, seconds: float) -> None:
@@ -368,7 +368,7 @@ class Call:
     @locked
     def abandon(self, error: BaseException) -> None:
         """The caller no longer waits, because of `error`. Safe to call twice."""
-        if self.kept:
+        if self.leaves_group_usable:
             return
         while self.undo:
             self.undo.pop()()

@@ -17,8 +17,8 @@ from ringcomm.engine.group import UNIQUE, Group, GroupState
 from ringcomm.engine.keys import Keys
 from ringcomm.engine.matching import Matching
 from ringcomm.engine.plan import Plan, Steps
+from ringcomm.engine.plan_cache import Plans, plan_stream
 from ringcomm.engine.point_to_point import Messages
-from ringcomm.engine.preparing import Plans, plan_stream
 from ringcomm.engine.progress import locked
 from ringcomm.engine.request import ENDED, EngineRequest
 from ringcomm.engine.slots import Slots
@@ -76,7 +76,7 @@ class Communicator(Group):
         self._keys = Keys(self.calls)
         self._unique = 0
         self.slots: Slots | None = None
-        self._early_votes: list[tuple[Connection, Frame, Array | None]] = []
+        self._unexpected_votes: list[tuple[Connection, Frame, Array | None]] = []
 
     def open(self, members: Sequence[int]) -> None:
         super().open(members)
@@ -85,8 +85,8 @@ class Communicator(Group):
             if len(local) == 1 or self.fault:
                 return
             self.slots = Slots(self, local, inline=not self._tracer)
-            while self._early_votes:
-                self.slots.arrived(*self._early_votes.pop(0))
+            while self._unexpected_votes:
+                self.slots.arrived(*self._unexpected_votes.pop(0))
 
     def change(self, state: GroupState, fault: Fault | None = None) -> bool:
         if self.slots:
@@ -131,7 +131,7 @@ class Communicator(Group):
         with progress.lock:
             try:
                 if (started := progress.clock()) > progress.poll_due:
-                    progress.attend(started)
+                    progress.poll_now(started)
                 if plan.partner is None:
                     if key is None:
                         self.count = id = self.count + 1
@@ -161,7 +161,7 @@ class Communicator(Group):
                 timeout = self.timeout if timeout is None else timeout
                 call = Call(self, self, plan, id, waiter, site, key, timeout, started)
                 self._admit(call)
-                if rest is True:  # it has ended, but the loop is due its turn
+                if rest is True:  # it has ended, but other tasks must run before it returns
                     call.transfer = ENDED
                 elif slots and self._has_slots_for(plan) and not self.fault:
                     self._reserve(slots, call, type(work) is tuple and not plan.phases)
@@ -196,7 +196,7 @@ class Communicator(Group):
     ) -> _Rest | bool:
         """True if the transfer has ended, False if it has not begun, or else the rest of it."""
         matching = self.matching
-        if plan.phases or not (schedule := plan.schedule).brief:
+        if plan.phases or not (schedule := plan.schedule).runs_inline:
             return False
         views = (
             (*arrays, np.empty(schedule.scratch, schedule.dtype)) if schedule.scratch else arrays
@@ -210,7 +210,7 @@ class Communicator(Group):
         matching.inline = 0
         if waits:
             return lambda call: call.adopt(schedule, arrays, views, run, waits)
-        if id in matching.unexpected:  # a rank that agreed with this one would not have sent that
+        if id in matching.unexpected:  # a frame is left over, so the calls differ
             return lambda call: call.adopt(schedule, arrays, views, run, ([], []))
         return True
 
@@ -225,7 +225,7 @@ class Communicator(Group):
 
     @locked
     def name_after(self, call: Call) -> int:
-        """The number of `call`, which no later one will have, so that it can name what it makes."""
+        """Reserve the number of `call` for good, to name the subgroup or window that it makes."""
         if call.key is not None:
             self._keys.keep(call.key)
         return call.id
@@ -377,7 +377,7 @@ class Communicator(Group):
     def voted(self, peer: Connection, frame: Frame, memory: Array | None) -> None:
         """Take a SLOTS frame, with the memory that came with it."""
         if self.state is GroupState.UNOPENED:
-            self._early_votes.append((peer, frame, memory))
+            self._unexpected_votes.append((peer, frame, memory))
         elif self.slots and not self.fault:
             self.slots.arrived(peer, frame, memory)
 
@@ -416,6 +416,6 @@ class Communicator(Group):
                 self.matching.discard(id)
         self.messages.interrupt()
         self.plans.clear()
-        self._early_votes.clear()
+        self._unexpected_votes.clear()
         if self.slots:
             self.slots.close()

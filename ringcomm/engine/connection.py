@@ -13,17 +13,15 @@ from enum import Enum, auto
 
 import numpy as np
 
-from ringcomm.errors import ProtocolError
-from ringcomm.support.system import monotonic, pass_on_interruption, yield_cpu
+from ringcomm.support.system import monotonic, yield_cpu
 from ringcomm.transport import frames
-from ringcomm.transport.frames import NOTHING, Frame, Payload
+from ringcomm.transport.frames import NOTHING, Frame, Payload, pack_header
 from ringcomm.transport.link import Link
 
 INLINE_SPIN = 0.0002
 """How long a call spins on the one flag or link that it needs, before it polls everything."""
 OVERHEAD = 1024
 """The credit that a frame costs besides its payload: no less than what holding one takes."""
-_pack, _unpack, _HEADER_SIZE = frames.HEADER.pack, frames.HEADER.unpack_from, frames.HEADER.size
 
 
 class ConnectionState(Enum):
@@ -185,9 +183,9 @@ class Connection:
     ) -> bool:
         """`spend` and `send` a short frame without making a `Frame`, if the link allows that."""
         length, links = len(payload), self.links
-        if not links or length > links[0].direct or length + OVERHEAD > self.credit:
+        if not links or length > links[0].direct_limit or length + OVERHEAD > self.credit:
             return False
-        header = _pack(kind, 0, length, context, call, tag, fingerprint, self._owed, 0)
+        header = pack_header(kind, 0, length, context, call, tag, fingerprint, self._owed, 0)
         self.credit, self._owed = self.credit - length - OVERHEAD, 0
         links[0].write_whole(header, payload)
         return True
@@ -277,40 +275,28 @@ class Connection:
             self.send(Frame(frames.CREDIT, credit=owed))
 
     def pull_direct(
-        self, wanted: tuple[int, ...], start: bytes, yield_after: float
+        self, wanted: frames.Expected, start: bytes, yield_after: float
     ) -> memoryview | None:
-        """Spin briefly on a `direct` link for the frame whose header and payload begin like these.
+        """As `pull`, for a frame that `Link.receive_if` takes. Returns the payload after `start`.
 
-        Returns the rest of the payload, which is valid until the link is read again. Any other
-        frame is delivered as usual, and so is this one if messages are waiting for its credit.
+        Any other frame is delivered as usual, and so is this one if messages wait for its credit.
         """
-        link, end, since = self.links[0], _HEADER_SIZE + wanted[2], 0.0
-        while True:
+        link, since = self.links[0], 0.0
+        while not self.blocked:
             try:
-                if (got := link.read_whole(end)) is None or len(got) < _HEADER_SIZE:
+                if not (got := link.receive_if(wanted, start)):
                     break
-                if (header := _unpack(got))[:7] != wanted or self.blocked:
-                    break
-                if len(got) == end:
-                    rest = _HEADER_SIZE + len(start)
-                    if start and got[_HEADER_SIZE:rest].tobytes() != start:
-                        break
-                    link.skip()
-                    self.frames_heard += 1
-                    self.credit += header[7]
-                    self.owe(wanted[2] + OVERHEAD)
-                    return got[rest:]
             except BlockingIOError:
                 now = monotonic()
                 if (waited := now - (since := since or now)) > INLINE_SPIN:
                     return None
                 if waited >= yield_after:
                     yield_cpu()
-            except OSError as error:
-                pass_on_interruption(error)
-                break
-            except ProtocolError:  # which the link meets again below, and reports
-                break
+                continue
+            self.frames_heard += 1
+            self.credit += got[0]
+            self.owe(wanted[2] + OVERHEAD)
+            return got[1]
         link.deliver(link.receive())
         return None
 

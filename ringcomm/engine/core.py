@@ -179,7 +179,8 @@ class Engine(Endpoint):
         with self.progress.lock:
             if (rank := loss.ranks[0]) in self.losses or self.closed:
                 return
-            if self.rank not in self.losses:  # all hang up on a lost rank, so it accuses nobody
+            # Peers disconnect from a lost rank. If this one is lost, it must not report them.
+            if self.rank not in self.losses:
                 self.announce(loss, None, None)
             self.losses[rank] = loss
             for comm in list(self.communicators.values()):

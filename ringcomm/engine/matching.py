@@ -52,26 +52,26 @@ class Matching:
 
     def hold(self, key: Key, frame: Frame) -> bool:
         """Keep `frame`, in the place of its RTS if that is here. False if it has come before."""
-        held = self.unexpected.setdefault(key[0], {})
-        if key in held and (held[key].kind != frames.RTS or frame.kind == frames.RTS):
+        waiting = self.unexpected.setdefault(key[0], {})
+        if key in waiting and (waiting[key].kind != frames.RTS or frame.kind == frames.RTS):
             return False
-        held[key] = frame
+        waiting[key] = frame
         return True
 
     def take(self, key: Key, fingerprint: int) -> Frame | None:
         """The unexpected frame for a receive, if it has come and has that fingerprint."""
-        held = self.unexpected.get(key[0])
-        if not (held and (frame := held.get(key)) and frame.fingerprint == fingerprint):
+        waiting = self.unexpected.get(key[0])
+        if not (waiting and (frame := waiting.get(key)) and frame.fingerprint == fingerprint):
             return None
-        del held[key]
-        if not held:
+        del waiting[key]
+        if not waiting:
             del self.unexpected[key[0]]
         return frame
 
     def mismatched_rank(self, call: int, fingerprint: int) -> int | None:
         """A rank of the job whose unexpected frame for `call` has another fingerprint."""
-        held = self.unexpected.get(call, {}).items()
-        return next((key[1] for key, frame in held if frame.fingerprint != fingerprint), None)
+        waiting = self.unexpected.get(call, {}).items()
+        return next((key[1] for key, frame in waiting if frame.fingerprint != fingerprint), None)
 
     def discard(self, call: int) -> None:
         """Drop a call's unexpected frames, and give their credit back."""

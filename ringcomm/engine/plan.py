@@ -55,7 +55,7 @@ class Program(Protocol):
     def run(self, slots: SlotMemory, arrays: Sequence[Any], /) -> Steps: ...
 
 
-class Direct(Protocol):
+class PointToPoint(Protocol):
     """A send, a receive or both, of arrays whose dtypes and shapes the plan knows."""
 
     def try_inline(self, data: Any, waiter: Waiter, /) -> bool:
@@ -100,7 +100,7 @@ class Plan:
         """The other rank of a point-to-point call, or `ANY`. It is `None` for a collective."""
         self.without_slots: Phases | None = None
         """Stands in for a program whose arguments the schedule cannot take."""
-        self.message: Direct | None = None
+        self.message: PointToPoint | None = None
         """For a point-to-point call on the caller's own memory."""
 
     @cached_property

@@ -19,7 +19,7 @@ from ringcomm.engine.call import Call
 from ringcomm.engine.connection import OVERHEAD, Connection
 from ringcomm.engine.group import MESSAGE_STREAM, Group
 from ringcomm.engine.plan import ANY
-from ringcomm.engine.preparing import sizes_for
+from ringcomm.engine.plan_cache import sizes_for
 from ringcomm.engine.progress import locked
 from ringcomm.engine.request import EngineRequest
 from ringcomm.engine.stages import first_tag
@@ -66,7 +66,7 @@ class Envelope:
         self.credit = 0
         """What its frame cost the sender, until that has been given back."""
         self.route: Any = None
-        """Opaque to the engine. It arrives as the bytes that the sender gave to `announce`."""
+        """Opaque to the engine. It arrives as the bytes that the sender gave to `send_envelope`."""
 
 
 _Queue = list[tuple[int, Envelope]]
@@ -119,11 +119,11 @@ class Messages:
             call.add(refused := EngineRequest())
             return refused
         if dst == group.rank:
-            self.post(Envelope(group.endpoint.rank, tag, layout, is_object, row.copy()))
+            self.take_in(Envelope(group.endpoint.rank, tag, layout, is_object, row.copy()))
             return None
         if self.send_eagerly(dst, tag, describe(layout, is_object), row, call.counters):
             return None
-        self.announce(dst, tag, layout, is_object, stream := self.new_stream())
+        self.send_envelope(dst, tag, layout, is_object, stream := self.new_stream())
         return self.send_body(call, dst, stream, row)
 
     @locked
@@ -161,7 +161,7 @@ class Messages:
         return True
 
     def _stream_at_once(self, peer: Connection, tag: int, head: bytes, data: Array) -> bool:
-        """Within a host a link mostly takes a few segments at once, which needs no transfer."""
+        """Within a host, write the envelope and all segments now, and make no `Transfer`."""
         group, nbytes = self._group, data.nbytes
         if nbytes > _AT_ONCE or not (peer.links and data.flags.c_contiguous):
             return False
@@ -169,13 +169,13 @@ class Messages:
         cost = len(head) + nbytes + (1 + len(starts)) * OVERHEAD
         if cost > peer.credit or not group.topology.one_host:
             return False
-        stream, payload = self._streams.unique_id() | MESSAGE_STREAM, arrays.raw(data).data
+        stream, payload = self.new_stream(), arrays.raw(data).data
         peer.send_on_debt(Frame(ENVELOPE, group.id, stream, tag, 0, memoryview(head)))
         for n, start in enumerate(starts):
             part = payload[start : start + size]
             peer.spend(frame := Frame(EAGER, group.id, stream, first_tag(0, n), 0, part))
             if not peer.send(frame, n):
-                frame.unpin()
+                frame.copy_payload()
         return True
 
     @cached_property
@@ -183,7 +183,7 @@ class Messages:
         return sizes_for(self._group, None).segment
 
     @locked
-    def announce(
+    def send_envelope(
         self, dst: int, tag: int, layout: Layout, is_object: bool, stream: int, route: bytes = b""
     ) -> None:
         """Send an envelope whose data is to follow as the stream with that number."""
@@ -219,15 +219,20 @@ class Messages:
             raise ProtocolError(f"a message of {layout} has {len(payload) - start} bytes")
         else:
             envelope.data = np.frombuffer(payload, np.uint8, layout.nbytes, start)
-        self.post(envelope)
+        self.take_in(envelope)
 
-    def post(self, envelope: Envelope) -> None:
+    def take_in(self, envelope: Envelope) -> None:
         """Take in a message, which may be from this rank itself."""
         with self.progress.lock:
             envelope.arrival = self._order = self._order + 1
-            if not self._match(envelope):
-                self._enqueue(envelope)
-                self._answer_probes()
+            self._match_or_enqueue(envelope)
+
+    def _match_or_enqueue(self, envelope: Envelope) -> bool:
+        """True if a posted receive has taken it."""
+        if not (is_matched := self._match(envelope)):
+            self._enqueue(envelope)
+            self._answer_probes()
+        return is_matched
 
     def read_ahead(self, sender: int) -> None:
         """`sender` has heard of a loss. Let its sends end, since their receives may never come."""
@@ -345,7 +350,7 @@ class Messages:
         peer, context, length = self._group.peers[src], self._group.id, len(head) + nbytes
         if not (peer.links and waiter.may_spin(progress)):
             return False
-        if length <= peer.links[0].direct:
+        if length <= peer.links[0].direct_limit:
             wanted = MESSAGE, 0, length, context, 0, tag, 0
             if (data := peer.pull_direct(wanted, head, progress.yield_after)) is None:
                 return False
@@ -420,9 +425,7 @@ class Messages:
         """Return a message to its place. One that never was in a queue is the oldest."""
         self._order += 1
         envelope.arrival = envelope.arrival or -self._order
-        if not self._match(envelope):
-            self._enqueue(envelope)
-            self._answer_probes()
+        if not self._match_or_enqueue(envelope):
             self._read_ahead(envelope)
 
     # Ending

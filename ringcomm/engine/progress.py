@@ -54,7 +54,7 @@ class Progress:
         """How long a caller spins before it offers its core to others between tries."""
         self._deferred: dict[Resumable, None] = {}
         self.poll_due = 0.0
-        """When a caller must next `attend`, because calls that end inline do not poll."""
+        """When a caller must next `poll_now`, because calls that end inline do not poll."""
         self._visits = 0
         self._blocked: set[int] = set()  # threads
         self._pins = 0
@@ -119,7 +119,7 @@ class Progress:
                 self._iterations_owed = _LOOP_ITERATIONS
                 return False
 
-    def attend(self, now: float) -> None:
+    def poll_now(self, now: float) -> None:
         """Poll in the place of the thread, which then stays out of the way."""
         self.poll_due = now + _STAND_BY / 2
         self._visits += 1

@@ -82,7 +82,7 @@ class Sizes(NamedTuple):
     """The bytes of each chunk that one segment moves."""
     window: int
     """How many segments run at once."""
-    brief: int
+    inline_below: int
     """Shorter messages can be used where they arrive: in a link's buffer, or in the outbox."""
     cma_from: int = NEVER
     """Messages of this many bytes or more are read by CMA instead of being sent."""
@@ -97,7 +97,7 @@ class Schedule:
     segments: int
     window: int
     cma_from: int
-    brief: bool
+    runs_inline: bool
     """It is one segment, whose messages can be used where they arrive. It may then run inline."""
     scratch: int
     """The elements of scratch that each segment needs."""
@@ -144,6 +144,7 @@ def build(
     stages = [stage for stage in map(builder.stage, builder.rounds) if any(stage)]
     longest = max(builder.longest, max((piece.size for piece in averaged), default=0))
     lone = any((m.size - 1) % segment == 0 for stage in stages for m in stage.receives)
+    is_short = longest * dtype.itemsize < min(sizes.inline_below, sizes.cma_from)
     affordable = _SCRATCH_BYTES // max(1, builder.scratch * dtype.itemsize)
     return Schedule(
         stages,
@@ -152,7 +153,7 @@ def build(
         segments=max(1, -(-longest // segment)),
         window=max(2, min(sizes.window, affordable)),
         cma_from=sizes.cma_from,
-        brief=longest <= segment and longest * dtype.itemsize < min(sizes.brief, sizes.cma_from),
+        runs_inline=longest <= segment and is_short,
         # Even an empty reduction needs the array, for its dtype.
         scratch=builder.scratch or int(bool(reduction and builder.places[Buffer.SCRATCH])),
         reduction=reduction,

@@ -28,8 +28,8 @@ _LINE = 16
 """The words from one flag to the next: two cache lines, since processors fetch them in pairs."""
 _HEAD = 8 * _LINE * (1 + 2 * MOST_RANKS_IN_SLOTS) + 2048
 """The bytes before the slots. As in the outbox, they start in the middle of a page."""
-_REVOKED = 2
-"""Which of a rank's notes says that it has failed. Programs may use those before it."""
+_FAILED = 2
+"""The index of the note that marks a rank as failed. Programs may use notes 0 and 1."""
 _budget = [_UNIT] * (limits.SLOT_MEMORY // _UNIT)
 """The units of slots that this process may still map. Ctrl-C could leave a semaphore locked."""
 
@@ -62,12 +62,12 @@ class SlotMemory:
         self.usable: bool | None = None
         self.owner: Any = None
         """The call whose program is running, unless that was started inline."""
-        self.side = self.phase = 0
-        """The slot to write before the next barrier; and that barrier's place in `phases`."""
+        self.side = self.barrier = 0
+        """The slot to write before the next barrier; and that barrier's place in `barriers`."""
         self.slots: Sequence[Sequence[Array]] = ()
         """By side, then by rank."""
-        self.phases: Sequence[tuple[int, Sequence[tuple[int, int]], int, int, int]] = ()
-        """This rank's flag, the others' with their ranks, the count, the next side and phase."""
+        self.barriers: Sequence[tuple[int, Sequence[tuple[int, int]], int, int, int]] = ()
+        """This rank's flag, the others' with their ranks, the count, the next side and barrier."""
         self.words = self.parked = EMPTY.data
         self.notes = [[_flag(side, rank) + 1 for rank in range(self.size)] for side in (0, 1)]
         """By side and rank, the index of two words that a program may publish with its flag."""
@@ -162,19 +162,19 @@ class SlotMemory:
             # may read its own slot after a barrier.
             self.slots = [self.slots[0], self.slots[0][::-1]]
         others = [rank for rank in range(self.size) if rank != self.rank]
-        self.phases = [
+        self.barriers = [
             (
-                _flag(phase & 1, self.rank),
-                [(_flag(phase & 1, place), self.ranks[place]) for place in others],
-                phase + 2 & 3,  # the first two differ from the zeros that the flags start with
-                ~phase & 1,
-                phase + 1 & 3,
+                _flag(barrier & 1, self.rank),
+                [(_flag(barrier & 1, place), self.ranks[place]) for place in others],
+                barrier + 2 & 3,  # the first two differ from the zeros that the flags start with
+                ~barrier & 1,
+                barrier + 1 & 3,
             )
-            for phase in range(4)
+            for barrier in range(4)
         ]
 
     def close(self) -> None:
-        self.revoke()
+        self.invalidate()
         self._let_go(everything=True)
 
     def _let_go(self, everything: bool) -> None:
@@ -196,14 +196,14 @@ class SlotMemory:
     def read(self, rank: int, descriptor: Payload, target: Array, part: slice = cma.ALL) -> bool:
         """Fill that `part` of `target` by CMA. If that fails, it may be left holding anything."""
         links = self.group.peers[self.ranks[rank]].links
-        if not links or self.words[self.notes[0][rank] + _REVOKED]:
+        if not links or self.words[self.notes[0][rank] + _FAILED]:
             return False
         return links[0].read(descriptor, target, part, True)
 
-    def revoke(self) -> None:
+    def invalidate(self) -> None:
         """No read of this rank's arrays begins from now on."""
         if self.slots:
-            self.words[self.notes[0][self.rank] + _REVOKED] = 1
+            self.words[self.notes[0][self.rank] + _FAILED] = 1
             memory.full_barrier()
 
     def offset_of(self, array: Array) -> int | None:

@@ -74,7 +74,7 @@ class Slots(SlotMemory):
                 if is_barrier is None or monotonic() > (until := until or monotonic() + SLICE):
                     return False
                 continue
-            mine, theirs, count, self.side, self.phase = self.phases[self.phase]
+            mine, theirs, count, self.side, self.barrier = self.barriers[self.barrier]
             if self._reorders:
                 memory.full_barrier()
             words[mine] = expected = flag | count
@@ -233,9 +233,9 @@ class Slots(SlotMemory):
         take what it has read for a result. Safe to call twice.
         """
         if self.slots:
-            mine, _, count, _, _ = self.phases[self.phase - 1]
+            mine, _, count, _, _ = self.barriers[self.barrier - 1]
             self.words[mine] = count ^ 2
-            self.revoke()
+            self.invalidate()
 
     def close(self) -> None:
         if self._waiting_for:

@@ -65,9 +65,9 @@ def run_stages(
             elif peer.send(frame, index):
                 continue
             if move.snapshot:
-                frame.unpin()
+                frame.copy_payload()
             waits[0].append((frame, move))
-            spin = False  # nothing may finish that frame before its sender is known
+            spin = False  # or reading a CTS could end this frame before its `sender` is set
         for (source, start, size), (into, to, _) in copies:
             if (size := min(size - offset, longest)) > 0:
                 part = views[source][start : start + size].data.cast("B")
@@ -79,7 +79,7 @@ def run_stages(
             peer, tag = peers[move.peer], tags | move.ordinal
             if spin and not (call in unexpected and (call, peer.rank, tag) in unexpected[call]):
                 length, yield_after = size * schedule.dtype.itemsize, group.progress.yield_after
-                if peer.links and length <= peer.links[0].direct:
+                if peer.links and length <= peer.links[0].direct_limit:
                     wanted = EAGER, 0, length, context, call, tag, fingerprint
                     if (got := peer.pull_direct(wanted, b"", yield_after)) is not None:
                         absorb(group, schedule, views, counters, move, size, got)
@@ -91,8 +91,10 @@ def run_stages(
                     if fits:
                         continue
                 spin = False
-            held = matching.take((call, peer.rank, tag), fingerprint)
-            if not (held and take(group, schedule, views, counters, move, size, held, False)):
+            frame_here = matching.take((call, peer.rank, tag), fingerprint)
+            if not (
+                frame_here and take(group, schedule, views, counters, move, size, frame_here, False)
+            ):
                 waits[1].append((move, size))
         if waits[0] or waits[1]:
             spin = False

@@ -122,11 +122,11 @@ class Transfer(EngineRequest):
     def _let_go(self) -> None:
         group = self.owner.group
         if self.schedule.cma_from != NEVER:
-            group.endpoint.descriptors.revoke()
+            group.endpoint.descriptors.invalidate()
         for segment in self.segments:
             for frame, _ in segment.queued:
                 if frame.sender:
-                    frame.unpin()
+                    frame.copy_payload()
         for rank in self.awaited():
             group.peers[rank].unplace()
 
@@ -171,7 +171,7 @@ class Segment:
         transfer, owner = self.transfer, self.transfer.owner
         if transfer.done:  # a frame that the segment read itself has failed the group
             for frame, _ in queued:
-                frame.unpin()
+                frame.copy_payload()
             return None
         peers, needed = owner.group.peers, []
         self.queued, self.posted, self.waiting = queued, [], len(queued) + len(missing)

@@ -26,7 +26,7 @@ class SendRequest(End):
     def __init__(self, manager: Manager, invocation: Invocation, dst: int, tag: int, here: Array):
         comm, call, x = manager.comm, invocation.call, invocation["x"]
         stream, destination = parts.reserve(comm), parts.nothing()
-        comm.messages.announce(dst, tag, tensors.layout_of(x), False, stream, parts.ON_GPU)
+        comm.messages.send_envelope(dst, tag, tensors.layout_of(x), False, stream, parts.ON_GPU)
         super().__init__(
             manager, call, parts.Handshake(comm, call, dst, stream), EndState.ANNOUNCED
         )

@@ -58,7 +58,7 @@ async def _post_staged(
         envelope = Envelope(comm.members[comm.rank], plan.tag, layout, plan.is_object, room)
         envelope.body = filled = EngineRequest()
         call.add(filled)
-        comm.messages.post(envelope)
+        comm.messages.take_in(envelope)
         await worker.complete(item, _fill(invocation, room, filled))
         return []
     stream, abandoned = comm.execute(comm.unique_id), False
@@ -82,7 +82,7 @@ async def _post_staged(
 
     call.undo.append(abandon)
     comm.messages.track(item.released)
-    comm.messages.announce(plan.peer, plan.tag, layout, plan.is_object, stream)
+    comm.messages.send_envelope(plan.peer, plan.tag, layout, plan.is_object, stream)
     return [await worker.complete(item, steps())]
 
 

@@ -12,7 +12,7 @@ from ringcomm.operations.pieces import BY_CMA, WHERE, PieceProgram, Rests
 from ringcomm.support.arrays import Array, Layout, raw
 
 Layouts = Mapping[int, Layout]
-_NO_WINDOWS = bytes(8)
+_NO_SEGMENTS = bytes(8)
 
 
 class _KnownPieces:
@@ -41,7 +41,7 @@ class ShortPieces(_KnownPieces):
                 assert short
                 gets.append((chunk, short.data))
                 theirs = slots.words[notes[rank] : notes[rank] + 2]
-                expected += (short.head, short.text), (theirs, 2 * _NO_WINDOWS)
+                expected += (short.head, short.text), (theirs, 2 * _NO_SEGMENTS)
             self._sides.append((puts, gets, expected, notes[me]))
 
     def run(self, slots: SlotMemory, arguments: Sequence[Any]) -> Steps:
@@ -77,7 +77,7 @@ class LongPieces(_KnownPieces):
                 gets.append((chunk, rank, where[8:]))
                 theirs = slots.words[notes[rank] : notes[rank] + 1]
                 by_cma = where[:8], WHERE.pack(BY_CMA, b"")[:8]
-                expected += (head, text), (theirs, _NO_WINDOWS), by_cma
+                expected += (head, text), (theirs, _NO_SEGMENTS), by_cma
             self._sides.append((puts, gets, expected, notes))
 
     def run(self, slots: SlotMemory, arguments: Sequence[Any]) -> Steps:

@@ -142,7 +142,7 @@ async def _send_copy(plan: MessagePlan, layout: Layout, source: Array, call: Cal
     """The envelope goes first, so that no send overtakes this one while it converts."""
     messages, converting = plan.comm.messages, EngineRequest()
     stream, room = messages.new_stream(), np.empty_like(source, order="C")
-    messages.announce(plan.peer, plan.tag, layout, plan.is_object, stream)
+    messages.send_envelope(plan.peer, plan.tag, layout, plan.is_object, stream)
     messages.track(converting)
     try:
         await copy(call, room, source)

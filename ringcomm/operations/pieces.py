@@ -1,7 +1,7 @@
 """The slots' program for pieces of any shape, each of which goes together with its label.
 
 A rank's slot has a *region* for each piece that it may give. A region holds the label, and then one
-window of the rest for each barrier. But a long piece is read in place if it can be: in a shared
+segment of the rest for each barrier. But a long piece is read in place if it can be: in a shared
 array, or by CMA. One more barrier then keeps it unchanged until all have read it.
 """
 
@@ -20,11 +20,11 @@ from ringcomm.support.arrays import Array, Dtype, Layout, Shape, raw
 from ringcomm.support.memory import copy_bytes
 
 _LABEL = 8 * limits.KIB
-_WINDOW_START = _LABEL + 64
+_SEGMENT_START = _LABEL + 64
 WHERE = struct.Struct("<q32s")
-"""Follows the label of a piece longer than a window: its offset in the heap, or one of the next two
-numbers; and its CMA descriptor."""
-_IN_WINDOWS, BY_CMA = -1, -2
+"""Follows the label of a piece longer than a segment: its offset in the heap, or one of the next
+two numbers; and its CMA descriptor."""
+_IN_SEGMENTS, BY_CMA = -1, -2
 _CMA_FROM = 256 * limits.KIB
 _READ = 2 * limits.MIB
 """How much is read in place before other tasks may run."""
@@ -33,7 +33,7 @@ _EACH_ITS_OWN = "scatter", "all_to_all"
 
 
 class Short(NamedTuple):
-    """Where a piece of some dtype and shape lies, if it fits its label or else one window."""
+    """Where a piece of some dtype and shape lies, if it fits its label or else one segment."""
 
     head: memoryview
     text: bytes
@@ -42,17 +42,18 @@ class Short(NamedTuple):
 
 @dataclass(slots=True)
 class Rests:
-    """What one call has to do for its pieces that are not short."""
+    """What one call has to do for the *rests* of its pieces: the bytes not in their labels."""
 
-    in_windows: int = 0
+    in_segments: int = 0
+    """The length of the longest rest that this rank gives a segment at a time."""
     in_place: int = 0
-    """The longest rest that this rank gives a window at a time; and that the others read there."""
+    """That of the longest which the others read where it lies."""
     outgoing: list[tuple[int, Array]] = field(default_factory=list)
-    """The chunk and the bytes of each rest that goes in windows."""
+    """The chunk and the bytes of each rest that goes in segments."""
     by_cma: list[tuple[int, Array]] = field(default_factory=list)
     """The same for each that CMA reads, in case that fails."""
     incoming: list[tuple[int, Array]] = field(default_factory=list)
-    """The sender and the room of each rest that comes in windows."""
+    """The sender and the room of each rest that comes in segments."""
     copies: list[tuple[Array, Array]] = field(default_factory=list)
     """The room and the source of each that lies in a shared array, or is this rank's own."""
     reads: list[tuple[int, Array, bytes]] = field(default_factory=list)
@@ -60,14 +61,14 @@ class Rests:
     arrivals: dict[int, Arrival] = field(default_factory=dict)
 
 
-def window(comm: Communicator, collective: str) -> int:
+def segment(comm: Communicator, collective: str) -> int:
     """Pieces up to this size are all put before any is read, and end with the first barrier."""
     regions = comm.size if collective in _EACH_ITS_OWN else 1
-    return comm.topology.slot_size // regions // 64 * 64 - _WINDOW_START
+    return comm.topology.slot_size // regions // 64 * 64 - _SEGMENT_START
 
 
-def is_short(like: Array | Layout, window: int) -> bool:
-    return like.nbytes <= window and not heading(like.dtype, like.shape, _LABEL).spilled
+def is_short(like: Array | Layout, segment: int) -> bool:
+    return like.nbytes <= segment and not heading(like.dtype, like.shape, _LABEL).spilled
 
 
 class PieceProgram:
@@ -76,7 +77,7 @@ class PieceProgram:
     `shapes.exchange` describes three of them. The pieces that come are added to `found`. `known` is
     what to run instead, if `known_pieces` has something for these layouts.
 
-    Beside its flag each rank notes `Rests.in_windows`, or -1 if it gives nothing, and `in_place`.
+    Beside its flag each rank notes `Rests.in_segments`, or -1 if it gives nothing, and `in_place`.
     """
 
     traffic = Traffic({}, {})  # it differs from call to call, so `run` counts it
@@ -84,8 +85,8 @@ class PieceProgram:
     def __init__(self, comm: Communicator, collective: str, root: int, operation: str) -> None:
         self._comm, self.counters = comm, comm.counters(operation)
         self._each_its_own = collective in _EACH_ITS_OWN
-        self._window = window(comm, collective)
-        self._region = (_WINDOW_START + self._window) * self._each_its_own
+        self._segment = segment(comm, collective)
+        self._region = (_SEGMENT_START + self._segment) * self._each_its_own
         self._root = root if collective in ("broadcast", "scatter") else None
         everyone = [root] if collective == "gather" else range(comm.size)
         self._readers = [rank for rank in everyone if rank != comm.rank]
@@ -112,7 +113,7 @@ class PieceProgram:
             yield from self._keep_own(slots, pieces[me], wanted[me], found, rests)
         note = slots.notes[side][me]
         slots.words[note], slots.words[note + 1] = (
-            rests.in_windows if pieces else -1,
+            rests.in_segments if pieces else -1,
             rests.in_place,
         )
         yield True
@@ -122,9 +123,9 @@ class PieceProgram:
         """All that follows the first barrier, which was on that `side`."""
         _, wanted, found, on_gpu, _ = arguments
         words, notes, me = slots.words, slots.notes[side], slots.rank
-        in_windows = max([words[note] for note in notes])
+        in_segments = max([words[note] for note in notes])
         in_place = max([words[note + 1] for note in notes])
-        if in_windows < 0:  # the root of a scatter asks whether all can take their pieces on a GPU
+        if in_segments < 0:  # the root of a scatter asks whether all can take their pieces on a GPU
             if not on_gpu:
                 plan, votes, *_ = all_gather(self._comm, np.array(False))
                 yield from plan.program.run(slots, votes)  # type: ignore[arg-type]
@@ -144,8 +145,8 @@ class PieceProgram:
             else:
                 target[...], found[chunk] = short.data, target
             self.counters.received[rank] += short.data.nbytes
-        if in_windows or rests.incoming:
-            yield from self._stream(slots, side, in_windows, rests)
+        if in_segments or rests.incoming:
+            yield from self._stream(slots, side, in_segments, rests)
         if in_place or rests.copies:
             is_read = yield from self._read_in_place(slots, rests)
             if in_place:
@@ -168,8 +169,8 @@ class PieceProgram:
                 self._shorts.clear()
             text, _, fits = heading(like.dtype, like.shape, _LABEL)
             region, self._shorts[key] = slots.slots[side][sender][start:], None
-            if is_short(like, self._window):
-                at = len(text) if fits else _WINDOW_START
+            if is_short(like, self._segment):
+                at = len(text) if fits else _SEGMENT_START
                 data: Array = np.ndarray(like.shape, like.dtype, region, at)
                 self._shorts[key] = Short(region.data[: len(text)], text, data)
         return self._shorts[key]
@@ -179,7 +180,7 @@ class PieceProgram:
     def is_read_at_once(self, like: Layout) -> bool:
         """Whether CMA reads such a piece, and one from each rank would not hold up the loop."""
         is_long = (
-            self._window < like.nbytes and _CMA_FROM <= like.nbytes <= 2 * _READ // self._comm.size
+            self._segment < like.nbytes and _CMA_FROM <= like.nbytes <= 2 * _READ // self._comm.size
         )
         return is_long and self._uses_cma and not heading(*like, _LABEL).spilled
 
@@ -194,15 +195,15 @@ class PieceProgram:
     def _keep_own(
         self, slots: SlotMemory, piece: Array, target: Array | None, found: Any, rests: Rests
     ) -> Steps:
-        me, fits_window = slots.rank, piece.nbytes <= self._window
-        if target is None and fits_window and piece.nbytes:
+        me, fits_segment = slots.rank, piece.nbytes <= self._segment
+        if target is None and fits_segment and piece.nbytes:
             found[me] = piece.copy()
         elif target is None or (target.dtype, target.shape) != (piece.dtype, piece.shape):
             yield from _need_call(slots)
             rest = write_label(label := memoryview(bytearray(_LABEL)), piece)
             rests.arrivals[me] = arrival = Arrival(slots.owner, label, target, me)
             rests.copies.append((arrival.rest, rest))
-        elif fits_window:
+        elif fits_segment:
             target[...], found[me] = piece, target
         else:
             rests.copies.append((raw(target), raw(piece)))
@@ -212,15 +213,15 @@ class PieceProgram:
         region = slots.slots[slots.side][slots.rank].data[chunk * self._region :]
         rest, where, descriptor = write_label(region[:_LABEL], piece), None, b""
         entry = chunk, rest
-        if len(rest) > self._window:
+        if len(rest) > self._segment:
             where = slots.offset_of(rest)
             if where is None and self._uses_cma and len(rest) >= _CMA_FROM:
                 where, descriptor = BY_CMA, slots.descriptor_of(rest)
                 rests.by_cma.append(entry)
-        WHERE.pack_into(region, _LABEL, _IN_WINDOWS if where is None else where, descriptor)
+        WHERE.pack_into(region, _LABEL, _IN_SEGMENTS if where is None else where, descriptor)
         if where is None:
             rests.outgoing.append(entry)
-            rests.in_windows = max(rests.in_windows, len(rest))
+            rests.in_segments = max(rests.in_segments, len(rest))
             self._put(slots, [entry], 0)
         else:
             rests.in_place = max(rests.in_place, len(rest))
@@ -243,7 +244,7 @@ class PieceProgram:
             room, nbytes = arrival.rest, arrival.nbytes
         self.counters.received[rank] += nbytes
         where, descriptor = WHERE.unpack_from(region, _LABEL)
-        if len(room) <= self._window or where == _IN_WINDOWS:
+        if len(room) <= self._segment or where == _IN_SEGMENTS:
             rests.incoming.append((rank, room))
         elif where == BY_CMA:
             rests.reads.append((rank, room, descriptor))
@@ -252,20 +253,20 @@ class PieceProgram:
 
     def _put(self, slots: SlotMemory, outgoing: list[tuple[int, Array]], at: int) -> None:
         for chunk, rest in outgoing:
-            start, part = chunk * self._region + _WINDOW_START, rest[at : at + self._window]
+            start, part = chunk * self._region + _SEGMENT_START, rest[at : at + self._segment]
             slots.slots[slots.side][slots.rank][start : start + len(part)] = part
 
     def _stream(self, slots: SlotMemory, side: int, longest: int, rests: Rests) -> Steps:
-        """Move the rests a window at a time. The first windows are in the slots on that `side`."""
-        start = slots.rank * self._region + _WINDOW_START
-        for at in range(0, longest or 1, self._window):
+        """Move the rests a segment at a time. The first ones are in the slots on that `side`."""
+        start = slots.rank * self._region + _SEGMENT_START
+        for at in range(0, longest or 1, self._segment):
             if at:
                 yield False
                 side = slots.side
                 self._put(slots, rests.outgoing, at)
                 yield True
             for rank, room in rests.incoming:
-                part = room[at : at + self._window]
+                part = room[at : at + self._segment]
                 part[...] = slots.slots[side][rank][start : start + len(part)]
 
     def _read_in_place(self, slots: SlotMemory, rests: Rests) -> Generator[bool, None, bool]:
@@ -290,7 +291,7 @@ class PieceProgram:
             yield from self.send_instead(slots, rests, longest)
 
     def send_instead(self, slots: SlotMemory, rests: Rests, longest: int) -> Steps:
-        """CMA has failed on some rank, so all that it was to read comes in windows."""
+        """CMA has failed on some rank, so all that it was to read comes in segments."""
         again = Rests(outgoing=rests.by_cma, incoming=[read[:2] for read in rests.reads])
         side = slots.side
         self._put(slots, again.outgoing, 0)

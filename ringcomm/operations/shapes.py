@@ -16,7 +16,7 @@ from ringcomm.algorithms.steps import Buffer, Team
 from ringcomm.engine import Call, Communicator, Plan, Signature, sizes_for
 from ringcomm.operations.data_movement import all_agree
 from ringcomm.operations.labels import HEAD, Arrival, write_label
-from ringcomm.operations.pieces import PieceProgram, window
+from ringcomm.operations.pieces import PieceProgram, segment
 from ringcomm.support import arrays, limits
 from ringcomm.support.arrays import EMPTY, Array
 
@@ -63,7 +63,7 @@ class LabelledPlan(Plan):
         if collective in ("gather", "scatter"):
             first = self.algorithm  # only a rank on a piece's path learns its label
         self.comm, self.root, self.label, self.chunks = comm, root or 0, label, chunks
-        self.window = window(comm, collective) if in_slots else 0
+        self.segment = segment(comm, collective) if in_slots else 0
         self.table = table
         """The bytes of labels that come in."""
         self.starts = starts
@@ -85,7 +85,7 @@ class LabelledPlan(Plan):
 async def _without_slots(plan: LabelledPlan, call: Call, arguments: Sequence[Any]) -> None:
     """Given what `PieceProgram` takes, whose short pieces may overlap their targets."""
     pieces, wanted, found, on_gpu, _ = arguments
-    copies = {n: x.copy() if x.nbytes <= plan.window else x for n, x in pieces.items()}
+    copies = {n: x.copy() if x.nbytes <= plan.segment else x for n, x in pieces.items()}
     arrived = await _exchange_messages(call, plan, copies, wanted, on_gpu)
     found.update(zip(wanted, arrived, strict=False))
 

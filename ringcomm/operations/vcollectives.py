@@ -123,7 +123,7 @@ class _IntoTargets:
         if self._pieces and self._pieces[me] != self._wanted[me]:
             return
         known = plan.program, plan.comm.slots, self._pieces, self._wanted
-        if all(is_short(each, plan.window) for each in self._layouts):
+        if all(is_short(each, plan.segment) for each in self._layouts):
             self._short = ShortPieces(*known).run
         elif all(map(plan.program.is_read_at_once, self._layouts)):
             self._long = LongPieces(*known).run
@@ -140,7 +140,7 @@ def _prepare_gather(
     """Gather into new arrays. In the slots, that needs no coroutine either."""
     comm = plan.comm
     mine, wanted = {comm.rank: source}, _everyone(comm, root)
-    is_direct = source.flags.c_contiguous or source.nbytes <= plan.window
+    is_direct = source.flags.c_contiguous or source.nbytes <= plan.segment
     if not (plan.compile and is_direct and comm.uses_slots):
         return _prepare(plan, mine, wanted, lambda got: _like(model, got) or None, key, timeout)
     found: dict[int, Array] = {}

@@ -143,7 +143,7 @@ class Job:
             assert member.pending
             yield member.pending.answer({"rank": rank, **answer})
             member.rank = rank
-            member.move(ACTIVE)
+            member.change(ACTIVE)
 
     def _announce_leavers(self) -> Replies:
         leavers, self._leavers = self._leavers, []

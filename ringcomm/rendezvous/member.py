@@ -54,7 +54,7 @@ class Member:
     def gone(self) -> bool:
         return self.state is LEFT or self.state is LOST
 
-    def move(self, state: MemberState, pending: Join | Regroup | None = None) -> None:
+    def change(self, state: MemberState, pending: Join | Regroup | None = None) -> None:
         """The only function that changes a member's state."""
         if state not in TRANSITIONS[self.state]:
             raise ProtocolError(f"a member that is {self.state.name} cannot become {state.name}")

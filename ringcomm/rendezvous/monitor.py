@@ -108,7 +108,7 @@ class Monitor:
         return failed
 
     def _should_warn(self, call: Call, age: float) -> bool:
-        """Once for a stall, however many calls are queued behind it. Some mean to wait for ever."""
+        """Once for a stall, however many calls are queued behind it. Not if it has no timeout."""
         is_late = age >= WARN_AFTER and call.timeout != math.inf
         return is_late and not any(c.group is call.group for c in self._warned)
 

@@ -105,7 +105,7 @@ class ServerState:
             case commands.Probe() if _are_ranks([command.rank], job):
                 yield from job.probe(command)
             case commands.Regroup() if _are_ranks(command.exclude, job):
-                member.move(REGROUPING, command)
+                member.change(REGROUPING, command)
                 self._changed[job] = None
                 yield from job.regroup(member)
             case commands.Fail(context=context, fault=[str(kind), [*ranks], str()]) if (
@@ -124,20 +124,20 @@ class ServerState:
     def _join(self, member: Member, join: Join) -> Replies:
         jobs = self.jobs.get(join.name, [])
         if join.late:
-            member.move(LATE, join)
+            member.change(LATE, join)
         elif not (join.size and 0 <= (join.rank or 0) < join.size <= limits.WORLD_SIZE):
             raise ProtocolError("a request to join cannot be read")
         elif objection := _objection(jobs, join.rank, join.size):
             yield join.refuse(f"cannot join job {join.name!r}: {objection}")
             return
         else:
-            member.move(JOINING, join)
+            member.change(JOINING, join)
             if not jobs or jobs[-1].generation >= 0:
                 jobs = self.jobs[join.name] = [*jobs, Job(join.name, join.size, member.seed)]
-                for early in self.members.values():  # a late joiner may come before its job
-                    match early.pending:
-                        case Join(late=True, name=join.name) if early not in self._job_of:
-                            yield from self._add(jobs[-1], early)
+                for waiting in self.members.values():  # a late joiner may come before its job
+                    match waiting.pending:
+                        case Join(late=True, name=join.name) if waiting not in self._job_of:
+                            yield from self._add(jobs[-1], waiting)
         if jobs:
             yield from self._add(jobs[-1], member)
 
@@ -149,14 +149,14 @@ class ServerState:
         """End the member's wait for a roster, if it is waiting."""
         if member.pending:
             yield member.pending.refuse(reason)
-            member.move(ACTIVE if member.state is REGROUPING else CONNECTED)
+            member.change(ACTIVE if member.state is REGROUPING else CONNECTED)
             if member.state is CONNECTED:
                 yield from self._detach(member, None)
             else:
                 self._job_of[member].withdraw(member)
 
     def _remove(self, member: Member, loss: str | None) -> Replies:
-        member.move(LOST if loss else LEFT)
+        member.change(LOST if loss else LEFT)
         del self.members[member.id]
         yield Reply(member.id, None)
         yield from self._detach(member, loss)

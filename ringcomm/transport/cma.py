@@ -31,12 +31,12 @@ class Descriptors:
         self._issued = False
 
     def issue(self, payload: Array) -> bytes:
-        """The bytes in `payload` must stay as they are until this has been used or revoked."""
+        """The bytes in `payload` must stay as they are until this has been used or invalidated."""
         self._issued = True
         address = memory.address_of(payload)
         return _DESCRIPTOR.pack(address, payload.nbytes, self._where, self._guard[0])
 
-    def revoke(self) -> None:
+    def invalidate(self) -> None:
         """No descriptor that has been issued so far will be honoured."""
         if self._issued:
             self._issued = False
@@ -49,7 +49,7 @@ def read(
 ) -> bool:
     """Fill `part` of `target` from process `pid`. If that fails, it may be left holding anything.
 
-    False if the descriptor was revoked or its memory has gone. May raise `PermissionError`.
+    False if the descriptor was invalidated or its memory has gone. May raise `PermissionError`.
     A caller that knows the descriptor `is_valid` saves the read of the guard before the payload.
     """
     if len(descriptor) != _DESCRIPTOR.size:

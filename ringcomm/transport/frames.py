@@ -33,13 +33,13 @@ PING: Final = 13
 GOODBYE: Final = 14
 """The last frame from a rank that leaves cleanly."""
 SLOTS: Final = 15
-"""A rank's vote on whether a communicator has slots. That of rank 0 brings their memory."""
+"""A rank's vote on whether a communicator has slots. A host's first rank sends their memory."""
 BLOCKED: Final = 16
 """A message waits for credit, so whatever is owed should be given back without delay."""
 PONG: Final = 17
 """The answer to a PING. It goes on every link, behind all that was sent before."""
 CLOSED: Final = 18
-"""The credit that follows is for dropped messages, so it must not let waiting ones go as well."""
+"""The sender has closed this communicator. Sends that wait for credit on it must stay blocked."""
 
 OF_TRANSFERS: Final = frozenset({EAGER, RTS, DATA})
 ON_CREDIT: Final = frozenset({EAGER, MESSAGE, ENVELOPE})
@@ -50,9 +50,11 @@ HEADER: Final = struct.Struct("<HHI6Q8x")
 `flags` and `blocks` belong to shared memory, and are zero over TCP. At 64 bytes, the header leaves
 the payload behind it aligned for any dtype.
 """
-_pack, _unpack = HEADER.pack, HEADER.unpack_from
+pack_header, _unpack = HEADER.pack, HEADER.unpack_from
 NOTHING: Final = memoryview(b"")
 Payload = bytes | memoryview
+Expected = tuple[int, int, int, int, int, int, int]
+"""The fields of a header, as far as its fingerprint."""
 
 
 class Sender(Protocol):
@@ -92,11 +94,11 @@ class Frame:
 
     def pack(self, flags: int = 0, blocks: int = 0) -> bytes:
         f = self
-        return _pack(
+        return pack_header(
             f.kind, flags, len(f.payload), f.context, f.call, f.tag, f.fingerprint, f.credit, blocks
         )
 
-    def unpin(self) -> None:
+    def copy_payload(self) -> None:
         """Copy the payload, so that the memory it lay in is never read again."""
         self.payload = memoryview(self.payload.tobytes())
 
@@ -121,3 +123,9 @@ def unpack(data: memoryview, position: int) -> tuple[Frame, int, int, int]:
     """The frame whose header is at `position`, still empty; and its length, flags and blocks."""
     kind, flags, length, context, call, tag, fingerprint, credit, blocks = _unpack(data, position)
     return Frame(kind, context, call, tag, fingerprint, NOTHING, credit), length, flags, blocks
+
+
+def credit_if(data: memoryview, expected: Expected) -> int | None:
+    """The credit in the header at the start of `data`, if that is the `expected` header."""
+    header: tuple[int, ...] = _unpack(data)
+    return header[7] if header[:7] == expected else None

@@ -16,7 +16,16 @@ from ringcomm.errors import ProtocolError
 from ringcomm.support import limits
 from ringcomm.support.arrays import Array
 from ringcomm.support.system import NO_SIGPIPE, pass_on_interruption
-from ringcomm.transport.frames import CREDIT, HEADER, RELEASE, Frame, Payload, unpack
+from ringcomm.transport.frames import (
+    CREDIT,
+    HEADER,
+    RELEASE,
+    Expected,
+    Frame,
+    Payload,
+    credit_if,
+    unpack,
+)
 from ringcomm.transport.poller import Poller
 from ringcomm.transport.streams import Stream
 
@@ -47,15 +56,15 @@ class Link:
     def __init__(self, stream: Stream, buffer_size: int) -> None:
         self.stream = stream
         self.closed = False
-        self.direct = buffer_size if type(stream) is socket.socket else -1
-        """Up to which length `write_whole` and `read_whole` serve, which need no `Frame`."""
+        self.direct_limit = buffer_size if type(stream) is socket.socket else -1
+        """The longest payload for `write_whole` and `receive_if`, or -1 if they cannot be used."""
         self._queue: deque[Frame] = deque()
         self._staging = _allocate(buffer_size + _HEADER_SIZE)
         self._room = self._staging
         """What the next read may fill: only a header, if a payload would have to be copied out."""
         self._start = self._end = 0  # the bytes in the staging buffer that are not yet parsed
         self._in_use = False  # whether the last frame's payload lies in shared memory
-        self._landing = _allocate(0)
+        self._scratch = _allocate(0)
         self._arriving: Frame | None = None
         self._arrived = 0
         self._placed = False
@@ -100,7 +109,7 @@ class Link:
         return False
 
     def write_whole(self, header: bytes, payload: Payload) -> None:
-        """Send a short frame on a `direct` link. What the stream does not take is copied."""
+        """Send a short frame with no `Frame`. What the stream does not take is copied."""
         try:
             written = 0 if self._queue else self.stream.sendmsg((header, payload), (), NO_SIGPIPE)
         except OSError as error:
@@ -165,24 +174,37 @@ class Link:
             self._fail(None if type(error) is EOFError else error)
             return None
 
-    def read_whole(self, length: int) -> memoryview | None:
-        """On a `direct` link, read towards a frame that is expected to have `length` in all.
+    def receive_if(self, wanted: Expected, start: bytes) -> tuple[int, memoryview] | None:
+        """Take the next frame if it is the `wanted` one, and its payload begins with `start`.
 
-        This returns all that is read and not yet parsed. The caller must then `skip` the frame, or
-        else `receive` it. Nothing behind the frame is read, so that its own receive may find it.
+        Returns its credit and the rest of its payload, which is valid until the next read. Anything
+        else, errors included, is left for `receive`. Raises `BlockingIOError` until that is known.
+        Nothing behind the frame is read, so that its own receive may find it.
         """
         if self._arriving or self._start not in (0, self._end):
             return None
         if self._start:
             self._start = self._end = 0
-        staging, end = self._staging, self._end
-        if not (count := self.stream.recv_into(staging[end:length])):
+        staging, end, whole = self._staging, self._end, _HEADER_SIZE + wanted[2]
+        try:
+            count = self.stream.recv_into(staging[end:whole])
+        except BlockingIOError:
+            raise
+        except ProtocolError:
+            return None
+        except OSError as error:
+            pass_on_interruption(error)
             return None
         self._end = end = end + count
-        return staging[:end]
-
-    def skip(self) -> None:
+        if not count or end < _HEADER_SIZE or (credit := credit_if(staging, wanted)) is None:
+            return None
+        if end < whole:
+            raise BlockingIOError
+        rest = _HEADER_SIZE + len(start)
+        if start and staging[_HEADER_SIZE:rest].tobytes() != start:
+            return None
         self._end = 0
+        return credit, staging[rest:whole]
 
     def deliver(self, frame: Frame | None) -> None:
         """Give the sink `frame`, if there is one, and then all that has been read behind it."""
@@ -209,7 +231,7 @@ class Link:
     def _receive_payload(self, frame: Frame) -> Frame | None:
         # Its receive may have been posted since it began to arrive.
         if not self._placed and (place := self._sink.place(frame, len(frame.payload))):
-            self._aim(frame, place, len(place), frame.payload[: self._arrived])
+            self._read_into(frame, place, len(place), frame.payload[: self._arrived])
         if not (count := self.stream.recv_into(frame.payload[self._arrived :])):
             raise EOFError
         self._arrived += count
@@ -221,32 +243,34 @@ class Link:
     def _await_payload(self, frame: Frame, length: int, start: memoryview) -> None:
         if length > limits.FRAME:
             raise ProtocolError(f"a frame of {length} bytes is past the limit of {limits.FRAME}")
-        self._aim(frame, self._sink.place(frame, length), length, start)
+        self._read_into(frame, self._sink.place(frame, length), length, start)
         if length > 2 * len(self._staging):  # more such frames tend to follow
             self._room = self._staging[:_HEADER_SIZE]
 
-    def _aim(self, frame: Frame, place: memoryview | None, length: int, start: memoryview) -> None:
+    def _read_into(
+        self, frame: Frame, place: memoryview | None, length: int, start: memoryview
+    ) -> None:
         self._placed = place is not None
         if place is None:
-            if len(self._landing) < length:
-                self._landing = _allocate(length)
-            place = self._landing[:length]
+            if len(self._scratch) < length:
+                self._scratch = _allocate(length)
+            place = self._scratch[:length]
         place[: len(start)] = start
         frame.payload = place
         self._arriving, self._arrived = frame, len(start)
 
     def keep(self, frame: Frame) -> None:
         """Make the payload of the frame that is being delivered outlast its delivery."""
-        payload, landing = frame.payload, self._landing
-        if payload.obj is landing.obj and len(payload) == len(landing):
-            self._landing = _allocate(0)
+        payload, scratch = frame.payload, self._scratch
+        if payload.obj is scratch.obj and len(payload) == len(scratch):
+            self._scratch = _allocate(0)
         else:
-            frame.unpin()
+            frame.copy_payload()
 
     def unplace(self) -> None:
         """Stop reading into the sink's memory: the frame under way will be delivered unplaced."""
         if (frame := self._arriving) and self._placed:
-            self._aim(frame, None, len(frame.payload), frame.payload[: self._arrived])
+            self._read_into(frame, None, len(frame.payload), frame.payload[: self._arrived])
 
     # What only a link within a host can do
 

@@ -89,7 +89,7 @@ class SharedLink(Link):
 
     def __init__(self, stream: RingStream, mine: Outbox, theirs: memoryview, pid: int) -> None:
         super().__init__(stream, CAPACITY)
-        self.direct = _SMALL
+        self.direct_limit = _SMALL
         self.arm, self.has_input = stream.arm, stream.has_input
         self._shares_heap, self._heap_fd, self._heap = False, -1, EMPTY
         self._pid = pid  # 0 if the peer's memory cannot be read
@@ -138,7 +138,7 @@ class SharedLink(Link):
         if not self._waiting and (sent := self._try_send(frame)) is not None:
             return sent
         self._waiting.append(frame)
-        self.direct = -1  # or a short frame would overtake it
+        self.direct_limit = -1  # or a short frame would overtake it
         return False
 
     def _try_send(self, frame: Frame) -> bool | None:
@@ -241,7 +241,7 @@ class SharedLink(Link):
         while waiting and (sent := self._try_send(waiting[0])) is not None:
             frame = waiting.popleft()
             if not waiting:
-                self.direct = _SMALL
+                self.direct_limit = _SMALL
             if sent:
                 frame.sent()
 

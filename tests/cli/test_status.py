@@ -13,7 +13,7 @@ from click.testing import CliRunner
 
 from ringcomm.cli import main
 from ringcomm.rendezvous import diagnosis
-from tests.processes import PATIENCE, Job, failure, hear
+from tests.processes import TIMEOUT, Job, failure, hear
 
 
 def status(*arguments, **environment):
@@ -22,7 +22,7 @@ def status(*arguments, **environment):
 
 def once(address, condition, *arguments):
     """What `status` prints, once that meets `condition`: a slow rank can miss one survey."""
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + TIMEOUT
     while not condition(text := status(address, *arguments).output):
         assert time.monotonic() < deadline, text
         time.sleep(0.1)

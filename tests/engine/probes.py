@@ -12,7 +12,7 @@ from ringcomm.engine.program import SuperstepProgram
 from ringcomm.operations.pieces import PieceProgram
 from ringcomm.support import memory
 from ringcomm.transport.shared import SharedLink
-from tests.processes import PATIENCE, hear
+from tests.processes import TIMEOUT, hear
 
 SEGMENT = 16 * 1024
 """Large enough to travel in blocks, while a short tail goes over the socket."""
@@ -93,7 +93,7 @@ def _account(peer):
 def assert_books_balance(job, ranks):
     """Once the last frames have landed, all credit and every block is in exactly one place."""
     hear(ranks)
-    deadline = time.monotonic() + PATIENCE / 8
+    deadline = time.monotonic() + TIMEOUT / 8
     while True:
         for rank in ranks:
             rank.say(True)

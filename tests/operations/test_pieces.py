@@ -41,7 +41,7 @@ async def test_pieces_arrive_whole_on_either_side_of_a_labels_room():
 
 
 LENGTHS = 4, 2000, 20_000, 40_000, 300_000
-"""Of float64: in the label, in one window, in several, read by CMA at once, and in parts."""
+"""Of float64: in the label, in one segment, in several, read by CMA at once, and in parts."""
 
 
 @pytest.mark.parametrize("usual", LENGTHS)

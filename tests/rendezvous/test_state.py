@@ -105,5 +105,5 @@ def test_a_move_that_is_not_in_the_table_is_refused(state):
     assert set(TRANSITIONS) == set(MemberState)
     member = Member(0, b"", state)
     with pytest.raises(ProtocolError, match=f"{state.name} cannot become ACTIVE"):
-        member.move(MemberState.ACTIVE)
+        member.change(MemberState.ACTIVE)
     assert member.state is state

@@ -247,9 +247,11 @@ async def test_failing_many_calls_copies_no_payload_and_revokes_once(monkeypatch
         calls = [asyncio.create_task(failure(groups[0].broadcast, x, key="k")) for _ in range(50)]
         while len(groups[0]._comm.peers[1]._awaiting_cts) < len(calls):
             await asyncio.sleep(0.001)
-        engine, unpin = groups[0]._generation.engine, Frame.unpin
+        engine, copy_payload = groups[0]._generation.engine, Frame.copy_payload
         guard = engine.descriptors._guard[0]
-        monkeypatch.setattr(Frame, "unpin", lambda f: (copied.append(len(f.payload)), unpin(f)))
+        monkeypatch.setattr(
+            Frame, "copy_payload", lambda f: (copied.append(len(f.payload)), copy_payload(f))
+        )
         calls[0].cancel()
         assert_blames(await asyncio.gather(*calls[1:]), AbortedError, [0])
         assert sum(copied) < x.nbytes
@@ -269,7 +271,7 @@ def test_a_descriptor_holds_until_it_is_revoked():
     descriptor = descriptors.issue(source)
     assert cma.read(os.getpid(), descriptor, target)
     assert np.array_equal(target, source)
-    descriptors.revoke()
+    descriptors.invalidate()
     assert not cma.read(os.getpid(), descriptor, target)
     assert cma.read(os.getpid(), descriptors.issue(source), target)
 

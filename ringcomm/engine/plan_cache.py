@@ -43,10 +43,10 @@ def sizes_for(group: Group, nbytes: int | None = 0, *, cma: bool = False) -> Siz
     settings, topology = group.endpoint.settings, group.topology
     segment = settings.segment_size or topology.segment_size(nbytes, settings.streams)
     window, large = topology.window(segment) * settings.streams, topology.cma_segment_size
-    brief = NEVER if topology.medium is Medium.MEMORY else _STAGED
+    inline = NEVER if topology.medium is Medium.MEMORY else _STAGED
     if cma and topology.single_copy and (settings.segment_size or large) >= topology.cma_from:
-        return Sizes(settings.segment_size or large, window, brief, topology.cma_from)
-    return Sizes(segment, window, brief)
+        return Sizes(settings.segment_size or large, window, inline, topology.cma_from)
+    return Sizes(segment, window, inline)
 
 
 def plan_stream(comm: Any, rank: int, send: bool, size: int, reduction: Reduction | None) -> Plan:
