@@ -198,6 +198,12 @@ def host_identity() -> str:
     return socket.gethostname()
 
 
+def same_kernel(host: str, other: str) -> bool:
+    """Whether two results of `host_identity` are known to come from one machine."""
+    boot, _, _ = host.rpartition("/")
+    return bool(boot) and other.startswith(f"{boot}/")
+
+
 def local_socket() -> socket.socket:
     return socket.socket(socket.AF_UNIX)
 

@@ -28,6 +28,10 @@ from ringcomm.transport.shared import OUTBOX_SIZE, Outbox, SharedLink, map_whole
 from ringcomm.transport.streams import stream_of
 
 log = logging.getLogger("ringcomm")
+_OTHER_NAMESPACE = (
+    "it is on this machine, but in another network namespace; give the containers the same one,"
+    " or choose Backend.TCP"
+)
 
 
 class Contact(NamedTuple):
@@ -83,6 +87,7 @@ class Connector:
         self._started = asyncio.Event()
         self._dialling: set[int] = set()
         self._linked: set[int] = set()
+        self._reported: set[str] = set()
         self._outbox: Outbox | None = None
         port = None if backend is Backend.CPU else self._listen_on_tcp(ip)
         local = None if backend is Backend.TCP else self._listen_locally()
@@ -162,8 +167,6 @@ class Connector:
             shares = self.shares_memory(rank)
             if shares and (refusal := await self._dial_locally(rank, contact)) is None:
                 return
-            if self.contact.local and contact.host != self.contact.host:
-                log.info("using TCP, as rank %d is on another host or in another container", rank)
             address = Address(contact.ip or self._server_ip, contact.port or 0)
             where = str(address)
             for stream in range(self._config.streams):
@@ -171,14 +174,23 @@ class Connector:
                     channel = await Channel.dial(address, self._prepare)
                 if not await self._call(rank, stream, channel, self._credentials, address.host):
                     break
-            if refusal:  # only now is it known that the rank had not simply left
-                text = "using TCP, as rank %d's shared memory is out of reach: %s"
-                log.warning(text, rank, refusal)
+            self._explain_tcp(rank, refusal)  # only now is it known that the rank had not left
         except (OSError, DistributedError) as error:
             if not self._exhausted(error):
                 self._subscriber.unreachable(rank, f"{where}: {str(error) or 'no answer'}")
         finally:
             self._dialling.discard(rank)
+
+    def _explain_tcp(self, rank: int, refusal: OSError | None) -> None:
+        """Within a machine, warn once for each cause. A rank with no shared memory says its own."""
+        theirs, mine = self._contacts[rank], self.contact
+        if not (theirs.local and mine.local):
+            return
+        if not (refusal or system.same_kernel(mine.host, theirs.host)):
+            log.info("using TCP, as rank %d is on another host", rank)
+        elif (cause := str(refusal or _OTHER_NAMESPACE)) not in self._reported:
+            self._reported.add(cause)
+            log.warning("using TCP, as rank %d's shared memory is out of reach: %s", rank, cause)
 
     async def _dial_locally(self, rank: int, contact: Contact) -> OSError | None:
         """Why memory is not shared, if it is not: hosts cloned from one image can look like one."""

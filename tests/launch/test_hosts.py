@@ -34,7 +34,8 @@ def test_shared_memory_inside_hosts_and_tcp_between(tmp_path, ipv6):
     with network(2, ipv6=ipv6) as hosts:
         a, b = (host.address for host in hosts)
         jobs = [([*h.prefix, *launch(i, a), *probe(tmp_path)], TOKEN) for i, h in enumerate(hosts)]
-        ranks = findings(together(*jobs), 4)
+        ranks = findings(results := together(*jobs), 4)
+    assert "in another network namespace" in "".join(done.stderr for done in results)
     # The one connection within a host is to the server. Between hosts, crossed calls may linger.
     assert [facts["peers"].count(a) for facts in ranks[:2]] == [1, 1]
     assert [set(facts["peers"]) for facts in ranks] == [{a, b}] * 2 + [{a}] * 2

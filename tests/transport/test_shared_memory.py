@@ -36,9 +36,25 @@ async def test_auto_uses_it_within_a_host_and_tcp_between(monkeypatch, caplog):
     fake_hosts(monkeypatch, "aab")
     with caplog.at_level(logging.INFO):
         assert await on_ranks(3, transports) == [["shm", "tcp"], ["shm", "tcp"], ["tcp", "tcp"]]
-    assert "on another host or in another container" in caplog.text
+    assert "is on another host" in caplog.text
     with pytest.raises(ConfigurationError, match="different hosts"):
         await on_ranks(3, transports, backend="cpu")
+
+
+@pytest.mark.parametrize(
+    ("hosts", "backend", "counts"),
+    [
+        ("a/1 a/2 a/3 a/4", "auto", range(1, 5)),  # at most one a rank, for six connections
+        ("a/1 a/2 a/3 a/4", "tcp", [0]),
+        ("a/1 b/1 ab/2 c", "auto", [0]),
+    ],
+)
+async def test_containers_on_one_machine_warn_once(monkeypatch, caplog, hosts, backend, counts):
+    fake_hosts(monkeypatch, hosts.split())
+    assert await on_ranks(4, transports, backend=backend) == [["tcp"] * 3] * 4
+    warned = [each.message for each in caplog.records if each.levelno >= logging.WARNING]
+    assert len(warned) in counts
+    assert all("in another network namespace" in text for text in warned)
 
 
 def test_it_works_on_a_python_without_memfd_create_such_as_condas():
