@@ -1,11 +1,14 @@
-"""torch's calls that move data, each prepared as one of ringcomm's operations."""
+"""torch's calls that move data, each prepared as one of ringcomm's operations.
+
+With `raw`, a call sees only the bytes of its tensors.
+"""
 
 import itertools
-import math
 from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from ringcomm.base import GroupBase
@@ -22,17 +25,27 @@ def barrier(group: GroupBase) -> Prepared[Any]:
     return data_movement.barrier(group._open)
 
 
-def broadcast(group: GroupBase, tensor: Tensor, root: int) -> Prepared[Any]:
-    outputs = Outputs()
-    x = flat.read(tensor) if group.rank == root else outputs.add(tensor)
+def broadcast(
+    group: GroupBase, tensors: list[Tensor], root: int, index: int, raw: bool
+) -> Prepared[Any]:
+    """Fill all of `tensors` with the root's `tensors[index]`."""
+    if not 0 <= index < len(tensors):
+        raise ValueError(f"rootTensor is {index}, but the list has {len(tensors)} tensors")
+    tensor, outputs = tensors[index], Outputs(raw)
+    if len(tensors) > 1:
+        flat.check_alike(tensors)
+        others = [each for each in tensors if each is not tensor]
+        first = broadcast(group, [tensor], root, 0, raw)
+        return flat.then(first, lambda _: flat.fill(others, tensor))
+    x = flat.read(tensor, raw) if group.rank == root else outputs.add(tensor)
     return outputs.filled_by(prepare(group, data_movement.broadcast, x, root))
 
 
 def gather_single(
-    group: GroupBase, output: Tensor, input: Tensor, root: int | None
+    group: GroupBase, output: Tensor, input: Tensor, root: int | None, raw: bool
 ) -> Prepared[Any]:
     """Into one tensor on `root`, or on all ranks if that is `None`."""
-    size, outputs, source = group.world_size, Outputs(), flat.read(input)
+    size, outputs, source = group.world_size, Outputs(raw), flat.read(input, raw)
     if root not in (None, group.rank):
         return prepare(group, data_movement.gather, source, root)
     if output.numel() != size * input.numel():
@@ -40,19 +53,41 @@ def gather_single(
             f"the output must have {size} times the input's {input.numel()} elements,"
             f" but has {output.numel()}"
         )
-    out = outputs.add(output).reshape(size, input.numel())
+    if output.dtype != input.dtype:
+        raise ValueError(f"the output is {output.dtype}, but the input is {input.dtype}")
+    out = outputs.add(output).reshape(size, len(source))
     if root is None:
         return outputs.filled_by(prepare(group, data_movement.all_gather, source, out=out))
     return outputs.filled_by(prepare(group, data_movement.gather, source, root, out=out))
 
 
+def gather_several(
+    group: GroupBase, lists: list[list[Tensor]], inputs: list[Tensor], raw: bool
+) -> Prepared[Any]:
+    """Fill each of `lists` with the `inputs` of rank 0, then those of rank 1, and so on."""
+    count = group.world_size * len(inputs)
+    if len(lists) != len(inputs) or any(len(each) != count for each in lists):
+        raise ValueError(f"the outputs must be {len(inputs)} lists of {count} tensors")
+    flat.check_alike([*inputs, *itertools.chain(*lists)])
+    mine = torch.stack([each.detach().to(inputs[0].device) for each in inputs])
+    whole = mine.new_empty((count, *mine.shape[1:]))
+
+    def copy_out(_: object) -> None:
+        for piece, *targets in zip(whole, *lists, strict=True):
+            flat.fill(targets, piece)
+
+    return flat.then(gather_single(group, whole, mine, None, raw), copy_out)
+
+
 def gather(
-    group: GroupBase, tensors: list[Tensor], input: Tensor, root: int | None
+    group: GroupBase, tensors: list[Tensor], input: Tensor, root: int | None, raw: bool
 ) -> Prepared[Any]:
     """To `root`, or to all ranks if that is `None`. The ranks' sizes may differ."""
-    comm, outputs, source = group._open, Outputs(), flat.read(input)
+    comm, outputs, source = group._open, Outputs(raw), flat.read(input, raw)
     if root is None or check_rank(comm, "dst", root) == comm.rank:
         _check_own(group, tensors, input)
+    elif tensors:
+        raise ValueError(f"only the root, rank {root}, gives a list to gather into")
     targets = [outputs.add(tensor) for tensor in tensors]
     if type(source) is not np.ndarray:
         operation = vcollectives.all_gather_v if root is None else vcollectives.gather_v
@@ -89,48 +124,52 @@ def _copy_pieces(targets: list[Tensor], pieces: list[Tensor] | None) -> None:
         flat.synchronize(target)
 
 
-def scatter(group: GroupBase, output: Tensor, tensors: list[Tensor], root: int) -> Prepared[Any]:
-    outputs = Outputs()
+def scatter(
+    group: GroupBase, output: Tensor, tensors: list[Tensor], root: int, raw: bool
+) -> Prepared[Any]:
+    outputs = Outputs(raw)
     if group.rank == root:
         _check_own(group, tensors, output)
-    pieces, out = [flat.read(tensor) for tensor in tensors], outputs.add(output)
+    pieces, out = [flat.read(tensor, raw) for tensor in tensors], outputs.add(output)
     return outputs.filled_by(prepare(group, vcollectives.scatter, pieces, root, out=out))
 
 
-def all_to_all(group: GroupBase, tensors: list[Tensor], inputs: list[Tensor]) -> Prepared[Any]:
-    outputs = Outputs()
-    pieces, out = [flat.read(each) for each in inputs], [outputs.add(each) for each in tensors]
+def all_to_all(
+    group: GroupBase, tensors: list[Tensor], inputs: list[Tensor], raw: bool
+) -> Prepared[Any]:
+    outputs = Outputs(raw)
+    pieces, out = [flat.read(each, raw) for each in inputs], [outputs.add(each) for each in tensors]
     return outputs.filled_by(prepare(group, vcollectives.all_to_all, pieces, out=out))
 
 
 def all_to_all_single(
-    group: GroupBase, output: Tensor, input: Tensor, received: list[int], sent: list[int]
+    group: GroupBase, output: Tensor, input: Tensor, received: list[int], sent: list[int], raw: bool
 ) -> Prepared[Any]:
-    size, outputs = group.world_size, Outputs()
-    pieces = _split(flat.read(input), input, sent, size)
+    size, outputs = group.world_size, Outputs(raw)
+    pieces = _split(flat.read(input, raw), input, sent, size)
     out = _split(outputs.add(output), output, received, size)
     return outputs.filled_by(prepare(group, vcollectives.all_to_all, pieces, out=out))
 
 
 def _split(whole: Flat, tensor: Tensor, splits: list[int], ranks: int) -> list[Flat]:
     """Cut the flattened `tensor` as `splits` cut its first axis, or equally if there are none."""
-    length, *rest = tensor.shape or (1,)
+    length = len(tensor) if tensor.ndim else 1
     if not splits and length % ranks:
         raise ValueError(f"{length} rows do not divide equally among {ranks} ranks")
     splits = splits or [length // ranks] * ranks
     if len(splits) != ranks or min(splits) < 0 or sum(splits) != length:
         raise ValueError(f"split sizes {splits} do not divide {length} rows among {ranks} ranks")
-    edges = itertools.accumulate((math.prod(rest) * count for count in splits), initial=0)
+    edges = itertools.accumulate((len(whole) // (length or 1) * n for n in splits), initial=0)
     return [whole[begin:end] for begin, end in itertools.pairwise(edges)]
 
 
-def send(group: GroupBase, tensor: Tensor, dst: int, tag: int) -> Prepared[Any]:
-    return prepare(group, messages.send, flat.read(tensor), dst, tag)
+def send(group: GroupBase, tensor: Tensor, dst: int, tag: int, raw: bool) -> Prepared[Any]:
+    return prepare(group, messages.send, flat.read(tensor, raw), dst, tag)
 
 
-def recv(group: GroupBase, tensor: Tensor, src: int | None, tag: int) -> Prepared[Any]:
+def recv(group: GroupBase, tensor: Tensor, src: int | None, tag: int, raw: bool) -> Prepared[Any]:
     """The call's result is the sender's rank. A shorter message fills the start of `tensor`."""
-    outputs = Outputs()
+    outputs = Outputs(raw)
     out = outputs.add(tensor)
     if src is None:
         receiving = prepare(group, messages.recv_any, tag, out=out)

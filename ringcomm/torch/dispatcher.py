@@ -10,16 +10,18 @@ import functools
 from collections.abc import Callable
 from datetime import timedelta
 from types import SimpleNamespace
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map
 
 from ringcomm.torch import private
 from ringcomm.torch.flat import NoDataError
+from ringcomm.torch.overloads import Overloads
+from ringcomm.torch.reducing import Op
 
-Method = TypeVar("Method", bound=Callable[..., Any])
+T = TypeVar("T")
 _METHODS = {
     "allreduce_": "_allreduce",
     "allreduce_coalesced_": "allreduce_coalesced",
@@ -48,22 +50,54 @@ _OPTIONS |= {"async_op", "timeout"}
 private.add_wrapper_file(__file__)
 
 
-def dispatched(name: str) -> Callable[[Method], Method]:
-    """Decorate a method of the group. `name` is that of the proxy's method."""
+def dispatched(name: str) -> Callable[[Callable[..., T]], Callable[..., T]]:
+    """Decorate a method of the group, which then takes all of torch's forms of its call.
 
-    def decorate(method: Method) -> Method:
+    `name` is that of the proxy's method.
+    """
+
+    def decorate(method: Callable[..., T]) -> Callable[..., T]:
+        overloads = Overloads(method)
+        count, first, last = overloads.count, overloads.first, overloads.last
+
         @functools.wraps(method)
         def choose(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if (
+                kwargs
+                or len(args) != count
+                or not (isinstance(args[0], first) and isinstance(args[-1], last))
+            ):
+                args = overloads.full_form(args, kwargs)
             if not (private.dispatch_modes() or private.transforms_active()):
                 try:
-                    return method(self, *args, **kwargs)
+                    return method(self, *args)
                 except NoDataError:  # preparing has no side effect
                     pass
-            return getattr(self._proxy, name)(*args, **kwargs)
+            return getattr(self._proxy, name)(*_without_factor(self.rank(), *args))
 
-        return cast(Method, choose)
+        return choose
 
     return decorate
+
+
+def _without_factor(rank: int, *args: Any) -> tuple[Any, ...]:
+    """The same call, with `PREMUL_SUM` made a product, which is computed here, and a `SUM`.
+
+    The kernel could not do that, since the dispatcher shows Python the op but not its factor.
+    """
+    *data, given = args
+    if not hasattr(given, "reduceOp") or (op := Op.of(given)).factor is None:
+        return args
+    options = type(given)()
+    for field in filter(functools.partial(hasattr, given), ("rootRank", "timeout", "asyncOp")):
+        setattr(options, field, getattr(given, field))
+    products = tree_map(lambda tensor: op.operand(tensor).to(tensor.dtype), data[-1])
+    if len(data) > 1 or getattr(given, "rootRank", rank) != rank:  # the input must not change
+        return *data[:-1], products, options
+    with torch.no_grad():
+        for tensor, product in zip(data[0], products, strict=True):
+            tensor.copy_(product)
+    return *data, options
 
 
 class Proxy(dist.ProcessGroup):
@@ -106,6 +140,7 @@ def _kernel(name: str, arguments: dict[str, Any], returns: int) -> Any:
         return NotImplemented
     options = SimpleNamespace(
         rootRank=given.get("root_rank"),
+        rootTensor=given.get("root_tensor"),
         asyncOp=given.get("async_op", True),
         timeout=timedelta(milliseconds=given.get("timeout", -1)),
     )

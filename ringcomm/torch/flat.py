@@ -2,11 +2,13 @@
 
 torch requires only that tensors have the same number of elements, whatever their shapes and
 strides. A tensor that is not contiguous is copied, and copied back if the call writes to it.
+With `raw`, the array is one of bytes, so that dtypes need not agree either.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -45,39 +47,58 @@ def is_direct(tensor: Tensor) -> bool:
     return tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
 
 
-def view(tensor: Tensor) -> Flat:
+def view(tensor: Tensor, raw: bool = False) -> Flat:
     """The memory of a tensor that `is_direct`."""
     if type(tensor) not in PLAIN:
         tensor = private.unwrapped(tensor)
     if type(tensor) not in PLAIN or not tensor.is_cpu:
         if private.has_no_data(tensor):
             raise NoDataError("this tensor has no data to send or receive")
-        return tensor.detach().view(-1)
-    return arrays.tensor_memory(tensor, (tensor.numel(),))
+        whole = tensor.detach().view(-1)
+        # A tensor of at most one element is contiguous with any stride, but `view` needs 1.
+        return whole.as_strided(whole.shape, (1,)).view(torch.uint8) if raw else whole
+    array = arrays.tensor_memory(tensor, (tensor.numel(),))
+    return array.view(np.uint8) if raw else array
 
 
-def read(tensor: Tensor) -> Flat:
+def read(tensor: Tensor, raw: bool = False) -> Flat:
     if is_direct(tensor):
-        return view(tensor)
-    return view(tensor.detach().resolve_conj().resolve_neg().contiguous())
+        return view(tensor, raw)
+    return view(tensor.detach().resolve_conj().resolve_neg().contiguous(), raw)
+
+
+def check_alike(tensors: list[Tensor]) -> None:
+    """For the calls in which a rank gives several tensors in the place of one."""
+    if len({(each.dtype, each.shape, each.layout) for each in tensors}) != 1:
+        raise ValueError("this call needs one or more tensors, all of one dtype, shape and layout")
+
+
+def fill(targets: Iterable[Tensor], source: Tensor) -> None:
+    """Copy a call's result into all `targets`, on whichever thread ends the call."""
+    for target in map(private.unwrapped, targets):
+        with torch.inference_mode(target.is_inference()), torch.no_grad():
+            # Autograd does not count a write through `data`, but a sparse tensor would not see it.
+            (target if target.is_sparse else target.data).copy_(source.to(target.device))
+        synchronize(target)
 
 
 class Outputs:
     """The tensors that one call writes to."""
 
-    def __init__(self) -> None:
+    def __init__(self, raw: bool = False) -> None:
+        self._raw = raw
         self._copies: list[tuple[Tensor, Tensor]] = []
 
     def add(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Flat:
         """Where to write. It starts with the tensor's values, converted if a `dtype` is given."""
         if is_direct(tensor) and dtype in (None, tensor.dtype):
-            return view(tensor)
+            return view(tensor, self._raw)
         tensor = private.unwrapped(tensor).data  # autograd does not count a write through this
         if arrays.is_expanded(tensor):
             raise ValueError("this call writes to the tensor, but it is expanded: clone it first")
         copy = tensor.new_empty(tensor.shape, dtype=dtype).copy_(tensor)
         self._copies.append((tensor, copy))
-        return view(copy)
+        return view(copy, self._raw)
 
     def filled_by(self, prepared: Prepared[Any]) -> Prepared[Any]:
         return then(prepared, self._copy_back) if self._copies else prepared

@@ -7,6 +7,7 @@ import os
 from datetime import timedelta
 from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor
 
 from ringcomm.config import BackendConfig
@@ -23,7 +24,8 @@ def replace_gloo() -> None:
     """Serve the Gloo groups that are made from now on, here and in processes that this one starts.
 
     Every rank must call this before it makes its first group. `dist.get_backend()` still says
-    "gloo". A group that also has another backend is left to torch, with a warning.
+    "gloo". A group that also has another backend is left to torch, with a warning, and so is
+    a `ProcessGroupGloo` that the program constructs itself.
     """
     os.environ[VARIABLE] = "1"
     _install()
@@ -36,6 +38,17 @@ def serves(backend: str) -> bool:
 @functools.cache
 def _install() -> None:
     private.redirect_groups(_replaces, GlooStandIn)
+    if dist.is_gloo_available():
+        private.watch_real_gloo(_warn_of_real_gloo)
+
+
+@functools.cache  # so that it warns once
+def _warn_of_real_gloo(line: str) -> None:
+    log.warning(
+        "the group made at %s stays on the real Gloo: that line constructs ProcessGroupGloo itself,"
+        " and only init_process_group and new_group are redirected",
+        line,
+    )
 
 
 @functools.cache  # so that it warns once
@@ -43,8 +56,8 @@ def _replaces(backend: str) -> bool:
     names = private.backends_of(backend)
     if "gloo" in names and len(names) > 1:
         log.warning(
-            "groups with the backend %r stay on the real Gloo: torch would not create %s beside"
-            " a backend that is written in Python",
+            "groups with the backend %r stay on the real Gloo: torch cannot put a backend that is"
+            " written in Python beside %s without breaking some of the group's calls",
             backend,
             " or ".join(sorted(names - {"gloo"})),
         )
@@ -54,6 +67,7 @@ def _replaces(backend: str) -> bool:
 @private.uncompiled
 class GlooStandIn(ProcessGroupRingcomm):
     _has_gloo = False
+    _raw = True
 
     @staticmethod
     def _configure(config: BackendConfig) -> str | None:

@@ -4,11 +4,13 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from functools import cached_property
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, Self, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C import _distributed_c10d as c10d
 
 from ringcomm.config import BackendConfig
 from ringcomm.engine import FORKED, BackgroundCall, Prepared, Site, run_blocking
@@ -16,11 +18,13 @@ from ringcomm.errors import DistributedError
 from ringcomm.torch import data_movement, private, reducing
 from ringcomm.torch.dispatcher import Proxy, dispatched
 from ringcomm.torch.errors import translate
-from ringcomm.torch.reducing import SUM, Op
+from ringcomm.torch.properties import GroupProperties
+from ringcomm.torch.reducing import Op
 from ringcomm.torch.runtime import Runtime
 from ringcomm.torch.store import JobStore
 from ringcomm.torch.work import Work
 
+T = TypeVar("T")
 Tensors = list[Tensor]
 Prepare = Callable[..., Prepared[Any]]
 _ENDED = Work([])
@@ -44,26 +48,21 @@ def create(options: Any, backend_options: Any) -> "ProcessGroupRingcomm":
         raise translate(error) from None
 
 
-def _only(tensors: Tensor | Sequence[Tensor]) -> Tensor:
-    if isinstance(tensors, Tensor):
-        return tensors
-    if len(tensors) != 1:
-        raise ValueError(f"a rank gives one tensor to this call, not {len(tensors)}")
-    return tensors[0]
+def _only(given: Sequence[T]) -> T:
+    if len(given) != 1:
+        raise ValueError(f"a rank gives a list of one to this call, not of {len(given)}")
+    return given[0]
 
 
-def _inner(lists: Sequence[Any]) -> Tensors:
-    """torch wraps a list of tensors in another list, except in its short forms of a call."""
-    return list(lists if not lists or isinstance(lists[0], Tensor) else lists[0])
-
-
-def _root(opts: Any) -> int:
-    return int(getattr(opts, "rootRank", opts or 0))
+def _inner(lists: list[Tensors]) -> Tensors:
+    """torch wraps a list of tensors in another list, which is empty on a rank that has none."""
+    return list(_only(lists)) if lists else []
 
 
 @private.uncompiled
-class ProcessGroupRingcomm(dist.ProcessGroup):
-    supports_splitting = supports_coalescing = False
+class ProcessGroupRingcomm(GroupProperties):
+    _raw = False
+    """Whether the calls that move data see only its bytes, so that ranks may differ in dtype."""
 
     def __init__(self, options: Any, parent: object) -> None:
         self._owns_runtime = not isinstance(parent, ProcessGroupRingcomm)
@@ -74,8 +73,7 @@ class ProcessGroupRingcomm(dist.ProcessGroup):
             self._runtime = self._join(options)
             members = range(self._runtime.job.world_size)
         self._group = self._runtime.derive(members, options.group_id)
-        super().__init__(self._group.rank, self._group.world_size)  # type: ignore[call-arg]
-        self._name, self._description, self._store = options.group_id, "", options.store
+        super().__init__(self._group.rank, self._group.world_size, options)
         self._comm = self._group._open
         self._coalescing: list[Work] | None = None
         self._kept: deque[Work] = deque(maxlen=256)
@@ -129,6 +127,7 @@ class ProcessGroupRingcomm(dist.ProcessGroup):
         if self._runtime.inherited:
             raise translate(FORKED.error())
         prepared, timeout = prepare(self._group, *args), getattr(opts, "timeout", opts)
+        self._sequence_number += 1
         if type(timeout) is not timedelta or timeout.days < 0:  # torch's "unset" is -1 ms
             return prepared
         return *prepared[:4], timeout.total_seconds()
@@ -150,57 +149,56 @@ class ProcessGroupRingcomm(dist.ProcessGroup):
 
     # Reducing
 
-    def allreduce(self, tensors: Any, *args: Any, **kwargs: Any) -> Work:  # type: ignore[override]
+    def allreduce(self, *args: Any, **kwargs: Any) -> Work:
         """A plain sum from `dist.all_reduce` is most of all calls, so it is prepared directly."""
         site = None if self._runtime.inherited else private.site_of_plain_all_reduce()
-        if site and (prepared := reducing.plain_sum(self._comm, tensors[0], args[0])):
-            if args[0].asyncOp:
-                return self._start(tensors, [prepared], site)
+        if site and (prepared := reducing.plain_sum(self._comm, args[0][0], args[1])):
+            self._sequence_number += 1
+            if args[1].asyncOp:
+                return self._start(args[0], [prepared], site)
             self._complete(prepared, site)
             return _ENDED
-        work = self._allreduce(tensors, *args, **kwargs)
-        if isinstance(work, Work) and not private.serves_function(1):
-            work.typed = _only(tensors).dtype is torch.float16  # for DDP's built-in fp16 hook
+        work = self._allreduce(*args, **kwargs)
+        if isinstance(work, Work) and work.outputs and not private.serves_function(1):
+            work.typed = work.outputs[0].dtype is torch.float16  # for DDP's built-in fp16 hook
         return work
 
     @dispatched("allreduce")
-    def _allreduce(self, tensors: Any, opts: Any = None, *, op: Any = None) -> Work:
-        tensor, given = _only(tensors), op if opts is None else opts
-        op = SUM if given is None else Op.of(given)
-        return self._run("all_reduce", [tensor], opts, reducing.all_reduce, tensor, op)
+    def _allreduce(self, tensors: Tensors, opts: c10d.AllreduceOptions) -> Work:
+        return self._run("all_reduce", tensors, opts, reducing.all_reduce, tensors, Op.of(opts))
 
     @dispatched("allreduce_coalesced")
-    def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Work:
-        op = SUM if opts is None else Op.of(opts)
+    def allreduce_coalesced(self, tensors: Tensors, opts: c10d.AllreduceCoalescedOptions) -> Work:
         return self._run(
-            "all_reduce_coalesced", tensors, opts, reducing.all_reduce_many, tensors, op
+            "all_reduce_coalesced", tensors, opts, reducing.all_reduce_many, tensors, Op.of(opts)
         )
 
     @dispatched("reduce")
-    def reduce(self, tensors: Any, opts: Any = None, op: Any = None) -> Work:  # type: ignore[override]
-        tensor, given = _only(tensors), opts if hasattr(opts, "reduceOp") else op
-        op = SUM if given is None else Op.of(given)
-        return self._run("reduce", [tensor], opts, reducing.reduce, tensor, _root(opts), op)
+    def reduce(self, tensors: Tensors, opts: c10d.ReduceOptions) -> Work:
+        arguments = _only(tensors), opts.rootRank, Op.of(opts)
+        return self._run("reduce", tensors, opts, reducing.reduce, *arguments)
 
     @dispatched("reduce_scatter")
-    def reduce_scatter(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:  # type: ignore[override]
-        output, op = _only(outputs), SUM if opts is None else Op.of(opts)
-        arguments = output, _inner(inputs), op
-        return self._run("reduce_scatter", [output], opts, reducing.reduce_scatter, *arguments)
+    def reduce_scatter(
+        self, outputs: Tensors, inputs: list[Tensors], opts: c10d.ReduceScatterOptions
+    ) -> Work:
+        arguments = _only(outputs), _inner(inputs), Op.of(opts)
+        return self._run("reduce_scatter", outputs, opts, reducing.reduce_scatter, *arguments)
 
     @dispatched("_reduce_scatter_base")
-    def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
-        arguments = output, input, SUM if opts is None else Op.of(opts)
+    def reduce_scatter_single(
+        self, output: Tensor, input: Tensor, opts: c10d.ReduceScatterOptions
+    ) -> Work:
+        arguments = output, input, Op.of(opts)
         return self._run(
             "reduce_scatter", [output], opts, reducing.reduce_scatter_single, *arguments
         )
 
     @dispatched("reduce_scatter_tensor_coalesced")
     def reduce_scatter_single_coalesced(
-        self, outputs: Tensors, inputs: Tensors, opts: Any = None
+        self, outputs: Tensors, inputs: Tensors, opts: c10d.ReduceScatterOptions
     ) -> Work:
-        op = SUM if opts is None else Op.of(opts)
-        calls = [(*pair, op) for pair in zip(outputs, inputs, strict=True)]
+        calls = [(*pair, Op.of(opts)) for pair in zip(outputs, inputs, strict=True)]
         return self._run_each(
             "reduce_scatter", outputs, opts, reducing.reduce_scatter_single, calls
         )
@@ -208,79 +206,78 @@ class ProcessGroupRingcomm(dist.ProcessGroup):
     # Moving data
 
     @dispatched("broadcast")
-    def broadcast(self, tensors: Any, opts: Any = None, *, root: int = 0) -> Work:  # type: ignore[override]
-        tensor = _only(tensors)
-        return self._run(
-            "broadcast", [tensor], opts, data_movement.broadcast, tensor, _root(opts or root)
-        )
+    def broadcast(self, tensors: Tensors, opts: c10d.BroadcastOptions) -> Work:
+        arguments = tensors, opts.rootRank, opts.rootTensor, self._raw
+        return self._run("broadcast", tensors, opts, data_movement.broadcast, *arguments)
 
     @dispatched("allgather")
-    def allgather(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
-        tensors = _inner(outputs)
+    def allgather(
+        self, outputs: list[Tensors], inputs: Tensors, opts: c10d.AllgatherOptions
+    ) -> Work:
+        if len(inputs) == len(outputs) == 1:
+            arguments = outputs[0], inputs[0], None, self._raw
+            return self._run("all_gather", outputs[0], opts, data_movement.gather, *arguments)
+        tensors = [tensor for each in outputs for tensor in each]
         return self._run(
-            "all_gather", tensors, opts, data_movement.gather, tensors, _only(inputs), None
+            "all_gather", tensors, opts, data_movement.gather_several, outputs, inputs, self._raw
         )
 
     @dispatched("allgather_coalesced")
     def allgather_coalesced(
-        self, outputs: list[Tensors], inputs: Tensors, opts: Any = None
+        self, outputs: list[Tensors], inputs: Tensors, opts: c10d.AllgatherOptions
     ) -> Work:
         if len(outputs) != self.size() or any(len(each) != len(inputs) for each in outputs):
             raise ValueError(f"the outputs must be {self.size()} lists of {len(inputs)} tensors")
-        calls = [([each[n] for each in outputs], input, None) for n, input in enumerate(inputs)]
+        calls = [([each[n] for each in outputs], x, None, self._raw) for n, x in enumerate(inputs)]
         tensors = [tensor for each in outputs for tensor in each]
         return self._run_each("all_gather", tensors, opts, data_movement.gather, calls)
 
     @dispatched("_allgather_base")
-    def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
-        return self._run(
-            "all_gather", [output], opts, data_movement.gather_single, output, input, None
-        )
+    def all_gather_single(self, output: Tensor, input: Tensor, opts: c10d.AllgatherOptions) -> Work:
+        arguments = output, input, None, self._raw
+        return self._run("all_gather", [output], opts, data_movement.gather_single, *arguments)
 
     @dispatched("allgather_into_tensor_coalesced")
     def all_gather_single_coalesced(
-        self, outputs: Tensors, inputs: Tensors, opts: Any = None
+        self, outputs: Tensors, inputs: Tensors, opts: c10d.AllgatherOptions
     ) -> Work:
-        calls = [(*pair, None) for pair in zip(outputs, inputs, strict=True)]
+        calls = [(*pair, None, self._raw) for pair in zip(outputs, inputs, strict=True)]
         return self._run_each("all_gather", outputs, opts, data_movement.gather_single, calls)
 
     @dispatched("gather")
-    def gather(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:  # type: ignore[override]
-        tensors = _inner(outputs)
-        return self._run(
-            "gather", tensors, opts, data_movement.gather, tensors, _only(inputs), _root(opts)
-        )
+    def gather(self, outputs: list[Tensors], inputs: Tensors, opts: c10d.GatherOptions) -> Work:
+        arguments = _inner(outputs), _only(inputs), opts.rootRank, self._raw
+        return self._run("gather", arguments[0], opts, data_movement.gather, *arguments)
 
     @dispatched("gather_single")
-    def gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
-        arguments = output, input, _root(opts)
+    def gather_single(self, output: Tensor, input: Tensor, opts: c10d.GatherOptions) -> Work:
+        arguments = output, input, opts.rootRank, self._raw
         return self._run("gather", [output], opts, data_movement.gather_single, *arguments)
 
     @dispatched("scatter")
-    def scatter(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:  # type: ignore[override]
-        output, tensors = _only(outputs), _inner(inputs)
-        return self._run(
-            "scatter", [output], opts, data_movement.scatter, output, tensors, _root(opts)
-        )
+    def scatter(self, outputs: Tensors, inputs: list[Tensors], opts: c10d.ScatterOptions) -> Work:
+        arguments = _only(outputs), _inner(inputs), opts.rootRank, self._raw
+        return self._run("scatter", outputs, opts, data_movement.scatter, *arguments)
 
     @dispatched("alltoall")
-    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
-        return self._run("all_to_all", outputs, opts, data_movement.all_to_all, outputs, inputs)
+    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: c10d.AllToAllOptions) -> Work:
+        arguments = outputs, inputs, self._raw
+        return self._run("all_to_all", outputs, opts, data_movement.all_to_all, *arguments)
 
     @dispatched("alltoall_base")
     def all_to_all_single(
-        self, output: Tensor, input: Tensor, received: Any, sent: Any, opts: Any = None
+        self, output: Tensor, input: Tensor, received: Any, sent: Any, opts: c10d.AllToAllOptions
     ) -> Work:
-        arguments = output, input, list(received), list(sent)
+        arguments = output, input, list(received), list(sent), self._raw
         return self._run("all_to_all", [output], opts, data_movement.all_to_all_single, *arguments)
 
     @dispatched("barrier")
-    def barrier(self, opts: Any = None, timeout: timedelta | None = None) -> Work:  # type: ignore[override]
+    def barrier(self, opts: c10d.BarrierOptions) -> Work:
         """Also waits for the group's earlier asynchronous collectives, as Gloo's does."""
         earlier = self._runtime.collectives(self._comm)
-        work = self._run("barrier", [], opts or timeout, data_movement.barrier)
+        work = self._run("barrier", [], opts, data_movement.barrier)
         work = Work([], [*work.calls, *earlier]) if earlier else work
-        if not getattr(opts, "asyncOp", True):
+        if not opts.asyncOp:
             work.wait()
         return work
 
@@ -291,27 +288,28 @@ class ProcessGroupRingcomm(dist.ProcessGroup):
         self._run("barrier", [], timeout, data_movement.barrier).wait()
 
     @dispatched("send")
-    def send(self, tensors: Tensors, dst: int, tag: int = 0) -> Work:
-        later = not private.waits_at_once()
-        return self._run("send", tensors, later, data_movement.send, _only(tensors), dst, tag)
+    def send(self, tensors: Tensors, dst: int, tag: int) -> Work:
+        later, arguments = not private.waits_at_once(), (_only(tensors), dst, tag, self._raw)
+        return self._run("send", tensors, later, data_movement.send, *arguments)
 
     @dispatched("recv")
-    def recv(self, tensors: Tensors, src: int, tag: int = 0) -> Work:
-        later = not private.waits_at_once()
-        return self._run("recv", tensors, later, data_movement.recv, _only(tensors), src, tag)
+    def recv(self, tensors: Tensors, src: int, tag: int) -> Work:
+        later, arguments = not private.waits_at_once(), (_only(tensors), src, tag, self._raw)
+        return self._run("recv", tensors, later, data_movement.recv, *arguments)
 
     @dispatched("recv_anysource")
-    def recv_anysource(self, tensors: Tensors, tag: int = 0) -> Work:
-        later = not private.waits_at_once()
-        return self._run("recv", tensors, later, data_movement.recv, _only(tensors), None, tag)
+    def recv_anysource(self, tensors: Tensors, tag: int) -> Work:
+        later, arguments = not private.waits_at_once(), (_only(tensors), None, tag, self._raw)
+        return self._run("recv", tensors, later, data_movement.recv, *arguments)
 
     # The names that other versions of torch use
+    allreduce_sparse = allreduce
     gather_into_tensor = gather_single
     _allgather_base = all_gather_single
-    _reduce_scatter_base = reduce_scatter_single  # type: ignore[assignment]
-    alltoall_base = all_to_all_single  # type: ignore[assignment]
-    allgather_into_tensor_coalesced = all_gather_single_coalesced  # type: ignore[assignment]
-    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced  # type: ignore[assignment]
+    _reduce_scatter_base = reduce_scatter_single
+    alltoall_base = all_to_all_single
+    allgather_into_tensor_coalesced = all_gather_single_coalesced
+    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
 
     def _start_coalescing(self, device: torch.device) -> None:
         self._coalescing = []
@@ -320,6 +318,36 @@ class ProcessGroupRingcomm(dist.ProcessGroup):
         works, self._coalescing = self._coalescing or [], None
         outputs = [tensor for work in works for tensor in work.outputs]
         return Work(outputs, [call for work in works for call in work.calls])
+
+    # Groups made from this one. torch's own methods need a backend that is written in C++.
+
+    def split_group(
+        self,
+        ranks: Sequence[int],
+        timeout: timedelta | None = None,
+        opts: Any = None,
+        group_name: str | None = None,
+        group_desc: str | None = None,
+        device_types: Any = None,
+    ) -> Self | None:
+        if self.rank() not in ranks:
+            return None
+        if not all(0 <= rank < self.size() for rank in ranks):
+            raise ValueError(f"ranks={ranks} are not all in a group of {self.size()}")
+        ranks = private.split_order(ranks)
+        name = group_name or f"{self._name}:split:{ranks}"
+        options = SimpleNamespace(
+            store=c10d.PrefixStore(f"{name}/", self._store),
+            timeout=timeout or self.options._timeout,
+            group_id=name,
+            global_ranks_in_group=[self._comm.members[rank] for rank in ranks],
+        )
+        group = type(self)(options, self)
+        group.setGroupDesc(group_desc or f"{self._description}:split")
+        return group
+
+    def merge_remote_group(self, *args: Any, **kwargs: Any) -> Self:
+        raise NotImplementedError("ringcomm does not merge groups: make one with all the ranks")
 
     # Outliving a rank
 
@@ -335,10 +363,15 @@ class ProcessGroupRingcomm(dist.ProcessGroup):
         """How many processes wait for `regroup` to let them in. Ranks hear at different times."""
         return self._group.waiting
 
+    @property
+    def gpu_route(self) -> str | None:
+        """As `ringcomm.ProcessGroup.gpu_route`."""
+        return self._group.gpu_route
+
     # Timeouts and shutdown
 
     def set_timeout(self, timeout: timedelta) -> None:
-        self._comm.timeout = timeout.total_seconds()
+        self._comm.timeout, self.options._timeout = timeout.total_seconds(), timeout
 
     def abort(self) -> None:
         """Fail this group's calls, running ones included, on every rank."""
@@ -356,38 +389,3 @@ class ProcessGroupRingcomm(dist.ProcessGroup):
         else:
             self._runtime.drain(self._comm)
             self._group.close()
-
-    # What torch asks about it
-
-    def getBackendName(self) -> str:
-        return "ringcomm"
-
-    def getGroupName(self) -> str:
-        return str(self._name)
-
-    def setGroupName(self, name: str) -> None:
-        self._name = name
-
-    def getGroupDesc(self) -> str:
-        return self._description
-
-    def setGroupDesc(self, description: str) -> None:
-        self._description = description
-
-    @property
-    def gpu_route(self) -> str | None:
-        """As `ringcomm.ProcessGroup.gpu_route`."""
-        return self._group.gpu_route
-
-    def get_group_store(self) -> Any:
-        return self._store
-
-    def _get_backend(self, device: torch.device) -> Any:
-        return private.as_backend(self)
-
-    def get_backend(self, device: torch.device) -> Any:
-        return self
-
-    @property
-    def _device_types(self) -> list[torch.device]:
-        return [torch.device(kind) for kind in ("cpu", "cuda")[: 1 + torch.cuda.is_available()]]

@@ -4,11 +4,12 @@ import functools
 import inspect
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import torch
+from torch._C import _distributed_c10d as c10d
 from torch.distributed import c10d_logger, distributed_c10d
 
 from ringcomm.engine import Site
@@ -24,6 +25,8 @@ dispatch_modes: Callable[[], int] = _C._len_torch_dispatch_stack
 transforms_active: Callable[[], bool] = _C._are_functorch_transforms_active
 is_profiling = _C._autograd._profiler_enabled
 _UNPROFILED = nullcontext()
+_GLOO: Any = getattr(c10d, "ProcessGroupGloo", None)
+_GLOO_MAKERS = {"_new_process_group_helper", "_create_gloo_process_group", "add_idle_gloo"}
 
 
 def profiled(name: str, tensors: list[torch.Tensor]) -> AbstractContextManager[None]:
@@ -86,7 +89,7 @@ class _PosingAsGloo:
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
-        return _C._distributed_c10d.ProcessGroupGloo
+        return _GLOO
 
 
 def as_backend(group: Any) -> Any:
@@ -150,12 +153,36 @@ def redirect_groups(wanted: Callable[[str], bool], backend_options: object) -> N
     module._new_process_group_helper = redirected
 
 
+def watch_real_gloo(report: Callable[[str], None]) -> None:
+    """Report the line that constructs a `ProcessGroupGloo`, unless torch is making a group."""
+    init = _GLOO.__init__
+
+    def reporting(self: Any, /, *args: Any, **kwargs: Any) -> None:
+        caller = sys._getframe(1)
+        if caller.f_code.co_name not in _GLOO_MAKERS:
+            report(f"{caller.f_code.co_filename}:{caller.f_lineno}")
+        init(self, *args, **kwargs)
+
+    _GLOO.__init__ = reporting
+
+
+def split_order(ranks: Sequence[int]) -> list[int]:
+    """The ranks of a split group, in their new order. Before 2.14, torch sorts them."""
+    return list(ranks) if torch.__version__ >= "2.14.0.dev0" else sorted(ranks)
+
+
+def backend_options(name: str) -> Any:
+    """An object of the type that `options` has on a backend of this name."""
+    return (
+        _GLOO._Options() if name == "gloo" and _GLOO else _C._distributed_c10d.Backend.Options(name)
+    )
+
+
 def add_idle_gloo(group: Any) -> None:
     """Give `group` a Gloo of one rank. It is for a device that it will never be asked to serve."""
-    c10d = _C._distributed_c10d
-    options = c10d.ProcessGroupGloo._Options()
-    options._devices = [c10d.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
-    gloo = c10d.ProcessGroupGloo(c10d.HashStore(), 0, 1, options)
+    options = _GLOO._Options()
+    options._devices = [_GLOO.create_device(hostname="127.0.0.1")]
+    gloo = _GLOO(c10d.HashStore(), 0, 1, options)
     group._register_backend(torch.device("meta"), c10d.ProcessGroup.BackendType.GLOO, gloo)
 
 

@@ -1,6 +1,8 @@
 """torch's reducing collectives, each prepared as one of ringcomm's operations."""
 
 import copy
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +19,16 @@ from ringcomm.torch import flat, private
 from ringcomm.torch.flat import Flat, Outputs, prepare
 
 _OPS = {int(getattr(dist.ReduceOp, op.name)): op for op in ReduceOp}
+_COMBINE: dict[ReduceOp, Callable[[Tensor, Tensor], Tensor]] = {
+    ReduceOp.SUM: torch.add,
+    ReduceOp.AVG: torch.add,
+    ReduceOp.PRODUCT: torch.mul,
+    ReduceOp.MIN: torch.minimum,
+    ReduceOp.MAX: torch.maximum,
+    ReduceOp.BAND: torch.bitwise_and,
+    ReduceOp.BOR: torch.bitwise_or,
+    ReduceOp.BXOR: torch.bitwise_xor,
+}
 _REAL = {torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.int32}
 _TORCH_SUM = dist.ReduceOp.SUM
 _PREMULTIPLIED = int(dist.ReduceOp.RedOpType.PREMUL_SUM)  # type: ignore[attr-defined]
@@ -28,9 +40,8 @@ class Op(NamedTuple):
     """What each rank multiplies its input by first."""
 
     @staticmethod
-    def of(given: Any) -> "Op":
-        """From torch's options, its `ReduceOp`, or one of that class's constants."""
-        given = getattr(given, "reduceOp", given)
+    def of(options: Any) -> "Op":
+        given = options.reduceOp
         number = getattr(given, "op", given).value
         if number == _PREMULTIPLIED:
             return Op(ReduceOp.SUM, private.premul_factor(given))
@@ -41,12 +52,16 @@ class Op(NamedTuple):
     def input(self, tensor: Tensor) -> Flat:
         if self.factor is None and _working_type(tensor) is tensor.dtype:
             return flat.read(tensor)
+        return flat.read(self.operand(tensor))
+
+    def operand(self, tensor: Tensor) -> Tensor:
+        """What this rank puts into the reduction."""
         values = tensor.detach().to(_working_type(tensor))
-        if self.factor is not None:
-            if not (values.is_floating_point() or values.is_complex()):
-                raise TypeError(f"PREMUL_SUM needs floating-point tensors, not {tensor.dtype}")
-            values = (values * self.factor).to(values.dtype)
-        return flat.read(values)
+        if self.factor is None:
+            return values
+        if not (values.is_floating_point() or values.is_complex()):
+            raise TypeError(f"PREMUL_SUM needs floating-point tensors, not {tensor.dtype}")
+        return (values * self.factor).to(values.dtype)
 
     def in_place(self, tensor: Tensor, outputs: Outputs) -> tuple[Flat, Flat]:
         """The operation's input and output, for a result that replaces `tensor`."""
@@ -55,7 +70,6 @@ class Op(NamedTuple):
 
 
 _PLAIN = {number: Op(op) for number, op in _OPS.items()}
-SUM = Op(ReduceOp.SUM)
 
 
 def _working_type(tensor: Tensor) -> torch.dtype:
@@ -116,8 +130,14 @@ def plain_sum(comm: Communicator, tensor: Tensor, opts: Any) -> Prepared[Any] | 
     return None
 
 
-def all_reduce(group: GroupBase, tensor: Tensor, op: Op) -> Prepared[Any]:
-    if tensor.is_sparse:
+def all_reduce(group: GroupBase, tensors: list[Tensor], op: Op) -> Prepared[Any]:
+    """Several `tensors` are first reduced with each other, and all get the result."""
+    if len(tensors) != 1:
+        flat.check_alike(tensors)
+        parts = [each.detach().to(tensors[0].device, _working_type(each)) for each in tensors]
+        total = functools.reduce(_COMBINE[op.op], parts)
+        return flat.then(all_reduce(group, [total], op), lambda _: flat.fill(tensors, total))
+    if (tensor := tensors[0]).is_sparse:
         return _all_reduce_sparse(group, tensor, op)
     outputs = Outputs()
     x, target = op.in_place(tensor, outputs)
@@ -154,9 +174,7 @@ def _all_reduce_sparse(group: GroupBase, tensor: Tensor, op: Op) -> Prepared[Any
         total = total.coalesce()
         if op.op is ReduceOp.AVG:
             total.values().div_(len(shared), rounding_mode="trunc" if _is_integer(mine) else None)
-        with torch.inference_mode(tensor.is_inference()), torch.no_grad():
-            tensor.copy_(total.to(tensor.device))
-        flat.synchronize(tensor)
+        flat.fill([tensor], total)
 
     values = mine.values() if op.factor is None else (mine.values() * op.factor).to(mine.dtype)
     what = f"all_reduce[{op.op}] of {mine.dtype}{list(mine.shape)}, {mine.sparse_dim()} sparse"

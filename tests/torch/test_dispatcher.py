@@ -24,8 +24,8 @@ class Recording(TorchDispatchMode):
         return operator(*args, **kwargs or {})
 
 
-def summed(x, group=None):
-    dist.all_reduce(y := x * 2, group=group)
+def summed(x, group=None, op=dist.ReduceOp.SUM):
+    dist.all_reduce(y := x * 2, op, group)
     return y
 
 
@@ -89,6 +89,15 @@ def test_a_mode_sees_every_call_and_the_results_are_right(rank, size):
     for name, (tensors, expected) in got.items():
         assert [value for x in tensors for value in x.tolist()] == expected, name
 
+    half, mine = dist._make_nccl_premul_sum(0.5), torch.full([2], rank + 1.0)
+    with Recording() as mode:
+        dist.all_reduce(everywhere := mine.clone(), half)
+        dist.reduce(on_root := mine.clone(), 1, half, async_op=True).wait()
+        dist.reduce_scatter_tensor(piece := torch.zeros(1), mine, half)
+    assert mode.seen == ["allreduce_", "reduce_", "_reduce_scatter_base_"]
+    assert (everywhere.tolist(), piece.tolist()) == ([1.5, 1.5], [1.5])
+    assert (on_root.tolist(), mine.tolist()) == ([1.5 if rank else 1] * 2, [rank + 1] * 2)
+
 
 @on_ranks(2)
 def test_meta_and_fake_tensors_need_no_other_rank(rank, size):
@@ -115,9 +124,12 @@ def test_meta_and_fake_tensors_need_no_other_rank(rank, size):
 def test_a_traced_graph_communicates_when_it_is_run(rank, size):
     from torch.fx.experimental.proxy_tensor import make_fx
 
+    half = dist._make_nccl_premul_sum(0.5)
     for mode in "real", "fake":
         graph = make_fx(lambda x: summed(x), tracing_mode=mode)(torch.ones(2))
         assert graph(torch.full([2], 1.0 + rank)).tolist() == [6, 6]
+        graph = make_fx(lambda x: summed(x, op=half), tracing_mode=mode)(torch.ones(2))
+        assert graph(torch.full([2], 1.0 + rank)).tolist() == [3, 3]
 
 
 @on_ranks(2)
@@ -133,8 +145,6 @@ def test_debugging_and_transforms_see_what_they_see_on_gloo(rank, size):
     assert observe(None) == observe(dist.new_group(backend="gloo")) == (1, 4, 2, 16)
     with pytest.raises(RuntimeError, match="allreduce_"):
         torch.func.vmap(summed)(torch.ones(2, 2))
-    with Recording(), pytest.raises(ValueError, match="PREMUL_SUM"):
-        dist.all_reduce(torch.ones(1), dist._make_nccl_premul_sum(0.5))
 
 
 @on_ranks(2, quiet=False)

@@ -70,7 +70,7 @@ def test_groups_look_as_gloos_do(rank, size, backend):
 
 
 @on_ranks(2, backend=None)
-def test_a_group_with_another_backend_stays_on_gloo(rank, size):
+def test_what_stays_on_the_real_gloo_says_so_once(rank, size):
     from torch.testing._internal.distributed import fake_pg  # in NCCL's place
 
     ringcomm.torch.replace_gloo()
@@ -81,6 +81,15 @@ def test_a_group_with_another_backend_stays_on_gloo(rank, size):
     assert not is_ours(dist.new_group())
     assert count_ranks() == size
     assert ["stay on the real Gloo" in text for text in logged()] == [True]
+
+    dist.new_group(backend="gloo").getBackendName()  # which makes a Gloo for DDP's logger
+    for name in "ab":
+        gloo = dist.ProcessGroupGloo(dist.PrefixStore(name, world.get_group_store()), rank, size)
+        gloo.allreduce([x := torch.ones(1)]).wait()
+        assert x == size
+    _, direct = logged()
+    assert f"made at {__file__}:" in direct
+    assert "constructs ProcessGroupGloo itself" in direct
 
 
 @on_ranks(2, backend=None)

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+import ringcomm.torch
 from tests.gpu.stand_in import GpuTensor, carried, gpu, install
 from tests.torch.nursery import join, on_ranks
 from tests.torch.test_calls import exercise
@@ -29,6 +30,20 @@ def test_a_mixed_backend_string_keeps_the_gpu_library(rank, size, later):
     dist.all_reduce(on_cpu := torch.ones(1))
     assert on_cpu == size
     assert dist.group.WORLD.gpu_route == "gloo"
+    assert carried(cards, 1 - rank, rank)
+    dist.destroy_process_group()
+
+
+@on_ranks(2, backend=None, quiet=False)
+def test_in_gloos_place_the_gpu_library_moves_bytes(rank, size):
+    ringcomm.torch.replace_gloo()
+    cards = join_with_gpus(rank, size, "gloo")
+    for case in range(12):
+        exercise(rank, size, False, case, lambda tensor: tensor.as_subclass(GpuTensor))
+    dist.broadcast(x := gpu([0], torch.int32) if rank else gpu([1.0]), 0)
+    assert x.view(torch.float32).item() == 1
+    dist.group.WORLD.allreduce(xs := [gpu([rank]), gpu([10])]).wait()
+    assert [x.item() for x in xs] == [21, 21]
     assert carried(cards, 1 - rank, rank)
     dist.destroy_process_group()
 
