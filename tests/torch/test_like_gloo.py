@@ -148,12 +148,14 @@ def backend_properties(group, rank, size):
     yield backend.supports_tensor_alloc(CPU), backend.eager_connect_single_device(CPU)
 
 
-def splitting(group, rank, size):
-    if rank == 1:  # before torch 2.14, Gloo can hang if a group is split twice at once
-        return
-    part = group.split_group([2, 0], group_name=(name := f"{group.group_name}/part"))
-    part.allreduce(x := numbers(rank)()).wait()
-    yield part.rank(), part.size(), part.group_name == name, x
+def check_splitting(groups, gloo, rank):
+    """Before torch 2.14, Gloo sorts the ranks. Its split also hangs at times, so it is not run."""
+    sorts = torch.__version__ < "2.14"
+    for group in groups if sorts else [gloo, *groups]:
+        part = group.split_group([2, 0], group_name=(name := f"{group.group_name}/part"))
+        part.allreduce(x := torch.tensor([rank + 1])).wait()
+        assert (part.rank(), part.size()) == ((rank if sorts else 2 - rank) // 2, 2)
+        assert (part.group_name, x.item()) == (name, 4)
 
 
 @on_ranks(3, backend="gloo", quiet=False)
@@ -166,8 +168,9 @@ def test_the_results_are_gloos(rank, size):
     stand_in = dist.new_group(timeout=MINUTE, backend="gloo")
     assert (type(gloo), type(stand_in).__name__) == (dist.ProcessGroup, "GlooStandIn")
 
-    cases = several_tensors, short_forms_and_keywords, sequence_numbers, backend_properties
-    for case in *cases, splitting:
+    if rank != 1:
+        check_splitting([stand_in, named], gloo, rank)
+    for case in several_tensors, short_forms_and_keywords, sequence_numbers, backend_properties:
         expected = results(case, gloo)
         assert results(case, stand_in) == expected, case.__name__
         assert results(case, named) == expected, case.__name__
