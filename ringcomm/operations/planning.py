@@ -27,7 +27,7 @@ _SHARED_FROM = 256 * limits.KIB
 class Collective(NamedTuple):
     """What both executors need to know of a collective on fixed arrays.
 
-    The arrays are `(input, output)`, or just the one if `in_place`.
+    The arrays are `(input, output)`, or `(array, EMPTY)` if `in_place`. The second is writable.
     """
 
     comm: Communicator

@@ -28,7 +28,7 @@ _LONGEST_SEGMENT = 8 * limits.MIB
 _IN_FLIGHT = 3
 
 Phase = tuple[Plan, tuple[Array, Array]] | None
-"""A plan with its input and output, or `None` where this rank has nothing to do."""
+"""A plan with its arrays, as `Collective` has them, or `None` where this rank has nothing to do."""
 
 
 def executors(whole: Collective) -> tuple[Any, ...]:
@@ -165,12 +165,12 @@ class _TwoLevels:
     def _within(self, name: str, x: Array, y: Array, size: int | tuple[int, ...]) -> Phase:
         if x is y and len(self._local) == 1:
             return None
-        return self._plan(name, True, size, x is y), (x, y)
+        return self._plan(name, True, size, x is y), (x, EMPTY if x is y else y)
 
     def _between(self, name: str, x: Array, y: Array, size: int | tuple[int, ...]) -> Phase:
         if self._rank != self._leader:
             return None
-        return self._plan(name, False, size, x is y), (x, y)
+        return self._plan(name, False, size, x is y), (x, EMPTY if x is y else y)
 
     def _plan(self, name: str, local: bool, size: int | tuple[int, ...], in_place: bool) -> Plan:
         if plan := self._plans.get(key := (name, local, size, in_place)):

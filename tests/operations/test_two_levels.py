@@ -27,6 +27,7 @@ async def check_all(group, counts=(0, 1, 7, 20_000)):
     assert group.algorithm_for("all_reduce", 1024) == "slots"
     for count in counts:
         everyone = np.random.default_rng(count).integers(99, size=(size, count)).astype("f4")
+        everyone.flags.writeable = False
         total, mine = everyone.sum(0), everyone[me]
         assert np.array_equal(await group.all_reduce(mine.copy()), total)
         assert np.allclose(await group.all_reduce(mine, "avg", out=0 * mine), total / size)
@@ -39,9 +40,10 @@ async def check_all(group, counts=(0, 1, 7, 20_000)):
         assert np.array_equal(both["a"], total)
         assert both["n"] == sum(range(size))
         for root in range(size):
-            assert np.array_equal(await group.broadcast(mine.copy(), root), everyone[root])
-            got = await group.reduce(x := mine.copy(), root, "avg")
-            assert np.allclose(got, total / size) if me == root else np.array_equal(x, mine)
+            got = await group.broadcast(mine if me == root else mine.copy(), root)
+            assert np.array_equal(got, everyone[root])
+            got = await group.reduce(mine.copy() if me == root else mine, root, "avg")
+            assert me != root or np.allclose(got, total / size)
         await group.barrier()
     sums = await asyncio.gather(*(group.all_reduce(np.array([n + me])) for n in range(30)))
     assert [int(each[0]) for each in sums] == [n * size + sum(range(size)) for n in range(30)]
