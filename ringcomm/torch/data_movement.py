@@ -36,7 +36,7 @@ def broadcast(
         flat.check_alike(tensors)
         others = [each for each in tensors if each is not tensor]
         first = broadcast(group, [tensor], root, 0, raw)
-        return flat.then(first, lambda _: flat.fill(others, tensor))
+        return flat.ending_with(first, lambda _: flat.fill(others, tensor))
     x = flat.read(tensor, raw) if group.rank == root else outputs.add(tensor)
     return outputs.filled_by(prepare(group, data_movement.broadcast, x, root))
 
@@ -76,7 +76,7 @@ def gather_several(
         for piece, *targets in zip(whole, *lists, strict=True):
             flat.fill(targets, piece)
 
-    return flat.then(gather_single(group, whole, mine, None, raw), copy_out)
+    return flat.ending_with(gather_single(group, whole, mine, None, raw), copy_out)
 
 
 def gather(
@@ -92,7 +92,7 @@ def gather(
     if type(source) is not np.ndarray:
         operation = vcollectives.all_gather_v if root is None else vcollectives.gather_v
         gathering = prepare(group, operation, source, *([] if root is None else [root]))
-        return outputs.filled_by(flat.then(gathering, partial(_copy_pieces, targets)))
+        return outputs.filled_by(flat.ending_with(gathering, partial(_copy_pieces, targets)))
     others = targets[: comm.rank] + targets[comm.rank + 1 :]
     if any(np.may_share_memory(source, target) for target in others):
         source = source.copy()
@@ -176,7 +176,9 @@ def recv(group: GroupBase, tensor: Tensor, src: int | None, tag: int, raw: bool)
     else:
         receiving = prepare(group, messages.recv, src, tag, out=out)
     if type(out) is not np.ndarray:
-        return outputs.filled_by(flat.then(receiving, lambda got: got[0] if src is None else src))
+        return outputs.filled_by(
+            flat.ending_with(receiving, lambda got: got[0] if src is None else src)
+        )
     return outputs.filled_by((receiving[0], partial(_receive, receiving[0], out), None, None, None))
 
 

@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from ringcomm.torch import private
 from ringcomm.torch.flat import NoDataError
 from ringcomm.torch.overloads import Overloads
-from ringcomm.torch.reducing import Op
+from ringcomm.torch.reducing import ScaledOp
 
 T = TypeVar("T")
 _METHODS = {
@@ -86,7 +86,7 @@ def _without_factor(rank: int, *args: Any) -> tuple[Any, ...]:
     The kernel could not do that, since the dispatcher shows Python the op but not its factor.
     """
     *data, given = args
-    if not hasattr(given, "reduceOp") or (op := Op.of(given)).factor is None:
+    if not hasattr(given, "reduceOp") or (op := ScaledOp.of(given)).factor is None:
         return args
     options = type(given)()
     for field in filter(functools.partial(hasattr, given), ("rootRank", "timeout", "asyncOp")):

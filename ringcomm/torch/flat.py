@@ -31,7 +31,7 @@ def prepare(group: GroupBase, operation: Operation, *args: Any, **kwargs: Any) -
     return route(group, operation, args, kwargs)(group._open, *args, **kwargs)
 
 
-def then(prepared: Prepared[Any], finish: Callable[[Any], Any]) -> Prepared[Any]:
+def ending_with(prepared: Prepared[Any], finish: Callable[[Any], Any]) -> Prepared[Any]:
     """The same call, whose result is passed through `finish` before it ends."""
 
     async def work(call: Call) -> Any:
@@ -101,7 +101,7 @@ class Outputs:
         return view(copy, self._raw)
 
     def filled_by(self, prepared: Prepared[Any]) -> Prepared[Any]:
-        return then(prepared, self._copy_back) if self._copies else prepared
+        return ending_with(prepared, self._copy_back) if self._copies else prepared
 
     def _copy_back(self, result: Any) -> Any:
         with torch.inference_mode():  # the only mode that may write to every kind of tensor

@@ -19,14 +19,14 @@ from ringcomm.torch import data_movement, private, reducing
 from ringcomm.torch.dispatcher import Proxy, dispatched
 from ringcomm.torch.errors import translate
 from ringcomm.torch.properties import GroupProperties
-from ringcomm.torch.reducing import Op
+from ringcomm.torch.reducing import ScaledOp
 from ringcomm.torch.runtime import Runtime
 from ringcomm.torch.store import JobStore
 from ringcomm.torch.work import Work
 
 T = TypeVar("T")
 Tensors = list[Tensor]
-Prepare = Callable[..., Prepared[Any]]
+Preparer = Callable[..., Prepared[Any]]
 _ENDED = Work([])
 """For a blocking function of `torch.distributed`, which only calls `wait` on its work."""
 private.add_wrapper_file(__file__)
@@ -99,7 +99,7 @@ class ProcessGroupRingcomm(GroupProperties):
 
     # Running a call
 
-    def _run(self, name: str, outputs: Tensors, opts: Any, prepare: Prepare, *args: Any) -> Work:
+    def _run(self, name: str, outputs: Tensors, opts: Any, prepare: Preparer, *args: Any) -> Work:
         """Block on this thread if `opts` says that the caller is about to wait anyway."""
         with self._profiled(name, outputs, [args]):
             prepared = self._prepare(prepare, args, opts)
@@ -113,7 +113,7 @@ class ProcessGroupRingcomm(GroupProperties):
         return _ENDED if private.serves_function(3) else Work(outputs)
 
     def _run_each(
-        self, name: str, outputs: Tensors, opts: Any, prepare: Prepare, calls: list[Any]
+        self, name: str, outputs: Tensors, opts: Any, prepare: Preparer, calls: list[Any]
     ) -> Work:
         """Start several calls, which then run at the same time."""
         with self._profiled(name, outputs, calls):
@@ -123,7 +123,7 @@ class ProcessGroupRingcomm(GroupProperties):
     def _profiled(self, name: str, outputs: Tensors, calls: list[Any]) -> Any:
         return private.profiled(name, outputs)
 
-    def _prepare(self, prepare: Prepare, args: Any, opts: Any) -> Prepared[Any]:
+    def _prepare(self, prepare: Preparer, args: Any, opts: Any) -> Prepared[Any]:
         if self._runtime.inherited:
             raise translate(FORKED.error())
         prepared, timeout = prepare(self._group, *args), getattr(opts, "timeout", opts)
@@ -165,31 +165,38 @@ class ProcessGroupRingcomm(GroupProperties):
 
     @dispatched("allreduce")
     def _allreduce(self, tensors: Tensors, opts: c10d.AllreduceOptions) -> Work:
-        return self._run("all_reduce", tensors, opts, reducing.all_reduce, tensors, Op.of(opts))
+        return self._run(
+            "all_reduce", tensors, opts, reducing.all_reduce, tensors, ScaledOp.of(opts)
+        )
 
     @dispatched("allreduce_coalesced")
     def allreduce_coalesced(self, tensors: Tensors, opts: c10d.AllreduceCoalescedOptions) -> Work:
         return self._run(
-            "all_reduce_coalesced", tensors, opts, reducing.all_reduce_many, tensors, Op.of(opts)
+            "all_reduce_coalesced",
+            tensors,
+            opts,
+            reducing.all_reduce_many,
+            tensors,
+            ScaledOp.of(opts),
         )
 
     @dispatched("reduce")
     def reduce(self, tensors: Tensors, opts: c10d.ReduceOptions) -> Work:
-        arguments = _only(tensors), opts.rootRank, Op.of(opts)
+        arguments = _only(tensors), opts.rootRank, ScaledOp.of(opts)
         return self._run("reduce", tensors, opts, reducing.reduce, *arguments)
 
     @dispatched("reduce_scatter")
     def reduce_scatter(
         self, outputs: Tensors, inputs: list[Tensors], opts: c10d.ReduceScatterOptions
     ) -> Work:
-        arguments = _only(outputs), _inner(inputs), Op.of(opts)
+        arguments = _only(outputs), _inner(inputs), ScaledOp.of(opts)
         return self._run("reduce_scatter", outputs, opts, reducing.reduce_scatter, *arguments)
 
     @dispatched("_reduce_scatter_base")
     def reduce_scatter_single(
         self, output: Tensor, input: Tensor, opts: c10d.ReduceScatterOptions
     ) -> Work:
-        arguments = output, input, Op.of(opts)
+        arguments = output, input, ScaledOp.of(opts)
         return self._run(
             "reduce_scatter", [output], opts, reducing.reduce_scatter_single, *arguments
         )
@@ -198,7 +205,7 @@ class ProcessGroupRingcomm(GroupProperties):
     def reduce_scatter_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: c10d.ReduceScatterOptions
     ) -> Work:
-        calls = [(*pair, Op.of(opts)) for pair in zip(outputs, inputs, strict=True)]
+        calls = [(*pair, ScaledOp.of(opts)) for pair in zip(outputs, inputs, strict=True)]
         return self._run_each(
             "reduce_scatter", outputs, opts, reducing.reduce_scatter_single, calls
         )

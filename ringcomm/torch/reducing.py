@@ -34,17 +34,17 @@ _TORCH_SUM = dist.ReduceOp.SUM
 _PREMULTIPLIED = int(dist.ReduceOp.RedOpType.PREMUL_SUM)  # type: ignore[attr-defined]
 
 
-class Op(NamedTuple):
+class ScaledOp(NamedTuple):
     op: ReduceOp
     factor: Tensor | float | None = None
     """What each rank multiplies its input by first."""
 
     @staticmethod
-    def of(options: Any) -> "Op":
+    def of(options: Any) -> "ScaledOp":
         given = options.reduceOp
         number = getattr(given, "op", given).value
         if number == _PREMULTIPLIED:
-            return Op(ReduceOp.SUM, private.premul_factor(given))
+            return ScaledOp(ReduceOp.SUM, private.premul_factor(given))
         if number not in _PLAIN:
             raise ValueError(f"{given} is not a reduction")
         return _PLAIN[number]
@@ -69,7 +69,7 @@ class Op(NamedTuple):
         return target if self.factor is None else self.input(tensor), target
 
 
-_PLAIN = {number: Op(op) for number, op in _OPS.items()}
+_PLAIN = {number: ScaledOp(op) for number, op in _OPS.items()}
 
 
 def _working_type(tensor: Tensor) -> torch.dtype:
@@ -85,7 +85,7 @@ def _is_integer(tensor: Tensor) -> bool:
 def _prepare(
     group: GroupBase,
     operation: Operation,
-    op: Op,
+    op: ScaledOp,
     tensors: list[Tensor],
     targets: list[Flat],
     /,
@@ -107,7 +107,7 @@ def _prepare(
                 size = np.array(group.world_size, f"{target.dtype.kind}8")
                 target[...] = (target - np.fmod(target, size)) // size
 
-    plan, work, *_ = flat.then(prepare(group, operation, *args, op="sum", **kwargs), divide)
+    plan, work, *_ = flat.ending_with(prepare(group, operation, *args, op="sum", **kwargs), divide)
     text = f"{plan.signature.text} to average"  # so that it does not match another rank's sum
     plan = copy.copy(plan)
     plan.signature = Signature(text, digest(text))
@@ -130,13 +130,13 @@ def plain_sum(comm: Communicator, tensor: Tensor, opts: Any) -> Prepared[Any] | 
     return None
 
 
-def all_reduce(group: GroupBase, tensors: list[Tensor], op: Op) -> Prepared[Any]:
+def all_reduce(group: GroupBase, tensors: list[Tensor], op: ScaledOp) -> Prepared[Any]:
     """Several `tensors` are first reduced with each other, and all get the result."""
     if len(tensors) != 1:
         flat.check_alike(tensors)
         parts = [each.detach().to(tensors[0].device, _working_type(each)) for each in tensors]
         total = functools.reduce(_COMBINE[op.op], parts)
-        return flat.then(all_reduce(group, [total], op), lambda _: flat.fill(tensors, total))
+        return flat.ending_with(all_reduce(group, [total], op), lambda _: flat.fill(tensors, total))
     if (tensor := tensors[0]).is_sparse:
         return _all_reduce_sparse(group, tensor, op)
     outputs = Outputs()
@@ -147,7 +147,7 @@ def all_reduce(group: GroupBase, tensors: list[Tensor], op: Op) -> Prepared[Any]
     )
 
 
-def all_reduce_many(group: GroupBase, tensors: list[Tensor], op: Op) -> Prepared[Any]:
+def all_reduce_many(group: GroupBase, tensors: list[Tensor], op: ScaledOp) -> Prepared[Any]:
     outputs = Outputs()
     pairs = [op.in_place(tensor, outputs) for tensor in tensors]
     xs, targets = [x for x, _ in pairs], [target for _, target in pairs]
@@ -157,7 +157,7 @@ def all_reduce_many(group: GroupBase, tensors: list[Tensor], op: Op) -> Prepared
     )
 
 
-def _all_reduce_sparse(group: GroupBase, tensor: Tensor, op: Op) -> Prepared[Any]:
+def _all_reduce_sparse(group: GroupBase, tensor: Tensor, op: ScaledOp) -> Prepared[Any]:
     """Every rank gets every rank's entries, and adds them up in the same order."""
     if op.op not in (ReduceOp.SUM, ReduceOp.AVG):
         raise ValueError(f"a sparse all-reduce sums or averages; it cannot do {op.op.name}")
@@ -179,10 +179,12 @@ def _all_reduce_sparse(group: GroupBase, tensor: Tensor, op: Op) -> Prepared[Any
     values = mine.values() if op.factor is None else (mine.values() * op.factor).to(mine.dtype)
     what = f"all_reduce[{op.op}] of {mine.dtype}{list(mine.shape)}, {mine.sparse_dim()} sparse"
     entries = [flat.read(mine.indices()), flat.read(values).view("u1")]
-    return flat.then(vcollectives.share(group._open, what, entries, None, None, None), add_up)
+    return flat.ending_with(
+        vcollectives.share(group._open, what, entries, None, None, None), add_up
+    )
 
 
-def reduce(group: GroupBase, tensor: Tensor, root: int, op: Op) -> Prepared[Any]:
+def reduce(group: GroupBase, tensor: Tensor, root: int, op: ScaledOp) -> Prepared[Any]:
     if group.rank != root:
         return _prepare(group, reducing.reduce, op, [tensor], [], op.input(tensor), root)
     outputs = Outputs()
@@ -193,14 +195,18 @@ def reduce(group: GroupBase, tensor: Tensor, root: int, op: Op) -> Prepared[Any]
     )
 
 
-def reduce_scatter(group: GroupBase, output: Tensor, inputs: list[Tensor], op: Op) -> Prepared[Any]:
+def reduce_scatter(
+    group: GroupBase, output: Tensor, inputs: list[Tensor], op: ScaledOp
+) -> Prepared[Any]:
     if len(inputs) != group.world_size:
         raise ValueError(f"input_list has {len(inputs)} tensors for {group.world_size} ranks")
     whole = torch.cat([each.detach().reshape(-1) for each in inputs])
     return _reduce_scatter(group, output, whole, [each.numel() for each in inputs], op)
 
 
-def reduce_scatter_single(group: GroupBase, output: Tensor, input: Tensor, op: Op) -> Prepared[Any]:
+def reduce_scatter_single(
+    group: GroupBase, output: Tensor, input: Tensor, op: ScaledOp
+) -> Prepared[Any]:
     if input.numel() != group.world_size * output.numel():
         raise ValueError(
             f"the input must have {group.world_size} times the output's {output.numel()} elements,"
@@ -210,7 +216,7 @@ def reduce_scatter_single(group: GroupBase, output: Tensor, input: Tensor, op: O
 
 
 def _reduce_scatter(
-    group: GroupBase, output: Tensor, input: Tensor, counts: list[int] | None, op: Op
+    group: GroupBase, output: Tensor, input: Tensor, counts: list[int] | None, op: ScaledOp
 ) -> Prepared[Any]:
     if output.dtype != input.dtype:
         raise TypeError(f"the output is {output.dtype}, but the input is {input.dtype}")
