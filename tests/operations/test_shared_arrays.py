@@ -132,8 +132,8 @@ def test_nor_is_one_that_is_reused_after_ctrl_c_has_hit_a_call_that_began_inline
 
             SuperstepProgram._run_in_place = held_up
             return await failure(group.broadcast, x)
-        flag = slots.phases[slots.phase][1][0][0]
-        while slots.words[flag] & 3 != slots.phases[slots.phase][2]:  # the reader comes first
+        _, [(flag, _)], count, _, _ = slots.barriers[slots.barrier]
+        while slots.words[flag] & 3 != count:  # the reader comes first
             time.sleep(0.001)
         group._comm._admit = Mock(side_effect=KeyboardInterrupt)
         with pytest.raises(KeyboardInterrupt):
