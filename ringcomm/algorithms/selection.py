@@ -94,12 +94,8 @@ class Topology(NamedTuple):
 
     @property
     def slot_size(self) -> int:
-        """Two small slots fit a core's cache. With more ranks than cores, larger ones are faster.
-
-        That is because each barrier then costs a context switch.
-        """
-        larger = self.oversubscribed and self.one_host
-        return 256 * KIB * max(1, min(4, MOST_RANKS_IN_SLOTS // len(self.hosts)) * larger)
+        """Long slots need few barriers. Many ranks get shorter ones, to bound a group's memory."""
+        return 256 * KIB * max(1, min(4, MOST_RANKS_IN_SLOTS // len(self.hosts)))
 
     def segment_size(self, nbytes: int | None, streams: int) -> int:
         """For an array of `nbytes` that ranks may pass on, or `None` if it only makes one hop."""
@@ -298,7 +294,7 @@ def is_two_shot(size: int, nbytes: int, costly: bool) -> bool:
 
     Two ranks copy no less that way, so they only gain where the arithmetic is `costly`.
     """
-    return nbytes > 32 * KIB and (size > 2 or costly)
+    return nbytes > 32 * KIB if costly else size > 2 and size * nbytes > 256 * KIB
 
 
 def _look_up(ranges: Ranges, nbytes: int) -> str:

@@ -26,7 +26,7 @@ from ringcomm.engine.core import WORLD, Engine
 from ringcomm.engine.endpoint import Settings
 from ringcomm.engine.faults import FORKED, Fault, describe_exception
 from ringcomm.engine.onesided import Exposed, Exposure
-from ringcomm.engine.plan import ANY, Plan, Program, Signature, Steps, digest
+from ringcomm.engine.plan import ANY, SHORT, Plan, Program, Signature, Steps, digest
 from ringcomm.engine.plan_cache import sizes_for
 from ringcomm.engine.point_to_point import Envelope
 from ringcomm.engine.point_to_point import describe as describe_message
@@ -34,7 +34,7 @@ from ringcomm.engine.program import SuperstepProgram, Variant
 from ringcomm.engine.request import EngineRequest
 from ringcomm.engine.schedule import Pieces, Schedule, adjacent, apart, single, split_evenly
 from ringcomm.engine.schedule import build as build_schedule
-from ringcomm.engine.slot_memory import SlotMemory
+from ringcomm.engine.slot_memory import SHORT_SLOT, SlotMemory
 from ringcomm.engine.stats import Traffic
 from ringcomm.engine.transfer import Transfer
 from ringcomm.engine.waiting import BLOCKING, LoopWaiter, SimulatedWaiter, Waiter, complete

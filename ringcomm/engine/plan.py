@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Final, Literal, NamedTuple, Protocol
 
 from ringcomm.engine.schedule import Schedule
 from ringcomm.engine.slot_memory import SlotMemory
@@ -42,9 +42,12 @@ class Signature(NamedTuple):
         return self.text.partition("(")[0]
 
 
-Steps = Iterator[bool | None]
-"""A running program. It yields True for a barrier, and False wherever it may be interrupted. One
-that was started inline yields `None` if it needs its call, which is then `SlotMemory.owner`."""
+SHORT: Final = "short"
+Step = bool | Literal["short"] | None
+Steps = Iterator[Step]
+"""A running program. It yields True for a barrier, or `SHORT` for one that only its short slots
+need, and False wherever it may be interrupted. One that was started inline yields `None` if it
+needs its call, which is then `SlotMemory.owner`."""
 
 
 class Program(Protocol):

@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 
 from ringcomm.algorithms.steps import Buffer, Span
 from ringcomm.algorithms.supersteps import Operand, Superstep
-from ringcomm.engine.plan import Steps
+from ringcomm.engine.plan import SHORT, Step, Steps
 from ringcomm.engine.schedule import Piece, Pieces
-from ringcomm.engine.slot_memory import SlotMemory
+from ringcomm.engine.slot_memory import SHORT_SLOT, SlotMemory
 from ringcomm.engine.stats import Traffic
 from ringcomm.reductions import Kernel, Reduction
 from ringcomm.support.arrays import EMPTY, Array
@@ -38,14 +38,14 @@ class Variant(NamedTuple):
 @dataclass(slots=True)
 class _CompiledStep:
     in_slots: list[tuple[Array, ...]]
-    """For each side, the views of the slots. They come before those of the arrays."""
+    """The views of the slots, by side or by barrier. They come before those of the arrays."""
     puts: list[tuple[int, int]]
     actions: list[Action]
-    barrier: bool
+    barrier: Step
     """False where the actions read arrays in place, and the barrier was passed beforehand."""
 
     def run(self, slots: SlotMemory, own: Sequence[Array]) -> Steps:
-        views = (*self.in_slots[slots.side], *own)
+        views = (*self.in_slots[slots.barrier if self.barrier is SHORT else slots.side], *own)
         for into, source in self.puts:
             views[into][...] = views[source]
         yield self.barrier
@@ -85,8 +85,13 @@ class SuperstepProgram:
         self._reduction, self._divisor = reduction, divisor
         self._dtype = reduction.dtype if reduction else EMPTY.dtype
         segment_size = slots.group.endpoint.settings.segment_size
-        self._room = min(segment_size or slots.slot_size, slots.slot_size) // self._dtype.itemsize
-        self._runs = self._compile(staged, staged.supersteps(slots.rank), in_place=False)
+        steps = staged.supersteps(slots.rank)
+        longest = max(piece.size for pieces in staged.places.values() for piece in pieces)
+        needed = longest * max(step.width for step in steps) * self._dtype.itemsize
+        is_short = needed <= SHORT_SLOT and not shared
+        room = SHORT_SLOT if is_short else slots.slot_size
+        self._room = min(segment_size or room, room) // self._dtype.itemsize
+        self._runs = self._compile(staged, steps, SHORT if is_short else True)
         self._interruptible = sum(len(run.offsets) for run in self._runs) > 1
         self._in_place: list[list[_Run]] = []
         self.traffic = self._count_traffic()
@@ -99,7 +104,7 @@ class SuperstepProgram:
         self.run = self._run_either if shared else self._stage
         if shared:
             steps = shared.supersteps(slots.rank)
-            self._in_place = [self._compile(shared, [step], in_place=True) for step in steps]
+            self._in_place = [self._compile(shared, [step], False) for step in steps]
             buffers = sorted({span.buffer for step in steps for span in step.puts})
             self._exposed = [shared.places[buffer][0].array for buffer in buffers]
             self._unshared = (_STAGED if buffers else _UNREAD,) * 2
@@ -174,7 +179,9 @@ class SuperstepProgram:
 
     # Compiling
 
-    def _compile(self, variant: Variant, steps: Sequence[Superstep], in_place: bool) -> list[_Run]:
+    def _compile(self, variant: Variant, steps: Sequence[Superstep], barrier: Step) -> list[_Run]:
+        """`barrier` is what each step yields. Those that have none read arrays in place."""
+        in_place = not barrier
         segment = max(1, self._room // max(step.width for step in steps))
         if in_place and self._slots.size == 2:  # then nothing needs to fit a slot
             segment *= 8
@@ -187,7 +194,7 @@ class SuperstepProgram:
             builder = _StepBuilder(
                 self._slots, variant.places, self._dtype, segment, first * segment
             )
-            built = [builder.step(step, in_place, self._kernels(builder)) for step in steps]
+            built = [builder.step(step, barrier, self._kernels(builder)) for step in steps]
             whole = not in_place and builder.uses_whole_arrays()
             offsets = range(first * segment, last * segment, segment)
             runs.append(
@@ -243,10 +250,10 @@ class _StepBuilder:
         return all(not piece.start and piece.size <= self._segment for piece in pieces)
 
     def step(
-        self, step: Superstep, in_place: bool, kernels: tuple[Kernel | None, Kernel | None]
+        self, step: Superstep, barrier: Step, kernels: tuple[Kernel | None, Kernel | None]
     ) -> _CompiledStep:
         """Views of the arrays get negative numbers here, which `finish` replaces."""
-        me, in_slots = self._slots.rank, list[tuple[int, int, int]]()
+        me, in_place, in_slots = self._slots.rank, not barrier, list[tuple[int, int, int]]()
 
         def view(source: Operand) -> int:
             rank, (buffer, chunk, _) = source
@@ -254,8 +261,8 @@ class _StepBuilder:
             if rank is None or (in_place and rank != me):
                 array = piece.array if rank is None else 2 + 2 * rank + buffer
                 return ~_index(self.cuts, (array, piece.start, piece.start + self._length(piece)))
-            start = 0 if in_place else chunk % step.width * self._segment
-            return _index(in_slots, (rank, start, start + self._length(piece)))
+            place = 0 if in_place else chunk % step.width
+            return _index(in_slots, (rank, place, self._length(piece)))
 
         def is_empty(span: Span) -> bool:
             return not self._length(self._places[span.buffer][span.first])
@@ -271,9 +278,18 @@ class _StepBuilder:
                 actions.append((None, first, first, into))
             if divide and get.sources[0].span.buffer is Buffer.INPUT:
                 actions.append((divide, into, into, into))
-        sides = [[slot.view(self._dtype) for slot in side] for side in self._slots.slots]
-        views = [tuple(side[rank][a:b] for rank, a, b in in_slots) for side in sides]
-        return _CompiledStep(views, puts, actions, not in_place)
+        slots = self._slots.short_slots if barrier is SHORT else self._slots.slots
+        # With a place for each reader, every other use of a side is transposed. A rank then writes
+        # where it has read before, and need not take that memory out of another core's cache.
+        transposed = [(place, rank, length) for rank, place, length in in_slots]
+        layouts = 2 * [in_slots] + 2 * [transposed if step.width > 1 and not in_place else in_slots]
+        views = [
+            tuple(
+                side[rank].view(self._dtype)[n * self._segment :][:size] for rank, n, size in each
+            )
+            for side, each in zip(slots, layouts, strict=True)
+        ]
+        return _CompiledStep(views, puts, actions, barrier)
 
     def finish(self, steps: list[_CompiledStep], whole: bool) -> list[_CompiledStep]:
         return [self._renumber(step, whole) for step in steps]

@@ -28,6 +28,7 @@ _LINE = 16
 """The words from one flag to the next: two cache lines, since processors fetch them in pairs."""
 _HEAD = 8 * _LINE * (1 + 2 * MOST_RANKS_IN_SLOTS) + 2048
 """The bytes before the slots. As in the outbox, they start in the middle of a page."""
+SHORT_SLOT = 4 * limits.KIB
 _FAILED = 2
 """The index of the note that marks a rank as failed. Programs may use notes 0 and 1."""
 _budget = [_UNIT] * (limits.SLOT_MEMORY // _UNIT)
@@ -63,13 +64,18 @@ class SlotMemory:
         self.owner: Any = None
         """The call whose program is running, unless that was started inline."""
         self.side = self.barrier = 0
-        """The slot to write before the next barrier; and that barrier's place in `barriers`."""
+        """Both count from 0 to 3: the barriers that the long slots are used for, and all of them.
+
+        The memory of sides 2 and 3 is that of 0 and 1.
+        """
         self.slots: Sequence[Sequence[Array]] = ()
         """By side, then by rank."""
-        self.barriers: Sequence[tuple[int, Sequence[tuple[int, int]], int, int, int]] = ()
-        """This rank's flag, the others' with their ranks, the count, the next side and barrier."""
+        self.short_slots: Sequence[Sequence[Array]] = ()
+        """By barrier, then by rank."""
+        self.barriers: Sequence[tuple[int, Sequence[tuple[int, int]], int, int]] = ()
+        """This rank's flag, the others' with their ranks, the count and the next barrier."""
         self.words = self.parked = EMPTY.data
-        self.notes = [[_flag(side, rank) + 1 for rank in range(self.size)] for side in (0, 1)]
+        self.notes = 2 * [[_flag(side, rank) + 1 for rank in range(self.size)] for side in (0, 1)]
         """By side and rank, the index of two words that a program may publish with its flag."""
         self.heap, self._shares_heap = group.endpoint.heap, False
         self._mapping: Array | None = None
@@ -118,7 +124,7 @@ class SlotMemory:
 
     def _map(self) -> str | None:
         """Why this rank cannot have the slots, if it cannot."""
-        size = _HEAD + 2 * self.size * self.slot_size
+        size = _HEAD + 2 * self.size * (SHORT_SLOT + self.slot_size)
         try:
             while len(self._paid) < size // _UNIT:
                 self._paid.append(_budget.pop())
@@ -156,22 +162,24 @@ class SlotMemory:
     def _lay_out(self) -> None:
         assert self._mapping is not None
         self.parked, self.words = self._mapping[:_HEAD].data, self._mapping[:_HEAD].data.cast("q")
-        self.slots = [list(side) for side in self._mapping[_HEAD:].reshape(2, self.size, -1)]
-        if self.size == 2:
-            # Each writes to the slot that it has just read, which is in its own cache. So neither
-            # may read its own slot after a barrier.
-            self.slots = [self.slots[0], self.slots[0][::-1]]
+        short, long = np.split(self._mapping[_HEAD:], [2 * self.size * SHORT_SLOT])
+        self.short_slots, self.slots = self._sides(short), self._sides(long)
         others = [rank for rank in range(self.size) if rank != self.rank]
         self.barriers = [
             (
                 _flag(barrier & 1, self.rank),
                 [(_flag(barrier & 1, place), self.ranks[place]) for place in others],
                 barrier + 2 & 3,  # the first two differ from the zeros that the flags start with
-                ~barrier & 1,
                 barrier + 1 & 3,
             )
             for barrier in range(4)
         ]
+
+    def _sides(self, slots: Array) -> list[list[Array]]:
+        first, second = map(list, slots.reshape(2, self.size, -1))
+        # Of two ranks, each writes to the slot that it has just read, which is in its own cache.
+        # So neither may read its own slot after a barrier.
+        return 2 * [first, first[::-1] if self.size == 2 else second]
 
     def close(self) -> None:
         self.invalidate()
@@ -183,7 +191,8 @@ class SlotMemory:
             os.close(self._fd)
             self._fd = -1
         if everything:
-            self.slots, self.words, self.parked = (), EMPTY.data, EMPTY.data
+            self.slots = self.short_slots = ()
+            self.words = self.parked = EMPTY.data
             while self._paid:
                 _budget.append(self._paid.pop())
 

@@ -5,6 +5,9 @@ to its rank's slot, yields for a barrier, and then reads the slots of the others
 rank stores its flag and waits until all the others show the same value. Two slots are enough: a
 rank writes to one again only after the next barrier, which all pass once they have read it.
 
+A few bytes go through a second pair, the *short slots*, and leave the long ones on the side that
+they were. So a small call between two large ones does not cost those their warm caches.
+
 A flag holds the call's number and fingerprint, so ranks that disagree find out at once. Its two low
 bits count the barriers, which tells a new flag from the one that was there before.
 
@@ -69,12 +72,14 @@ class Slots(SlotMemory):
         It spins at a barrier only on behalf of a `waiter`.
         """
         words, until = self.words, 0.0
-        for is_barrier in steps:
-            if not is_barrier:
-                if is_barrier is None or monotonic() > (until := until or monotonic() + SLICE):
+        for step in steps:
+            if not step:
+                if step is None or monotonic() > (until := until or monotonic() + SLICE):
                     return False
                 continue
-            mine, theirs, count, self.side, self.barrier = self.barriers[self.barrier]
+            if step is True:
+                self.side = self.side + 1 & 3
+            mine, theirs, count, self.barrier = self.barriers[self.barrier]
             if self._reorders:
                 memory.full_barrier()
             words[mine] = expected = flag | count
@@ -233,7 +238,7 @@ class Slots(SlotMemory):
         take what it has read for a result. Safe to call twice.
         """
         if self.slots:
-            mine, _, count, _, _ = self.barriers[self.barrier - 1]
+            mine, _, count, _ = self.barriers[self.barrier - 1]
             self.words[mine] = count ^ 2
             self.invalidate()
 

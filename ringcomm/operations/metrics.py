@@ -17,6 +17,8 @@ import numpy as np
 from ringcomm import reductions
 from ringcomm.algorithms.selection import select
 from ringcomm.engine import (
+    SHORT,
+    SHORT_SLOT,
     Call,
     Communicator,
     Operation,
@@ -47,7 +49,6 @@ _FLOAT_CELL, _INT_CELL = struct.Struct("<dq"), struct.Struct("<qq")
 """A number, and then its kind."""
 _LIMIT = 1 << 63
 _ADVICE = "does not fit in 64 bits: use floats, or all_reduce_object"
-_FEW_BYTES = 4 * limits.KIB
 _BYTE = np.dtype(np.uint8)
 _FOLDS: dict[ReduceOp, Function] = {
     ReduceOp.SUM: operator.add,
@@ -67,15 +68,15 @@ class _Gathering:
 
     def __init__(self, comm: Communicator, nbytes: int) -> None:
         assert comm.slots
-        self._views = [[slot.data[:nbytes] for slot in side] for side in comm.slots.slots]
+        self._views = [[slot.data[:nbytes] for slot in side] for side in comm.slots.short_slots]
         others = {rank: nbytes for rank in range(comm.size) if rank != comm.rank}
         self.traffic = Traffic(others, others)
 
     def run(self, slots: SlotMemory, arrays: Sequence[Any]) -> Steps:
-        views: list[Any] = self._views[slots.side].copy()
+        views: list[Any] = self._views[slots.barrier].copy()
         views[slots.rank][:] = arrays[0]
         views[slots.rank] = arrays[0]  # of two ranks, the other may write there after the barrier
-        yield True
+        yield SHORT
         arrays[1].data[:] = b"".join(views)
 
 
@@ -106,7 +107,7 @@ class _NumbersPlan(Plan):
         choice = select("all_gather", comm.topology, self.nbytes, name=name, keyed=keyed)
         each = count * _INT_CELL.size
         build, compile, phases = two_level.executors(Collective(comm, choice, [each] * comm.size))
-        if compile and each <= _FEW_BYTES:
+        if compile and each <= SHORT_SLOT:
             compile = functools.partial(_Gathering, comm, each)
         signature = Signature.of(collective, described, op=op, root=root, algorithm=choice.name)
         super().__init__(comm, signature, build, compile, phases)

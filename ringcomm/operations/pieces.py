@@ -63,8 +63,12 @@ class Rests:
 
 def segment(comm: Communicator, collective: str) -> int:
     """Pieces up to this size are all put before any is read, and end with the first barrier."""
-    regions = comm.size if collective in _EACH_ITS_OWN else 1
-    return comm.topology.slot_size // regions // 64 * 64 - _SEGMENT_START
+    return comm.topology.slot_size // _regions(comm, collective) // 64 * 64 - _SEGMENT_START
+
+
+def _regions(comm: Communicator, collective: str) -> int:
+    """Of two ranks, each gives only one piece away."""
+    return comm.size if collective in _EACH_ITS_OWN and comm.size > 2 else 1
 
 
 def is_short(like: Array | Layout, segment: int) -> bool:
@@ -86,7 +90,7 @@ class PieceProgram:
         self._comm, self.counters = comm, comm.counters(operation)
         self._each_its_own = collective in _EACH_ITS_OWN
         self._segment = segment(comm, collective)
-        self._region = (_SEGMENT_START + self._segment) * self._each_its_own
+        self._region = (_SEGMENT_START + self._segment) * (_regions(comm, collective) > 1)
         self._root = root if collective in ("broadcast", "scatter") else None
         everyone = [root] if collective == "gather" else range(comm.size)
         self._readers = [rank for rank in everyone if rank != comm.rank]

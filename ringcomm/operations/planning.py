@@ -20,8 +20,9 @@ from ringcomm.engine import (
 from ringcomm.reductions import ReduceOp, Reduction
 from ringcomm.support import limits
 
-_SHARED_FROM = 256 * limits.KIB
-"""Below this, staging a shared array is quicker than the barriers of reading it in place."""
+_SHARED_FROM = 512 * limits.KIB
+"""Below this, staging a shared array is quicker than the barriers of reading it in place. For the
+all-reduce of two ranks, whose slots stay in their caches, that holds up to four times as much."""
 
 
 class Collective(NamedTuple):
@@ -98,8 +99,9 @@ class Collective(NamedTuple):
             steps = partial(supersteps, collective, size, root=self.root, two_shot=two_shot)
             return Variant(steps, self._places(chunks(collective, size, two_shot)))
 
+        least = _SHARED_FROM * (4 if (collective, size) == ("all_reduce", 2) else 1)
         # An all-reduce that reads arrays in place takes two shots, since it also overwrites them.
-        shared = variant(True) if nbytes >= _SHARED_FROM else None
+        shared = variant(True) if nbytes >= least else None
         staged = variant(is_two_shot(size, nbytes, bool(reduction and reduction.half)))
         assert comm.slots
         return SuperstepProgram(comm.slots, staged, shared, reduction, comm.size * self._averages())

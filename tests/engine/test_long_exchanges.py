@@ -54,6 +54,7 @@ async def reduce_scatter(group, xs):
 
 
 async def all_to_all(group, xs):
+    xs = np.tile(xs, 6)  # so that a piece is longer than a slot
     pieces = [np.split(x, [len(x) // (3 + rank)]) for rank, x in enumerate(xs)]
     expected = [each[group.rank] for each in pieces]
     for out in None, [np.empty_like(each) for each in expected]:

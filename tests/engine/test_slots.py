@@ -11,7 +11,9 @@ import numpy as np
 import pytest
 
 from ringcomm import MismatchError, PeerLostError
+from ringcomm.algorithms.selection import Topology
 from ringcomm.engine import connection, progress, slot_memory, slots
+from ringcomm.operations import planning
 from ringcomm.support import memory
 from ringcomm.testing import local_groups
 from ringcomm.transport.ring import RingStream
@@ -61,6 +63,8 @@ def test_random_calls_give_the_bits_of_numpys_left_fold(size, mode, reorders, mo
         return group._comm.uses_slots
 
     monkeypatch.setattr(memory, "REORDERS", reorders or memory.REORDERS)
+    monkeypatch.setattr(Topology, "slot_size", 128 << 10)  # so that many calls need several
+    monkeypatch.setattr(planning, "_SHARED_FROM", 16 << 10)
     with Job(mode, single_copy=False) as job:
         assert hear(job.ranks(size, body)) == [True] * size
 
@@ -96,6 +100,19 @@ def test_no_wake_up_is_lost_and_no_slot_overwritten_when_ranks_race_to_sleep(
         assert hear(job.ranks(size, body)) == ["done"] * size
 
 
+async def test_small_calls_between_long_ones_leave_each_rank_the_slot_that_it_has_read():
+    async def body(group):
+        await group.barrier()
+        shared, x, rank = group._comm.slots, np.empty(10_000, np.uint8), group.rank
+        for call in group.barrier, lambda: group.all_reduce(1.0), lambda: group.all_reduce(x[:9]):
+            x[:] = rank + 1
+            await group.all_reduce(x)
+            await call()
+            assert (shared.slots[shared.side][rank][: len(x)] == 2 - rank).all()
+
+    await on_ranks(2, body)
+
+
 def test_a_full_ring_wakes_its_writer():
     async def body(group, line):
         if group.rank:
@@ -118,7 +135,7 @@ async def test_where_stores_can_be_reordered_a_barrier_parts_the_data_from_the_f
     async with local_groups(2, config=config()) as groups:
         await each(groups, lambda group: group.barrier())
         shared, x = groups[0]._comm.slots, np.full(4, 5, np.uint8)
-        flag, slot = shared.notes[shared.side][0] - 1, shared.slots[shared.side][0]
+        flag, slot = shared.barriers[shared.barrier][0], shared.short_slots[shared.barrier][0]
         before, me = shared.words[flag], threading.get_ident()
 
         def note():
@@ -190,7 +207,7 @@ async def test_past_the_cap_all_ranks_use_messages_and_closing_gives_it_back(mon
         await first.close()
         return [*outcomes, await total(await group.new_group([0, 1], key="k"))]
 
-    monkeypatch.setattr(slot_memory, "_budget", [None] * 6)
+    monkeypatch.setattr(slot_memory, "_budget", [None] * 24)
     with caplog.at_level(logging.WARNING):
         assert await on_ranks(2, body) == [[(2, True), (2, False), (2, True)]] * 2
     assert "uses no slots" in caplog.text

@@ -81,7 +81,7 @@ async def test_shapes_dtypes_and_tensors():
         for bad, error in [((-1,), ValueError), ((1.5,), TypeError), ((1, object), TypeError)]:
             with pytest.raises(error):
                 await group.empty(*bad)
-        tensor = (await group.empty(COUNT, torch.bfloat16)).fill_(1.5)
+        tensor = (await group.empty(4 * COUNT, torch.bfloat16)).fill_(1.5)
         return tensor.dtype, set((await group.all_reduce(tensor)).tolist())
 
     assert await on_ranks(2, body) == [(torch.bfloat16, {3})] * 2
@@ -132,7 +132,7 @@ def test_nor_is_one_that_is_reused_after_ctrl_c_has_hit_a_call_that_began_inline
 
             SuperstepProgram._run_in_place = held_up
             return await failure(group.broadcast, x)
-        _, [(flag, _)], count, _, _ = slots.barriers[slots.barrier]
+        _, [(flag, _)], count, _ = slots.barriers[slots.barrier]
         while slots.words[flag] & 3 != count:  # the reader comes first
             time.sleep(0.001)
         group._comm._admit = Mock(side_effect=KeyboardInterrupt)
