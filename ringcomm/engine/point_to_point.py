@@ -15,9 +15,11 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from ringcomm.algorithms.selection import Medium
 from ringcomm.engine.call import Call
 from ringcomm.engine.connection import OVERHEAD, Connection
 from ringcomm.engine.group import MESSAGE_STREAM, Group
+from ringcomm.engine.matching import Matching
 from ringcomm.engine.plan import ANY
 from ringcomm.engine.plan_cache import sizes_for
 from ringcomm.engine.progress import locked
@@ -29,6 +31,7 @@ from ringcomm.engine.waiting import Waiter
 from ringcomm.errors import ProtocolError
 from ringcomm.support import arrays, limits
 from ringcomm.support.arrays import Array, Layout
+from ringcomm.support.memory import copy_bytes
 from ringcomm.transport.frames import EAGER, ENVELOPE, MESSAGE, Frame
 
 _SMALL = 256 * limits.KIB
@@ -86,6 +89,8 @@ class PostedReceive(EngineRequest):
 
 class Streams(Protocol):
     """The communicator, as point-to-point messages see it."""
+
+    matching: Matching
 
     def unique_id(self) -> int: ...
     def counters(self, operation: str) -> Counters: ...
@@ -345,12 +350,15 @@ class Messages:
         That is only right if no earlier receive is posted, and no earlier message is waiting.
         """
         progress, nbytes = self.progress, target.nbytes
-        if self._posted or tag in self._unexpected or nbytes > _SMALL:
+        if self._posted or tag in self._unexpected:
             return False
         peer, context, length = self._group.peers[src], self._group.id, len(head) + nbytes
         if not (peer.links and waiter.may_spin(progress)):
             return False
-        if length <= peer.links[0].direct_limit:
+        if nbytes > _SMALL:
+            if not self._receive_at_once(peer, tag, target):
+                return False
+        elif length <= peer.links[0].direct_limit:
             wanted = MESSAGE, 0, length, context, 0, tag, 0
             if (data := peer.pull_direct(wanted, head, progress.yield_after)) is None:
                 return False
@@ -366,6 +374,29 @@ class Messages:
             return False
         counters.received[src] += nbytes
         return True
+
+    def _receive_at_once(self, peer: Connection, tag: int, target: Array) -> bool:
+        """In shared memory, take an envelope and its one segment, and make no `Transfer`."""
+        group, yield_after = self._group, self.progress.yield_after
+        is_one_copy = target.nbytes <= self._segment_size and target.flags.c_contiguous
+        if not (is_one_copy and group.topology.medium is Medium.MEMORY):
+            return False
+        peer.pull(ENVELOPE, group.id, -1, tag, yield_after)  # no call is -1, so it gets queued
+        if not (queue := self._unexpected.get(tag, {}).get(peer.rank)):
+            return False
+        _, envelope = queue[0]
+        if envelope.data is not None or envelope.stream in self._streams.matching.unexpected:
+            return False
+        if envelope.route or envelope.is_object or envelope.layout != Layout.of(target):
+            return False
+        if not (frame := peer.pull(EAGER, group.id, envelope.stream, first_tag(0, 0), yield_after)):
+            return False
+        if fits := len(frame.payload) == target.nbytes:
+            copy_bytes(arrays.raw(target).data, frame.payload)
+            self._take(tag, peer.rank)
+        peer.pulled(frame, fits)
+        peer.owe(envelope.credit * fits)
+        return fits
 
     @locked
     def read(self, call: Call, envelope: Envelope, target: Array | None) -> bool:

@@ -8,6 +8,9 @@ import numpy as np
 import pytest
 
 from ringcomm import AbortedError, MismatchError, PeerLostError
+from ringcomm.engine import connection
+from ringcomm.engine.point_to_point import Messages
+from ringcomm.transport import frames
 from tests.engine.probes import (
     SEGMENT,
     assert_books_balance,
@@ -15,6 +18,7 @@ from tests.engine.probes import (
     inputs,
     midway,
     show_books,
+    watch,
 )
 from tests.processes import (
     Job,
@@ -95,6 +99,42 @@ def test_results_equal_numpys_whoever_is_late(mode, early_limit):
     with Job(mode, segment_size=SEGMENT, early_limit=early_limit) as job:
         assert_books_balance(job, ranks := job.ranks(2, body))
         hear(ranks)
+
+
+@shared_modes
+@pytest.mark.parametrize("early_limit", [64 << 20, 400_000])
+def test_long_messages_keep_their_order_whether_or_not_they_are_taken_inline(
+    mode, early_limit, monkeypatch
+):
+    async def body(group, line):
+        rng, inline, original = np.random.default_rng(0), [], Messages._receive_at_once
+        Messages._receive_at_once = lambda *args: inline.append(original(*args)) or inline[-1]
+        own = np.random.default_rng(group.rank + 1)
+        watch(connection.Connection, "send", dawdle)
+        for step in range(60):
+            xs = [rng.random(rng.integers(33_000, 140_000)) for _ in range(rng.integers(1, 3))]
+            misfit = rng.random() < 0.2
+            await done(group.barrier())
+            time.sleep(0.002 * own.integers(2))
+            for x in xs:
+                if group.rank == step % 2:
+                    await done(group.send(x, 1 - group.rank))
+                    continue
+                if misfit:
+                    error = await failure(group.recv, step % 2, out=np.empty(len(x), np.int64))
+                    assert isinstance(error, MismatchError)
+                assert np.array_equal(await done(group.recv(step % 2, out=np.empty_like(x))), x)
+        show_books(group, line)
+        return set(inline)
+
+    def dawdle(_, frame, *__):
+        if frame.kind == frames.EAGER:
+            time.sleep(0.002)  # so that the envelope is read before its segment is written
+
+    monkeypatch.setattr(connection, "INLINE_SPIN", 0.05)
+    with Job(mode, early_limit=early_limit) as job:
+        assert_books_balance(job, ranks := job.ranks(2, body))
+        assert set.union(*hear(ranks)) == {True, False}
 
 
 @shared_modes
