@@ -97,13 +97,17 @@ class Topology(NamedTuple):
         """Long slots need few barriers. Many ranks get shorter ones, to bound a group's memory."""
         return 256 * KIB * max(1, min(4, MOST_RANKS_IN_SLOTS // len(self.hosts)))
 
-    def segment_size(self, nbytes: int | None, streams: int) -> int:
-        """For an array of `nbytes` that ranks may pass on, or `None` if it only makes one hop."""
+    def segment_size(self, nbytes: int | None, streams: int, trips: int = 1) -> int:
+        """For an array of `nbytes` that ranks may pass on, or `None` if it only makes one hop.
+
+        An array that makes two `trips`, as in an all-reduce, takes twice as long. So it can afford
+        segments that are twice as long.
+        """
         if not self.one_host:
             # Long segments cost a fast link less CPU, but each hop delays a chain by one of them.
             hops, longest = max(1, len(self.hosts) - 2), 512 * KIB // streams
             affordable = longest if nbytes is None else nbytes // (16 * hops) // KIB * KIB
-            return max(128 * KIB, min(affordable, longest))
+            return max(128 * KIB, trips * min(affordable, longest))
         return 2 * MIB if self.medium is Medium.LOOPBACK and self.oversubscribed else MIB
 
     @property

@@ -35,13 +35,13 @@ class Plans(dict[tuple[Hashable, ...], Any]):
         return made
 
 
-def sizes_for(group: Group, nbytes: int | None = 0, *, cma: bool = False) -> Sizes:
+def sizes_for(group: Group, nbytes: int | None = 0, *, cma: bool = False, trips: int = 1) -> Sizes:
     """How to cut a transfer of `nbytes` in all, which is `None` if it only makes one hop.
 
     With `cma`, large messages are read in place if they can be.
     """
     settings, topology = group.endpoint.settings, group.topology
-    segment = settings.segment_size or topology.segment_size(nbytes, settings.streams)
+    segment = settings.segment_size or topology.segment_size(nbytes, settings.streams, trips)
     window, large = topology.window(segment) * settings.streams, topology.cma_segment_size
     inline = NEVER if topology.medium is Medium.MEMORY else _STAGED
     if cma and topology.single_copy and (settings.segment_size or large) >= topology.cma_from:

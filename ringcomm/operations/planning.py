@@ -75,11 +75,12 @@ class Collective(NamedTuple):
         if self._averages() and (collective != "reduce" or rank == root):
             averaged = places[Buffer.OUTPUT]
             averaged = [averaged[rank]] if collective == "reduce_scatter" else averaged
+        trips = 2 if collective == "all_reduce" else 1
         schedule = engine.build_schedule(
             algorithm.rounds(team, rank),
             places,
             # Reducing out of the outbox is one copy already.
-            sizes_for(comm, self.nbytes, cma=not self.reduction),
+            sizes_for(comm, self.nbytes, cma=not self.reduction, trips=trips),
             reduction=self.reduction,
             redundant=algorithm.redundant,
             averaged=averaged,
