@@ -28,7 +28,7 @@ from ringcomm.engine.faults import FORKED, Fault, describe_exception
 from ringcomm.engine.onesided import Exposed, Exposure
 from ringcomm.engine.plan import ANY, SHORT, Plan, Program, Signature, Steps, digest
 from ringcomm.engine.plan_cache import sizes_for
-from ringcomm.engine.point_to_point import Envelope
+from ringcomm.engine.point_to_point import Envelope, PostedReceive
 from ringcomm.engine.point_to_point import describe as describe_message
 from ringcomm.engine.program import SuperstepProgram, Variant
 from ringcomm.engine.request import EngineRequest

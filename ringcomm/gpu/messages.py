@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ringcomm.engine import ANY, EngineRequest, Envelope
+from ringcomm.engine import ANY, EngineRequest, Envelope, PostedReceive
 from ringcomm.gpu import hardware, staging, tensors
 from ringcomm.gpu.bridge import Bridge
 from ringcomm.gpu.ends import ReceiveRequest, SendRequest
@@ -109,6 +109,7 @@ def check_exchange(plan: ExchangePlan, invocation: Invocation) -> None:
 
 async def exchange(plan: ExchangePlan, invocation: Invocation, bridge: Bridge) -> Any:
     sending, call = plan.sending, invocation.call
+    posted = messages.post(plan.receiving, call) if plan.receiving else None
     rest = await _post(sending, invocation, bridge) if sending else ()
 
     async def finish_sending() -> None:
@@ -117,7 +118,7 @@ async def exchange(plan: ExchangePlan, invocation: Invocation, bridge: Bridge) -
             await call.wait(request)
 
     if plan.receiving:
-        return await receive(plan.receiving, invocation, bridge, finish_sending)
+        return await receive(plan.receiving, invocation, bridge, posted, finish_sending)
     await finish_sending()
     return None
 
@@ -126,10 +127,11 @@ async def receive(
     plan: MessagePlan,
     invocation: Invocation,
     bridge: Bridge,
+    posted: PostedReceive | None = None,
     before_delivery: Callable[[], Awaitable[None]] | None = None,
 ) -> Any:
     comm, call, out = plan.comm, invocation.call, invocation["out"]
-    envelope = await messages.match(plan, tensors.layout_of(out), call)
+    envelope = await messages.match(plan, tensors.layout_of(out), call, posted)
     if envelope.route == gpu_handshake.ON_GPU:
         comm.execute(ReceiveRequest, bridge.messages, invocation, envelope, invocation.location())
     if request := envelope.route:

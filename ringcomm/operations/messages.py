@@ -12,6 +12,7 @@ from ringcomm.engine import (
     EngineRequest,
     Envelope,
     Plan,
+    PostedReceive,
     Prepared,
     Signature,
     Waiter,
@@ -279,6 +280,7 @@ class ExchangePlan(Plan):
         """After a loss, the repeat of an interrupted call takes over that call's send."""
         (source, target), stream, received = pair, None, None
         sending, receiving = self.sending, self.receiving
+        posted = post(receiving, call) if receiving else None  # sending may let later calls start
         if sending and (
             earlier := sending.comm.messages.half_done.get((sending.peer, sending.tag))
         ):
@@ -288,9 +290,8 @@ class ExchangePlan(Plan):
             stream = await _start_send(sending, Layout.of(source), source, call, from_copy=overlaps)
         if receiving and not (stream and stream.fault):
             try:
-                envelope = await match(
-                    receiving, None if target is None else Layout.of(target), call
-                )
+                expected = None if target is None else Layout.of(target)
+                envelope = await match(receiving, expected, call, posted)
                 received = await read(receiving, envelope, target, call)
             except (PeerLostError, AbortedError):
                 if sending and call.group.lost:
@@ -352,9 +353,16 @@ async def _receive(plan: MessagePlan, target: Array | None, out: Any, call: Call
     return (plan.comm.messages.sender_of(envelope), out) if plan.peer == ANY else out
 
 
-async def match(plan: MessagePlan, expected: Layout | None, call: Call) -> Envelope:
+def post(plan: MessagePlan, call: Call) -> PostedReceive:
+    """Take the next place among the receives, for a later `match`."""
+    return plan.comm.messages.receive(call, plan.peer, plan.tag)
+
+
+async def match(
+    plan: MessagePlan, expected: Layout | None, call: Call, posted: PostedReceive | None = None
+) -> Envelope:
     """The next message for `plan`. It goes back to its place unless the call ends well."""
-    receive = plan.comm.messages.receive(call, plan.peer, plan.tag)
+    receive = posted or post(plan, call)
     await call.wait(receive)
     envelope = receive.envelope
     assert envelope

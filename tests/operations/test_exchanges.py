@@ -46,6 +46,19 @@ def test_so_it_is_between_processes_and_in_a_simulated_subgroup():
         assert each["sendrecv"]["calls"] == 15
 
 
+@both_transports
+@pytest.mark.parametrize("in_place", [False, True])
+async def test_a_sendrecv_that_must_copy_its_array_is_not_overtaken(backend, in_place):
+    async def body(group):
+        other, x = 1 - group.rank, np.ones(4 << 20) if in_place else np.ones(8 << 20)[::2]
+        out = x if in_place else None
+        first = asyncio.create_task(group.sendrecv(x, other, other, out=out))
+        second = await group.sendrecv(np.full(3, 2.0), other, other)
+        return (await first).sum(), second.sum()
+
+    assert await on_ranks(2, body, backend=backend) == [(4 << 20, 6)] * 2
+
+
 async def test_none_skips_a_half_and_each_half_meets_a_plain_call():
     async with local_groups(2, config=config()) as (a, b):
         out = np.zeros(2)
