@@ -183,8 +183,6 @@ class SuperstepProgram:
         """`barrier` is what each step yields. Those that have none read arrays in place."""
         in_place = not barrier
         segment = max(1, self._room // max(step.width for step in steps))
-        if in_place and self._slots.size == 2:  # then nothing needs to fit a slot
-            segment *= 8
         sizes = {piece.size for pieces in variant.places.values() for piece in pieces}
         # A segment is cut differently from the one before only where some chunk ends.
         edges = {0, max(1, *(-(-size // segment) for size in sizes))}
