@@ -27,11 +27,12 @@ _DEPENDENT_VARIABLES = {
     "SLURM_STEP_ID": ["SLURM_STEP_NUM_TASKS", "SLURM_STEP_NODELIST"],
 }
 """For the variable that identifies each launcher, those that are never set without it."""
+_OTHER_RANKS = "PMIX_RANK", "PMI_RANK", "PMI_ID", "PALS_RANKID", "ALPS_APP_PE"
 _SIGNS_OF_SEVERAL_RANKS = {
     **dict.fromkeys(("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS"), "1"),
     **dict.fromkeys(("PMI_SIZE", "MPI_LOCALNRANKS", "MV2_COMM_WORLD_SIZE", "FLUX_JOB_SIZE"), "1"),
     **dict.fromkeys(("JSM_NAMESPACE_SIZE", "PALS_LOCAL_SIZE", "HOROVOD_SIZE"), "1"),
-    **dict.fromkeys(("PMIX_RANK", "PMI_ID", "PALS_RANKID", "ALPS_APP_PE"), "0"),
+    **dict.fromkeys(_OTHER_RANKS, "0"),
 }
 """Variables of launchers that are read here and of others, each with its value in a job of one."""
 
@@ -257,7 +258,8 @@ def _reject_partial_variables() -> None:
     for rank, dependents in _DEPENDENT_VARIABLES.items():
         for present in filter(_text, dependents):
             _require(rank, present)
-    for sign in _signs_of_several_ranks():
+    # Rank 0 of a launcher that gives no size may well have company.
+    for sign in *_signs_of_several_ranks(), *filter(_text, _OTHER_RANKS):
         raise ConfigurationError(f"{sign} is set but RANK is not: {_UNKNOWN_LAUNCHER}")
     for present, alone in (("SLURM_PROCID", "0"), ("SLURM_NTASKS", "1")):
         if _text(present) not in (None, alone):

@@ -102,7 +102,7 @@ def test_what_is_written_is_read_back(read):
         *[({name: "2"}, "OMPI_COMM_WORLD_RANK") for name in MPI if "LOCAL" in name],
         ({"SLURM_STEP_NUM_TASKS": "2"}, "SLURM_STEP_ID"),
         ({"PMI_SIZE": "2"}, "RANK"),
-        ({"PMIX_RANK": "1"}, "RANK"),
+        *[({name: rank}, "RANK") for name in ("PMIX_RANK", "PALS_RANKID") for rank in "01"],
         ({"PMI_RANK": "1", "PMI_SIZE": "2"}, "MASTER_ADDR"),
         *[(HYDRA, name) for name in ("PMI_RANK", "PMI_SIZE")],
     ],
@@ -121,7 +121,7 @@ def test_hydra_on_several_hosts_needs_rank_0s_address(read):
     "variables",
     [
         *[ALONE | larger for larger in (SRUN, MPI, HYDRA)],
-        *[ONE_TASK | {name: "2"} for name in ("PMI_SIZE", "PMIX_RANK", "WORLD_SIZE")],
+        *[ONE_TASK | {name: "2"} for name in ("PMI_SIZE", "PMI_RANK", "PMIX_RANK", "WORLD_SIZE")],
     ],
 )
 def test_a_job_of_one_is_refused_beside_signs_of_a_larger_one(read, variables):
