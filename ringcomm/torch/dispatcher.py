@@ -68,7 +68,7 @@ def dispatched(name: str) -> Callable[[Callable[..., T]], Callable[..., T]]:
                 or not (isinstance(args[0], first) and isinstance(args[-1], last))
             ):
                 args = overloads.full_form(args, kwargs)
-            if not (private.dispatch_modes() or private.transforms_active()):
+            if not private.is_observed():
                 try:
                     return method(self, *args)
                 except NoDataError:  # preparing has no side effect

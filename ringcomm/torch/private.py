@@ -21,12 +21,21 @@ _WRAPPERS = {distributed_c10d.__file__, c10d_logger.__file__}
 add_wrapper_file = _WRAPPERS.add
 _ALL_REDUCE = inspect.unwrap(distributed_c10d.all_reduce).__code__
 
-dispatch_modes: Callable[[], int] = _C._len_torch_dispatch_stack
-transforms_active: Callable[[], bool] = _C._are_functorch_transforms_active
+_PRE_DISPATCH = _C.DispatchKey.PreDispatch
 is_profiling = _C._autograd._profiler_enabled
 _UNPROFILED = nullcontext()
 _GLOO: Any = getattr(c10d, "ProcessGroupGloo", None)
 _GLOO_MAKERS = {"_new_process_group_helper", "_create_gloo_process_group", "add_idle_gloo"}
+
+
+def is_observed() -> bool:
+    """Whether a dispatch mode, a `torch.func` transform or a tracer must see each operator."""
+    return bool(
+        _C._len_torch_dispatch_stack()
+        or _C._are_functorch_transforms_active()
+        or _C._is_tracing()
+        or _C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
+    )
 
 
 def profiled(name: str, tensors: list[torch.Tensor]) -> AbstractContextManager[None]:
@@ -241,7 +250,7 @@ def site_of_plain_all_reduce() -> Site | None:
     frame = sys._getframe(1).f_back
     if not frame or frame.f_code is not _ALL_REDUCE:
         return None
-    if dispatch_modes() or transforms_active() or is_profiling():
+    if is_observed() or is_profiling():
         return None
     while frame.f_code.co_filename in _WRAPPERS and frame.f_back:
         frame = frame.f_back

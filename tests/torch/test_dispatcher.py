@@ -1,6 +1,7 @@
 """What sees calls through torch's dispatcher, and what rests on torch's private names."""
 
 import inspect
+import warnings
 
 import pytest
 import torch
@@ -125,11 +126,19 @@ def test_a_traced_graph_communicates_when_it_is_run(rank, size):
     from torch.fx.experimental.proxy_tensor import make_fx
 
     half = dist._make_nccl_premul_sum(0.5)
-    for mode in "real", "fake":
-        graph = make_fx(lambda x: summed(x), tracing_mode=mode)(torch.ones(2))
+    for options in {"tracing_mode": "real"}, {"tracing_mode": "fake"}, {"pre_dispatch": True}:
+        graph = make_fx(lambda x: summed(x), **options)(torch.ones(2))
         assert graph(torch.full([2], 1.0 + rank)).tolist() == [6, 6]
-        graph = make_fx(lambda x: summed(x, op=half), tracing_mode=mode)(torch.ones(2))
+        graph = make_fx(lambda x: summed(x, op=half), **options)(torch.ones(2))
         assert graph(torch.full([2], 1.0 + rank)).tolist() == [3, 3]
+
+
+@on_ranks(2, quiet=False)
+def test_torchscripts_tracer_refuses_a_collective_as_on_gloo(rank, size):
+    warnings.simplefilter("ignore")  # that it is deprecated
+    for group in None, dist.new_group(backend="gloo"):
+        with pytest.raises(RuntimeError, match="ProcessGroup"):
+            torch.jit.trace(lambda x, group=group: summed(x, group), torch.ones(2))
 
 
 @on_ranks(2)
