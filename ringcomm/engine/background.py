@@ -135,6 +135,7 @@ class BackgroundCall:
     def __init__(
         self, background: Background, comm: Communicator, prepared: Prepared[Any], site: Site | None
     ) -> None:
+        comm.progress.refuse_nesting()
         self._background, self.comm, self.site = background, comm, site
         self.call: Call | None = None
         """`None` if it ended as it started."""
@@ -173,6 +174,15 @@ class BackgroundCall:
             self._wake()
             raise
         return self.done
+
+    def expire_in(self, seconds: float) -> None:
+        """Give a point-to-point call a deadline, if it has none."""
+        if (call := self.call) and call.partner is not None and call.timeout == math.inf:
+            with self._advancing:
+                call.timeout = round(self.comm.progress.clock() - call.started, 1) + seconds
+                self.deadline = call.started + call.timeout
+                if not self.done:
+                    self._background.set_alarm(self.deadline)
 
     @property
     def may_block(self) -> bool:

@@ -22,6 +22,7 @@ _ON_PURPOSE = DistributedError, *REFUSALS
 
 def run_blocking(comm: Communicator, prepared: Prepared[Any], site: Site | None) -> Any:
     """The caller must return the result with no further line, at which it could be lost."""
+    comm.progress.refuse_nesting()
     if prepared[0].partner is not None:
         return _run_message(comm, prepared, site)
     call = None
@@ -78,6 +79,11 @@ def guard(comm: Communicator, coroutine: Coroutine[Any, Any, T], *, alone: bool 
 
     If they are calls of this rank `alone`, the exception of a signal handler does not.
     """
+    try:
+        comm.progress.refuse_nesting()
+    except RuntimeError:
+        coroutine.close()
+        raise
     swaps, begun = handlers.prepare() if alone else [], False
     try:
         try:

@@ -176,6 +176,14 @@ class Progress:
         del self._sleepers[doorbell]
         self._doorbells.append(doorbell)
 
+    def refuse_nesting(self) -> None:
+        """Raise if this thread is inside the engine, whose state is then half changed."""
+        if self.lock._is_owned():  # type: ignore[attr-defined]
+            raise RuntimeError(
+                "this call was made in the middle of another, as a signal handler's is: have the"
+                " handler set a flag, and make the call once the other has returned"
+            )
+
     def recover(self, error: BaseException) -> None:
         """Let go of what this thread still holds, after `error` has left a blocking call."""
         release_all(self.lock)

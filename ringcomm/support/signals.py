@@ -12,13 +12,17 @@ import traceback
 from collections.abc import Callable
 from functools import partial
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar, TypeVarTuple
 
 from ringcomm.support import system
 
+T = TypeVar("T")
+Ts = TypeVarTuple("Ts")
 _NAMES = "INT", "TERM", "ALRM", "HUP", "QUIT", "USR1", "USR2", "CHLD", "VTALRM", "PROF", "BREAK"
 _NUMBERS = [int(getattr(signal, f"SIG{name}")) for name in _NAMES if hasattr(signal, f"SIG{name}")]
 """The signals whose handlers commonly raise. Looking at all of them would take too long."""
+_WARNINGS = [n for n in _NUMBERS if signal.Signals(n).name[3:] in ("TERM", "HUP", "USR1", "USR2")]
+"""Those by which schedulers tell a job to save its state."""
 # The wrappers in `signal` convert to enums, which takes ten times as long.
 _get, _set = _signal.getsignal, _signal.signal
 
@@ -35,12 +39,12 @@ class _Deferral:
         system.disown_in_children(self)
 
     def disown(self) -> None:
-        self._main, self._deferring = threading.main_thread().ident, False
+        self.main, self._deferring = threading.main_thread().ident, False
         self._pending: dict[int, SignalHandler] = {}
 
     def prepare(self) -> Swaps:
         """What `defer` and `resume` need. This changes nothing yet."""
-        if threading.get_ident() != self._main:
+        if threading.get_ident() != self.main:
             return []
         if (handlers := [*map(_get, _NUMBERS)]) != self._seen:
             found = [each for each in zip(_NUMBERS, handlers, strict=True) if callable(each[1])]
@@ -65,7 +69,7 @@ class _Deferral:
 
     def allow(self, sleep: Callable[[float | None], None], seconds: float | None) -> None:
         """Sleep, and let the handlers run meanwhile."""
-        if not (self._deferring and threading.get_ident() == self._main):
+        if not (self._deferring and threading.get_ident() == self.main):
             return sleep(seconds)
         try:
             self._deferring = False
@@ -88,6 +92,26 @@ class _Deferral:
 
 handlers = _Deferral()
 _RUNNING = {each.__code__ for each in (_Deferral.allow, _Deferral.resume)}
+
+
+def hold_warnings(function: Callable[[*Ts], T], *args: *Ts) -> T:
+    """Call `function`, and only afterwards the handlers of a scheduler's warning signals.
+
+    A handler that saves a checkpoint then sees whole results, as it does around code in C++.
+    """
+    if not any(map(callable, map(_get, _WARNINGS))) or threading.get_ident() != handlers.main:
+        return function(*args)
+    saved = {number: _get(number) for number in _WARNINGS if callable(_get(number))}
+    held: dict[int, FrameType | None] = {}
+    try:
+        for number in saved:
+            _set(number, held.setdefault)
+        return function(*args)
+    finally:
+        for number, handler in saved.items():
+            _set(number, handler)
+        for number, frame in held.items():
+            saved[number](number, frame)
 
 
 def raised_by_handler(error: BaseException) -> bool:

@@ -1,9 +1,10 @@
 """The process group that torch calls: one method for each of its calls, under torch's names."""
 
+import math
 from collections import deque
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from functools import cached_property
+from functools import cached_property, partial
 from types import SimpleNamespace
 from typing import Any, Self, TypeVar
 
@@ -15,6 +16,7 @@ from torch._C import _distributed_c10d as c10d
 from ringcomm.config import BackendConfig
 from ringcomm.engine import FORKED, BackgroundCall, Prepared, Site, run_blocking
 from ringcomm.errors import DistributedError
+from ringcomm.support.signals import hold_warnings
 from ringcomm.torch import data_movement, private, reducing
 from ringcomm.torch.dispatcher import Proxy, dispatched
 from ringcomm.torch.errors import translate
@@ -128,19 +130,23 @@ class ProcessGroupRingcomm(GroupProperties):
             raise translate(FORKED.error())
         prepared, timeout = prepare(self._group, *args), getattr(opts, "timeout", opts)
         self._sequence_number += 1
+        if opts is True:  # as on Gloo, the time of an `isend` or `irecv` runs from its `wait`
+            return *prepared[:4], math.inf
         if type(timeout) is not timedelta or timeout.days < 0:  # torch's "unset" is -1 ms
             return prepared
         return *prepared[:4], timeout.total_seconds()
 
     def _complete(self, prepared: Prepared[Any], site: Site | None) -> Any:
         try:
+            if prepared[0].partner is None:
+                return hold_warnings(run_blocking, self._comm, prepared, site)
             return run_blocking(self._comm, prepared, site)
         except DistributedError as error:
             raise translate(error) from None
 
     def _start(self, outputs: Tensors, calls: list[Prepared[Any]], site: Site | None) -> Work:
-        background = self._runtime.background
-        work = Work(outputs, [BackgroundCall(background, self._comm, each, site) for each in calls])
+        start = partial(BackgroundCall, self._runtime.background, self._comm)
+        work = Work(outputs, [hold_warnings(start, each, site) for each in calls])
         if self._coalescing is not None:
             self._coalescing.append(work)
         if private.outlives_its_handle(site):

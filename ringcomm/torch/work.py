@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from ringcomm.engine import BackgroundCall
+from ringcomm.support.signals import hold_warnings
 from ringcomm.support.system import monotonic
 from ringcomm.torch import private
 from ringcomm.torch.errors import translate
@@ -42,13 +43,19 @@ class Work(dist.Work):
 
     def _join(self, seconds: float) -> None:
         until = monotonic() + seconds if seconds > 0 else math.inf
+        if until == math.inf:
+            self._start_timeouts()
         with private.profiled("wait", []):
             for each in self.calls:
-                if not each.join(until) and each.call:
+                if not _join(each, until) and each.call:
                     raise translate(each.call.timed_out(seconds))
 
+    def _start_timeouts(self) -> None:
+        for each in self.calls:
+            each.expire_in(each.comm.timeout)
+
     def is_completed(self) -> bool:
-        return all(call.join(0) for call in self.calls)
+        return all(_join(call, 0) for call in self.calls)
 
     def is_success(self) -> bool:
         return self.exception() is None
@@ -76,8 +83,14 @@ class Work(dist.Work):
             self._future = ended.then(_outcome)
             if self.typed:
                 self._future = private.typed_future(self._future, self.outputs)
+        self._start_timeouts()
         _finish(ended, self.outputs, self.calls, 0)
         return self._future
+
+
+def _join(each: BackgroundCall, until: float) -> bool:
+    is_message = each.call and each.call.partner is not None
+    return each.join(until) if is_message else hold_warnings(each.join, until)
 
 
 def _finish(

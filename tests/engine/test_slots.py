@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import logging
+import signal
 import socket
 import threading
 import time
@@ -12,7 +13,7 @@ import pytest
 
 from ringcomm import MismatchError, PeerLostError
 from ringcomm.algorithms.selection import Topology
-from ringcomm.engine import connection, progress, slot_memory, slots
+from ringcomm.engine import connection, program, progress, slot_memory, slots
 from ringcomm.operations import planning
 from ringcomm.support import memory
 from ringcomm.testing import local_groups
@@ -111,6 +112,22 @@ async def test_small_calls_between_long_ones_leave_each_rank_the_slot_that_it_ha
             assert (shared.slots[shared.side][rank][: len(x)] == 2 - rank).all()
 
     await on_ranks(2, body)
+
+
+def test_a_signal_handlers_call_cannot_overwrite_a_slot_that_is_yet_to_be_read():
+    async def body(group, line):
+        group.barrier()
+        if group.rank:
+            return await failure(lambda: [group.all_reduce(np.ones(3)) for _ in range(2)])
+        signal.signal(signal.SIGUSR1, lambda *_: group.all_reduce(np.full(3, 7.0)))
+        watch(program._CompiledStep, "run", lambda *_: signal.raise_signal(signal.SIGUSR1))
+        with pytest.raises(RuntimeError, match="in the middle of another"):
+            group.all_reduce(np.ones(3))
+        return None
+
+    with Job(MODES[3]) as job:
+        _, error = hear(job.ranks(2, body))
+        assert error.ranks == [0]
 
 
 def test_a_full_ring_wakes_its_writer():

@@ -1,5 +1,6 @@
 """What goes wrong is an exception of torch's kind that names the rank."""
 
+import os
 import signal
 import threading
 import time
@@ -11,6 +12,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import ringcomm
+from ringcomm.engine.progress import Progress
 from tests.torch.nursery import die, join, on_ranks, outwait, scratch
 
 PRELOAD = ["torch._dynamo"]
@@ -146,6 +148,52 @@ def test_a_wait_that_times_out_leaves_the_call_running(rank, size):
     else:
         work.get_future().wait()
     assert x == 1
+
+
+@on_ranks(2)
+def test_the_time_of_an_irecv_runs_from_its_wait(rank, size):
+    group = dist.new_group(timeout=BRIEF)
+    if rank == 0:
+        standing, patient, unanswered = (dist.irecv(torch.zeros(1), 1, group, n) for n in range(3))
+    time.sleep(0.5)
+    if rank:
+        dist.send(torch.ones(1), 0, group, 0)
+    dist.barrier()
+    if rank:
+        time.sleep(0.5)
+        dist.send(torch.ones(1), 0, group, 1)
+    else:
+        assert standing.result()[0] == 1
+        assert patient.wait(timedelta(seconds=30))
+        with pytest.raises(dist.DistBackendError, match=r"Timed out after .* waiting for rank 1"):
+            unanswered.wait()
+        assert unanswered.is_completed()
+    dist.barrier()
+
+
+@pytest.mark.parametrize("later", [False, True])
+@on_ranks(2)
+def test_a_handler_that_saves_a_checkpoint_runs_after_the_collective(rank, size, later):
+    def save(*_):
+        saved.append(x.item())
+
+    def block(*args, original=Progress.block):
+        Progress.block = original
+        signal.raise_signal(signal.SIGTERM)
+        os.kill(pids[1], signal.SIGUSR1)
+        return original(*args)
+
+    x, saved, told, pids = torch.ones(1), [], [], [0, 0]
+    signal.signal(signal.SIGTERM, save)
+    signal.signal(signal.SIGUSR1, lambda *_: told.append(True))
+    dist.all_gather_object(pids, os.getpid())
+    Progress.block = Progress.block if rank else block  # the signal comes while rank 0 waits
+    while rank and not told:
+        time.sleep(0.01)
+    if work := dist.all_reduce(x, async_op=later):
+        work.wait()
+    assert saved == [2] * (rank == 0)
+    assert signal.getsignal(signal.SIGTERM) is save
 
 
 @on_ranks(2)
