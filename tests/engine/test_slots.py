@@ -19,7 +19,17 @@ from ringcomm.support import memory
 from ringcomm.testing import local_groups
 from ringcomm.transport.ring import RingStream
 from tests.engine.probes import watch
-from tests.processes import MODES, Job, assert_blames, die, done, failure, hear, shared_modes
+from tests.processes import (
+    MODES,
+    Job,
+    assert_blames,
+    die,
+    done,
+    failure,
+    hear,
+    release,
+    shared_modes,
+)
 from tests.ranks import config, each, on_ranks
 
 
@@ -117,6 +127,8 @@ async def test_small_calls_between_long_ones_leave_each_rank_the_slot_that_it_ha
 def test_a_signal_handlers_call_cannot_overwrite_a_slot_that_is_yet_to_be_read():
     async def body(group, line):
         group.barrier()
+        line.say()
+        line.hear()  # an abort would also fail a barrier that the peer is still in
         if group.rank:
             return await failure(lambda: [group.all_reduce(np.ones(3)) for _ in range(2)])
         signal.signal(signal.SIGUSR1, lambda *_: group.all_reduce(np.full(3, 7.0)))
@@ -126,7 +138,10 @@ def test_a_signal_handlers_call_cannot_overwrite_a_slot_that_is_yet_to_be_read()
         return None
 
     with Job(MODES[3]) as job:
-        _, error = hear(job.ranks(2, body))
+        ranks = job.ranks(2, body)
+        hear(ranks)
+        release(ranks)
+        _, error = hear(ranks)
         assert error.ranks == [0]
 
 
