@@ -86,7 +86,8 @@ def test_master_port_is_free_for_gloo(tmp_path):
         dist.destroy_process_group()
     """
     done = run("-n", 2, write_script(tmp_path, source), env={"GLOO_SOCKET_IFNAME": loopback()})
-    assert lines(done) == ["[0] 4.0", "[1] 4.0"]
+    ours = [line for line in lines(done) if "[Gloo]" not in line]  # some builds greet each peer
+    assert ours == ["[0] 4.0", "[1] 4.0"]
 
 
 def loopback():
