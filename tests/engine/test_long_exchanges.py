@@ -111,7 +111,10 @@ def test_long_messages_keep_their_order_whether_or_not_they_are_taken_inline(
         Messages._receive_at_once = lambda *args: inline.append(original(*args)) or inline[-1]
         own = np.random.default_rng(group.rank + 1)
         watch(connection.Connection, "send", dawdle)
-        for step in range(60):
+        for step in range(600):
+            # Which way a message goes is a matter of timing, so go on until both have been taken.
+            if step >= 60 and await done(group.all_reduce(len(set(inline)), "max")) == 2:
+                break
             xs = [rng.random(rng.integers(33_000, 140_000)) for _ in range(rng.integers(1, 3))]
             misfit = rng.random() < 0.2
             await done(group.barrier())
