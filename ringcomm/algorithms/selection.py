@@ -296,9 +296,12 @@ def _suits_slots(collective: str, topology: Topology, nbytes: int) -> bool:
 def is_two_shot(size: int, nbytes: int, costly: bool) -> bool:
     """Whether an all-reduce in the slots should reduce each element on one rank only.
 
-    Two ranks copy no less that way, so they only gain where the arithmetic is `costly`.
+    Two ranks copy no less that way. They only gain where the arithmetic is `costly`, or the array
+    is too long for a core's cache.
     """
-    return nbytes > 32 * KIB if costly else size > 2 and size * nbytes > 256 * KIB
+    if costly:
+        return nbytes > 32 * KIB
+    return size * nbytes > 256 * KIB if size > 2 else nbytes >= 4 * MIB
 
 
 def _look_up(ranges: Ranges, nbytes: int) -> str:

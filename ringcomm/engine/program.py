@@ -20,6 +20,7 @@ from ringcomm.engine.slot_memory import SHORT_SLOT, SlotMemory
 from ringcomm.engine.stats import Traffic
 from ringcomm.reductions import Kernel, Reduction
 from ringcomm.support.arrays import EMPTY, Array
+from ringcomm.support.memory import LONGEST_COPY
 
 _STAGED, _UNREAD = -1, -2
 """In the place of an offset in the heap: the rank has put its chunks; or no rank reads them."""
@@ -184,6 +185,8 @@ class SuperstepProgram:
         in_place = not barrier
         segment = max(1, self._room // max(step.width for step in steps))
         sizes = {piece.size for pieces in variant.places.values() for piece in pieces}
+        if max(sizes) > segment:  # it takes several barriers anyway, so the copies matter more
+            segment = min(segment, LONGEST_COPY // self._dtype.itemsize)
         # A segment is cut differently from the one before only where some chunk ends.
         edges = {0, max(1, *(-(-size // segment) for size in sizes))}
         edges |= {edge for size in sizes for edge in (size // segment, -(-size // segment))}

@@ -23,7 +23,8 @@ Fence = threading.Lock
 
 Acquire it without blocking, since an exception may have come between the last acquire and release.
 """
-_COPY = 512 * 1024
+LONGEST_COPY = 512 * 1024
+"""The bytes to copy at once; `copy_bytes` says why."""
 _CLOSE_ON_EXEC, _REMOVE = 1, 9  # MFD_CLOEXEC and MADV_REMOVE
 
 
@@ -41,9 +42,9 @@ def copy_bytes(target: memoryview, source: memoryview) -> None:
     On AMD processors, glibc 2.36 takes a slower way for a copy as large as the L2 cache.
     With 1 MiB of that, two halves take a quarter to a third less time than the whole.
     """
-    while len(source) > _COPY:
-        target[:_COPY] = source[:_COPY]
-        target, source = target[_COPY:], source[_COPY:]
+    while len(source) > LONGEST_COPY:
+        target[:LONGEST_COPY] = source[:LONGEST_COPY]
+        target, source = target[LONGEST_COPY:], source[LONGEST_COPY:]
     target[:] = source
 
 

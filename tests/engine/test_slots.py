@@ -33,10 +33,10 @@ from tests.processes import (
 from tests.ranks import config, each, on_ranks
 
 
-async def random_call(group, seed, shared):
-    """One collective of a seeded kind and size, checked against numpy."""
+async def random_call(group, seed, shared, count=None):
+    """One collective of a seeded kind and, with no `count`, size. It is checked against numpy."""
     rng, rank, size = np.random.default_rng(seed), group.rank, group.world_size
-    count, root = int(2 ** rng.uniform(0, 17.5)), int(rng.integers(size))
+    count, root = count or int(2 ** rng.uniform(0, 17.5)), int(rng.integers(size))
     xs = rng.standard_normal((size, count), np.float32)
     x = shared[7 : 7 + count] if rng.random(size)[rank] < 0.8 else np.empty(count, np.float32)
     x[:] = xs[rank]
@@ -78,6 +78,18 @@ def test_random_calls_give_the_bits_of_numpys_left_fold(size, mode, reorders, mo
     monkeypatch.setattr(planning, "_SHARED_FROM", 16 << 10)
     with Job(mode, single_copy=False) as job:
         assert hear(job.ranks(size, body)) == [True] * size
+
+
+def test_so_do_those_around_the_lengths_at_which_two_ranks_cut_an_array_differently():
+    async def body(group, line):
+        shared = await done(group.empty(2 << 20, np.float32))
+        counts = [(1 << power) + more for power in (18, 19, 20) for more in (-1, 0, 1)]
+        for seed, count in enumerate(counts * 7):
+            await random_call(group, seed, shared, count)
+        return group._comm.uses_slots
+
+    with Job(MODES[2], single_copy=False) as job:
+        assert hear(job.ranks(2, body)) == [True] * 2
 
 
 @shared_modes
