@@ -54,6 +54,7 @@ async def waiting(server, size, rank=None, **options):
 
 
 @pytest.mark.both_loops
+@pytest.mark.filterwarnings("ignore:.*get_event_loop_policy:DeprecationWarning")
 async def test_with_no_launcher_it_is_a_world_of_one():
     environment, policy = dict(os.environ), asyncio.get_event_loop_policy()
     group = connect()

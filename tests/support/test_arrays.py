@@ -133,4 +133,4 @@ def test_refusals_point_to_what_works():
     with pytest.raises(TypeError, match=r"not float: pass np\.array\(x\)"):
         arrays.view(1.0)
     with pytest.raises(TypeError, match="numpy cannot read this OnlyDlpack"):
-        arrays.view(OnlyDlpack(np.zeros(1, ml_dtypes.bfloat16)))
+        arrays.view(OnlyDlpack(np.zeros(1, "datetime64[s]")))
