@@ -9,7 +9,7 @@ unset PYTHONDONTWRITEBYTECODE
 # What the workflow runs on every system.
 PORTABLE=$(sed -n '/PORTABLE: >-/,/^$/p' .github/workflows/ci.yml | grep -o 'tests/[^ ]*')
 # The tests of the core. Some of them pass it torch's tensors.
-CORE='tests --ignore tests/torch --ignore tests/gpu --ignore tests/data --ignore tests/bench'
+CORE='tests --ignore tests/torch --ignore tests/gpu --ignore tests/bench'
 
 # create NAME CONDA_ARGUMENT...: makes the environment $prefix, unless it exists.
 create() {
