@@ -99,9 +99,12 @@ def hold_warnings(function: Callable[[*Ts], T], *args: *Ts) -> T:
 
     A handler that saves a checkpoint then sees whole results, as it does around code in C++.
     """
-    if not any(map(callable, map(_get, _WARNINGS))) or threading.get_ident() != handlers.main:
+    saved: dict[int, SignalHandler] = {}
+    for number in _WARNINGS:
+        if callable(handler := _get(number)):
+            saved[number] = handler
+    if not saved or threading.get_ident() != handlers.main:
         return function(*args)
-    saved = {number: _get(number) for number in _WARNINGS if callable(_get(number))}
     held: dict[int, FrameType | None] = {}
     try:
         for number in saved:
