@@ -86,6 +86,12 @@ def test_so_do_those_around_the_lengths_at_which_two_ranks_cut_an_array_differen
         counts = [(1 << power) + more for power in (18, 19, 20) for more in (-1, 0, 1)]
         for seed, count in enumerate(counts * 7):
             await random_call(group, seed, shared, count)
+        for count in counts:
+            xs = np.random.default_rng(count).standard_normal((2, count), np.float32)
+            for x in np.empty(count, np.float32), shared[:count]:
+                x[:] = xs[group.rank]
+                await done(group.all_reduce(x))
+                assert np.array_equal(x, xs[0] + xs[1])
         return group._comm.uses_slots
 
     with Job(MODES[2], single_copy=False) as job:
