@@ -220,6 +220,14 @@ def raw(array: Array) -> Array:
     return array.ravel().view(np.uint8) if array.nbytes else EMPTY
 
 
+def copy_bytes(array: Array, target: memoryview) -> None:
+    """Write `raw(array)` to `target`, with no copy in between for an array of numbers."""
+    if array.flags.c_contiguous or array.dtype.kind == "V":
+        target[:] = raw(array).data
+    else:
+        np.ndarray(array.shape, array.dtype, target)[...] = array
+
+
 def fill(target: Array, data: memoryview) -> None:
     """The inverse of `raw`."""
     if target.flags.c_contiguous:

@@ -22,7 +22,13 @@ from ringcomm.support.arrays import Array, Layout
 
 _LENGTH = struct.Struct("<Q")
 _COMPLEX = struct.Struct("<dd")
+_HEADER_START = _LENGTH.size
+_pack_length, _unpack_length, _unpack = _LENGTH.pack, _LENGTH.unpack_from, msgpack.unpackb
 _ALIGNMENT = 16
+_SMALL = 64 * limits.KIB
+"""The most items and characters in a small object."""
+_CONTAINER_COST = _SMALL // limits.NESTING
+"""A container counts as this many items, so a small object has too few to nest too deep."""
 _WORTH_REMEMBERING = 64
 """A part smaller than this is measured again each time that it is met."""
 
@@ -55,28 +61,69 @@ _BASES: dict[type, Callable[[Any], Any]] = {
 """For each type that msgpack knows, how an instance of a subclass becomes one of the type."""
 
 
-def encode(value: Any, limit: int | None = None) -> Array:
+def dumps(value: Any, limit: int | None = None) -> bytes | memoryview:
     """`value` as bytes. Raises `TypeError` for anything but plain data, arrays and known types.
 
-    `limit` bounds the whole result. Sizes are checked before anything is copied.
+    `limit` bounds the whole result. Sizes are checked before anything is copied. If `value` holds
+    arrays, each is copied once, and the result is a view of new, writable memory.
     """
-    writer = _Writer(limit)
-    writer.check(writer.measure_items((value,), 0))
-    header = msgpack.packb(
-        value, default=writer.pack, strict_types=True, unicode_errors="surrogatepass"
-    )
-    writer.check(len(header))
-    head = np.frombuffer(_LENGTH.pack(len(header)) + header, np.uint8)
-    sizes = [len(head), *(array.nbytes for array in writer.arrays)]
-    total = sum(size + -size % _ALIGNMENT for size in sizes) if writer.arrays else len(head)
+    try:
+        writer = _idle_writers.pop()
+    except IndexError:
+        writer = _Writer()
+    if limit is None and _is_small_and_plain(value):
+        header: bytes = writer.packer.pack(value)
+        _idle_writers.append(writer)
+        return _pack_length(len(header)) + header
+    header, found = writer.write(value, limit)
+    if len(header) <= _SMALL:  # a packer never shrinks its buffer
+        _idle_writers.append(writer)
+    return _join(header, found, limit)
+
+
+def encode(value: Any, limit: int | None = None) -> Array:
+    """`dumps`, as an array."""
+    return np.frombuffer(dumps(value, limit), np.uint8)
+
+
+def _is_small_and_plain(value: Any) -> bool:
+    """Whether `value` is so far within every limit that it need not be measured."""
+    room, items = _SMALL, [value]
+    for item in items:
+        kind = type(item)
+        if kind is int:
+            continue
+        if kind is str or kind is bytes:
+            room -= len(item)
+        elif kind is dict or kind is list or kind is tuple:
+            room -= _CONTAINER_COST + len(item)
+            if room < 0:
+                return False
+            items += item
+            if kind is dict:
+                items += item.values()
+        elif not (kind is float or kind is bool or item is None):
+            return False
+    return room >= 0
+
+
+def _join(header: bytes, found: list[Array], limit: int | None) -> bytes | memoryview:
+    total = end = _HEADER_START + len(header)
+    for array in found:
+        total += -total % _ALIGNMENT + array.nbytes
     if limit is not None and total > limit:
         raise ValueError(f"the value takes {total} bytes; the limit is {limit}")
-    if not writer.arrays:
-        return head
-    parts: list[Array] = []
-    for part in (head, *map(arrays.raw, writer.arrays)):
-        parts += part, np.zeros(-len(part) % _ALIGNMENT, np.uint8)
-    return np.concatenate(parts)
+    if not found:
+        return _pack_length(len(header)) + header
+    data = np.empty(total, np.uint8).data
+    _LENGTH.pack_into(data, 0, len(header))
+    data[_HEADER_START:end] = header
+    for array in found:
+        start = end + -end % _ALIGNMENT
+        data[end:start] = bytes(start - end)
+        end = start + array.nbytes
+        arrays.copy_bytes(array, data[start:end])
+    return data
 
 
 class _Replacement(NamedTuple):
@@ -93,11 +140,25 @@ class _Writer:
     object's memory, however large its encoding would be.
     """
 
-    def __init__(self, limit: int | None) -> None:
-        self.arrays: list[Array] = []
-        self._limit = limits.OBJECT if limit is None else min(limit, limits.OBJECT)
+    def __init__(self) -> None:
+        self.packer = msgpack.Packer(
+            default=self.pack, strict_types=True, unicode_errors="surrogatepass"
+        )
+        self._limit = limits.OBJECT
+        self._arrays: list[Array] = []
         self._sizes: dict[tuple[int, int], int] = {}
         self._replacements: dict[int, _Replacement] = {}
+
+    def write(self, value: Any, limit: int | None) -> tuple[bytes, list[Array]]:
+        """The header, and the arrays that follow it."""
+        self._limit = limits.OBJECT if limit is None else min(limit, limits.OBJECT)
+        try:
+            self.check(self.measure_items((value,), 0))
+            header = self.packer.pack(value)
+            self.check(len(header))
+            return header, self._arrays
+        finally:
+            self._arrays, self._sizes, self._replacements = [], {}, {}
 
     def check(self, size: int) -> None:
         if size > self._limit:
@@ -153,8 +214,12 @@ class _Writer:
         if type(value) is not _Extension:
             _, value, array = self._replace(value)
             if array is not None:
-                self.arrays.append(array)
+                self._arrays.append(array)
         return msgpack.ExtType(*value) if type(value) is _Extension else value
+
+
+_idle_writers: list[_Writer] = []
+"""A call takes a writer out while it works, so no other thread or nested call can share it."""
 
 
 class _Extension(NamedTuple):
@@ -203,19 +268,26 @@ def _refusal(value: Any) -> TypeError:
     )
 
 
-def decode(data: Array) -> Any:
-    """The object in `data`, which the caller must not reuse: the arrays are views of it.
+def loads(data: bytes | memoryview) -> Any:
+    """The object in `data`. Its arrays are writable: views of `data` if that is, or else copies.
 
-    Raises `TypeError` for a type that is not registered here, or that cannot be built.
+    So pass memory that will be reused as a read-only view. Raises `TypeError` for a type that is
+    not registered here, or that cannot be built.
     """
     try:
-        (length,) = _LENGTH.unpack_from(data.data)
-        if length > limits.OBJECT:
-            raise ValueError(f"it takes {length} bytes; the limit is {limits.OBJECT}")
-        end = _LENGTH.size + length
-        reader = _Reader(data, end)
-        value = msgpack.unpackb(
-            data[_LENGTH.size : end].data,
+        reader = _idle_readers.pop()
+    except IndexError:
+        reader = _Reader()
+    try:
+        (length,) = _unpack_length(data)
+        if length > _SMALL:
+            if length > limits.OBJECT:
+                raise ValueError(f"it takes {length} bytes; the limit is {limits.OBJECT}")
+            data = memoryview(data)
+        reader.data = data
+        reader.position = end = _HEADER_START + length
+        value = _unpack(
+            data[_HEADER_START:end],
             ext_hook=reader.extension,
             list_hook=reader.sequence,
             strict_map_key=False,
@@ -226,11 +298,18 @@ def decode(data: Array) -> Any:
             raise ValueError("a tag is not at the start of a list")
         if length > limits.NESTING:
             _check_nesting(value)
-        return value
     except _UnbuiltError as error:
         raise TypeError(str(error)) from error.__cause__
     except (ValueError, TypeError, KeyError, AttributeError, struct.error) as error:
         raise ProtocolError(f"an object cannot be read: {error}") from None
+    reader.data = b""
+    _idle_readers.append(reader)
+    return value
+
+
+def decode(data: Array) -> Any:
+    """`loads`, from an array."""
+    return loads(data.data)
 
 
 def _check_nesting(value: Any) -> None:
@@ -247,10 +326,11 @@ class _UnbuiltError(Exception):
     """A well-formed object holds a type that this process cannot build."""
 
 
-class _Constructor(NamedTuple):
+class _Constructor:
     """What a tag is read as: the function that takes the rest of its list."""
 
-    build: Callable[[list[Any]], Any]
+    def __init__(self, build: Callable[[list[Any]], Any]) -> None:
+        self.build = build
 
 
 _BUILDERS = {int(tag): _Constructor(kind) for kind, tag in _TAGGED.items()}
@@ -271,8 +351,9 @@ def _build_registered(name: str, items: list[Any]) -> Any:
 class _Reader:
     """msgpack's hooks. It calls them in the order of the header, innermost lists first."""
 
-    def __init__(self, data: Array, position: int) -> None:
-        self.data, self.position, self.open_tags = data, position, 0
+    def __init__(self) -> None:
+        self.data: bytes | memoryview = b""
+        self.position = self.open_tags = 0
 
     def sequence(self, items: list[Any]) -> Any:
         if items and type(items[0]) is _Constructor:
@@ -294,7 +375,14 @@ class _Reader:
         layout = Layout.decode(payload)
         start = self.position + -self.position % _ALIGNMENT
         self.position = start + layout.nbytes
-        array: Array = np.ndarray(layout.shape, layout.dtype, self.data[start : self.position].data)
+        memory = memoryview(self.data)[start : self.position]
+        array: Array = np.ndarray(layout.shape, layout.dtype, memory)
+        if memory.readonly or not array.flags.aligned:
+            array = np.ndarray(layout.shape, layout.dtype, np.array(memory).data)
         if tag is _Tag.TENSOR:
             return arrays.to_tensor(array)
         return arrays.to_numpy(array)[() if tag is _Tag.SCALAR else ...]
+
+
+_idle_readers: list[_Reader] = []
+"""As `_idle_writers`. A reader that fails is dropped."""
