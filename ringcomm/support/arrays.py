@@ -7,6 +7,7 @@ represented by a one-field structured dtype that carries its name, so its bytes 
 import contextlib
 import importlib
 import math
+import os
 import sys
 from collections.abc import Callable
 from functools import cache, lru_cache
@@ -17,7 +18,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ringcomm.errors import ProtocolError
-from ringcomm.support import limits
+from ringcomm.support import limits, plain_arrays
+from ringcomm.support.array_labels import labels as labels
 
 Array = NDArray[Any]
 Dtype = np.dtype[Any]
@@ -25,6 +27,12 @@ Shape = tuple[int, ...]
 
 _STAND_IN = "ringcomm:"
 EMPTY: Array = np.empty(0, np.uint8)
+_NDARRAY = np.ndarray
+_LARGE = 1 << 29
+"""An array of fewer bytes is not checked for its size."""
+_ADDRESS_SPACE = 1 << 47
+_SHAPE_ROOM = 64 * 9 + 4
+"""What a layout needs beside its dtype: 64 lengths, and two list headers."""
 
 
 def is_tensor(x: object) -> bool:
@@ -38,16 +46,42 @@ def is_expanded(tensor: Any) -> bool:
 
 
 def view(x: Any, *, writable: bool = False) -> Array:
-    """`x` as a numpy array over the same memory. One that is only read may be a copy."""
-    array: Array = x if type(x) is np.ndarray else _adapt(x, writable)
+    """`x` as a numpy array over the same memory. One that is only read may be a copy.
+
+    Raises `TypeError` if `x` carries more than its numbers, such as a unit, and `ValueError` if
+    it is too large for any rank to receive.
+    """
+    array: Array = x if type(x) is _NDARRAY else _adapt(x, writable)
     if writable and not array.flags.writeable:
         raise _read_only(x)
+    if array.dtype.flags or array.nbytes > _LARGE:  # numpy's own numbers have no flags
+        _check_fit_to_send(array)
+    return array
+
+
+def _check_fit_to_send(array: Array) -> None:
     if array.dtype.hasobject:
         raise TypeError(
             f"the items of an array of {array.dtype} have no fixed size: convert it with astype(),"
             " or send its tolist() as an object"
         )
-    return array
+    portable(array.dtype)
+    # An array that repeats its elements may be far larger than the memory that holds it.
+    if array.nbytes > _LARGE and not array.flags.forc:
+        low, high = np.lib.array_utils.byte_bounds(array)
+        if array.nbytes > max(high - low, _physical_memory()):
+            raise ValueError(
+                f"the array {Layout.of(array)} takes {array.nbytes} bytes once its repeated"
+                " elements are written out, which is more than this machine's memory"
+            )
+
+
+@cache
+def _physical_memory() -> int:
+    try:
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    except (AttributeError, ValueError, OSError):  # Windows has no sysconf
+        return _ADDRESS_SPACE
 
 
 def _read_only(x: Any) -> ValueError:
@@ -63,16 +97,18 @@ def _adapt(x: Any, writable: bool) -> Array:
     if is_tensor(x):
         return _view_tensor(x, writable)
     if isinstance(x, np.ndarray):
-        if np.ma.isMaskedArray(x):
-            raise TypeError("a masked array would lose its mask: pass its data and mask apart")
+        plain_arrays.check_subclass(x, "np.asarray(x)")
         return np.asarray(x)
     if hasattr(type(x), "__array__") or hasattr(x, "__array_interface__"):
+        if not isinstance(x, np.generic):
+            plain_arrays.check_foreign(x)
         array = np.asarray(x)
         # A result that is written to a copy would be lost, and a copy has a new address each time.
         if writable and array.size and not np.may_share_memory(array, np.asarray(x)):
             raise _read_only(x)
         return array
     if hasattr(type(x), "__dlpack__"):
+        plain_arrays.check_foreign(x)
         try:
             return np.from_dlpack(x)
         except (BufferError, RuntimeError) as error:
@@ -90,6 +126,10 @@ def _view_tensor(tensor: Any, writable: bool) -> Array:
     torch = sys.modules["torch"]
     if not tensor.is_cpu or tensor.layout is not torch.strided:
         raise TypeError(f"expected a dense CPU tensor, not {tensor.layout} on {tensor.device}")
+    if tensor.is_nested:
+        raise TypeError("a nested tensor would lose its shapes: pass its unbind() as a list")
+    if type(tensor) is not torch.Tensor and type(tensor) is not torch.nn.Parameter:
+        plain_arrays.check_subclass(tensor, "x.as_subclass(torch.Tensor)")
     if tensor.is_conj() or tensor.is_neg():
         if writable:
             raise ValueError(
@@ -129,7 +169,12 @@ class _Memory:
 
 @cache
 def numpy_type(dtype: Any) -> tuple[Dtype, str]:
-    """numpy's type for one of torch's, or a stand-in; and its code."""
+    """numpy's type for one of torch's, or a stand-in; and its code. Refuses quantized types."""
+    if str(dtype).startswith(("torch.qint", "torch.quint")):
+        raise TypeError(
+            f"a quantized tensor ({dtype}) would lose its scale and zero point: pass its"
+            " dequantize(), or its int_repr() with those two beside it"
+        )
     try:
         found: Dtype = sys.modules["torch"].empty(0, dtype=dtype, device="cpu").numpy().dtype
     except TypeError:
@@ -175,12 +220,26 @@ def _fields(dtype: Any, convert: Callable[[Dtype], Any]) -> Any:
 
 @lru_cache(1024)
 def portable(dtype: Dtype) -> Dtype:
-    """The same type, in a form that a rank with numpy alone can make."""
-    return _map_foreign(dtype, _stand_in)
+    """The same type as a receiver builds it, with numpy alone. Equal types give the same one.
+
+    Raises `ValueError` for a type whose description is too long to send.
+    """
+    try:
+        data = msgpack.packb(_describe(_map_foreign(dtype, _stand_in)))
+        if len(data) > limits.DTYPE - _SHAPE_ROOM:
+            raise ValueError(
+                f"the dtype takes {len(data)} bytes to describe; with a shape, the limit is"
+                f" {limits.DTYPE}"
+            )
+        return _restore(msgpack.unpackb(data, use_list=False))
+    except RecursionError:
+        raise ValueError("the dtype nests too deep to describe") from None
 
 
+@lru_cache(1024)
 def dtype_name(dtype: Dtype) -> str:
-    return foreign_name(dtype) or str(dtype)
+    """The same text for equal types, however each was made."""
+    return foreign_name(dtype) or str(dtype if dtype.hasobject else portable(dtype))
 
 
 def like(model: Any, array: Array) -> Any:
@@ -197,8 +256,10 @@ def to_tensor(array: Array) -> Any:
 
 def to_numpy(array: Array) -> Array:
     """Swap each stand-in for the real type, if ml_dtypes is there to give it."""
-    if array.dtype.names and (real := _with_real_types(array.dtype)) != array.dtype:
-        return array.view(real)
+    if array.dtype.names:
+        # A copy of the dtype, since its names can be assigned to, and the caches hold this one.
+        real = _with_real_types(array.dtype)
+        return array.view(real.newbyteorder("|") if real.names else real)
     return array
 
 
@@ -220,7 +281,7 @@ def raw(array: Array) -> Array:
     return array.ravel().view(np.uint8) if array.nbytes else EMPTY
 
 
-def copy_bytes(array: Array, target: memoryview) -> None:
+def write_raw(array: Array, target: memoryview) -> None:
     """Write `raw(array)` to `target`, with no copy in between for an array of numbers."""
     if array.flags.c_contiguous or array.dtype.kind == "V":
         target[:] = raw(array).data
@@ -266,9 +327,9 @@ class Layout(NamedTuple):
 
 @lru_cache(1024)
 def _encode(layout: Layout) -> bytes:
-    data: bytes = msgpack.packb((_describe(layout.dtype), layout.shape))
-    if len(data) > limits.DTYPE:
-        raise ValueError(f"the dtype takes more than {limits.DTYPE} bytes to describe")
+    if math.prod(filter(None, layout.shape)) > sys.maxsize or layout.nbytes > _ADDRESS_SPACE:
+        raise ValueError(f"no rank can hold an array of {layout}")
+    data: bytes = msgpack.packb((_describe(portable(layout.dtype)), layout.shape))
     return data
 
 

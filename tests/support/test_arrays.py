@@ -134,3 +134,32 @@ def test_refusals_point_to_what_works():
         arrays.view(1.0)
     with pytest.raises(TypeError, match="numpy cannot read this OnlyDlpack"):
         arrays.view(OnlyDlpack(np.zeros(1, "datetime64[s]")))
+
+
+def test_equal_dtypes_have_one_form_whichever_is_seen_first():
+    for first in 0, 1:
+        aligned = np.dtype([(f"kind{first}", "u1"), ("x", "f8")], align=True)
+        spelled = np.dtype({"names": aligned.names, "formats": ["u1", "f8"], "offsets": [0, 8]})
+        for pair in (
+            (aligned, spelled),
+            (np.dtype([("p", aligned, 2)]), np.dtype([("p", spelled, 2)])),
+            (np.dtype((np.record, aligned)), spelled),
+        ):
+            forms = []
+            for dtype in pair[first], pair[1 - first]:
+                for cached in arrays.portable, arrays.dtype_name, arrays._encode:
+                    cached.cache_clear()
+                layout = arrays.Layout.of(np.zeros(2, dtype))
+                forms.append((arrays.dtype_name(dtype), repr(layout), layout.encode()))
+            assert forms[0] == forms[1]
+
+
+def test_what_no_rank_could_receive_is_refused():
+    wide = np.zeros(1, [(f"column{n}", "u1") for n in range(9000)])
+    with pytest.raises(ValueError, match=r"dtype takes \d+ bytes.*limit"):
+        arrays.view(wide)
+    with pytest.raises(ValueError, match="more than this machine's memory"):
+        arrays.view(np.broadcast_to(0.0, (1 << 25, 1 << 25)))
+    for shape in (1 << 60,), (0, 1 << 40, 1 << 40), (1 << 70,):
+        with pytest.raises(ValueError, match="no rank can hold"):
+            arrays.Layout(np.dtype("f8"), shape).encode()
