@@ -1,84 +1,65 @@
-"""Plain data as msgpack, with the arrays in it left where they lie. Nothing is ever pickled.
+"""Objects as bytes: plain data as msgpack, and arrays as they lie. Nothing is ever pickled.
 
-An encoded object is a msgpack header, in which each array is replaced by its layout, followed by
-the arrays' bytes in the same order. msgpack walks the object in C, and calls back only for what it
-has no type for. A tuple, a set or a registered type is a list whose first item is a tag.
+An object is a header and the data of its arrays. The header is a prefix, the value as msgpack, and
+the arrays' layouts. `split` keeps the arrays apart, and `dumps` appends them to the header.
+
+A small value of plain data is packed by msgpack alone, unless it has both lists and tuples. The
+prefix then says which of the two it has. Any other value needs the tags of `tagged`.
 """
 
-import gc
 import struct
-from collections.abc import Callable
-from enum import IntEnum
-from functools import partial
-from itertools import chain
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any, NoReturn
 
 import msgpack
 import numpy as np
 
 from ringcomm.errors import ProtocolError
-from ringcomm.support import arrays, limits, registered
+from ringcomm.support import arrays, limits, tagged
 from ringcomm.support.arrays import Array, Layout
 
-_LENGTH = struct.Struct("<Q")
-_COMPLEX = struct.Struct("<dd")
-_HEADER_START = _LENGTH.size
-_pack_length, _unpack_length, _unpack = _LENGTH.pack, _LENGTH.unpack_from, msgpack.unpackb
+_PREFIX = struct.Struct("<BII")
+"""The form, and the offsets at which the value and the layouts end."""
+_TAGGED_FORM, _LIST_FORM, _TUPLE_FORM = 0, 1, 2
+_START = _PREFIX.size
 _ALIGNMENT = 16
 _SMALL = 64 * limits.KIB
-"""The most items and characters in a small object."""
+"""The most items and characters in a small value."""
 _CONTAINER_COST = _SMALL // limits.NESTING
-"""A container counts as this many items, so a small object has too few to nest too deep."""
-_WORTH_REMEMBERING = 64
-"""A part smaller than this is measured again each time that it is met."""
+"""A container counts as this many items, so a small value has too few to nest too deep."""
+_MALFORMED = ValueError, TypeError, LookupError, AttributeError, struct.error
+
+_are_numbers = frozenset({int, float}).issuperset
+_idle_packers: list[Any] = []
+"""A call takes a packer out while it works, so no other thread or nested call can share it."""
 
 
-class _Tag(IntEnum):
-    """msgpack extension codes."""
+def split(value: Any, limit: int | None = None) -> tuple[bytes, Sequence[Array]]:
+    """The header, and each array's data as a row of bytes. Only a strided array is copied.
 
-    ARRAY = 1
-    TENSOR = 2
-    SCALAR = 3
-    INTEGER = 4
-    COMPLEX = 5
-    TUPLE = 6
-    SET = 7
-    FROZENSET = 8
-    REGISTERED = 16
-
-
-_TAGGED: dict[type[Any], _Tag] = {tuple: _Tag.TUPLE, set: _Tag.SET, frozenset: _Tag.FROZENSET}
-_TAGS = {kind: msgpack.ExtType(tag, b"") for kind, tag in _TAGGED.items()}
-_CONTAINERS = frozenset({list, dict, *_TAGGED})
-_BASES: dict[type, Callable[[Any], Any]] = {
-    float: float.__float__,
-    str: str.__str__,
-    bytes: bytes.__bytes__,
-    bytearray: bytes,
-    list: list,
-    dict: lambda mapping: dict(mapping.items()),
-}
-"""For each type that msgpack knows, how an instance of a subclass becomes one of the type."""
+    Raises `TypeError` for anything but plain data, arrays and registered types, and `ValueError`
+    if `dumps` would give more than `limit` bytes. Sizes are checked before anything is copied.
+    """
+    if header := _pack_small(value, limits.OBJECT if limit is None else limit):
+        return header, ()
+    header, found = _pack_tagged(value, limit)
+    return header, list(map(arrays.raw, found))
 
 
 def dumps(value: Any, limit: int | None = None) -> bytes | memoryview:
-    """`value` as bytes. Raises `TypeError` for anything but plain data, arrays and known types.
-
-    `limit` bounds the whole result. Sizes are checked before anything is copied. If `value` holds
-    arrays, each is copied once, and the result is a view of new, writable memory.
-    """
-    try:
-        writer = _idle_writers.pop()
-    except IndexError:
-        writer = _Writer()
-    if limit is None and _is_small_and_plain(value):
-        header: bytes = writer.packer.pack(value)
-        _idle_writers.append(writer)
-        return _pack_length(len(header)) + header
-    header, found = writer.write(value, limit)
-    if len(header) <= _SMALL:  # a packer never shrinks its buffer
-        _idle_writers.append(writer)
-    return _join(header, found, limit)
+    """What `split` gives, in one piece. With arrays, that is a view of new, writable memory."""
+    if header := _pack_small(value, limits.OBJECT if limit is None else limit):
+        return header
+    header, found = _pack_tagged(value, limit)
+    if not found:
+        return header
+    places = _places(len(header), found)
+    data = np.empty(places[-1].stop, np.uint8).data
+    data[: len(header)], end = header, len(header)
+    for array, place in zip(found, places, strict=True):
+        data[end : place.start], end = bytes(place.start - end), place.stop
+        arrays.write_raw(array, data[place])
+    return data
 
 
 def encode(value: Any, limit: int | None = None) -> Array:
@@ -86,225 +67,114 @@ def encode(value: Any, limit: int | None = None) -> Array:
     return np.frombuffer(dumps(value, limit), np.uint8)
 
 
-def _is_small_and_plain(value: Any) -> bool:
-    """Whether `value` is so far within every limit that it need not be measured."""
-    room, items = _SMALL, [value]
+def _pack_small(value: Any, limit: int) -> bytes | None:
+    """The header, or `None` if `value` needs tags or is too large."""
+    if not (form := _form(value)):
+        return None
+    try:
+        packer = _idle_packers.pop()
+    except IndexError:
+        packer = msgpack.Packer(unicode_errors="surrogatepass")
+    try:
+        packed: bytes = packer.pack(value)
+    except OverflowError:  # an integer of more than 64 bits needs a tag
+        return None
+    _idle_packers.append(packer)
+    end = _START + len(packed)
+    return _PREFIX.pack(form, end, end) + packed if end <= limit else None
+
+
+def _form(value: Any) -> int:
+    """The form for `value`. Only an object that is far within every limit gets an untagged one."""
+    room, items, sequence = _SMALL, [value], None
     for item in items:
         kind = type(item)
-        if kind is int:
-            continue
         if kind is str or kind is bytes:
             room -= len(item)
-        elif kind is dict or kind is list or kind is tuple:
+        elif kind is int or kind is float:
+            pass
+        elif kind is dict:
             room -= _CONTAINER_COST + len(item)
             if room < 0:
-                return False
+                return _TAGGED_FORM
             items += item
-            if kind is dict:
-                items += item.values()
-        elif not (kind is float or kind is bool or item is None):
-            return False
-    return room >= 0
+            items += item.values()
+        elif kind is list or kind is tuple:
+            room -= _CONTAINER_COST + (count := len(item))
+            if room < 0 or (sequence and sequence is not kind):
+                return _TAGGED_FORM
+            sequence = kind
+            if count < 6 or not _are_numbers(map(type, item)):
+                items += item
+        elif not (kind is bool or item is None):
+            return _TAGGED_FORM
+    if room < 0:
+        return _TAGGED_FORM
+    return _TUPLE_FORM if sequence is tuple else _LIST_FORM
 
 
-def _join(header: bytes, found: list[Array], limit: int | None) -> bytes | memoryview:
-    total = end = _HEADER_START + len(header)
-    for array in found:
-        total += -total % _ALIGNMENT + array.nbytes
-    if limit is not None and total > limit:
+def _pack_tagged(value: Any, limit: int | None) -> tuple[bytes, list[Array]]:
+    packed, found = tagged.pack(value, min(limit or limits.OBJECT, limits.OBJECT))
+    layouts = msgpack.packb([Layout.of(array).encode() for array in found]) if found else b""
+    value_end = _START + len(packed)
+    end = value_end + len(layouts)
+    if end > limits.OBJECT:
+        raise ValueError(f"the object takes {end} bytes; the limit is {limits.OBJECT}")
+    if limit is not None and (total := _places(end, found)[-1].stop if found else end) > limit:
         raise ValueError(f"the value takes {total} bytes; the limit is {limit}")
-    if not found:
-        return _pack_length(len(header)) + header
-    data = np.empty(total, np.uint8).data
-    _LENGTH.pack_into(data, 0, len(header))
-    data[_HEADER_START:end] = header
-    for array in found:
+    return b"".join([_PREFIX.pack(_TAGGED_FORM, value_end, end), packed, layouts]), found
+
+
+def _places(end: int, contents: Sequence[Array | Layout]) -> list[slice]:
+    """Where `dumps` puts each array, after a header of `end` bytes."""
+    places = []
+    for content in contents:
         start = end + -end % _ALIGNMENT
-        data[end:start] = bytes(start - end)
-        end = start + array.nbytes
-        arrays.copy_bytes(array, data[start:end])
-    return data
+        end = start + content.nbytes
+        places.append(slice(start, end))
+    return places
 
 
-class _Replacement(NamedTuple):
-    original: Any
-    """Held so that its id stays its own."""
-    packed: Any
-    array: Array | None = None
-
-
-class _Writer:
-    """Measures an object, and then gives msgpack a replacement for each part that it cannot pack.
-
-    A part that occurs many times is measured once, so measuring takes time in proportion to the
-    object's memory, however large its encoding would be.
-    """
-
-    def __init__(self) -> None:
-        self.packer = msgpack.Packer(
-            default=self.pack, strict_types=True, unicode_errors="surrogatepass"
-        )
-        self._limit = limits.OBJECT
-        self._arrays: list[Array] = []
-        self._sizes: dict[tuple[int, int], int] = {}
-        self._replacements: dict[int, _Replacement] = {}
-
-    def write(self, value: Any, limit: int | None) -> tuple[bytes, list[Array]]:
-        """The header, and the arrays that follow it."""
-        self._limit = limits.OBJECT if limit is None else min(limit, limits.OBJECT)
-        try:
-            self.check(self.measure_items((value,), 0))
-            header = self.packer.pack(value)
-            self.check(len(header))
-            return header, self._arrays
-        finally:
-            self._arrays, self._sizes, self._replacements = [], {}, {}
-
-    def check(self, size: int) -> None:
-        if size > self._limit:
-            raise ValueError(f"the object takes {size} bytes or more; the limit is {self._limit}")
-
-    def measure_items(self, items: Any, depth: int) -> int:
-        """A close lower bound on the bytes that `items` take in the header."""
-        size, sizes = 0, self._sizes
-        for item in items:
-            kind = type(item)
-            if (kind is str and item.isascii()) or kind is bytes or kind is bytearray:
-                size += 1 + len(item)
-            elif kind is int:
-                size += 1 + (item.bit_length() >> 3)
-            elif kind is float:
-                size += 9
-            elif kind is bool or item is None:
-                size += 1
-            elif sizes and (id(item), depth) in sizes:
-                size += sizes[id(item), depth]
-            else:
-                if kind not in _CONTAINERS:
-                    part = self._measure_other(item, depth)
-                elif depth < limits.NESTING:
-                    inner = chain(item, item.values()) if kind is dict else item
-                    part = 1 + self.measure_items(inner, depth + 1)
-                else:
-                    raise ValueError(
-                        f"the object nests more than {limits.NESTING} deep, or contains itself"
-                    )
-                size += part
-                if part > _WORTH_REMEMBERING:
-                    sizes[id(item), depth] = part
-                    self.check(size)
-        return size
-
-    def _measure_other(self, value: Any, depth: int) -> int:
-        if type(value) is str:
-            return 1 + len(value.encode(errors="surrogatepass"))
-        if type(value) is _Extension:
-            return 2 + len(value.data)
-        return self.measure_items((self._replace(value).packed,), depth)
-
-    def _replace(self, value: Any) -> _Replacement:
-        if (found := self._replacements.get(id(value))) is None:
-            found = self._replacements[id(value)] = _replacement(value)
-        return found
-
-    def pack(self, value: Any) -> Any:
-        """msgpack's `default` hook."""
-        if type(value) in _TAGS:
-            return [_TAGS[type(value)], *value]
-        if type(value) is not _Extension:
-            _, value, array = self._replace(value)
-            if array is not None:
-                self._arrays.append(array)
-        return msgpack.ExtType(*value) if type(value) is _Extension else value
-
-
-_idle_writers: list[_Writer] = []
-"""A call takes a writer out while it works, so no other thread or nested call can share it."""
-
-
-class _Extension(NamedTuple):
-    """Becomes a msgpack `ExtType`. Being a type of our own, it cannot come from the user's data."""
-
-    code: int
-    data: bytes
-
-
-def _replacement(value: Any) -> _Replacement:
-    if codec := registered.by_type.get(type(value)):
-        tag = _Extension(_Tag.REGISTERED, codec.name.encode())
-        return _Replacement(value, [tag, codec.encode(value)])
-    if isinstance(value, np.ndarray | np.generic) or hasattr(type(value), "__dlpack__"):
-        array = arrays.view(value)
-        code = _Tag.SCALAR if isinstance(value, np.generic) else _Tag.ARRAY
-        code = _Tag.TENSOR if arrays.is_tensor(value) else code
-        return _Replacement(value, _Extension(code, Layout.of(array).encode()), array)
-    if type(value) is msgpack.ExtType:  # a tuple, but msgpack would pack it as one of our tags
-        raise _refusal(value)
-    return _Replacement(value, _as_base_type(value))
-
-
-def _as_base_type(value: Any) -> Any:
-    if isinstance(value, int):
-        if -(1 << 63) <= (number := int.__index__(value)) < 1 << 64:
-            return number
-        data = number.to_bytes(number.bit_length() // 8 + 1, "little", signed=True)
-        return _Extension(_Tag.INTEGER, data)
-    if isinstance(value, complex):
-        return _Extension(_Tag.COMPLEX, _COMPLEX.pack(value.real, value.imag))
-    for kind, convert in _BASES.items():
-        if isinstance(value, kind):
-            return convert(value)
-    for kind, tag in _TAGGED.items():
-        if isinstance(value, kind):
-            return [_Extension(tag, b""), *value]
-    raise _refusal(value)
-
-
-def _refusal(value: Any) -> TypeError:
-    return TypeError(
-        f"cannot send a {registered.type_name(type(value))}: ringcomm never pickles. Objects are"
-        " None, numbers, strings, bytes, arrays, and lists, tuples, sets and dicts of those."
-        " ringcomm.register_type adds a class"
-    )
-
-
-def loads(data: bytes | memoryview) -> Any:
-    """The object in `data`. Its arrays are writable: views of `data` if that is, or else copies.
-
-    So pass memory that will be reused as a read-only view. Raises `TypeError` for a type that is
-    not registered here, or that cannot be built.
-    """
+def allocate(header: bytes | memoryview) -> list[Array]:
+    """New rows of bytes, one for each that `split` gave with `header`. Fill them for `loads`."""
     try:
-        reader = _idle_readers.pop()
-    except IndexError:
-        reader = _Reader()
-    try:
-        (length,) = _unpack_length(data)
-        if length > _SMALL:
-            if length > limits.OBJECT:
-                raise ValueError(f"it takes {length} bytes; the limit is {limits.OBJECT}")
-            data = memoryview(data)
-        reader.data = data
-        reader.position = end = _HEADER_START + length
-        value = _unpack(
-            data[_HEADER_START:end],
-            ext_hook=reader.extension,
-            list_hook=reader.sequence,
-            strict_map_key=False,
-            timestamp=1,  # as a float, so that no message builds msgpack's own class
-            unicode_errors="surrogatepass",
-        )
-        if reader.open_tags:
-            raise ValueError("a tag is not at the start of a list")
-        if length > limits.NESTING:
-            _check_nesting(value)
-    except _UnbuiltError as error:
-        raise TypeError(str(error)) from error.__cause__
-    except (ValueError, TypeError, KeyError, AttributeError, struct.error) as error:
+        return [np.empty(layout.nbytes, np.uint8) for layout in _layouts(header)]
+    except _MALFORMED as error:
         raise ProtocolError(f"an object cannot be read: {error}") from None
-    reader.data = b""
-    _idle_readers.append(reader)
-    return value
+
+
+def loads(data: bytes | memoryview, rows: Sequence[Array] | None = None) -> Any:
+    """The object that `dumps` made `data` of, or that `split` made `data` and `rows` of.
+
+    Its arrays are views of that memory if it is writable, and else copies. So pass memory that
+    will be reused as a read-only view. Raises `TypeError` for a type that is not registered here,
+    or that cannot be built.
+    """
+    try:
+        form, value_end, end = _PREFIX.unpack_from(data)
+        if end > limits.OBJECT:
+            raise ValueError(f"it takes {end} bytes; the limit is {limits.OBJECT}")
+        if form == _TAGGED_FORM:
+            view = memoryview(data)
+            value = tagged.unpack(view[_START:value_end], _arrays(view, end, rows))
+        elif form <= _TUPLE_FORM:
+            value = msgpack.unpackb(
+                data[_START:end],
+                ext_hook=_refuse_tag,
+                use_list=form == _LIST_FORM,
+                strict_map_key=False,
+                timestamp=1,  # as a float, so that no message builds msgpack's own class
+                unicode_errors="surrogatepass",
+            )
+        else:
+            raise ValueError(f"it has the unknown form {form}")
+        if end > limits.NESTING:
+            tagged.check_nesting(value)
+        return value
+    except tagged.UnbuiltError as error:
+        raise TypeError(str(error)) from error.__cause__
+    except _MALFORMED as error:
+        raise ProtocolError(f"an object cannot be read: {error}") from None
 
 
 def decode(data: Array) -> Any:
@@ -312,77 +182,26 @@ def decode(data: Array) -> Any:
     return loads(data.data)
 
 
-def _check_nesting(value: Any) -> None:
-    """`get_referents` lists the items of many containers in one call, which keeps this quick."""
-    level = [value]
-    for _ in range(limits.NESTING + 1):
-        if not (level := [item for item in level if type(item) in _CONTAINERS]):
-            return
-        level = gc.get_referents(*level)
-    raise ValueError(f"it nests more than {limits.NESTING} deep")
+def _refuse_tag(code: int, payload: bytes) -> NoReturn:
+    raise ValueError("it has a tag, though its form has none")
 
 
-class _UnbuiltError(Exception):
-    """A well-formed object holds a type that this process cannot build."""
+def _layouts(header: bytes | memoryview) -> list[Layout]:
+    _, start, end = _PREFIX.unpack_from(header)
+    return list(map(Layout.decode, msgpack.unpackb(header[start:end]))) if start < end else []
 
 
-class _Constructor:
-    """What a tag is read as: the function that takes the rest of its list."""
-
-    def __init__(self, build: Callable[[list[Any]], Any]) -> None:
-        self.build = build
-
-
-_BUILDERS = {int(tag): _Constructor(kind) for kind, tag in _TAGGED.items()}
-
-
-def _build_registered(name: str, items: list[Any]) -> Any:
-    (content,) = items
-    if not (codec := registered.by_name.get(name)):
-        raise _UnbuiltError(
-            f"received a {name}, which is not registered here: call ringcomm.register_type on it"
-        )
-    try:
-        return codec.decode(content)
-    except Exception as error:  # the user's function may raise anything
-        raise _UnbuiltError(f"received a {name}, but cannot build it: {error!r}") from error
+def _arrays(data: memoryview, header_end: int, rows: Sequence[Array] | None) -> list[Array]:
+    layouts = _layouts(data)
+    if rows is None:
+        memories = [data[place] for place in _places(header_end, layouts)]
+    else:
+        memories = [row.data for row in rows]
+    return [_array(*pair) for pair in zip(layouts, memories, strict=True)]
 
 
-class _Reader:
-    """msgpack's hooks. It calls them in the order of the header, innermost lists first."""
-
-    def __init__(self) -> None:
-        self.data: bytes | memoryview = b""
-        self.position = self.open_tags = 0
-
-    def sequence(self, items: list[Any]) -> Any:
-        if items and type(items[0]) is _Constructor:
-            self.open_tags -= 1
-            return items.pop(0).build(items)
-        return items
-
-    def extension(self, code: int, payload: bytes) -> Any:
-        if code in _BUILDERS:
-            self.open_tags += 1
-            return _BUILDERS[code]
-        if (tag := _Tag(code)) is _Tag.REGISTERED:
-            self.open_tags += 1
-            return _Constructor(partial(_build_registered, payload.decode()))
-        if tag is _Tag.INTEGER:
-            return int.from_bytes(payload, "little", signed=True)
-        if tag is _Tag.COMPLEX:
-            return complex(*_COMPLEX.unpack(payload))
-        layout = Layout.decode(payload)
-        start = self.position + -self.position % _ALIGNMENT
-        self.position = start + layout.nbytes
-        memory = memoryview(self.data)[start : self.position]
-        array: Array = np.ndarray(layout.shape, layout.dtype, memory)
-        if memory.readonly or not array.flags.aligned:
-            array = np.ndarray(layout.shape, layout.dtype, np.array(memory).data)
-        if tag is _Tag.TENSOR:
-            return arrays.to_tensor(array)
-        return arrays.to_numpy(array)[() if tag is _Tag.SCALAR else ...]
-
-
-_idle_readers: list[_Reader] = []
-"""As `_idle_writers`. A reader that fails is dropped."""
+def _array(layout: Layout, memory: memoryview) -> Array:
+    array: Array = np.ndarray(layout.shape, layout.dtype, memory)
+    if memory.readonly or not array.flags.aligned:
+        return np.ndarray(layout.shape, layout.dtype, np.array(memory).data)
+    return array

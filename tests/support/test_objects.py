@@ -1,5 +1,6 @@
 import collections
 import enum
+import struct
 import tracemalloc
 
 import msgpack
@@ -34,10 +35,28 @@ def test_plain_data_keeps_its_types():
         assert repr(again(value)) == repr(value)
 
 
-def test_subclasses_arrive_as_their_base():
-    Point, Level = collections.namedtuple("Point", "x"), enum.IntEnum("Level", "LOW")
-    got = again([Point(1), collections.OrderedDict(a=1), Level.LOW, bytearray(b"x")])
-    assert repr(got) == repr([(1,), {"a": 1}, 1, b"x"])
+@pytest.mark.parametrize(
+    "value",
+    [
+        {"a": (1, ("b",)), (1, 2): None},
+        {"a": [1, ["b"]]},
+        [(1,), [2]],
+        [1.5] * 10 + [(1,)],
+        [2**64],
+        {"k": [bytearray(b"x"), (bytearray(), b"y")]},
+        bytearray(b"x"),
+        [np.str_("a\0"), np.bytes_(b"a\0"), np.zeros(1, "i2,f4")[0]],
+        collections.defaultdict(list, a=[1]),
+        collections.Counter("aab"),
+        np.rec.array([(1, 2.0)], names="a,b"),
+        torch.Size([1, 2]),
+    ],
+    ids=ascii,
+)
+def test_lookalikes_are_not_taken_for_each_other(value):
+    header, rows = objects.split(value)
+    for got in objects.loads(objects.dumps(value)), objects.loads(header, rows):
+        assert repr(got) == repr(value)
 
 
 @pytest.mark.parametrize("dtype", NUMERIC + OTHER, ids=str)
@@ -74,30 +93,101 @@ def test_every_truncation_is_a_protocol_error():
             objects.decode(data[:length].copy())
 
 
-def test_subclasses_of_every_plain_type_arrive_as_their_base():
-    plain = [2**70, 1.5, 2j, "é", b"x", [1], (1,), {1}, frozenset([1]), {"k": (1,)}]
-    subclassed = [type("Sub", (type(value),), {})(value) for value in plain]
-    for got, value in zip(again(subclassed), plain, strict=True):
-        assert (type(got), got) == (type(value), value)
+def test_the_sender_of_a_subclass_is_told_to_register_it():
+    plain = [2**70, 1, 1.5, 2j, "é", b"x", [1], (1,), {1}, frozenset([1]), {"k": (1,)}]
+    for value in [
+        *(type("Sub", (type(value),), {})(value) for value in plain),
+        collections.namedtuple("Sub", "x")(1),
+        enum.IntEnum("Sub", "LOW").LOW,
+        enum.StrEnum("Sub", "LOW").LOW,
+        np.ones(1).view(type("Sub", (np.ndarray,), {})),
+        type("Sub", (np.float64,), {})(1),
+        torch.ones(1).as_subclass(type("Sub", (torch.Tensor,), {})),
+    ]:
+        for holder in value, [0] * 9 + [value], {"k": (value,)}:
+            with pytest.raises(TypeError, match=r"register_type\(Sub"):
+                objects.dumps(holder)
+    with pytest.raises(TypeError, match="default_factory"):
+        objects.dumps(collections.defaultdict(lambda: 1))
+
+
+def test_an_ordered_dict_keeps_its_order():
     ordered = collections.OrderedDict(a=1, b=2)
     ordered.move_to_end("a")
-    assert list(again(ordered)) == ["b", "a"]
+    assert repr(again(ordered)) == repr(ordered)
 
 
-def test_an_array_that_occurs_twice_arrives_as_two():
-    x, y = np.arange(3), np.ones(100)
-    got = again({"a": x, "b": [(y, x)], np.int8(1): y[::2]})
-    assert repr(got) == repr({"a": x, "b": [(y, x)], np.int8(1): y[::2]})
-    assert not np.shares_memory(got["a"], got["b"][0][1])
+def through_rows(value):
+    header, sent = objects.split(value)
+    received = objects.allocate(header)
+    for target, row in zip(received, sent, strict=True):
+        target[:] = row
+    return objects.loads(header, received)
+
+
+def tied_model():
+    model = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.Linear(3, 3))
+    model[1].weight = model[0].weight
+    return model.append(torch.nn.BatchNorm1d(3))
+
+
+@pytest.mark.parametrize("route", [again, through_rows])
+def test_a_state_dict_keeps_its_ties_and_its_metadata(route):
+    sent, model = tied_model().state_dict(), tied_model()
+    got = route(sent)
+    assert (type(got), got._metadata) == (type(sent), sent._metadata)
+    assert got["0.weight"].data_ptr() == got["1.weight"].data_ptr()
+    assert len({tensor.data_ptr() for tensor in got.values()}) == len(sent) - 1
+    model.load_state_dict(got)
+    torch.testing.assert_close(model.state_dict(), sent, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("route", [again, through_rows])
+def test_an_array_that_occurs_twice_arrives_as_one(route):
+    x, weight = np.arange(4).reshape(2, 2), torch.nn.Parameter(torch.ones(2))
+    sent = [x, {"k": (x,)}, x.copy(), x.T, x.view("f8"), x[:1], weight, weight, weight.detach()]
+    got = route(sent)
+    assert repr(got) == repr(sent)
+    assert got[0] is got[1]["k"][0]
+    assert not np.shares_memory(got[0], got[2])
+    assert got[6] is got[7]
+    assert got[6].data_ptr() == got[8].data_ptr()
+
+
+def test_arrays_are_split_off_once_each_and_loaded_where_they_lie():
+    x = np.ones((100, 100))
+    header, (row,) = objects.split({"a": x, "b": x[:], "step": np.int64(1)})
+    assert len(header) < 100
+    assert np.shares_memory(row, x)
+    (target,) = objects.allocate(header)
+    assert np.shares_memory(objects.loads(header, [target])["b"], target)
+    assert len(objects.dumps([x, x])) < x.nbytes + 100
+    assert objects.allocate(objects.split("no arrays")[0]) == []
+
+
+def test_arrays_in_read_only_memory_are_copied_and_stay_tied():
+    x = np.arange(3)
+    first, second = objects.loads(bytes(objects.dumps([x, x[:]])))
+    first += 1
+    assert second.tolist() == [1, 2, 3]
+
+
+def test_rows_that_do_not_fit_their_header_are_a_protocol_error():
+    header, (row,) = objects.split(np.arange(3))
+    for rows in [], [row, row], [row[1:]]:
+        with pytest.raises(ProtocolError):
+            objects.loads(header, rows)
+    with pytest.raises(ProtocolError):
+        objects.allocate(header[:-1])
 
 
 def test_msgpack_s_own_types_cannot_pose_as_tags():
     for value in [msgpack.ExtType(6, b""), 1], msgpack.Timestamp(1), memoryview(b"x"):
         with pytest.raises(TypeError, match="cannot send"):
             objects.encode(value)
-    stray = msgpack.packb([1, msgpack.ExtType(6, b"")])
+    stray = objects.dumps([{1}, 2]).replace(b"\xc7\x00\x07\x01", b"\x01\xc7\x00\x07")
     with pytest.raises(ProtocolError, match="tag"):
-        objects.decode(np.frombuffer(len(stray).to_bytes(8, "little") + stray, np.uint8))
+        objects.loads(stray)
 
 
 def doubled(leaf, wrap, times=40):
@@ -127,6 +217,37 @@ def test_a_large_object_is_refused_before_it_is_encoded(build, limit):
     try:
         with pytest.raises(ValueError, match="the limit is"):
             objects.encode(value, limit)
+        assert tracemalloc.get_traced_memory()[1] < 4 << 20
+    finally:
+        tracemalloc.stop()
+
+
+def forged(value, form=0, layouts=(), length=None):
+    table = msgpack.packb([msgpack.packb(layout) for layout in layouts])
+    end = 9 + len(value)
+    return struct.pack("<BII", form, end, length or end + (not form) * len(table)) + value + table
+
+
+@pytest.mark.parametrize(
+    ("data", "text"),
+    [
+        (forged(b"\xc0", length=limits.OBJECT + 1), "the limit is"),
+        (forged(b"\xc0", form=3), "unknown form"),
+        (forged(b"\xc7\x00\x06", form=1), "has a tag"),
+        *((forged(b"\x91" * limits.NESTING + b"\x90", form), "nests") for form in range(3)),
+        (forged(b"\x91" * 100_000 + b"\x90"), "cannot be read"),
+        (forged(b"\xdd\x7f\xff\xff\xff"), "exceeds"),
+        (forged(b"\xc6\x7f\xff\xff\xff"), "incomplete|exceeds"),
+        (forged(b"\xc0", layouts=[["<f8", [1 << 30]]]), "too small"),
+        (forged(b"\xc0", layouts=[["|O", [1]]]), "plain memory"),
+    ],
+    ids=lambda x: x if isinstance(x, str) else "",
+)
+def test_an_object_that_claims_too_much_is_refused_before_allocating(data, text):
+    tracemalloc.start()
+    try:
+        with pytest.raises(ProtocolError, match=text):
+            objects.loads(data)
         assert tracemalloc.get_traced_memory()[1] < 4 << 20
     finally:
         tracemalloc.stop()

@@ -4,6 +4,7 @@ import decimal
 import enum
 import fractions
 import pathlib
+import pickle
 import subprocess
 import sys
 import uuid
@@ -11,6 +12,7 @@ import zoneinfo
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 import pytest
 
 from ringcomm import register_type
@@ -97,6 +99,45 @@ def test_a_dataclass_is_not_initialised_twice():
             self.log.append(factor)
 
     assert vars(again(Scaled(2, 3))) == {"size": 6, "log": [3]}
+
+
+def test_a_dataclass_keeps_what_is_not_a_field():
+    @register_type
+    @dataclasses.dataclass(frozen=True)
+    class Config:
+        size: int
+
+        def __post_init__(self):
+            object.__setattr__(self, "area", self.size**2)
+
+    assert vars(again(Config(3))) == {"size": 3, "area": 9}
+    vars(config := Config(3))["rows"] = range(3)
+    with pytest.raises(TypeError, match=r"(?s)cannot send a range.*inside a .*Config"):
+        objects.dumps(config)
+
+
+@pytest.mark.parametrize(
+    "value", [2**70, 1.5, 2j, "é", b"x", bytearray(1), [1], (1,), {1}, frozenset([1]), {"k": (1,)}]
+)
+def test_a_registered_subclass_keeps_its_content_and_attributes(value):
+    sent = register_type(type("Sub", (type(value),), {}))(value)
+    sent.note = "kept"
+    got = again(sent)
+    assert (type(got), got, vars(got)) == (type(sent), value, {"note": "kept"})
+
+
+def test_a_dict_whose_items_are_its_attributes_stays_so():
+    sent = register_type(type("Attributes", (dict,), {}))(a=1)
+    sent.__dict__ = sent
+    got = again(sent)
+    got.b = 2
+    assert got == {"a": 1, "b": 2}
+
+
+def test_one_line_registers_a_trusted_class_by_pickle():
+    register_type(pd.DataFrame, pickle.dumps, pickle.loads)
+    frame = pd.DataFrame({"a": [1, 2], "b": ["x", None]}, index=["p", "q"])
+    pd.testing.assert_frame_equal(again([frame])[0], frame)
 
 
 def test_functions_are_called_once_for_each_instance():

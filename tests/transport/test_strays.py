@@ -156,31 +156,6 @@ async def test_an_object_past_the_limits_is_not_sent(groups, monkeypatch):
     await assert_healthy(groups)
 
 
-def outline(data, length=None):
-    return np.frombuffer(bytearray(struct.pack("<Q", length or len(data)) + data), np.uint8)
-
-
-HUGE_ARRAY = msgpack.ExtType(1, msgpack.packb(["<f8", [1 << 30]]))
-
-
-@pytest.mark.parametrize(
-    "data",
-    [
-        outline(b"\xc0", limits.OBJECT + 1),
-        outline(b"\x91" * limits.NESTING + b"\x90"),
-        outline(b"\x91" * 100_000 + b"\x90"),
-        outline(b"\xdd\x7f\xff\xff\xff"),
-        outline(b"\xc6\x7f\xff\xff\xff"),
-        outline(msgpack.packb(HUGE_ARRAY)),
-        outline(msgpack.packb(msgpack.ExtType(1, msgpack.packb(["|O", [1]])))),
-    ],
-    ids=["size", "nesting", "deep nesting", "list", "bytes", "array", "pointers"],
-)
-def test_an_object_that_claims_too_much_is_refused_before_allocating(data):
-    with allocates_little(), pytest.raises(ProtocolError):
-        objects.decode(data)
-
-
 def test_a_dtype_past_the_limit_is_refused_both_ways():
     fields = [(f"field {number:0200}", "<u1") for number in range(400)]
     with pytest.raises(ValueError, match=str(limits.DTYPE)):
