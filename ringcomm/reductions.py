@@ -1,9 +1,11 @@
 """Reduction operators, and the kernels that apply them to each dtype."""
 
-from collections.abc import Callable
+import inspect
+import operator
+from collections.abc import Callable, Sequence
 from enum import Enum
-from functools import cache, partial
-from typing import Any, NamedTuple
+from functools import cache, lru_cache, partial
+from typing import Any, Literal, NamedTuple, cast
 
 import numpy as np
 
@@ -29,7 +31,11 @@ class ReduceOp(Enum):
 
 
 Function = Callable[[Any, Any], Any]
-Op = ReduceOp | str | Function
+OpName = Literal[
+    "sum", "product", "prod", "min", "max", "avg", "band", "bor", "bxor",
+    "SUM", "PRODUCT", "PROD", "MIN", "MAX", "AVG", "BAND", "BOR", "BXOR",
+]  # fmt: skip
+Op = ReduceOp | OpName | Function
 Kernel = Callable[[Array, Array, Array], object]
 """`kernel(a, b, out)`, where `out` may be either operand."""
 
@@ -47,18 +53,95 @@ _BITWISE = (ReduceOp.BAND, ReduceOp.BOR, ReduceOp.BXOR)
 _PADDED = np.finfo(np.longdouble).nmant == 63
 """On x86 a long double is ten bytes, followed by whatever lay there before."""
 
+_NAMED = {op.value: op for op in ReduceOp} | {"prod": ReduceOp.PRODUCT}
+_OF_UFUNC = {ufunc: op for op, ufunc in _UFUNCS.items() if op is not ReduceOp.AVG}
+_LIBRARIES = frozenset(
+    {"builtins", "math", "statistics", "numpy", "scipy", "pandas", "torch", "jax", "cupy"}
+)
+_MEANINGS = _NAMED | {
+    "fsum": ReduceOp.SUM,
+    "amin": ReduceOp.MIN,
+    "amax": ReduceOp.MAX,
+    **dict.fromkeys(["mean", "fmean", "average"], ReduceOp.AVG),
+}
+"""What the libraries' functions of these names do to a whole collection."""
+_NOT_VALUES = frozenset({"axis", "dim", "ord", "p", "q", "mu", "xbar", "weights", "return_index"})
+"""What the libraries' other functions of one collection call their second parameter."""
+_ON_OBJECTS: dict[ReduceOp, Function] = {
+    ReduceOp.SUM: operator.add,
+    ReduceOp.PRODUCT: operator.mul,
+    ReduceOp.BAND: operator.and_,
+    ReduceOp.BOR: operator.or_,
+    ReduceOp.BXOR: operator.xor,
+}
 
-def resolve(op: Op) -> ReduceOp | Function:
-    """The built-in operator that `op` means, or else the user's function."""
+
+def resolve(op: Op | str) -> ReduceOp | Function:
+    """The built-in operator that `op` means, or else the user's function of two values."""
     if isinstance(op, ReduceOp):
         return op
     if isinstance(op, str):
-        if op.upper() not in ReduceOp.__members__:
+        if (named := _NAMED.get(op) or _NAMED.get(op.lower())) is None:
             raise ValueError(f"unknown op {op!r}: use {', '.join(map(str, ReduceOp))}")
-        return ReduceOp[op.upper()]
+        return named
     if not callable(op):
         raise TypeError(f"op must be a ReduceOp, its name or a function, not {type(op).__name__}")
-    return next((known for known in ReduceOp if _UFUNCS[known] is op), op)
+    if isinstance(owner := getattr(op, "__self__", None), np.ufunc) and op.__name__ == "reduce":
+        op = owner
+    if isinstance(op, np.ufunc):
+        if (op.nin, op.nout) != (2, 1):
+            raise TypeError(f"op={op.__name__} is not a function of two values to one")
+        return _OF_UFUNC.get(op, op)
+    module = getattr(getattr(op, "__objclass__", op), "__module__", None)
+    return _meaning(op) if str(module).partition(".")[0] in _LIBRARIES else op
+
+
+@lru_cache(256)
+def _meaning(function: Function) -> ReduceOp | Function:
+    """`sum` and its like take one collection, so as `f(a, b)` they would give nonsense."""
+    name = getattr(function, "__name__", "")
+    if name in _MEANINGS:
+        return _MEANINGS[name]
+    if not _takes_two_values(function):
+        raise TypeError(
+            f"op={name} works on one collection, not on two values: pass a function f(a, b) such as"
+            " np.logical_or or np.fmin, or gather the values first"
+        )
+    return function
+
+
+def _takes_two_values(function: Function) -> bool:
+    try:
+        signature = inspect.signature(function)
+    except ValueError:  # compiled code may not say
+        return True
+    try:
+        return _NOT_VALUES.isdisjoint(signature.bind(None, None).arguments)
+    except TypeError:
+        return False
+
+
+def for_objects(op: Op | str) -> Function:
+    """`op` as a function of two objects. Python's `min` and `max` compare whole objects."""
+    resolved = resolve(op)
+    if not isinstance(resolved, ReduceOp):
+        return resolved
+    if op is min or op is max or isinstance(op, np.ufunc):
+        return cast(Function, op)
+    if resolved is ReduceOp.AVG:
+        raise ValueError("objects cannot be averaged two at a time: sum them, and then divide")
+    if resolved in _ON_OBJECTS:
+        return _ON_OBJECTS[resolved]
+    return partial(_select, resolved)
+
+
+def _select(op: ReduceOp, a: Any, b: Any) -> Any:
+    """Arrays go element by element, and other objects whole."""
+    if arrays.is_tensor(a):
+        return a.minimum(b) if op is ReduceOp.MIN else a.maximum(b)
+    if isinstance(a, np.ndarray) or isinstance(b, np.ndarray):
+        return _UFUNCS[op](a, b)
+    return min(a, b) if op is ReduceOp.MIN else max(a, b)
 
 
 def half_format(dtype: Dtype) -> Half | None:
@@ -89,9 +172,19 @@ class Reduction(NamedTuple):
             return lambda a, b, out: ufunc(a, b, out=out)  # these two refuse a positional `out`
         return ufunc
 
+    def fold(
+        self, operands: Sequence[Array], out: Array, divisor: int = 0, *, portable: bool = True
+    ) -> None:
+        """For 16-bit floats: the left fold in float32, divided by any `divisor`, rounded once.
+
+        The arrays are contiguous rows of equal length, and `out` may be any one of the operands.
+        """
+        assert self.half
+        self.half.fold(_UFUNCS[self.op], operands, out, divisor, portable)
+
     def divide(self, values: Array, count: int) -> None:
         if self.half:
-            self.half.narrow(self.half.widen(values) / np.float32(count), values)
+            self.half.fold(np.add, [values], values, count)
         else:
             np.divide(values, count, out=values)
 

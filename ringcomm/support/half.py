@@ -9,7 +9,7 @@ import math
 import sys
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, lru_cache, partial
 from typing import Any
 
@@ -38,14 +38,17 @@ _u32 = cache(partial(np.array, dtype=np.uint32))
 
 
 class _Scratch(threading.local):
-    """Two rows of a block each, as any of three types."""
+    """Two rows of a block each, as any of three types, and one for a running min or max."""
 
     def __init__(self) -> None:
-        rows = np.empty((2, _BLOCK), np.uint32)
+        memory = np.empty(2 * _BLOCK + 16, np.uint32)
+        start = -memory.ctypes.data % 64 // 4  # vector loops are quickest on whole cache lines
+        rows = memory[start : start + 2 * _BLOCK].reshape(2, _BLOCK)
         self.words, self.floats, self.bits = (
             lru_cache(8)(partial(self._cut, rows.view(dtype)))
             for dtype in (np.uint32, np.float32, np.uint16)
         )
+        self.chosen = np.empty(_BLOCK, np.uint16)
 
     @staticmethod
     def _cut(rows: NDArray[Any], count: int) -> tuple[NDArray[Any], ...]:
@@ -102,6 +105,12 @@ def _largest(bits: Bits) -> Any:
     return max(_max(bits.view(np.int16)), _max(bits) & 0x7FFF)
 
 
+def _loaded_torch() -> Any:
+    """`compile` is defined late, so no thread is halfway through importing a torch that has it."""
+    torch = sys.modules.get("torch")
+    return torch if hasattr(torch, "compile") else None
+
+
 class Half(ABC):
     """A 16-bit float format. Every method is thread-safe and raises no floating-point warning."""
 
@@ -122,26 +131,80 @@ class Half(ABC):
         return out
 
     def kernel(self, ufunc: np.ufunc, portable: bool) -> HalfKernel:
-        """Return `kernel(a, b, out)`: `ufunc` in float32, rounded once. `out` may be `a` or `b`.
-
-        A portable kernel gives the same bits in every process, for NaN and signed zeros too.
-        Any other uses torch, if the process has loaded it, and may differ in which NaN it gives.
-        """
+        """Return `kernel(a, b, out)`, which is `fold` of two operands."""
         if ufunc not in (np.add, np.multiply, np.minimum, np.maximum):
             raise ValueError(f"there is no {self.name} kernel for {ufunc.__name__}")
-        selects = ufunc in (np.minimum, np.maximum)
-        in_numpy = partial(self._select if selects else self._compute, ufunc)
-        may_use_torch = not (portable or selects)
+        return lambda a, b, out: self.fold(ufunc, (a, b), out, 0, portable)
 
-        def kernel(a: Bits, b: Bits, out: Bits) -> None:
-            torch = sys.modules.get("torch") if may_use_torch and len(a) >= _TORCH_MIN else None
-            if hasattr(torch, "compile"):  # Defined late, so no thread is halfway through import.
-                in_torch = partial(self._compute_in_torch, torch, ufunc)
-                _blockwise(in_torch, a, b, out, block=_TORCH_BLOCK)
-            else:
-                _blockwise_quietly(in_numpy, a, b, out)
+    def fold(
+        self,
+        ufunc: np.ufunc,
+        operands: Sequence[Bits],
+        out: Bits,
+        divisor: int = 0,
+        portable: bool = True,
+    ) -> None:
+        """The left fold of `operands` in float32, divided by any `divisor`, and rounded once.
 
-        return kernel
+        `out` may be any one of the operands. torch does the work if the process has loaded it, and
+        gives the same numbers. A `portable` fold also gives the same NaN in every process.
+        """
+        if ufunc is np.minimum or ufunc is np.maximum:
+            _blockwise(partial(self._select_among, ufunc), out, *operands)
+        elif len(out) >= _TORCH_MIN and (torch := _loaded_torch()) and out.flags.aligned:
+            in_torch = partial(self._fold_in_torch, torch, ufunc, divisor, portable)
+            _blockwise(in_torch, out, *operands, block=_TORCH_BLOCK)
+        elif len(operands) == 2 and not divisor:
+            _blockwise_quietly(partial(self._compute, ufunc), *operands, out)
+        else:
+            _blockwise_quietly(partial(self._fold, ufunc, divisor), out, *operands)
+
+    def _fold(self, ufunc: np.ufunc, divisor: int, out: Bits, *operands: Bits) -> None:
+        total = self._accumulate(ufunc, operands)
+        if divisor:
+            total /= np.float32(divisor)
+        self._narrow(total, out)
+
+    def _accumulate(self, ufunc: np.ufunc, operands: Sequence[Bits]) -> Floats:
+        """Into the first scratch row."""
+        total, term = _scratch.floats(len(operands[0]))
+        self._widen(operands[0], total)
+        for operand in operands[1:]:
+            self._widen(operand, term)
+            ufunc(total, term, total)
+        return total
+
+    def _select_among(self, ufunc: np.ufunc, out: Bits, *operands: Bits) -> None:
+        chosen = operands[0]
+        for operand in operands[1:-1]:
+            self._select(ufunc, chosen, operand, spare := _scratch.chosen[: len(out)])
+            chosen = spare
+        self._select(ufunc, chosen, operands[-1], out)
+
+    def _fold_in_torch(
+        self, torch: Any, ufunc: np.ufunc, divisor: int, portable: bool, out: Bits, *operands: Bits
+    ) -> None:
+        dtype, apply = getattr(torch, self.name), getattr(torch, ufunc.__name__)
+        result, first, *others = [
+            # torch takes only writable, aligned memory.
+            torch.frombuffer(x if x.flags.behaved else x.copy(), dtype=dtype)
+            for x in (out, *operands)
+        ]
+        if len(others) == 1 and not divisor:  # torch's own 16-bit loop rounds one step once
+            apply(first, others[0], out=result)
+        else:
+            total, term = map(torch.from_numpy, _scratch.floats(len(out)))
+            total.copy_(first)
+            for operand in others:
+                apply(total, term.copy_(operand), out=total)
+            result.copy_(total.div_(divisor) if divisor else total)
+        if portable:
+            self._canonicalize_nans(out)
+
+    def _canonicalize_nans(self, bits: Bits) -> None:
+        """Processors differ in which NaN they make and pass on."""
+        if _largest(bits) > self._infinity:
+            bits[bits & _u16(0x7FFF) > self._infinity] = self._nan
 
     @abstractmethod
     def _widen(self, bits: Bits, out: Floats) -> None: ...
@@ -151,10 +214,7 @@ class Half(ABC):
         """May be given the first scratch row as `floats`."""
 
     def _compute(self, ufunc: np.ufunc, a: Bits, b: Bits, out: Bits) -> None:
-        x, y = _scratch.floats(len(a))
-        self._widen(a, x)
-        self._widen(b, y)
-        self._narrow(ufunc(x, y, x), out)
+        self._narrow(self._accumulate(ufunc, (a, b)), out)
 
     def _select(self, ufunc: np.ufunc, a: Bits, b: Bits, out: Bits) -> None:
         """Floats order as their bits do in int16, but backwards where both are negative."""
@@ -170,18 +230,6 @@ class Half(ABC):
         out ^= flip
         if nans is not None:
             out[nans] = self._nan
-
-    def _compute_in_torch(self, torch: Any, ufunc: np.ufunc, a: Bits, b: Bits, out: Bits) -> None:
-        """torch takes only writable, aligned memory, so anything else goes through scratch."""
-        if not (a.flags.behaved and b.flags.behaved and out.flags.behaved):
-            x, y = _scratch.bits(len(a))
-            x[:], y[:] = a, b
-            self._compute_in_torch(torch, ufunc, x, y, x)
-            out[:] = x
-            return
-        dtype = getattr(torch, self.name)
-        left, right, result = (torch.frombuffer(array, dtype=dtype) for array in (a, b, out))
-        getattr(torch, ufunc.__name__)(left, right, out=result)
 
 
 class _BFloat16(Half):
@@ -258,6 +306,17 @@ class _Float16(Half):
             ufunc(a.view(np.float16), b.view(np.float16), out.view(np.float16))
             self._canonicalize_nans(out)
 
+    def _accumulate(self, ufunc: np.ufunc, operands: Sequence[Bits]) -> Floats:
+        """A sum is rescaled once, at the end, which changes none of its roundings."""
+        if ufunc is not np.add or not all(self._can_scale(x, self._infinity) for x in operands):
+            return super()._accumulate(ufunc, operands)
+        first, term = _scratch.words(len(operands[0]))
+        total = self._scale(operands[0], first)
+        for operand in operands[1:]:
+            total += self._scale(operand, term)
+        total *= np.float32(2.0**112)
+        return total
+
     def _add_scaled(self, a: Bits, b: Bits, out: Bits) -> None:
         """A sum needs no rescaling, and below 2**15 (0x7800) it cannot overflow."""
         x, y = _scratch.words(len(a))
@@ -269,11 +328,6 @@ class _Float16(Half):
         magnitude, _ = _scratch.bits(len(a))
         _round(x, y, magnitude)
         out |= magnitude
-
-    def _canonicalize_nans(self, bits: Bits) -> None:
-        """Processors differ in which NaN they make and pass on."""
-        if _max(magnitudes := bits & _u16(0x7FFF)) > self._infinity:
-            bits[magnitudes > self._infinity] = self._nan
 
 
 FLOAT16: Half = _Float16()

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import reduce
 
 import ml_dtypes
 import numpy as np
@@ -19,6 +20,12 @@ UFUNCS = [np.add, np.multiply, np.minimum, np.maximum]
 @pytest.fixture(params=DTYPES, ids=lambda half: half.name)
 def half(request):
     return request.param
+
+
+@pytest.fixture(params=["numpy", "torch"])
+def library(request, monkeypatch):
+    if request.param == "numpy":
+        monkeypatch.setattr("ringcomm.support.half._loaded_torch", lambda: None)
 
 
 def wide(half, bits):
@@ -74,6 +81,7 @@ def test_narrow_is_right_on_and_beside_every_tie(half):
 
 @pytest.mark.parametrize("portable", [True, False])
 @pytest.mark.parametrize("ufunc", UFUNCS)
+@pytest.mark.usefixtures("library")
 def test_kernel_rounds_once_for_every_left_operand(half, ufunc, portable):
     rng, kernel = np.random.default_rng(0), half.kernel(ufunc, portable)
     for a in (EVERY, below(half, np.inf), below(half, 32768), below(half, 255), EVERY[::64].copy()):
@@ -88,6 +96,7 @@ def test_kernel_rounds_once_for_every_left_operand(half, ufunc, portable):
 @pytest.mark.parametrize("portable", [True, False])
 @pytest.mark.parametrize("ufunc", UFUNCS)
 @pytest.mark.parametrize("count", [0, 1, 777, 70_001])
+@pytest.mark.usefixtures("library")
 def test_kernel_works_in_place_and_on_awkward_memory(half, ufunc, portable, count):
     a, b = rounded(half, np.random.default_rng(count).standard_normal((2, count), np.float32))
     kernel, left, right = half.kernel(ufunc, portable), a.copy(), b.copy()
@@ -99,6 +108,24 @@ def test_kernel_works_in_place_and_on_awkward_memory(half, ufunc, portable, coun
         assert np.array_equal(out, answer(half, ufunc, a, b))
 
 
+@pytest.mark.usefixtures("library")
+@pytest.mark.parametrize("ufunc", UFUNCS)
+def test_a_fold_is_float32_s_rounded_once(half, ufunc):
+    rng = np.random.default_rng(0)
+    for pool in EVERY[EVERY != 0x8000], below(half, 60000)[1:-1], below(half, 4):
+        pool = pool[pool != 0x8000]  # numpy's minimum takes either zero
+        for ranks, count, divisor in (1, 300, 3), (2, 5000, 2), (3, 9, 0), (7, 40_000, 7):
+            divisor *= ufunc is np.add
+            operands = list(rng.choice(pool, (ranks, count)))
+            with np.errstate(all="ignore"):
+                exact = reduce(ufunc, [wide(half, x) for x in operands]) / np.float32(divisor or 1)
+            out = operands[ranks // 2]
+            operands[0] = awkward(operands[0])
+            half.fold(ufunc, operands, out, divisor)
+            assert np.array_equal(out, one_nan(half, rounded(half, exact)))
+
+
+@pytest.mark.usefixtures("library")
 def test_threads_do_not_share_scratch(half):
     def is_right(seed):
         a, b = np.random.default_rng(seed).choice(below(half, 100), (2, 200_000))
@@ -110,6 +137,7 @@ def test_threads_do_not_share_scratch(half):
         assert all(pool.map(is_right, range(16)))
 
 
+@pytest.mark.usefixtures("library")
 def test_float16_subnormals_survive_a_thread_that_flushes_them():
     a, out = below(FLOAT16, 1), np.empty_like(below(FLOAT16, 1))
     if not torch.set_flush_denormal(True):
@@ -139,10 +167,9 @@ import torch
 calls, add = [], torch.add
 torch.add = lambda *args, **options: calls.append(add(*args, **options))
 threads = psutil.Process().num_threads()
-FLOAT16.kernel(np.add, True)(x, x, x)
-assert not calls
 for kernel in kernels:
     kernel(x, np.frombuffer(x.tobytes(), np.uint16), x)
+    BFLOAT16.fold(np.add, [x, x, x], x, 3)
 assert calls
 assert psutil.Process().num_threads() == threads
 """
