@@ -112,6 +112,8 @@ def command(workers: int | None, model: str, json_keys: Sequence[str], **flags: 
     totals = _run(Corpus(outputs, settings), workers)
     for line in skipped if totals else ():
         click.echo(printable(f"skipped {line}"), err=True)
+    for label in dict.fromkeys(label for total in totals for label in total.empty_inputs):
+        click.echo(printable(f"warning: {label} has no documents"), err=True)
     for total in totals:
         counts = f"{total.documents:,} documents, {total.tokens:,} tokens"
         counts += f", {total.bad_lines:,} bad lines skipped" if total.bad_lines else ""

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ringcomm.data.format import DataError
-from ringcomm.data.sources import JsonLines, Parquet
+from ringcomm.data.sources import IS_AN_ARRAY, JsonLines, Parquet, is_array
 
 _COMPRESSED = (".gz", ".zst", ".zstd", ".xz", ".bz2")
 _JSON_LINES = (".jsonl", ".ndjson", ".json")
@@ -37,7 +37,7 @@ def _shards_below(folder: Path, keys: Sequence[str], skipped: list[str]) -> list
     others = {path for path in found if _is_metadata(path, keys)}
     if len(others) == len(found):  # reading them will say what is wrong
         return found
-    skipped += (f"{path}: its first line is no object with {keys[0]!r}" for path in sorted(others))
+    skipped += (f"{path}: {_why_no_shard(path, keys[0])}" for path in sorted(others))
     return [path for path in found if path not in others]
 
 
@@ -74,6 +74,13 @@ def _is_metadata(path: Path, keys: Sequence[str]) -> bool:
         except ValueError:
             return True
     return first is not None and keys[0] not in first
+
+
+def _why_no_shard(path: Path, key: str) -> str:
+    with path.open("rb") as file:
+        return (
+            f"it {IS_AN_ARRAY}" if is_array(file) else f"its first line is no object with {key!r}"
+        )
 
 
 def _uncompressed(name: str) -> str:

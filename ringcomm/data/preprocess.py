@@ -26,6 +26,7 @@ from ringcomm.data.format import DataError, Prefix
 from ringcomm.data.sources import Source
 from ringcomm.data.tokenizer import locate
 from ringcomm.data.writer import PendingDataset
+from ringcomm.support.files import write_range
 
 if TYPE_CHECKING:
     from ringcomm.sync import ProcessGroup
@@ -53,7 +54,11 @@ class Corpus:
         return sum(self.sizes())
 
     def sizes(self) -> list[int]:
-        return [source.size for output in self.outputs for source in output.sources]
+        return [source.size for _, source in self.sources()]
+
+    def sources(self) -> list[tuple[int, Source]]:
+        """In order, each with the index of its output."""
+        return [(n, source) for n, output in enumerate(self.outputs) for source in output.sources]
 
     def prefixes(self) -> list[str]:
         """Of every dataset: for each output, one for each key."""
@@ -76,6 +81,8 @@ class Total:
     bad_lines: int = 0
     """How many were skipped."""
     first_bad_line: str | None = None
+    empty_inputs: list[str] = field(default_factory=list)
+    """The inputs that gave no document."""
 
 
 class _Encoded(NamedTuple):
@@ -86,11 +93,13 @@ class _Encoded(NamedTuple):
     columns: list[Tokenized]
     skipped: Skipped
     size: int
+    source: int
+    """Its source's index among all those of the corpus."""
 
     def report(self) -> tuple[Any, ...]:
         """All but the tokens."""
         tables = [(column.lengths, column.sequences_per_document) for column in self.columns]
-        return self.number, self.first, tables, self.skipped, self.size
+        return self.number, self.first, tables, self.skipped, self.size, self.source
 
 
 def tokenize_corpus(
@@ -109,7 +118,7 @@ def tokenize_corpus(
     """`ringcomm preprocess --output-prefix` as a collective of a blocking group.
 
     Returns the prefix and counts of each key's dataset. Rank 0 logs a warning for each file that
-    it finds in a folder and does not read.
+    it finds in a folder and does not read, and for each input that has no documents.
     """
     if isinstance(inputs, str | os.PathLike) or isinstance(json_keys, str):
         raise TypeError("inputs and json_keys must be lists")
@@ -126,7 +135,10 @@ def tokenize_corpus(
     settings = EncoderSettings(
         found, keys, append_eod, eod_token, max_sequence_length, add_special_tokens, skip_bad_lines
     )
-    return preprocess(group, Corpus([output], settings), lambda size, totals: None)
+    totals = preprocess(group, Corpus([output], settings), lambda size, totals: None)
+    for label in totals[0].empty_inputs if group.rank == 0 else ():
+        logging.getLogger("ringcomm").warning("%s has no documents", label)
+    return totals
 
 
 def bare_prefix(prefix: str, keys: Sequence[str]) -> str:
@@ -153,14 +165,16 @@ def preprocess(
         encoder = _run_on_all(group, Encoder, corpus.settings)
         datasets = [PendingDataset(prefix, encoder.dtype, run_id) for prefix in corpus.prefixes()]
         totals = [Total(prefix) for prefix in corpus.prefixes()]
+        filled: set[int] = set()
         own = datasets if group.rank == 0 else []
         _run_on_all(group, _each, own, PendingDataset.create)
         with contextlib.closing(_batches(corpus, encoder, queue, group.world_size)) as batches:
             while True:
                 mine = _run_on_all(group, next, batches, [], where=lambda: queue.latest)
-                if (size := _write_batch(group, mine, datasets, totals)) is None:
+                if (size := _write_batch(group, mine, datasets, totals, filled)) is None:
                     break
                 progress(size, totals)
+        _note_empty_inputs(corpus, filled, totals)
         for total in totals:
             if total.bad_lines and not any(each.documents for each in totals):
                 raise DataError(f"every line is bad; the first is {total.first_bad_line}")
@@ -171,6 +185,13 @@ def preprocess(
         corpus.discard(run_id)
         raise
     return totals
+
+
+def _note_empty_inputs(corpus: Corpus, filled: set[int], totals: list[Total]) -> None:
+    keys = len(corpus.settings.keys)
+    for index, (output, source) in enumerate(corpus.sources()):
+        for total in () if index in filled else totals[output * keys : (output + 1) * keys]:
+            total.empty_inputs.append(source.label)
 
 
 def _check_same_input(rank: int, sizes: list[int], expected: list[int]) -> None:
@@ -225,46 +246,52 @@ def _batches(
     """This rank's blocks of each batch. A batch is over when the rank takes a block past it."""
     end = step = _BLOCKS_IN_A_BATCH * ranks
     mine: list[_Encoded] = []
-    for number, output in enumerate(corpus.outputs):
-        for source in output.sources:
-            for block in filter(None, source.blocks(queue)):
-                while queue.latest >= end:
-                    yield mine
-                    mine, end = [], end + step
-                columns, skipped = encoder.encode(source, block)
-                first = number * len(columns)
-                mine.append(_Encoded(queue.latest, first, columns, skipped, block.size))
+    for index, (number, source) in enumerate(corpus.sources()):
+        for block in filter(None, source.blocks(queue)):
+            while queue.latest >= end:
+                yield mine
+                mine, end = [], end + step
+            columns, skipped = encoder.encode(source, block)
+            first = number * len(columns)
+            mine.append(_Encoded(queue.latest, first, columns, skipped, block.size, index))
     yield mine
 
 
 def _write_batch(
-    group: ProcessGroup, mine: list[_Encoded], datasets: list[PendingDataset], totals: list[Total]
+    group: ProcessGroup,
+    mine: list[_Encoded],
+    datasets: list[PendingDataset],
+    totals: list[Total],
+    filled: set[int],
 ) -> int | None:
-    """Write one batch's blocks. Returns their size, or `None` if no rank had any."""
+    """Write one batch's blocks. Returns their size, or `None` if no rank had any.
+
+    The numbers of the sources that gave a document are added to `filled`.
+    """
     everyone = group.all_gather_object([block.report() for block in mine])
     reports = sorted(itertools.chain.from_iterable(everyone))
     own, writes = {block.number: block.columns for block in mine}, []
-    for block, first, tables, (bad_lines, first_bad_line), _ in reports:
+    for block, first, tables, (bad_lines, first_bad_line), _, source in reports:
         for key, (lengths, sequences_per_document) in enumerate(tables):
             dataset, total = datasets[first + key], totals[first + key]
             if block in own:
                 writes.append((dataset.bin, total.tokens, own[block][key]))
             if group.rank == 0:
                 dataset.index(lengths, sequences_per_document)
+            if sequences_per_document:
+                filled.add(source)
             total.tokens += sum(lengths)
             total.documents += len(sequences_per_document)
             total.bad_lines += bad_lines
             total.first_bad_line = total.first_bad_line or first_bad_line
     _run_on_all(group, _write, writes)
-    return sum(size for *_, size in reports) if reports else None
+    return sum(size for *_, size, _ in reports) if reports else None
 
 
 def _write(writes: list[tuple[Path, int, Tokenized]]) -> None:
     for path, position, column in writes:
         try:
-            with path.open("r+b") as file:
-                file.seek(position * column.tokens.itemsize)
-                file.write(column.tokens.data)
+            write_range(path, position * column.tokens.itemsize, column.tokens.data)
         except FileNotFoundError:
             raise DataError(f"{path.parent} must be one folder that all ranks share") from None
         except OSError as error:

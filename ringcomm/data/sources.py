@@ -5,11 +5,13 @@ import contextlib
 import itertools
 import json
 import os
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, Protocol
 
+from ringcomm.data.compressed import decompressed
 from ringcomm.data.format import DataError
 from ringcomm.data.tokenizer import require
 from ringcomm.errors import DistributedError
@@ -17,6 +19,9 @@ from ringcomm.support import limits
 
 BLOCK_BYTES = limits.MIB
 BLOCK_ROWS = 500
+IS_AN_ARRAY = "is one JSON array, not one object a line: convert it with `jq -c '.[]'`"
+_ARRAY = re.compile(rb'\s*\[\s*[{"\]]')
+_SAMPLE_BYTES = 4 * limits.KIB
 
 
 class Block(NamedTuple):
@@ -29,6 +34,9 @@ class Block(NamedTuple):
 
 
 class Source(Protocol):
+    @property
+    def label(self) -> str: ...
+
     @property
     def size(self) -> int: ...
 
@@ -59,12 +67,17 @@ class JsonLines:
     path: Path
 
     @property
+    def label(self) -> str:
+        return str(self.path)
+
+    @property
     def size(self) -> int:
         return self.path.stat().st_size
 
     def blocks(self, is_mine: Iterator[bool]) -> Iterator[Block | None]:
-        xopen = require("xopen", "data").xopen
-        with _reading(self.path), self.path.open("rb") as raw, xopen(raw, "rb", threads=0) as file:
+        with _reading(self.path), self.path.open("rb") as raw, decompressed(raw) as file:
+            if is_array(file):
+                raise DataError(f"{self.path} {IS_AN_ARRAY}")
             yield from _cut(file, raw, is_mine)
 
     def parse(self, record: bytes) -> dict[str, Any] | None:
@@ -90,6 +103,13 @@ class JsonLines:
         return f"{self.path}:{sum(len(b.records) for b in earlier if b) + position + 1}"
 
 
+def is_array(file: Any) -> bool:
+    """Whether a file starts as one JSON array, and not as lines of which the first is a list."""
+    start = file.peek(_SAMPLE_BYTES).removeprefix(codecs.BOM_UTF8)
+    first, _, rest = start.strip().partition(b"\n")
+    return bool(_ARRAY.match(start)) and not (first.strip().endswith(b"]") and rest)
+
+
 def _cut(file: Any, raw: BinaryIO, is_mine: Iterator[bool]) -> Iterator[Block | None]:
     number = start = 0
     while file.peek(1):
@@ -97,7 +117,10 @@ def _cut(file: Any, raw: BinaryIO, is_mine: Iterator[bool]) -> Iterator[Block | 
             lines = (file.read(BLOCK_BYTES) + file.readline()).splitlines()
             yield Block(number, lines, raw.tell() - start)
         else:
-            file.seek(BLOCK_BYTES, os.SEEK_CUR)
+            if file.seekable():
+                file.seek(BLOCK_BYTES, os.SEEK_CUR)
+            else:
+                file.read(BLOCK_BYTES)
             file.readline()
             yield None
         number, start = number + 1, raw.tell()
@@ -111,13 +134,17 @@ class Parquet:
     keys: Sequence[str]
 
     @property
+    def label(self) -> str:
+        return str(self.path)
+
+    @property
     def size(self) -> int:
         return self.path.stat().st_size
 
     def blocks(self, is_mine: Iterator[bool]) -> Iterator[Block | None]:
         parquet = require("pyarrow.parquet", "data")
         with _reading(self.path), parquet.ParquetFile(self.path) as file:
-            _check_columns(str(self.path), self.keys, file.schema_arrow.names)
+            _check_columns(self.label, self.keys, file.schema_arrow.names)
             end, rows, size = 0, file.metadata.num_rows, self.size
             batches = file.iter_batches(BLOCK_ROWS, columns=list(self.keys), use_threads=False)
             for number, batch in enumerate(batches):

@@ -1,9 +1,13 @@
 """Which files `ringcomm preprocess` reads, what it skips, and its tokenizer's settings."""
 
 import bz2
+import errno
 import gzip
+import itertools
 import json
 import lzma
+import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -13,7 +17,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import ringcomm.sync
-from ringcomm.data import sources, tokenize_corpus
+from ringcomm.data import DataError, sources, tokenize_corpus
 from ringcomm.data.tokenizer import Tokenizer
 from tests.data.corpora import contents, lines, read, run, run_apart, save
 
@@ -172,3 +176,85 @@ def test_the_settings_beside_a_tokenizer_apply(name, settings, ids):
     Path("tok/tokenizer_config.json").unlink()
     Path("tok", name).write_text(json.dumps(settings))
     assert Tokenizer(Path("tok/tokenizer.json")).encode("w3<x> w4</s> W5").tolist() == ids
+
+
+@pytest.mark.parametrize("suffix", COMPRESSORS)
+def test_no_damage_to_a_later_stream_shortens_the_corpus(suffix):
+    streams = [COMPRESSORS[suffix](lines(f"w{n}")) for n in (2, 3, 4)]
+    whole, source = b"".join(streams), sources.JsonLines(Path(f"a.jsonl.{suffix}"))
+    flips = [whole[:n] + bytes([whole[n] ^ 0x10]) + whole[n + 1 :] for n in range(len(whole))]
+    cuts = [whole[:-n] for n in range(1, len(streams[2]))]
+    refused = 0
+    for data in flips[len(streams[0]) :] + cuts:
+        source.path.write_bytes(data)
+        try:
+            records = [r for block in source.blocks(itertools.repeat(True)) for r in block.records]
+        except DataError:
+            refused += 1
+        else:  # zstd has no checksum here, so a flip may change a document, or join two
+            assert len(b"".join(records)) >= len(lines("w2").strip()) * 3
+    assert refused > len(cuts)
+
+
+@pytest.mark.parametrize("suffix", ["xz", "bz2"])
+def test_padding_and_empty_streams_do_not_end_a_file(suffix):
+    parts = lines("w2", "w3"), b"", lines("w4"), lines("w5")
+    padded = (
+        COMPRESSORS[suffix](p) + bytes(n) for p, n in zip(parts, (4, 0, 1 << 17, 8), strict=True)
+    )
+    Path(f"a.jsonl.{suffix}").write_bytes(b"".join(padded))
+    run(f"--input a.jsonl.{suffix} --output-prefix out")
+    assert read("out_text") == [[[n]] for n in range(2, 6)]
+    _, second = sources.JsonLines(Path(f"a.jsonl.{suffix}")).blocks(iter([False, True]))
+    assert second.records == lines("w4", "w5").splitlines()
+
+
+def test_an_input_with_no_documents_is_named(caplog):
+    for name, data in ("a", b""), ("b", lines("w2")), ("c", b"\n \n"):
+        save(f"in/{name}.jsonl.gz", data)
+    pq.write_table(pa.table({"text": pa.array([], pa.string())}), "in/d.parquet")
+    names = "a.jsonl.gz", "c.jsonl.gz", "d.parquet"
+    expected = [f"{Path('in', name)} has no documents" for name in names]
+    for flag in "--output-prefix", "--output-dir":
+        assert re.findall("warning: (.*)", run(f"--input in {flag} out")) == expected
+    with ringcomm.sync.connect() as group:
+        tokenize_corpus(group, ["in"], "again", "tok")
+    assert caplog.messages == expected
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+def test_a_json_array_is_refused_as_one_even_when_bad_lines_are_skipped(indent):
+    array = json.dumps([{"text": "w2"}] * 1000, indent=indent).encode()
+    save("a.json.gz", array)
+    output = run("--input a.json.gz --output-prefix out --skip-bad-lines", 1)
+    assert "a.json.gz is one JSON array" in output
+    save("in/a.json", array)
+    save("in/b.jsonl", b'[{"text": "w2"}]\n' + lines("w3"))
+    output = run("--input in --output-prefix out --skip-bad-lines")
+    assert "a.json: it is one JSON array" in output
+    assert read("out_text") == [[[3]]]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the rule is that of Linux's NFS client")
+@pytest.mark.parametrize("has_locks", [True, False])
+def test_tokens_are_written_in_a_way_that_nfs_does_not_widen(has_locks, monkeypatch):
+    import fcntl
+
+    lockf, os_open, locked, synchronous = fcntl.lockf, os.open, [], []
+
+    def lock(fd, kind, length, start):
+        if not has_locks:
+            raise OSError(errno.ENOLCK, "No locks available")
+        locked.append((start, length, os.fstat(fd).st_size))
+        lockf(fd, kind, length, start)
+
+    def open_file(path, flags, *rest):
+        synchronous.extend([path] if flags & os.O_DSYNC else [])
+        return os_open(path, flags, *rest)
+
+    monkeypatch.setattr(fcntl, "lockf", lock)
+    monkeypatch.setattr(os, "open", open_file)
+    save("a.jsonl", lines("w2 w3 w4 w5", "w6 w7 w8 w9"))
+    run("--input a.jsonl --output-prefix out")
+    assert read("out_text") == [[[2, 3, 4, 5]], [[6, 7, 8, 9]]]
+    assert (locked, len(synchronous)) == (([(0, 8, 0), (8, 8, 8)], 0) if has_locks else ([], 2))
