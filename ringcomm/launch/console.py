@@ -4,6 +4,9 @@ import codecs
 import sys
 import time
 from dataclasses import dataclass, field
+from typing import Any
+
+from ringcomm.support import system
 
 _FLUSH_DELAY = 0.5
 """Seconds to buffer an unfinished line. One unbuffered `print` can be several writes."""
@@ -27,11 +30,32 @@ class _RankOutput:
         if target is None:
             return
         if hasattr(target, "buffer"):
-            target.flush()
-            target.buffer.write(data)
+            _write_whole(target, data)
         else:  # a notebook's streams take only text
             target.write(self.decoder.decode(data))
-        target.flush()
+            target.flush()
+
+
+def _write_whole(stream: Any, data: bytes) -> None:
+    """Wait for room, as any program that shares a pipe or terminal can make it non-blocking."""
+    _flush(stream)
+    while data:
+        try:
+            written = stream.buffer.write(data) or 0  # an unbuffered stream returns `None`
+        except BlockingIOError as error:
+            written = error.characters_written
+        if data := data[written:]:
+            system.wait_for_io((), [stream.fileno()], None)
+    _flush(stream)
+
+
+def _flush(stream: Any) -> None:
+    while True:
+        try:
+            stream.flush()
+            return
+        except BlockingIOError:
+            system.wait_for_io((), [stream.fileno()], None)
 
 
 class Console:
@@ -68,7 +92,8 @@ class Console:
     def log(self, text: str) -> None:
         """Print a message from the launcher itself."""
         self._end_line()
-        print(f"ringcomm: {text}", file=sys.stderr, flush=True)
+        encoding = getattr(sys.stderr, "encoding", None) or "utf-8"
+        _RankOutput("stderr", b"").emit(f"ringcomm: {text}\n".encode(encoding, "backslashreplace"))
 
     def _end_line(self) -> None:
         if self._unfinished and self._prefix:

@@ -2,7 +2,8 @@
 
 A launcher that is killed cannot clean up, but its pipes close. So the ranks are children of this
 small process, which reads requests from one pipe and writes events to another. When the first pipe
-closes, it kills the ranks and everything that they started.
+closes, it kills the ranks and everything that they started. Only the processes that clean up after
+a rank get time to end by themselves.
 """
 
 import contextlib
@@ -17,6 +18,8 @@ from collections.abc import Callable
 from typing import IO, Any, NamedTuple
 
 from ringcomm.support import processes
+
+_CLEAN_UP_SECONDS = 10.0
 
 
 class Start(NamedTuple):
@@ -143,11 +146,18 @@ class _Subreaper:
             self.send_signal(rank, processes.KILL)
         for process in self._ranks.values():
             process.wait()
+        deadline = time.monotonic() + _CLEAN_UP_SECONDS
         while orphans := self._orphans():  # killing one makes its children our orphans
+            spared = set(
+                filter(processes.is_cleaner, orphans if time.monotonic() < deadline else ())
+            )
             for pid in orphans:
-                processes.reap(pid, kill=True)
+                processes.reap(pid, kill=pid not in spared)
+            time.sleep(0.01 if spared else 0)
         for thread in self._threads:
             thread.join(5)
+            while thread.is_alive() and self._sending.locked():  # the output's reader is slow
+                thread.join(5)
 
 
 def main() -> None:
@@ -155,6 +165,7 @@ def main() -> None:
     # Ignoring the signals would not do, as the ranks would inherit that.
     for number in processes.stop_signals() + processes.warning_signals():
         signal.signal(number, lambda *_: None)
+    processes.keep_exit_codes()
     processes.adopt_orphans()
     processes.raise_descriptor_limit()
     requests_fd, events_fd = processes.inherited_pipes()

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import io
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -15,6 +16,7 @@ KILL: int = getattr(signal, "SIGKILL", signal.SIGTERM)
 SUSPEND: int | None = getattr(signal, "SIGTSTP", None)
 """What the terminal sends for Ctrl-Z."""
 _PIPES = "RINGCOMM_PIPES"
+_CLEANER = re.compile(r"\S*torch_shm_manager\s*$|.* -c from \S+\.resource_tracker import main;")
 
 
 def stop_signals() -> list[int]:
@@ -86,12 +88,64 @@ def inherited_pipes() -> list[int]:
 
 
 def signal_group(leader: int, number: int) -> None:
-    """Signal what is left of a process group. Windows can only end the leader."""
+    """Signal what is left of a process group, but no cleaner. Windows can only end the leader."""
+    if not hasattr(os, "killpg"):
+        _signal(os.kill, leader, signal.SIGTERM)
+    elif not any(map(is_cleaner, _group_members(leader))):
+        _signal(os.killpg, leader, number)
+    else:
+        signalled: set[int] = set()
+        while members := _group_members(leader) - signalled:
+            for pid in sorted(members):
+                if not is_cleaner(pid):
+                    _signal(os.kill, pid, number)
+            signalled |= members
+            if number != KILL:  # only a kill is repeated, for those that were forked meanwhile
+                break
+
+
+def _signal(send: Callable[[int, int], None], target: int, number: int) -> None:
+    with contextlib.suppress(OSError):  # it has ended
+        send(target, number)
+
+
+def is_cleaner(pid: int) -> bool:
+    """Whether a process removes others' shared memory once they have ended, and then exits.
+
+    Those are the resource trackers of `multiprocessing` and joblib, and torch's shm manager.
+    """
+    if sys.platform != "linux":
+        return bool(_CLEANER.match(_ps("-ww", "-o", "command=", "-p", str(pid))))
+    try:
+        words = os.fsdecode(Path(f"/proc/{pid}/cmdline").read_bytes()).split("\0")
+    except OSError:
+        return False
+    return bool(_CLEANER.match(" ".join([os.path.basename(words[0]), *words[1:]])))
+
+
+def _group_members(leader: int) -> set[int]:
+    members = set()
     with contextlib.suppress(OSError):
-        if hasattr(os, "killpg"):
-            os.killpg(leader, number)
-        else:
-            os.kill(leader, signal.SIGTERM)
+        os.killpg(leader, 0)  # usually none is left, and this says so at once
+        names = os.listdir("/proc") if sys.platform == "linux" else _ps("-A", "-o", "pid=").split()
+        for pid in map(int, filter(str.isdecimal, names)):
+            with contextlib.suppress(OSError):
+                if os.getpgid(pid) == leader:
+                    members.add(pid)
+    return members
+
+
+def _ps(*options: str) -> str:
+    try:
+        return os.fsdecode(subprocess.run(["ps", *options], capture_output=True).stdout)
+    except OSError:
+        return ""
+
+
+def keep_exit_codes() -> None:
+    """Undo an inherited SIG_IGN for SIGCHLD, under which every child seems to exit with 0."""
+    for number in _signals("SIGCHLD"):
+        signal.signal(number, signal.SIG_DFL)
 
 
 def adopt_orphans() -> None:
