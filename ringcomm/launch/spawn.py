@@ -16,12 +16,12 @@ from ringcomm.errors import (
     PeerLostError,
     name_ranks,
 )
-from ringcomm.launch import worker
+from ringcomm.launch import task, worker
 from ringcomm.launch.console import Console
 from ringcomm.launch.subreaper import python_calling
 from ringcomm.launch.supervisor import RankProcess, Supervisor, base_environment
 from ringcomm.rendezvous.server import RendezvousServer
-from ringcomm.support import limits, system
+from ringcomm.support import limits, registered, system
 from ringcomm.world import WorldInfo
 
 
@@ -48,7 +48,7 @@ def spawn(
     config = resolve(config)
     _check(fn, world_size, config, timeout)
     config.token = config.token or secrets.token_hex(32)
-    task = worker.encode_task(fn, args, config)
+    call = task.encode((fn, args, config, registered.inherited))
     environment = base_environment(world_size, {"RINGCOMM_TOKEN": config.token})
     with (
         RendezvousServer(token=config.token) as server,
@@ -60,7 +60,7 @@ def spawn(
                 rank, world_size, rank, world_size, master_port=port, rendezvous=server.address
             )
             command = python_calling(worker.__name__)
-            supervisor.start(rank, command, environment | world.to_env(), task)
+            supervisor.start(rank, command, environment | world.to_env(), call)
         return _collect(supervisor, math.inf if timeout is None else timeout)
 
 

@@ -4,20 +4,18 @@ import asyncio
 import contextlib
 import faulthandler
 import inspect
-import io
-import marshal
 import os
 import pickle
 import sys
 import traceback
 from collections.abc import Callable
-from types import CodeType
 from typing import Any, NamedTuple
 
 import cloudpickle
 
 from ringcomm import errors
 from ringcomm.config import BackendConfig
+from ringcomm.launch import task
 from ringcomm.support import processes, registered, system
 
 
@@ -32,19 +30,6 @@ class Raised(NamedTuple):
     traceback: str
     secondary: bool
     """It only reports the failure of another rank."""
-
-
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def reducer_override(self, obj: object) -> Any:
-        if isinstance(obj, CodeType):  # cloudpickle drops the file name, which tracebacks need
-            return marshal.loads, (marshal.dumps(obj),)
-        return super().reducer_override(obj)
-
-
-def encode_task(fn: Callable[..., Any], args: tuple[Any, ...], config: BackendConfig) -> bytes:
-    task = io.BytesIO()
-    _Pickler(task).dump((fn, args, config, registered.inherited))
-    return task.getvalue()
 
 
 def _is_secondary(error: BaseException | None) -> bool:
@@ -91,7 +76,7 @@ def main() -> None:
     with system.private(os.fdopen(processes.inherited_pipes()[0], "wb")) as pipe:
         outcome: Returned | Raised
         try:
-            outcome = Returned(cloudpickle.dumps(_run(*pickle.loads(sys.stdin.buffer.read()))))
+            outcome = Returned(cloudpickle.dumps(_run(*task.decode(sys.stdin.buffer.read()))))
         except BaseException as error:
             outcome = _describe(error)
         pickle.dump(outcome, pipe)

@@ -148,3 +148,26 @@ def test_bad_arguments():
         ringcomm.spawn(print, 0)
     with pytest.raises(ValueError, match="timeout"):
         ringcomm.spawn(print, 1, timeout=0)
+
+
+def test_a_rank_has_the_script_s_command_line_and_can_pickle_its_classes(tmp_path):
+    write_script(tmp_path, "import sys; rate = sys.argv[2]", "flags.py")
+    source = """
+        import pickle, sys, threading, ringcomm, flags
+        lock = threading.Lock()
+        def double(x): return 2 * x
+        class Model:
+            class Layer: pass
+        class OnlyInTheCheckpoint(Model): pass
+        class Unpicklable:
+            def get(self): return lock
+        def work(group, checkpoint):
+            model, layer, function = pickle.loads(pickle.dumps((Model(), Model.Layer(), double)))
+            loaded = pickle.loads(checkpoint)
+            same = type(model) is Model, type(layer) is Model.Layer, function is double
+            return sys.argv, flags.rate, all(same), isinstance(loaded, Model), type(loaded)
+        expected = sys.argv, "0.003", True, True, OnlyInTheCheckpoint
+        print(ringcomm.spawn(work, 1, pickle.dumps(OnlyInTheCheckpoint())) == [expected])
+    """
+    with started(sys.executable, write_script(tmp_path, source), "--rate", "0.003") as process:
+        assert lines(finish(process)) == ["True"]
