@@ -71,7 +71,7 @@ class RegistryClient:
         self._stack.close()
 
     def _call(self, coroutine: Coroutine[Any, Any, T]) -> T:
-        return self._thread.submit(coroutine).result()
+        return system.result_of(self._thread.submit(coroutine))
 
     async def _open(self) -> None:
         config, ports = self._config, TcpConfig.from_backend_config(self._config).ports

@@ -50,7 +50,7 @@ def copy_bytes(target: memoryview, source: memoryview) -> None:
 
 def create_shared_memory(size: int) -> int:
     """The descriptor of memory that has no name, so it ends with the processes that hold it."""
-    if not HAS_MEMFD:
+    if not (HAS_MEMFD and hasattr(_libc(), "memfd_create")):  # glibc has it from 2.27
         raise OSError("this system has no memfd_create")
     # Pythons that were built for an old C library, such as conda's, have no `os.memfd_create`.
     if (fd := int(_libc().memfd_create(b"ringcomm", _CLOSE_ON_EXEC))) < 0:
@@ -168,5 +168,5 @@ def readers() -> str | None:
             return None
         spaces = (os.stat(f"/proc/self/ns/{kind}").st_ino for kind in ("pid", "user"))
         return "/".join(map(str, (*spaces, os.getgid())))
-    except OSError:
+    except (OSError, AttributeError):  # the C library may lack the call
         return None

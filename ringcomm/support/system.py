@@ -13,9 +13,12 @@ import sys
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
+
+from ringcomm.support.event import Event
 
 HAS_EPOLL = hasattr(select, "epoll")
 READABLE, WRITABLE = 0x1, 0x4
@@ -23,6 +26,9 @@ HAS_SENDMSG = hasattr(socket.socket, "sendmsg")
 NO_SIGPIPE: int = getattr(socket, "MSG_NOSIGNAL", 0)
 """A flag for sending, so that a lost peer cannot kill a process that has SIGPIPE's default."""
 HAS_LOCAL_ADDRESSES = sys.platform == "linux"
+_LONGEST_WAIT = 0.1 if sys.platform.startswith("win") else 3600.0
+"""On Windows, Ctrl-C ends no `select`, and before Python 3.14 no wait for a lock either."""
+T = TypeVar("T")
 _OWN_CGROUPS, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 # Before Python 3.13, Windows' monotonic clock moves in steps of 16 ms: too coarse to spin by.
@@ -79,8 +85,8 @@ def new_epoll() -> "select.epoll":
 
 
 def wait_for_io(readers: Iterable[int], writers: Iterable[int], timeout: float | None) -> None:
-    """Sleep until one of the descriptors is ready."""
-    timeout = None if timeout is None else min(timeout, 3600)
+    """Sleep until one of the descriptors is ready. It may return earlier."""
+    timeout = _LONGEST_WAIT if timeout is None else min(timeout, _LONGEST_WAIT)
     if not hasattr(select, "poll"):
         with contextlib.suppress(OSError):  # another thread closed one: the caller looks again
             select.select(list(readers), list(writers), [], timeout)
@@ -91,7 +97,16 @@ def wait_for_io(readers: Iterable[int], writers: Iterable[int], timeout: float |
     poll = select.poll()
     for fd, mask in masks.items():
         poll.register(fd, mask)
-    poll.poll(None if timeout is None else timeout * 1000)
+    poll.poll(timeout * 1000)
+
+
+def result_of(future: Future[T]) -> T:
+    """`future.result()`, which Ctrl-C interrupts on every system."""
+    ended = Event()
+    future.add_done_callback(lambda _: ended.set())
+    while not ended.wait(_LONGEST_WAIT):
+        pass
+    return future.result()
 
 
 def is_out_of_descriptors(error: OSError) -> bool:
@@ -133,7 +148,8 @@ def allow_rebinding(sock: socket.socket) -> None:
 def enable_keepalive(sock: socket.socket) -> None:
     """Notice a dead host after about two minutes of silence, not the default two hours."""
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    for option, value in (("TCP_KEEPIDLE", 60), ("TCP_KEEPINTVL", 10), ("TCP_KEEPCNT", 6)):
+    idle = "TCP_KEEPALIVE" if sys.platform == "darwin" else "TCP_KEEPIDLE"
+    for option, value in ((idle, 60), ("TCP_KEEPINTVL", 10), ("TCP_KEEPCNT", 6)):
         if hasattr(socket, option):
             sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), value)
 

@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from ringcomm.support import memory
 from tests.ranks import on_ranks
 
 HERE = Path(__file__).parent
@@ -85,6 +86,53 @@ def test_a_loop_without_add_reader_is_served_by_the_engine_s_thread():
         assert runner.run(on_ranks(3, main)) == [3_000_000] * 3
 
 
+@on_linux
+def test_keepalive_s_idle_time_is_set_by_its_name_on_macos():
+    code = """
+import socket
+from ringcomm.support import system
+socket.TCP_KEEPALIVE = 4  # Linux's number for the idle time
+system.enable_keepalive(sock := socket.socket())
+print(sock.getsockopt(socket.IPPROTO_TCP, 4))
+"""
+    assert python("darwin", "-c", code).stdout == "60\n"
+
+
+@on_linux
+def test_ctrl_c_ends_a_wait_on_windows():
+    """As there, `interrupt_main` marks the signal and interrupts no system call."""
+    code = """
+import _thread, concurrent.futures, signal, threading, ringcomm.sync
+from ringcomm.support import system
+signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.alarm(20)
+with ringcomm.sync.connect() as group:
+    for wait in lambda: group.recv(0), lambda: system.result_of(concurrent.futures.Future()):
+        try:
+            threading.Timer(0.1, _thread.interrupt_main).start()
+            wait()
+        except KeyboardInterrupt:
+            print("ended")
+"""
+    done = python("windows", "-c", code)
+    assert done.stdout == "ended\n" * 2, done.stderr
+
+
+@on_linux
+@pytest.mark.parametrize("missing", ["memfd_create", "process_vm_readv"])
+async def test_a_c_library_that_lacks_a_call_only_costs_speed(missing, monkeypatch):
+    class OldLibrary:
+        def __getattr__(self, name, libc=memory._libc()):  # noqa: B008
+            return getattr(libc, "absent" if name == missing else name)
+
+    async def main(group):
+        return (await group.all_gather(np.full(500_000, group.rank + 1))).sum()
+
+    monkeypatch.setattr(memory, "_libc", OldLibrary)
+    monkeypatch.setattr(memory, "_process_vm_readv", memory._process_vm_readv.__wrapped__)
+    assert await on_ranks(2, main) == [1_500_000] * 2
+
+
 UNPORTABLE = re.compile(
     r"(uvloop|fcntl|resource|termios|msvcrt|pwd)\b|sys\.platform|select\.(e?poll|kqueue)"
     r"|os\.(fork|register_at|memfd|posix_|sched_|killpg|setsid|gete?uid|fchmod|p(read|write)|uname)"
@@ -115,7 +163,7 @@ def test_only_the_system_modules_name_what_some_system_lacks():
         if UNPORTABLE.match(name)
     }
     assert ("processes.py", "os.killpg") in users
-    assert {file for file, _ in users} == {"memory.py", "processes.py", "system.py"}
+    assert {file for file, _ in users} == {"files.py", "memory.py", "processes.py", "system.py"}
 
 
 def test_deadlines_are_all_on_the_system_module_s_clock():
