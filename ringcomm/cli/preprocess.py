@@ -157,8 +157,9 @@ def _run(corpus: Corpus, workers: int | None) -> list[Total]:
             with sync.connect() as group:
                 return _work(group, corpus)
         if workers == 0:
+            config = ringcomm.BackendConfig()
             with (
-                ringcomm.RendezvousServer(token=ringcomm.BackendConfig().token) as server,
+                ringcomm.RendezvousServer(token=config.token, insecure=config.insecure) as server,
                 sync.connect(server.address, world_size=1) as group,
             ):
                 return _work(group, corpus)

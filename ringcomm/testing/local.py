@@ -17,7 +17,8 @@ async def local_groups(
     """`n` connected groups, by rank, on the running loop. Run their calls with `asyncio.gather`."""
     check_range("n", n, 1, WORLD_SIZE)
     settings = resolve(config)
-    async with RendezvousServer(token=settings.token, tls=settings.tls) as server:
+    server = RendezvousServer(token=settings.token, tls=settings.tls, insecure=settings.insecure)
+    async with server:
         groups = [connect(server.address, rank=r, world_size=n, config=settings) for r in range(n)]
         failure: BaseException | None = None
         joins = [asyncio.create_task(group._connect()) for group in groups]

@@ -5,6 +5,7 @@
     acceptor  HMAC(token, "acceptor" + both greetings), or zeros to refuse
 
 The acceptor proves nothing until the dialler has, so an outsider gets no digest to guess from.
+With no token, its place is taken by a key that only the processes of one user agree on.
 """
 
 import hmac
@@ -15,6 +16,7 @@ from dataclasses import dataclass, field
 
 from ringcomm.config import Tls
 from ringcomm.errors import AuthenticationError, ConfigurationError, ProtocolError
+from ringcomm.support import users
 from ringcomm.transport.address import is_loopback
 from ringcomm.transport.channel import Channel
 
@@ -39,30 +41,31 @@ class Credentials:
 
     async def introduce(self, channel: Channel, host: str) -> None:
         """Shake hands as the end that dialled `host`."""
-        mine, theirs = await self._greet(channel)
+        key, mine, theirs = await self._greet(channel)
         if self.tls:
             try:
                 await channel.start_tls(self.tls.client, host)
             except ssl.SSLError as error:
                 raise AuthenticationError(f"TLS failed: {error}") from None
-        await channel.write(self._proof(b"dialler", mine + theirs))
+        await channel.write(_proof(key, b"dialler", mine + theirs))
         answer = await channel.read(len(_REFUSED))
-        if not hmac.compare_digest(answer, self._proof(b"acceptor", mine + theirs)):
+        if not hmac.compare_digest(answer, _proof(key, b"acceptor", mine + theirs)):
             held = "the token differs from" if self.token else "there is no token here to match"
-            raise AuthenticationError(f"{held} the other end's")
+            users_differ = "" if self.token else ", or the two run as different users"
+            raise AuthenticationError(f"{held} the other end's{users_differ}")
 
     async def admit(self, channel: Channel) -> None:
         """Shake hands as the end that was dialled."""
-        mine, theirs = await self._greet(channel)
+        key, mine, theirs = await self._greet(channel)
         if self.tls:
             await channel.start_tls(self.tls.server, None)
         proof = await channel.read(len(_REFUSED))
-        if not hmac.compare_digest(proof, self._proof(b"dialler", theirs + mine)):
+        if not hmac.compare_digest(proof, _proof(key, b"dialler", theirs + mine)):
             await channel.write(_REFUSED)
-            raise AuthenticationError("it does not hold the token")
-        await channel.write(self._proof(b"acceptor", theirs + mine))
+            raise AuthenticationError("it does not hold the token, or is another user's")
+        await channel.write(_proof(key, b"acceptor", theirs + mine))
 
-    async def _greet(self, channel: Channel) -> tuple[bytes, bytes]:
+    async def _greet(self, channel: Channel) -> tuple[bytes, bytes, bytes]:
         mine = _GREETING.pack(_MAGIC, WIRE_VERSION, self.tls is not None, os.urandom(32))
         await channel.write(mine)
         if await channel.read(len(_MAGIC)) != _MAGIC:
@@ -73,7 +76,10 @@ class Credentials:
             raise ProtocolError(f"the other end has wire version {version}, not {WIRE_VERSION}")
         if tls != (self.tls is not None):
             raise AuthenticationError("only one end is set up for TLS")
-        return mine, theirs
+        if self.token or self.insecure:
+            return os.fsencode(self.token or ""), mine, theirs
+        return users.key_for(channel.sock), mine, theirs
 
-    def _proof(self, role: bytes, greetings: bytes) -> bytes:
-        return hmac.digest(os.fsencode(self.token or ""), role + greetings, "sha256")
+
+def _proof(key: bytes, role: bytes, greetings: bytes) -> bytes:
+    return hmac.digest(key, role + greetings, "sha256")
