@@ -57,7 +57,7 @@ class WorldInfo:
     """This process replaces a lost rank, and so waits for the job's next regroup."""
     launch_id: str | None = field(default=None, kw_only=True)
     """Identifies this job on rank 0's host, when the launcher reserves no port for it."""
-    badge: str | None = field(default=None, kw_only=True)
+    worker_id: str | None = field(default=None, kw_only=True)
     """What `ringcomm run` calls this process when it asks the server about it."""
 
     @classmethod
@@ -79,7 +79,7 @@ class WorldInfo:
             master_port=_integer("MASTER_PORT", 0, 65535, default_port),
             rendezvous=_text("RINGCOMM_ADDRESS"),
             late=parse_setting("RINGCOMM_LATE", _text("RINGCOMM_LATE") or "0", parse_flag),
-            badge=_text("RINGCOMM_BADGE"),
+            worker_id=_text("RINGCOMM_WORKER_ID"),
         )
 
     def to_env(self) -> dict[str, str]:
@@ -93,7 +93,7 @@ class WorldInfo:
             "MASTER_PORT": str(self.master_port),
             "RINGCOMM_ADDRESS": self.rendezvous or "",
             "RINGCOMM_LATE": str(int(self.late)),
-            "RINGCOMM_BADGE": self.badge or "",
+            "RINGCOMM_WORKER_ID": self.worker_id or "",
         }
 
     def validate(self) -> None:

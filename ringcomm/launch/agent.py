@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import re
 import signal
 import time
 from collections.abc import Iterator
@@ -19,17 +18,8 @@ from ringcomm.support import processes
 from ringcomm.world import WorldInfo
 
 _TRACEBACK = "Traceback (most recent call last):"
-_SECONDARY = re.compile(r"\b(PeerLostError|AbortedError)\b")
-_CHAINED = ("of the following exception:", "another exception occurred:")
 _SHOWN_LINES = 20
 _REPORT_INTERVAL = 0.25
-
-
-def _is_secondary(stderr: str) -> bool:
-    """Whether the last traceback, or one chained to it, only reports another rank's failure."""
-    before, _, last = stderr.rpartition(_TRACEBACK)
-    chained = before.rstrip().endswith(_CHAINED)
-    return bool(_SECONDARY.search(last)) or (chained and _is_secondary(before))
 
 
 def _describe_failure(process: RankProcess, worker_id: str) -> Failure:
@@ -38,10 +28,9 @@ def _describe_failure(process: RankProcess, worker_id: str) -> Failure:
     stderr = process.stderr_tail.decode(errors="replace")
     _, heading, after = stderr.rpartition(_TRACEBACK)
     lines = (heading + after).splitlines()[-_SHOWN_LINES if heading else -5 :]
-    secondary = process.code > 0 and _is_secondary(stderr if heading else "".join(lines))
     text = "\n    ".join([process.exit_reason(), *(line[-500:] for line in lines)])
     code = process.code if process.code > 0 else 128 - process.code
-    return Failure(printable(text), code, secondary, worker_id)
+    return Failure(printable(text), code, worker_id=worker_id)
 
 
 class Agent:
@@ -111,7 +100,8 @@ class Agent:
     def _start(self, rank: int, *, late: bool) -> None:
         self._launched += 1
         world = self._worlds[rank] = self._registry.world(rank)
-        world.late, world.badge = late, agent_registry.worker_id(self._layout.node, self._launched)
+        world.late = late
+        world.worker_id = agent_registry.worker_id(self._layout.node, self._launched)
         variables = {"RINGCOMM_TOKEN": self._registry.token or "", **world.to_env()}
         if self._trace:
             variables |= self._trace.variables_for(rank)
@@ -162,7 +152,7 @@ class Agent:
         if not process.code:
             self._succeeded += 1
             return False
-        self._cause = _describe_failure(process, self._worlds[process.rank].badge or "")
+        self._cause = _describe_failure(process, self._worlds[process.rank].worker_id or "")
         return True
 
     def _recover(self, process: RankProcess) -> None:
@@ -182,12 +172,15 @@ class Agent:
         """Kill frozen ranks, and replacements whose group has ended. Neither would ever exit."""
         for rank in self._supervisor.running.keys() - self._cancelled:
             world, status, now = self._worlds[rank], self._status, time.monotonic()
-            if world.badge in status.frozen:
-                if now > self._frozen_since.setdefault(world.badge, now) + supervisor.EXIT_TIMEOUT:
-                    self._frozen_since[world.badge] = math.inf
+            if world.worker_id in status.frozen:
+                if (
+                    now
+                    > self._frozen_since.setdefault(world.worker_id, now) + supervisor.EXIT_TIMEOUT
+                ):
+                    self._frozen_since[world.worker_id] = math.inf
                     self._console.log(f"rank {rank} sends no heartbeat; killing it")
                     self._supervisor.send_signal(rank, processes.KILL)
-            elif world.late and not status.running and world.badge not in status.admitted:
+            elif world.late and not status.running and world.worker_id not in status.admitted:
                 self._console.log(f"the group ended before rank {rank}'s replacement was let in")
                 self._cancelled.add(rank)
                 self._supervisor.send_signal(rank, processes.KILL)

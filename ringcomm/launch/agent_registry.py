@@ -17,7 +17,7 @@ class Failure(NamedTuple):
     text: str
     code: int
     secondary: bool = False
-    """It only reports the failure of another rank."""
+    """It only reports the failure of another rank. Only the registry knows, and sets it."""
     worker_id: str = ""
     """Of the process that failed, if one did."""
 
@@ -111,8 +111,11 @@ class AgentRegistry(ServerState):
 
     def _update(self, node: int, report: NodeStatus) -> None:
         cause = report.cause
-        if cause and cause != self._nodes[node].cause and self._is_better_cause(cause):
-            self._cause = cause
+        if cause and cause != self._nodes[node].cause:
+            member = self._workers.get(cause.worker_id)
+            cause = cause._replace(secondary=bool(member and member.secondary))
+            if self._is_better_cause(cause):
+                self._cause = cause
         self._nodes[node] = report
 
     def _is_better_cause(self, new: Failure) -> bool:

@@ -13,10 +13,9 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
-from ringcomm import errors
 from ringcomm.config import BackendConfig
 from ringcomm.launch import task
-from ringcomm.support import processes, registered, system
+from ringcomm.support import exits, processes, registered, system
 
 
 class Returned(NamedTuple):
@@ -32,21 +31,13 @@ class Raised(NamedTuple):
     """It only reports the failure of another rank."""
 
 
-def _is_secondary(error: BaseException | None) -> bool:
-    if isinstance(error, BaseExceptionGroup):
-        return all(map(_is_secondary, error.exceptions))
-    if isinstance(error, errors.PeerLostError | errors.AbortedError):
-        return True
-    return error is not None and _is_secondary(error.__cause__)
-
-
 def _describe(error: BaseException) -> Raised:
     pickled = None
     with contextlib.suppress(Exception):
         pickled = cloudpickle.dumps(error)
     summary = "".join(traceback.format_exception_only(error)).strip()
     stack = "".join(traceback.format_exception(error))
-    return Raised(pickled, summary, stack, _is_secondary(error))
+    return Raised(pickled, summary, stack, exits.is_secondary(error))
 
 
 def _run(fn: Callable[..., Any], args: tuple[Any, ...], config: BackendConfig, types: Any) -> Any:

@@ -2,6 +2,8 @@
 
 import asyncio
 import itertools
+import math
+import os
 from typing import Any, Protocol
 
 from ringcomm.errors import (
@@ -11,8 +13,9 @@ from ringcomm.errors import (
     RendezvousError,
     printable,
 )
-from ringcomm.rendezvous import wire
+from ringcomm.rendezvous import watchdog, wire
 from ringcomm.support import limits
+from ringcomm.support.liveness import ProcessWatch
 from ringcomm.transport.address import Address
 from ringcomm.transport.channel import Channel, Message
 from ringcomm.transport.handshake import Credentials
@@ -39,7 +42,11 @@ class Client:
         self._connection, self._heartbeat_timeout = connection, heartbeat_timeout
         self._requests: dict[int, asyncio.Future[Any]] = {}
         self._ids = itertools.count(1)
+        self.heard = 0
+        """How many messages have come from the server."""
         self._silence = 0.0
+        self._neighbour: ProcessWatch | None = None
+        """The server's process, if it is another one on this host."""
         self._excluded_as: int | None = None
         self._handler: NoticeHandler | None = None
         self._notices: list[Message] = []
@@ -80,7 +87,7 @@ class Client:
             timer.cancel()
 
     def receive(self, message: Message) -> None:
-        self._silence = 0.0
+        self._silence, self.heard = 0.0, self.heard + 1
         match message:
             case {"notice": "heartbeat"}:
                 pass
@@ -118,8 +125,13 @@ class Client:
 
     async def _send_heartbeats(self) -> None:
         while not self.lost:
-            passed = await wire.tick(min(1.5, self._heartbeat_timeout / 5))
+            heard = self.heard
+            passed = await wire.tick(wire.heartbeat_interval(self._heartbeat_timeout))
             self._silence += passed  # read only now: a message may have reset it meanwhile
+            if self._neighbour and self.heard != heard:
+                self._neighbour.reset()
+            elif self._neighbour and self._neighbour.has_run():
+                self._silence = 0.0
             self.send("heartbeat")
             if self._silence > self._heartbeat_timeout:
                 self.send("abandon")  # if the server wakes, it learns that it was at fault
@@ -160,23 +172,32 @@ class SocketClient(Client):
         self.server_ip: str = channel.sock.getpeername()[0]
         self.wildcard: str | None = None
         """The server's listening address, if that is every address of its host."""
+        self._watchdog = watchdog.Watchdog()
+        self._watchdog_request: Message | None = None
+        self._watchdog_channel: Channel | None = None
         self.tasks.start(queue.drain)
         self.tasks.start(self._read)
 
     @classmethod
     async def dial(
-        cls, address: Address, credentials: Credentials, heartbeat_timeout: float
+        cls,
+        address: Address,
+        credentials: Credentials,
+        heartbeat_timeout: float,
+        *,
+        is_rank: bool = False,
     ) -> "SocketClient":
-        """Try once. Raises `OSError` if it is worth trying again, or else `RendezvousError`."""
+        """Try once. Raises `OSError` if it is worth trying again, or else `RendezvousError`.
+
+        A rank and its server watch each other's processes, as either may hold the GIL for long.
+        """
         async with asyncio.timeout(limits.HANDSHAKE_SECONDS):
             channel = await Channel.dial(address, wire.tune)
             client: SocketClient | None = None
             try:
                 await _introduce(channel, address, credentials)
                 client = cls(channel, address, heartbeat_timeout)
-                client.wildcard = (
-                    await client.request("hello", heartbeat_timeout=heartbeat_timeout)
-                )["wildcard"]
+                await client._greet(credentials, is_rank and heartbeat_timeout < math.inf)
             except BaseException as error:
                 if not client:
                     channel.close()
@@ -186,6 +207,33 @@ class SocketClient(Client):
                     raise ConnectionResetError(str(error)) from None
                 raise
         return client
+
+    async def _greet(self, credentials: Credentials, watched: bool) -> None:
+        hello: Message = {"heartbeat_timeout": self._heartbeat_timeout}
+        if watched:
+            port = self._channel.sock.getsockname()[1]
+            hello["process"] = watchdog.process_table(), os.getpid(), port
+        self.wildcard = (await self.request("hello", **hello))["wildcard"]
+        if self._watchdog_request:
+            address = self.address._replace(host=self.server_ip)
+            self._watchdog_channel = channel = await Channel.dial(address, wire.tune)
+            await _introduce(channel, self.address, credentials)
+            await channel.send(self._watchdog_request)
+            await channel.receive(limits.KIB)
+            self._watchdog.add(channel, wire.heartbeat_interval(self._heartbeat_timeout))
+            self.tasks.start(watchdog.listen, channel, self._server_runs)
+
+    def _server_runs(self) -> None:
+        self._silence = 0.0
+
+    def receive(self, message: Message) -> None:
+        match message:
+            case {"notice": "watch", "pid": int(pid)}:
+                self._neighbour = ProcessWatch(pid)
+            case {"notice": "watch", "member": member}:
+                self._watchdog_request = {"do": "watchdog", "member": member}
+            case _:
+                super().receive(message)
 
     async def _read(self) -> None:
         try:
@@ -199,6 +247,9 @@ class SocketClient(Client):
             await run_to_end(super().close())
         finally:
             self._channel.close()
+            self._watchdog.close()
+            if self._watchdog_channel:
+                self._watchdog_channel.close()
 
 
 async def _introduce(channel: Channel, address: Address, credentials: Credentials) -> None:

@@ -36,6 +36,12 @@ class Disconnect(Command):
     member: int
 
 
+class Alive(Command):
+    """The member's process runs, though it may be too busy to say so."""
+
+    member: int
+
+
 class Tick(Command):
     seconds: float
 
@@ -83,6 +89,8 @@ class Expire(ClientCommand):
 
 class Leave(ClientCommand):
     wrote_to: list[int]
+    secondary: bool = False
+    """It leaves by an exception that only reports another rank's failure."""
 
 
 class Abandon(ClientCommand):

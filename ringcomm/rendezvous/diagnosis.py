@@ -5,7 +5,7 @@ for their `Engine.report` on that call, and the pure functions here read the ans
 """
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ringcomm.engine import Fault
@@ -17,6 +17,40 @@ Reports = Mapping[int, RankReport | None]
 Namer = Callable[[int], str]
 _DETAILED = 8
 _STRAGGLING = 1.0
+
+
+class Survey(dict[int, RankReport | None]):
+    """The `Reports` of one group, with those of the whole job. Empty if none could be had."""
+
+    def __init__(
+        self,
+        job: Sequence[RankReport | None],
+        members: Sequence[int],
+        asker: int,
+        silent_host: int | None = None,
+    ) -> None:
+        """`silent_host` is the rank of the job that hosts the server, if that does not answer."""
+        super().__init__({rank: job[member] for rank, member in enumerate(members)} if job else {})
+        self.job, self.members, self.asker, self.silent_host = job, members, asker, silent_host
+
+    def awaits(self, rank: int) -> set[int]:
+        """The ranks of the job that one of them waits for directly."""
+        return set((self.job[rank] or {}).get("awaits", ()))
+
+    def reach(self, start: set[int], barred: set[int]) -> set[int]:
+        """`start`, those that they wait for and so on, but never through `barred`."""
+        reached = latest = start - barred
+        while latest := set().union(*map(self.awaits, latest)) - reached - barred:
+            reached = reached | latest
+        return reached
+
+    def name_all(self, ranks: set[int]) -> tuple[list[int], str]:
+        """Those ranks of the job that are in the group, and a text that names the others too."""
+        own = [rank for rank, member in enumerate(self.members) if member in ranks]
+        texts = [name_ranks(own)] if own else []
+        if others := ranks.difference(self.members):
+            texts.append(f"{name_ranks(others)} of the job, outside this group,")
+        return own, " and ".join(texts)
 
 
 def mismatch(reports: Reports) -> Fault | None:
@@ -55,18 +89,72 @@ def absentees(reports: Reports) -> list[int]:
     return [rank for rank, each in sorted(reports.items()) if not (each and each.get("made"))]
 
 
-def explain(reports: Reports, awaited: list[int], call: str, name: Namer) -> tuple[list[int], str]:
-    """Who is holding up `call`, and a text to follow 'waiting for'."""
-    if absent := absentees(reports):
-        # One that is stuck in an earlier collective is most likely waiting for the same culprit.
-        stuck = {rank for rank in absent if (reports[rank] or {}).get("collective")}
-        guilty = [rank for rank in absent if rank not in stuck] or absent
-        shown = sorted(absent, key=stuck.__contains__)[:_DETAILED]
-        details = "".join(f"\n  {name(rank)} {_absence(reports[rank])}" for rank in shown)
-        return guilty, f"{name_ranks(guilty)} in {call}{details}"
+def explain(survey: Survey, awaited: list[int], call: str, name: Namer) -> tuple[list[int], str]:
+    """Who is holding up a collective, and a text to follow 'waiting for'.
+
+    The ranks are what a caller may exclude, so there are none if the reports prove no guilt.
+    """
+    if not survey:
+        return _explain_blindly(survey, awaited, call, name)
+    members = survey.members
+    inside = {members[r] for r, each in survey.items() if each and _is_inside(each)}
+    needed = {members[rank] for rank in awaited}.union(*map(survey.awaits, inside))
+    # A rank that does not answer may have finished its part, unless another still needs it.
+    absent = absentees(survey)
+    if late := {members[r] for r in absent if survey[r] or members[r] in needed}:
+        ends = _ends_of_waits(survey, late, inside | {members[survey.asker]})
+    else:  # a rank that has made the call is at fault if it is needed, and waits for nothing
+        ends = {rank for rank in needed if _is_idle(survey.job[rank] or {})}
+        ends |= {rank for rank in needed & inside if not survey.awaits(rank)}
+        ends = ends or {members[rank] for rank in absent}
+    guilty, whom = survey.name_all(ends)
+    if not absent:
+        whom = whom or (name_ranks(awaited) if awaited else "the other ranks")
+        return guilty, f"{whom} in {call}; every rank has made the call"
+    shown = sorted(absent, key=lambda rank: rank not in guilty)[:_DETAILED]
+    details = "".join(f"\n  {name(rank)} {_absence(survey[rank])}" for rank in shown)
+    return guilty, f"{whom or name_ranks(absent)} in {call}{details}"
+
+
+def blame_for_message(survey: Survey, partner: int) -> list[int]:
+    """Who is holding up a send to `partner`, or a receive from it."""
+    if not survey:
+        return [partner]
+    start, asker = survey.members[partner], survey.members[survey.asker]
+    return survey.name_all(_ends_of_waits(survey, {start}, {asker}))[0]
+
+
+def _explain_blindly(
+    survey: Survey, awaited: list[int], call: str, name: Namer
+) -> tuple[list[int], str]:
+    if survey.silent_host in survey.members:
+        host = survey.members.index(survey.silent_host)
+        return [host], f"{name(host)} in {call}; it hosts the rendezvous, and does not answer"
     whom = name_ranks(awaited) if awaited else "the other ranks"
-    why = "every rank has made the call" if reports else "the other ranks could not be asked why"
-    return awaited, f"{whom} in {call}; {why}"
+    guilty = awaited if len(survey.members) == 2 else []
+    return guilty, f"{whom} in {call}; the other ranks could not be asked why"
+
+
+def _is_inside(report: RankReport) -> bool:
+    return "call" in report and report["call"] == report.get("doing")
+
+
+def _is_idle(report: RankReport) -> bool:
+    return not report.keys() & {"doing", "key"}
+
+
+def _ends_of_waits(survey: Survey, start: set[int], victims: set[int]) -> set[int]:
+    """The ranks that those in `start` wait for in the end, by their numbers in the job."""
+    reached = survey.reach(start, victims)
+    reports = {rank: survey.job[rank] or {} for rank in reached}
+    if idle := {r for r, each in reports.items() if _is_idle(each)}:
+        return idle
+    # A wait for any rank or for a key is to blame only if no rank is idle.
+    if open_ended := {r for r in reached if not (survey.awaits(r) or reports[r].get("collective"))}:
+        return open_ended
+    # They wait in a circle. Name those that wait for no other of `start` that is further along.
+    beyond = {rank: survey.reach({rank}, victims) & start for rank in start}
+    return {r for r in start if survey.awaits(r) and all(r in beyond[o] for o in beyond[r])}
 
 
 def stragglers(reports: Reports) -> list[int]:
@@ -96,4 +184,6 @@ def _absence(each: RankReport | None) -> str:
         return "made the call too long ago to say what it was"
     if "doing" in each:
         return f"has not made the call: it has been in {each['doing']} for {each['seconds']:.1f} s"
+    if "key" in each:
+        return f"has not made the call: it waits for the key {each['key']!r}"
     return f"has not made the call: its last was {each.get('last') or 'to connect'}"

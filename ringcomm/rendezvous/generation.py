@@ -30,7 +30,7 @@ from ringcomm.errors import DistributedError
 from ringcomm.rendezvous.client import Client
 from ringcomm.rendezvous.monitor import Monitor
 from ringcomm.rendezvous.roster import Roster
-from ringcomm.support import memory, system
+from ringcomm.support import limits, memory, system
 from ringcomm.tracing.recorder import Recorder
 from ringcomm.transport.channel import Message
 from ringcomm.transport.connector import Contact
@@ -98,6 +98,8 @@ class Generation:
         self.bridges: dict[int, GpuRoute] = {}
         """By context, for those that have seen a GPU tensor."""
         self._client, self._dialler = client, dialler
+        self._dialled: dict[int, float] = {}
+        self._redialled: set[int] = set()
         tracer = tracer or Recorder.if_asked(self.rank, self.number, answer["nonce"])
         settings = Settings(
             places=roster.places,
@@ -110,7 +112,9 @@ class Generation:
             spin=roster.has_own_process(self.rank),
         )
         self.engine = Engine(self.rank, settings, poller, self, tracer)
-        self._monitor = Monitor(self.engine, client, self.number, config.heartbeat_timeout)
+        self._monitor = Monitor(
+            self.engine, client, self.number, config.heartbeat_timeout, roster.server_host
+        )
         self._tasks = Tasks()
         self._tasks.start(self._monitor.watch)
 
@@ -127,6 +131,7 @@ class Generation:
     # From the engine, on any thread
 
     def dial(self, rank: int) -> None:
+        self._dialled[rank] = self.engine.clock()
         self._dialler.dial(rank)
 
     def failed(self, context: int | None, fault: Fault) -> None:
@@ -166,6 +171,14 @@ class Generation:
         self.engine.attach(rank, link)
 
     def unreachable(self, rank: int, reason: str) -> None:
+        # A handshake expires if either rank holds the GIL through it. A dial that nothing answers
+        # ends right at the deadline, so that case gets only one more try.
+        now = self.engine.clock()
+        overdue = now - self._dialled.get(rank, now) - limits.HANDSHAKE_SECONDS
+        if overdue >= (1.0 if rank in self._redialled else 0.0) and rank not in self.engine.losses:
+            self._redialled.add(rank)
+            self.dial(rank)
+            return
         text = f"cannot be reached from rank {self.rank}, which dialled {reason}"
         self._tasks.start(self._await_verdict, rank, text)
 

@@ -9,6 +9,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
+from ringcomm.engine import WORLD
 from ringcomm.errors import name_ranks
 from ringcomm.rendezvous import roster
 from ringcomm.rendezvous.commands import GetStatus, Join, Probe, Replies, Survey, Vote
@@ -142,7 +143,7 @@ class Job:
         for rank, member in enumerate(members):
             assert member.pending
             yield member.pending.answer({"rank": rank, **answer})
-            member.rank = rank
+            member.rank, member.secondary = rank, False
             member.change(ACTIVE)
 
     def _announce_leavers(self) -> Replies:
@@ -203,6 +204,10 @@ class Job:
         known, subject = (self._lost, fault[1][0]) if context is None else (self._failed, context)
         if subject in known:
             return
+        is_first = not (self._lost or WORLD in self._failed)
+        if is_first and context in (None, WORLD) and fault[0] in ("lost", "aborted"):
+            for member in self.present:
+                member.secondary = member.rank not in fault[1]
         known.add(subject)
         yield from self._notify_all("failed", context=context, fault=fault)
         if context is None:
@@ -287,6 +292,10 @@ class Job:
 
     def _conclude(self, question: Question) -> Replies:
         survey = self._surveys.pop(question)
+        for member in self.present:  # only the server knows of a wait for a key
+            report, key = survey.reports[member.rank or 0], self.store.awaited_key(member.id)
+            if report and key is not None:
+                survey.reports[member.rank or 0] = report | {"key": key[:200]}
         for asker in survey.askers:
             yield from self._tell_asker(asker, survey.reports)
 

@@ -67,7 +67,7 @@ class JoinOptions:
             hosting = Hosting.NO if world.rank or world.late else Hosting.UNLESS_RUNNING
             launch_id = world.launch_id
         place = world.rank, world.world_size, world.late
-        return cls(address, hosting, name, *place, launch_id, world.badge)
+        return cls(address, hosting, name, *place, launch_id, world.worker_id)
 
     def port_mapper(self, ports: range | None) -> PortMapper:
         """A script that connects again gets a new server, so its jobs are numbered in the name."""
@@ -135,7 +135,12 @@ async def find_route(hosts: Sequence[str], port: int) -> Address:
 
 
 async def reach(
-    address: Address, credentials: Credentials, heartbeat_timeout: float, deadline: float
+    address: Address,
+    credentials: Credentials,
+    heartbeat_timeout: float,
+    deadline: float,
+    *,
+    is_rank: bool = False,
 ) -> SocketClient:
     """Keep dialling until `deadline`, in the loop's time: ranks may start before their server."""
     pause, trouble = 0.005, "no answer"
@@ -144,7 +149,9 @@ async def reach(
             await address.wait_for_name(deadline - asyncio.get_running_loop().time())
             while True:
                 try:
-                    return await SocketClient.dial(address, credentials, heartbeat_timeout)
+                    return await SocketClient.dial(
+                        address, credentials, heartbeat_timeout, is_rank=is_rank
+                    )
                 except OSError as error:
                     trouble = str(error) or trouble
                 await asyncio.sleep(pause)

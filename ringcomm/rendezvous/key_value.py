@@ -67,6 +67,9 @@ class KeyValueStore:
             yield reader.answer(value)
         yield request.answer(answer)
 
+    def awaited_key(self, member: int) -> str | None:
+        return next((get.key for get in self._gets.get(member, {}).values()), None)
+
     def cancel(self, member: int, id: int) -> None:
         """Forget a get, if it is waiting."""
         if get := self._gets.get(member, {}).pop(id, None):

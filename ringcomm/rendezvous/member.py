@@ -49,6 +49,8 @@ class Member:
     silence: float = 0.0
     wrote_to: Sequence[int] = ()
     """Once it has left, the ranks that it had sent data to."""
+    secondary: bool = False
+    """Whether another rank failed first in its last generation, which would explain its own end."""
 
     @property
     def gone(self) -> bool:

@@ -14,6 +14,7 @@ from ringcomm.rendezvous.generation import Generation, rank_info
 from ringcomm.rendezvous.joining import Hosting, JoinOptions
 from ringcomm.rendezvous.port_mapper import PortMapper
 from ringcomm.rendezvous.server import SocketServer
+from ringcomm.support import exits
 from ringcomm.transport import interface
 from ringcomm.transport.address import Address, is_loopback, is_wildcard
 from ringcomm.transport.channel import Message
@@ -67,7 +68,11 @@ class Membership:
         while True:
             try:
                 self._client = await joining.reach(
-                    self._dialable(), self._credentials, self.config.heartbeat_timeout, deadline
+                    self._dialable(),
+                    self._credentials,
+                    self.config.heartbeat_timeout,
+                    deadline,
+                    is_rank=True,
                 )
             except RendezvousError as error:
                 raise earlier or error from None
@@ -144,7 +149,7 @@ class Membership:
             self._credentials,
             ip,
             known_as,
-            self.config.heartbeat_timeout,
+            math.inf,  # a busy peer may take any time to answer, and the server tells of a lost one
         )
         try:
             info = rank_info(connector.contact, self.config, self._server is not None)
@@ -188,7 +193,9 @@ class Membership:
                 with contextlib.suppress(DistributedError, TimeoutError):
                     await asyncio.sleep(0)  # news of a failure goes first
                     request = self.client.request(
-                        "leave", wrote_to=self.generation.engine.unacknowledged()
+                        "leave",
+                        wrote_to=self.generation.engine.unacknowledged(),
+                        secondary=exits.is_secondary(error),
                     )
                     await asyncio.wait_for(request, _QUICK_EXIT)
 

@@ -24,8 +24,14 @@ _INQUIRIES = 4  # each tick
 
 class Monitor:
     def __init__(
-        self, engine: Engine, client: Client, generation: int, heartbeat_timeout: float
+        self,
+        engine: Engine,
+        client: Client,
+        generation: int,
+        heartbeat_timeout: float,
+        server_host: int | None,
     ) -> None:
+        self._server_host = server_host
         self._engine, self._client = engine, client
         self._generation, self._heartbeat_timeout = generation, heartbeat_timeout
         self._someone_regroups = False
@@ -72,7 +78,7 @@ class Monitor:
                 comm, await self._survey(comm, call.id)
             ):
                 return
-            reports = {}
+            reports = diagnosis.Survey((), comm.members, comm.rank)
         else:
             return
         if not self._settle(call, reports) and self._should_warn(call, age):
@@ -121,10 +127,13 @@ class Monitor:
             call.fail(fault)
         return call.ended or fault is not None
 
-    def _explain(self, call: Call, reports: diagnosis.Reports) -> tuple[list[int], str]:
+    def _explain(self, call: Call, reports: diagnosis.Survey) -> tuple[list[int], str]:
         if call.partner is not None:
             whom = "any rank" if call.partner == ANY else call.group.name(call.partner)
-            return call.awaited(), f"{whom} in {call.describe()}"
+            ranks = (
+                [] if call.partner == ANY else diagnosis.blame_for_message(reports, call.partner)
+            )
+            return ranks, f"{whom} in {call.describe()}"
         return diagnosis.explain(reports, call.awaited(), call.describe(), call.group.name)
 
     async def judge_timeout(self, context: int, call_id: int) -> None:
@@ -151,15 +160,18 @@ class Monitor:
             else:
                 await asyncio.sleep(_LATECOMERS / 10)
 
-    async def _survey(self, comm: Communicator, call_id: int) -> diagnosis.Reports:
+    async def _survey(self, comm: Communicator, call_id: int) -> diagnosis.Survey:
         """What the communicator's ranks say; nothing, if the server cannot ask them."""
+        heard = self._client.heard
         with contextlib.suppress(DistributedError, TimeoutError):
             async with asyncio.timeout(_SURVEY_SECONDS):
                 reports = await self._client.request(
                     "survey", generation=self._generation, context=comm.id, call=call_id
                 )
-                return {rank: reports[member] for rank, member in enumerate(comm.members)}
-        return {}
+                return diagnosis.Survey(reports, comm.members, comm.rank)
+        is_silent = heard == self._client.heard and not self._client.lost
+        host = self._server_host if is_silent and self._server_host != self._engine.rank else None
+        return diagnosis.Survey((), comm.members, comm.rank, host)
 
     def _check_peers(self, seconds: float) -> None:
         """With no server to take heartbeats, ranks check on the peers that they deal with."""

@@ -10,7 +10,8 @@ from typing import Self
 from ringcomm.config import Tls
 from ringcomm.config.checks import check_range, check_token
 from ringcomm.errors import NotInitializedError, RendezvousError
-from ringcomm.rendezvous import commands, wire
+from ringcomm.rendezvous import commands, watchdog, wire
+from ringcomm.rendezvous.member import Member
 from ringcomm.rendezvous.state import ServerState
 from ringcomm.transport.address import Address, is_wildcard
 from ringcomm.transport.channel import Channel, Message
@@ -59,6 +60,7 @@ class SocketServer(Server):
         super().__init__(ServerState(self.address.host if is_wildcard(self.address.host) else None))
         self._listener = Listener(sock, credentials, self._serve)
         self._writers: set[asyncio.Task[None]] = set()
+        self._watch = watchdog.ClientWatch(self._member, self._vouch_for)
         self._tasks = Tasks()
         self._tasks.start(self._keep_time)
 
@@ -74,11 +76,22 @@ class SocketServer(Server):
             reason = f"port {address.port} is already in use" if in_use else error
             raise RendezvousError(f"cannot host the rendezvous at {address}: {reason}") from error
 
+    def _member(self, id: int) -> Member | None:
+        return self.state.members.get(id)
+
+    def _vouch_for(self, id: int) -> None:
+        self.apply(commands.Alive(id))
+
     async def _keep_time(self) -> None:
         while True:
-            self.apply(commands.Tick(await wire.tick(_TICK)))
+            seconds = await wire.tick(_TICK)
+            self._watch.check_neighbours()
+            self.apply(commands.Tick(seconds))
 
     async def _serve(self, channel: Channel, first: Message) -> bool:
+        if first.get("do") == "watchdog":
+            await self._watch.serve(channel, first)
+            return False
         queue = wire.SendQueue(channel)
         member = self.accept(queue)
         writer = asyncio.create_task(queue.drain())
@@ -96,10 +109,13 @@ class SocketServer(Server):
 
     async def _read(self, channel: Channel, member: int, message: Message) -> None:
         try:
+            if notice := self._watch.add(member, channel, message):
+                self._connections[member].send(notice)
             while True:
                 self.receive(member, message)
                 message = await channel.receive()
         finally:  # on the end of the stream, or on anything that a client should not have sent
+            self._watch.remove(member)
             self.apply(commands.Disconnect(member))
 
     async def close(self) -> None:
@@ -108,6 +124,7 @@ class SocketServer(Server):
         if self._writers:
             await asyncio.wait(self._writers, timeout=_LINGER)
         await self._listener.close()
+        self._watch.close()
 
 
 class RendezvousServer:

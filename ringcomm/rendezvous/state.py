@@ -50,6 +50,8 @@ class ServerState:
             case commands.Disconnect(id) if member := self.members.get(id):
                 loss = "was lost: it has died, or dropped its connection to the rendezvous"
                 yield from self._remove(member, loss)
+            case commands.Alive(id) if member := self.members.get(id):
+                member.silence = 0.0
             case commands.Tick(seconds):
                 yield from self._tick(seconds)
             case commands.ShutDown():
@@ -71,6 +73,7 @@ class ServerState:
                 yield from self._refuse(member, f"Timed out waiting for {awaited}")
             case commands.Leave():
                 member.wrote_to = command.wrote_to
+                member.secondary |= command.secondary
                 yield command.answer()
                 yield from self._remove(member, None)
             case commands.Abandon():

@@ -41,6 +41,10 @@ class SendQueue:
                 await self._channel.send(message)
 
 
+def heartbeat_interval(timeout: float) -> float:
+    return min(1.5, timeout / 5)
+
+
 async def tick(interval: float) -> float:
     """Sleep, and return the seconds that passed, less any for which this process was not running.
 

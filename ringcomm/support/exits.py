@@ -1,7 +1,9 @@
-"""Finding out, in an exit handler, which exception is ending the process."""
+"""Finding out which exception is ending the process, and whether it is a root cause."""
 
 import sys
 from types import CodeType
+
+from ringcomm.errors import AbortedError, PeerLostError
 
 _child_error: list[BaseException] = []
 
@@ -9,6 +11,19 @@ _child_error: list[BaseException] = []
 def uncaught_error() -> BaseException | None:
     last = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
     return sys.exception() or next(iter(_child_error), last)
+
+
+def is_secondary(error: BaseException | None) -> bool:
+    """Whether an exception, or one that led to it, only reports the failure of another rank."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        if isinstance(error, PeerLostError | AbortedError):
+            return True
+        if isinstance(error, BaseExceptionGroup) and all(map(is_secondary, error.exceptions)):
+            return True
+        seen.add(id(error))
+        error = error.__cause__ or error.__context__
+    return False
 
 
 def watch_for_errors() -> None:

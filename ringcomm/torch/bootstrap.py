@@ -59,7 +59,7 @@ def launcher_options(rank: int | None, size: int | None) -> JoinOptions:
 
 def _worker_id() -> str | None:
     """What `ringcomm run` calls this process. Those that it starts in turn inherit the same."""
-    return os.environ.get("RINGCOMM_BADGE") or None
+    return os.environ.get("RINGCOMM_WORKER_ID") or None
 
 
 def _lead(store: Any, size: int, config: BackendConfig, is_default: bool) -> JoinOptions:

@@ -97,7 +97,10 @@ class Listener:
                 channel.close()
 
     async def _first_message(self, channel: Channel) -> Message:
-        async with asyncio.timeout(limits.HANDSHAKE_SECONDS) as deadline:
+        # A rank may hold the GIL halfway through. Being dropped would cost it its shared memory.
+        is_local = channel.sock.family not in (socket.AF_INET, socket.AF_INET6)
+        is_patient = is_local and system.same_user(channel.sock)
+        async with asyncio.timeout(None if is_patient else limits.HANDSHAKE_SECONDS) as deadline:
             if len(self._pending) >= limits.PENDING_CONNECTIONS:
                 # Drop the oldest, so that idle connections cannot lock members out.
                 oldest = next(iter(self._pending))

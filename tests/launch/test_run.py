@@ -138,6 +138,29 @@ def test_the_first_cause_is_shown_though_others_exit_first(tmp_path, fault, code
     assert "PeerLostError" not in summary
 
 
+@pytest.mark.parametrize("ending", ["group.close(); sys.exit(1)", "os._exit(1)", "raise"])
+def test_a_secondary_failure_is_known_whatever_its_rank_prints(tmp_path, ending):
+    source = f"""
+        import os, sys, time, ringcomm.sync
+        sys.stderr = open(os.devnull, "w")
+        try:
+            with ringcomm.sync.connect() as group:
+                group.barrier()
+                if group.rank == 1:
+                    raise SystemExit(0) if {ending == "raise"} else KeyError
+                try:
+                    group.recv(1)
+                except ringcomm.CommunicationError:
+                    {ending}
+        finally:
+            if os.environ["RANK"] == "1":
+                os.write(2, b"not a PeerLostError")
+                time.sleep(0.5)
+                os._exit(7)
+    """
+    assert run("-n", 2, write_script(tmp_path, source)).returncode == 7
+
+
 FAMILY = """
     import os, signal, subprocess, sys, time
     sleeper = [sys.executable, "-c", "import time; time.sleep(100)"]

@@ -163,7 +163,14 @@ def test_only_the_system_modules_name_what_some_system_lacks():
         if UNPORTABLE.match(name)
     }
     assert ("processes.py", "os.killpg") in users
-    assert {file for file, _ in users} == {"files.py", "memory.py", "processes.py", "system.py"}
+    assert {file for file, _ in users} == {
+        "files.py",
+        "liveness.py",
+        "memory.py",
+        "processes.py",
+        "system.py",
+        "users.py",
+    }
 
 
 def test_deadlines_are_all_on_the_system_module_s_clock():

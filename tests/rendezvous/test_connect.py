@@ -254,8 +254,8 @@ def test_a_script_that_never_closes_exits_cleanly(port):
 async def test_joining_goes_on_if_the_server_ends_just_after_its_greeting(monkeypatch):
     dial, greeted = SocketClient.dial, []
 
-    async def dial_and_lose_the_first(*arguments):
-        greeted.append(await dial(*arguments))
+    async def dial_and_lose_the_first(*arguments, **options):
+        greeted.append(await dial(*arguments, **options))
         if len(greeted) == 1:
             greeted[0].server_gone("is gone")
         return greeted[-1]

@@ -1,0 +1,154 @@
+"""Signs of life from a process that sends no heartbeat, because compiled code holds its GIL.
+
+Both ends of a control connection need them, since a rank may host the server. An end on the same
+host asks the kernel whether the other process runs. Otherwise the two open a second connection, and
+each hands it to its *watchdog*: a small child process that writes to it for as long as its parent
+runs. So a stopped process and a cut-off host still fall silent.
+"""
+
+import contextlib
+import logging
+import os
+import socket
+import subprocess
+import sys
+from collections.abc import Callable
+
+from ringcomm.errors import ProtocolError
+from ringcomm.rendezvous import wire
+from ringcomm.rendezvous.member import Member
+from ringcomm.support import liveness, processes, system
+from ringcomm.support.liveness import ProcessWatch
+from ringcomm.transport.channel import Channel, Message
+
+log = logging.getLogger("ringcomm")
+_HAND_OVER_SECONDS = 5.0
+_MANY_REMOTE = 100
+"""With this many clients of two connections each, a default limit on descriptors is near."""
+
+
+def process_table() -> str | None:
+    """Equal for the processes that can watch each other directly."""
+    namespace = liveness.process_namespace()
+    return namespace and f"{system.host_identity()}/{namespace}"
+
+
+class Watchdog:
+    """Its process starts with the first connection, and ends with `close` or with this one."""
+
+    def __init__(self) -> None:
+        self._running: tuple[subprocess.Popen[bytes], socket.socket] | None = None
+        self._has_warned = False
+
+    def add(self, channel: Channel, interval: float) -> None:
+        """From here on the channel carries no messages, and only single bytes beneath any TLS."""
+        try:
+            self._running = self._running or _start()
+            liveness.hand_over(self._running[1], channel.sock.fileno(), interval)
+        except OSError as error:
+            if system.HAS_SENDMSG and not self._has_warned:
+                text = (
+                    "there is no watchdog, so holding the GIL for heartbeat_timeout is a loss: %s"
+                )
+                log.warning(text, error)
+            self._has_warned = True
+
+    def close(self) -> None:
+        if self._running:
+            (process, pipe), self._running = self._running, None
+            pipe.close()
+            process.kill()
+            process.wait()
+
+
+def _start() -> tuple["subprocess.Popen[bytes]", socket.socket]:
+    if not (system.HAS_SENDMSG and sys.executable) or hasattr(sys, "frozen"):
+        raise OSError("this Python cannot start another and hand it a socket")
+    ours, theirs = socket.socketpair()
+    with theirs, contextlib.ExitStack() as on_failure:
+        on_failure.enter_context(system.private(ours)).settimeout(_HAND_OVER_SECONDS)
+        process = subprocess.Popen(
+            [sys.executable, "-S", "-P", liveness.__file__, str(os.getpid())],
+            stdin=theirs.fileno(),
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+        on_failure.pop_all()
+    return process, ours
+
+
+async def listen(channel: Channel, alive: Callable[[], object]) -> None:
+    """Call `alive` whenever the other end's watchdog writes, until the connection ends."""
+    with contextlib.suppress(OSError):
+        while await channel.retry(socket.socket.recv, channel.sock, 4096):
+            alive()
+
+
+def disconnect(channel: Channel) -> None:
+    """End the connection, though a watchdog holds it too."""
+    with contextlib.suppress(OSError):
+        socket.socket.shutdown(channel.sock, socket.SHUT_RDWR)
+
+
+class ClientWatch:
+    """The server's end. It calls `alive` with the id of a member whose process is seen to run."""
+
+    def __init__(
+        self, member: Callable[[int], Member | None], alive: Callable[[int], object]
+    ) -> None:
+        self._member, self._alive = member, alive
+        self._table, self._watchdog = process_table(), Watchdog()
+        self._neighbours: dict[int, ProcessWatch] = {}
+        self._remote: dict[int, Channel | None] = {}
+        """The members on other hosts, each with its second connection once that is open."""
+
+    def add(self, id: int, channel: Channel, hello: Message) -> Message | None:
+        """Returns the notice that tells the client how the two processes watch each other."""
+        match hello.get("process"):
+            case [str(table), pid, _] if (table, pid) == (self._table, os.getpid()):
+                return None
+            case [str(table), int(pid), port] if table == self._table and _is_direct(channel, port):
+                self._neighbours[id] = ProcessWatch(pid)
+                return {"notice": "watch", "pid": os.getpid()}
+            case [_, _, _]:
+                self._remote[id] = None
+                if len(self._remote) == _MANY_REMOTE:
+                    processes.raise_descriptor_limit()
+                return {"notice": "watch", "member": id}
+        return None
+
+    def remove(self, id: int) -> None:
+        self._neighbours.pop(id, None)
+        if channel := self._remote.pop(id, None):
+            disconnect(channel)
+
+    def check_neighbours(self) -> None:
+        """Look at those on this host whose heartbeat is overdue."""
+        for id, watch in self._neighbours.items():
+            member = self._member(id)
+            if not member or member.silence <= wire.heartbeat_interval(member.heartbeat_timeout):
+                watch.reset()
+            elif watch.has_run():
+                self._alive(id)
+
+    async def serve(self, channel: Channel, request: Message) -> None:
+        """Serve a member's second connection."""
+        id = request.get("member")
+        if type(id) is not int or self._remote.get(id, True) or not (member := self._member(id)):
+            raise ProtocolError("a watchdog's connection is for no member that needs one")
+        self._remote[id] = channel
+        try:
+            await channel.send({})
+            self._watchdog.add(channel, wire.heartbeat_interval(member.heartbeat_timeout))
+            await listen(channel, lambda: self._alive(id))
+        finally:
+            disconnect(channel)
+
+    def close(self) -> None:
+        self._watchdog.close()
+
+
+def _is_direct(channel: Channel, port: object) -> bool:
+    """A proxy can fail while both processes run, and only the watchdogs' bytes would show that."""
+    return bool(channel.sock.getpeername()[1] == port)

@@ -1,0 +1,165 @@
+"""A rank whose compiled code holds the GIL is busy. One that is stopped or cut off is lost."""
+
+import ctypes
+import os
+import shutil
+import signal
+import sys
+import time
+import types
+
+import psutil
+import pytest
+
+import ringcomm
+from bench import namespaces
+from ringcomm import PeerLostError
+from ringcomm.rendezvous import watchdog
+from ringcomm.support import limits, liveness
+from tests.processes import Job, Mode, assert_blames, failure, hear, release
+from tests.ranks import config
+from tests.rendezvous.test_partition import move_to
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs fork and SIGSTOP")
+HEARTBEAT = 1.5
+
+
+def hold_the_gil(line):
+    """Until the test writes one byte."""
+    ctypes.PyDLL(None).read(line.pipe.fileno(), ctypes.create_string_buffer(1), 1)
+
+
+def let_go(process):
+    os.write(process.pipe.fileno(), b"\0")
+
+
+@pytest.fixture
+def apart(monkeypatch):
+    """Every process takes the others to be on other hosts."""
+    monkeypatch.setattr(watchdog, "process_table", lambda: str(os.getpid()))
+
+
+@pytest.mark.parametrize("place", ["together", "apart"])
+def test_ranks_that_hold_the_gil_are_busy_until_they_are_stopped(place, request):
+    """Rank 0 hosts the server, so each job tries one direction. They share the waiting."""
+    if place == "apart":
+        request.getfixturevalue(place)
+
+    def body(busy):
+        async def run(group, line):
+            line.say(len(psutil.Process().children()))
+            if group.rank == busy:
+                hold_the_gil(line)
+            line.say(await group.all_reduce(1))
+            if group.rank == busy:
+                hold_the_gil(line)
+            return await failure(group.barrier)
+
+        return run
+
+    settings = {"hosted": True, "heartbeat_timeout": HEARTBEAT}
+    with Job(**settings) as first, Job(**settings) as second:
+        jobs = [first.ranks(2, body(0)), second.ranks(2, body(1))]
+        assert hear(jobs[0] + jobs[1]) == [place == "apart"] * 4
+        time.sleep(1.5 * HEARTBEAT)
+        for busy, ranks in enumerate(jobs):
+            let_go(ranks[busy])
+            assert hear(ranks) == [2, 2]
+            ranks[busy].freeze()
+        for busy, ranks in enumerate(jobs):
+            assert_blames([ranks[1 - busy].hear()], PeerLostError, [busy], f"{HEARTBEAT} s")
+
+
+@pytest.mark.skipif(not namespaces.available(), reason="needs root and iproute2")
+def test_a_busy_rank_is_lost_once_its_host_is_cut_off():
+    settings = config(backend="tcp", token="secret", heartbeat_timeout=HEARTBEAT)
+
+    async def body(line, rank):
+        move_to(hosts[rank])
+        place = {"rank": rank, "world_size": 2, "serve": rank == 0}
+        group = await ringcomm.connect(hosts[0].address, config=settings, **place)
+        await group.barrier()
+        line.say()
+        return hold_the_gil(line) if rank else await failure(group.barrier)
+
+    with namespaces.network(2) as hosts, Job(hosted=True) as job:
+        ranks = [job.process(lambda line, rank=rank: body(line, rank)) for rank in range(2)]
+        hear(ranks)
+        assert not ranks[0].pipe.poll(1.3 * HEARTBEAT)
+        hosts[1].cut()
+        assert_blames([ranks[0].hear()], PeerLostError, [1], "cut off")
+
+
+@pytest.mark.parametrize("backend", ["tcp", "auto"])
+def test_a_rank_may_hold_the_gil_past_the_deadline_of_a_handshake(backend, monkeypatch, caplog):
+    monkeypatch.setattr(limits, "HANDSHAKE_SECONDS", 1.0)
+
+    async def body(group, line):
+        if group.rank == 0:
+            line.hear()
+            return await group.recv_object(1)
+        introduce = ringcomm.transport.handshake.Credentials.introduce
+
+        async def introduce_late(*arguments):
+            monkeypatch.undo()
+            monkeypatch.setattr(limits, "HANDSHAKE_SECONDS", 1.0)
+            ctypes.PyDLL(None).usleep(1_300_000)
+            await introduce(*arguments)
+
+        monkeypatch.setattr("ringcomm.transport.handshake.Credentials.introduce", introduce_late)
+        await group.send_object("hello", 0)
+        line.say(caplog.messages)
+        return line.hear()
+
+    with Job(Mode(backend, False)) as job:
+        receiver, sender = job.ranks(2, body)
+        assert sender.hear() == []
+        release([receiver, sender])
+        assert receiver.hear() == "hello"
+
+
+@pytest.mark.skipif(not shutil.which("ps"), reason="needs ps")
+def test_other_systems_ask_ps_whether_a_process_is_stopped(monkeypatch):
+    async def body(line):
+        line.hear()
+
+    monkeypatch.setattr(liveness, "sys", types.SimpleNamespace(platform="darwin"))
+    with Job(hosted=True) as job:
+        process = job.process(body)
+        watch = liveness.ProcessWatch(process.pid)
+        assert [watch.has_run(), watch.has_run()] == [False, True]
+        process.freeze()
+        assert not watch.has_run()
+
+
+@pytest.mark.usefixtures("apart")
+def test_a_watchdog_ends_with_its_group_or_its_process_and_not_by_a_scheduler_s_signal():
+    async def body(group, line):
+        (child,) = psutil.Process().children()
+        line.say(child.pid)
+        line.hear()
+        await group.close()
+        return psutil.Process().children()
+
+    def has_ended(process):
+        try:
+            return process.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    def wait_until(condition):
+        deadline = time.monotonic() + 20
+        while not condition():
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+
+    with Job() as job:
+        ranks = job.ranks(2, body)
+        kept, orphaned = map(psutil.Process, hear(ranks))
+        wait_until(lambda: kept.net_connections("tcp"))
+        kept.send_signal(signal.SIGTERM)
+        ranks[1].kill()
+        wait_until(lambda: has_ended(orphaned))
+        assert not has_ended(kept)
+        ranks[0].say()
+        assert ranks[0].hear() == []
