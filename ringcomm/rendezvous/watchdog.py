@@ -19,6 +19,7 @@ from ringcomm.rendezvous import wire
 from ringcomm.rendezvous.member import Member
 from ringcomm.support import liveness, processes, system
 from ringcomm.support.liveness import ProcessWatch
+from ringcomm.transport.address import is_loopback
 from ringcomm.transport.channel import Channel, Message
 
 log = logging.getLogger("ringcomm")
@@ -28,9 +29,9 @@ _MANY_REMOTE = 100
 
 
 def process_table() -> str | None:
-    """Equal for the processes that can watch each other directly."""
+    """On one host, equal for the processes that can watch each other directly."""
     namespace = liveness.process_namespace()
-    return namespace and f"{system.host_identity()}/{namespace}"
+    return namespace and f"{system.boot_id()}/{namespace}"
 
 
 class Watchdog:
@@ -105,10 +106,14 @@ class ClientWatch:
 
     def add(self, id: int, channel: Channel, hello: Message) -> Message | None:
         """Returns the notice that tells the client how the two processes watch each other."""
+        ip, port = channel.sock.getpeername()[:2]
+        # Hosts that were cloned from one snapshot share a table, but not an address.
+        here = self._table if is_loopback(ip) or ip == channel.sock.getsockname()[0] else None
         match hello.get("process"):
-            case [str(table), pid, _] if (table, pid) == (self._table, os.getpid()):
+            case [str(table), pid, _] if (table, pid) == (here, os.getpid()):
                 return None
-            case [str(table), int(pid), port] if table == self._table and _is_direct(channel, port):
+            # Another port shows a proxy, which can fail while both processes run.
+            case [str(table), int(pid), own_port] if (table, own_port) == (here, port):
                 self._neighbours[id] = ProcessWatch(pid)
                 return {"notice": "watch", "pid": os.getpid()}
             case [_, _, _]:
@@ -147,8 +152,3 @@ class ClientWatch:
 
     def close(self) -> None:
         self._watchdog.close()
-
-
-def _is_direct(channel: Channel, port: object) -> bool:
-    """A proxy can fail while both processes run, and only the watchdogs' bytes would show that."""
-    return bool(channel.sock.getpeername()[1] == port)

@@ -17,7 +17,7 @@ INTERVAL = struct.Struct("d")
 
 
 def process_namespace() -> str | None:
-    """On one host, equal for the processes that can watch each other by their ids."""
+    """Names the space of process ids. `None` if processes cannot be watched here."""
     if sys.platform != "linux":
         return sys.platform
     try:
