@@ -114,7 +114,7 @@ async def test_each_rank_has_one_private_outbox_of_fixed_size():
 async def test_it_is_not_handed_to_another_user(monkeypatch):
     monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
     monkeypatch.setattr(system, "send_descriptors", lambda *_: pytest.fail("it was handed over"))
-    assert await on_ranks(2, transports, timeout=5) == [["tcp"], ["tcp"]]
+    assert await on_ranks(2, transports, timeout=5, token="shared") == [["tcp"], ["tcp"]]
 
 
 RANK = """

@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import contextlib
+import ctypes
 import logging
 import shutil
 import signal
@@ -208,3 +209,15 @@ def test_writing_to_a_lost_peer_over_tls_raises_no_sigpipe(certificates):
         victim.kill()
         survivor.say()
         assert type(survivor.hear()) is ringcomm.PeerLostError
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
+def test_watchdogs_vouch_for_a_busy_rank_beneath_tls(certificates, monkeypatch):
+    async def body(group, line):
+        if group.rank:
+            ctypes.PyDLL(None).sleep(2)  # with the GIL
+        return await group.all_reduce(1)
+
+    monkeypatch.setattr("ringcomm.rendezvous.watchdog.process_table", lambda: None)
+    with Job(tls=tls_of(certificates[0]), heartbeat_timeout=1.5) as job:
+        assert [rank.hear() for rank in job.ranks(2, body)] == [2, 2]
