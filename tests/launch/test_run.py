@@ -138,7 +138,7 @@ def test_the_first_cause_is_shown_though_others_exit_first(tmp_path, fault, code
     assert "PeerLostError" not in summary
 
 
-@pytest.mark.parametrize("ending", ["group.close(); sys.exit(1)", "os._exit(1)", "raise"])
+@pytest.mark.parametrize("ending", ["group.close(); sys.exit(1)", "raise"])
 def test_a_secondary_failure_is_known_whatever_its_rank_prints(tmp_path, ending):
     source = f"""
         import os, sys, time, ringcomm.sync

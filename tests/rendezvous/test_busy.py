@@ -16,7 +16,7 @@ from bench import namespaces
 from ringcomm import PeerLostError
 from ringcomm.rendezvous import watchdog
 from ringcomm.support import limits, liveness
-from tests.processes import Job, Mode, assert_blames, failure, hear, release
+from tests.processes import Job, Mode, assert_blames, failure, hear
 from tests.ranks import config
 from tests.rendezvous.test_partition import move_to
 
@@ -97,25 +97,30 @@ def test_a_rank_may_hold_the_gil_past_the_deadline_of_a_handshake(backend, monke
     async def body(group, line):
         if group.rank == 0:
             line.hear()
-            return await group.recv_object(1)
+            _, message = await group.recv_any_object()  # which dials nobody
+            await group.send_object(None, 1)
+            return message
         introduce = ringcomm.transport.handshake.Credentials.introduce
 
         async def introduce_late(*arguments):
             monkeypatch.undo()
             monkeypatch.setattr(limits, "HANDSHAKE_SECONDS", 1.0)
             ctypes.PyDLL(None).usleep(1_300_000)
-            await introduce(*arguments)
+            try:
+                await introduce(*arguments)
+            finally:
+                line.say()
 
         monkeypatch.setattr("ringcomm.transport.handshake.Credentials.introduce", introduce_late)
         await group.send_object("hello", 0)
-        line.say(caplog.messages)
-        return line.hear()
+        await group.recv_object(0)
+        return caplog.messages
 
     with Job(Mode(backend, False)) as job:
         receiver, sender = job.ranks(2, body)
-        assert sender.hear() == []
-        release([receiver, sender])
-        assert receiver.hear() == "hello"
+        sender.hear()
+        receiver.say()
+        assert hear([receiver, sender]) == ["hello", []]
 
 
 @pytest.mark.skipif(not shutil.which("ps"), reason="needs ps")
