@@ -60,7 +60,9 @@ MAKERS = {
 }
 
 
-@pytest.mark.parametrize("maker", MAKERS)
+@pytest.mark.parametrize(
+    "maker", ["multiprocessing", pytest.param("torch", marks=pytest.mark.frameworks)]
+)
 def test_the_shared_memory_of_a_killed_rank_is_removed(maker, tmp_path):
     if maker == "torch" and not importlib.util.find_spec("torch"):
         pytest.skip("needs torch")
