@@ -112,6 +112,8 @@ def command(workers: int | None, model: str, json_keys: Sequence[str], **flags: 
     totals = _run(Corpus(outputs, settings), workers)
     for line in skipped if totals else ():
         click.echo(printable(f"skipped {line}"), err=True)
+    for label in dict.fromkeys(label for total in totals for label in total.empty_inputs):
+        click.echo(printable(f"warning: {label} has no documents"), err=True)
     for total in totals:
         counts = f"{total.documents:,} documents, {total.tokens:,} tokens"
         counts += f", {total.bad_lines:,} bad lines skipped" if total.bad_lines else ""
@@ -155,8 +157,9 @@ def _run(corpus: Corpus, workers: int | None) -> list[Total]:
             with sync.connect() as group:
                 return _work(group, corpus)
         if workers == 0:
+            config = ringcomm.BackendConfig()
             with (
-                ringcomm.RendezvousServer(token=ringcomm.BackendConfig().token) as server,
+                ringcomm.RendezvousServer(token=config.token, insecure=config.insecure) as server,
                 sync.connect(server.address, world_size=1) as group,
             ):
                 return _work(group, corpus)
