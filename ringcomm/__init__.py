@@ -24,15 +24,18 @@ from ringcomm.errors import (
 from ringcomm.world import WorldInfo
 
 if TYPE_CHECKING:
-    from ringcomm import data, parallel, sync, testing, window  # noqa: F401
+    from ringcomm import data as data
+    from ringcomm import parallel as parallel
+    from ringcomm import sync as sync
+    from ringcomm import testing as testing
+    from ringcomm import window as window
     from ringcomm.backend import TcpBackend
+    from ringcomm.engine import Request, Status, wait_any
     from ringcomm.group import ProcessGroup, connect
     from ringcomm.launch.invitation import invite
     from ringcomm.launch.spawn import spawn
-    from ringcomm.operations.messages import Status
     from ringcomm.reductions import ReduceOp
     from ringcomm.rendezvous.server import RendezvousServer
-    from ringcomm.request import Request
     from ringcomm.support.registered import register_type
     from ringcomm.window import Window
 
@@ -66,6 +69,7 @@ __all__ = [
     "invite",
     "register_type",
     "spawn",
+    "wait_any",
 ]
 
 # Loaded on first use, so that a launcher or `import torch` does not pay for numpy and the engine.
@@ -73,25 +77,30 @@ _HOMES = {
     "ProcessGroup": "group",
     "ReduceOp": "reductions",
     "RendezvousServer": "rendezvous.server",
-    "Request": "request",
-    "Status": "operations.messages",
+    "Request": "engine",
+    "Status": "engine",
     "TcpBackend": "backend",
     "Window": "window",
     "connect": "group",
     "invite": "launch.invitation",
     "register_type": "support.registered",
     "spawn": "launch.spawn",
+    "wait_any": "engine",
 }
 _SUBMODULES = ("data", "parallel", "sync", "testing", "window")
 
 
-def __getattr__(name: str) -> Any:
+def _load(name: str) -> Any:
     if name in _SUBMODULES:
         return importlib.import_module(f"{__name__}.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     value = globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
     return value
+
+
+if not TYPE_CHECKING:  # or a type checker would accept any misspelt name
+    __getattr__ = _load
 
 
 def __dir__() -> list[str]:

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from ringcomm.config import Backend, Configuration, TcpConfig, resolve
-from ringcomm.engine import BLOCKING, FORKED, LoopWaiter, Waiter, complete
+from ringcomm.engine import BLOCKING, FORKED, ON_LOOP, Waiter, complete
 from ringcomm.errors import ConfigurationError, NotInitializedError
 from ringcomm.rendezvous.generation import Generation
 from ringcomm.rendezvous.joining import JoinOptions
@@ -43,11 +43,11 @@ class TcpBackend:
 
     async def init(self, world_info: WorldInfo) -> None:
         """Join the job. Rank 0 hosts its rendezvous server, unless one is running there."""
-        await self._join(JoinOptions.of(world_info, self.config.tcp_port), LoopWaiter())
+        await self._join(JoinOptions.of(world_info, self.config.tcp_port), ON_LOOP)
 
     async def cleanup(self) -> None:
         """Flush what was sent, then leave. Safe at any time, and twice."""
-        await self._leave(None, LoopWaiter())
+        await self._leave(None, ON_LOOP)
 
     # For the groups on this backend
 
@@ -93,8 +93,7 @@ class TcpBackend:
             raise
         self._joined = True
 
-    async def _leave(self, error: BaseException | None, waiter: Waiter) -> None:
-        """If this is interrupted, leaving goes on in the background."""
+    def _start_leaving(self, error: BaseException | None) -> None:
         if isinstance(error, SystemExit) and not error.code:
             error = None
         service, membership = self._service, self._membership
@@ -103,6 +102,11 @@ class TcpBackend:
             self._leaving = service.finish(partial(membership.leave, error))
             self._leaving.add_done_callback(lambda _: _connected.pop(self, None))
         self._service = None
+
+    async def _leave(self, error: BaseException | None, waiter: Waiter) -> None:
+        """If this is interrupted, leaving goes on in the background."""
+        self._start_leaving(error)
+        membership = self._membership
         if self._leaving:
             await waiter.result(self._leaving)
             self._stopping.join()

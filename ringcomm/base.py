@@ -1,12 +1,10 @@
 """What the async and the blocking group have in common: everything but how they wait."""
 
-import contextlib
 import dataclasses
-import inspect
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from functools import partial
+from concurrent.futures import Future
 from typing import Any, Self
 
 from ringcomm.algorithms.registry import ALGORITHMS, Order
@@ -15,27 +13,22 @@ from ringcomm.backend import TcpBackend
 from ringcomm.config import Backend, BackendConfig, Configuration, check_range
 from ringcomm.engine import (
     FORKED,
-    REFUSALS,
     WORLD,
     Call,
     Communicator,
-    EngineRequest,
+    Completion,
+    ComposedPlan,
     Fault,
     Operation,
-    Plan,
+    Prepared,
+    Request,
     Signature,
-    Site,
     Waiter,
     check_timeout,
     describe_exception,
 )
-from ringcomm.errors import (
-    CommunicationError,
-    ConfigurationError,
-    NotInitializedError,
-    RendezvousError,
-)
-from ringcomm.operations import messages, shapes, subgroups
+from ringcomm.errors import AbortedError, ConfigurationError, NotInitializedError, RendezvousError
+from ringcomm.operations import shapes, subgroups
 from ringcomm.operations.checks import check_rank
 from ringcomm.operations.windows import Accumulate, WindowState
 from ringcomm.rendezvous.generation import Generation
@@ -44,43 +37,35 @@ from ringcomm.support.limits import WORLD_SIZE
 from ringcomm.transport.address import Address
 from ringcomm.world import WorldInfo
 
+REFUSALS = TypeError, ValueError
+"""What a bad argument raises."""
 
-def route(
-    group: "GroupBase", operation: Operation, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Operation:
+
+def route(group: "GroupBase", operation: Operation, args: tuple[Any, ...]) -> Operation:
     """What prepares this call: `operation` itself, unless its arguments hold GPU tensors."""
     if getattr(sys.modules.get("torch.cuda"), "_initialized", False):
         from ringcomm.gpu import routing
 
-        return routing.choose(group._generation, operation, args, kwargs)
+        return routing.choose(group._generation, operation, args)
     return operation
 
 
-def explain_refusal(
-    error: Exception, comm: Communicator, operation: Operation, kwargs: dict[str, Any]
-) -> None:
-    """Add to the text of `error`, with which `operation` has refused its arguments."""
-    if not isinstance(name := kwargs.get("algorithm"), str | None) and type(error) is TypeError:
-        error.args = (f"algorithm must be a name, not {type(name).__name__}",)
-    is_collective = operation.__module__ != messages.__name__
-    if is_collective and comm.size > 1 and type(error) in REFUSALS:
+def explain_refusal(error: Exception, comm: Communicator, last_argument: object) -> None:
+    """Add to the text of `error`, with which a collective has refused its arguments."""
+    if "unhashable" in str(error) and isinstance(last_argument, list | dict | set):
+        error.args = (f"algorithm must be a name, not {type(last_argument).__name__}",)
+    if comm.size > 1 and type(error) in REFUSALS:
         others = "the other ranks still wait for this call, unless theirs was refused too"
         error.args = (f"{error}; {others}",)
 
 
-def present_as_method(method: Any, operation: Callable[..., Any]) -> None:
-    """Make `help` show `method` as `operation`, with `self` in the place of its communicator."""
-    signature = inspect.signature(operation)
-    _, *rest = signature.parameters.values()
-    this = inspect.Parameter("self", inspect.Parameter.POSITIONAL_OR_KEYWORD)
-    method.__signature__ = inspect.Signature([this, *rest])
-    method.__name__ = method.__qualname__ = operation.__name__
-    method.__doc__ = operation.__doc__
+def _plan_commit(comm: Communicator) -> ComposedPlan:
+    return ComposedPlan(comm, Signature.of("commit"))
 
 
 class GroupBase:
-    _new_waiter: Callable[[], Waiter]
-    _comm: Communicator | None
+    _waiter: Waiter
+    _comm: Communicator | None = None
     _joined: Generation
     """The generation that `_comm` is of."""
 
@@ -101,9 +86,12 @@ class GroupBase:
             )
 
     def _set_up(self, backend: TcpBackend) -> None:
-        self._backend, self._waiter = backend, type(self)._new_waiter()
-        self._comm = None
-        self._derived: Counter[str] = Counter()
+        self._backend = backend
+        self._derived: Counter[str] | None = None
+
+    def __del__(self) -> None:
+        if (comm := self._comm) and comm.id and not comm.is_closed:
+            self._joined.engine.dropped.append(comm)
 
     def _enter(self, generation: Generation, comm: Communicator | None = None) -> Communicator:
         self._joined, self._comm = generation, comm or generation.engine.world
@@ -112,7 +100,6 @@ class GroupBase:
     def _relative(self, generation: Generation, comm: Communicator | None = None) -> Self:
         group = object.__new__(type(self))
         group._set_up(self._backend)
-        group._waiter = self._waiter
         group._enter(generation, comm)
         return group
 
@@ -291,67 +278,86 @@ class GroupBase:
             self._enter(self._backend._generation)
         return self
 
+    # The operations that need the group, and not only its communicator
+
     def _child(self, comm: Communicator | None) -> Self | None:
-        return None if comm is None else self._relative(self._generation, comm)
+        if self._joined.engine.dropped:
+            self._joined.engine.free_dropped()
+        return None if comm is None else self._relative(self._joined, comm)
 
-    async def _subgroup(
-        self, site: Site, operation: Operation, *args: Any, **kwargs: Any
-    ) -> Self | None:
-        comm = self._open
-        try:
-            prepared = operation(comm, *args, **kwargs)
-        except REFUSALS as error:
-            explain_refusal(error, comm, operation, kwargs)
-            raise
-        return self._child(await comm.run(prepared, self._waiter, site))
+    def _as_child(self, prepared: Prepared[Any]) -> Prepared[Self | None]:
+        plan, work, value, finish = prepared
+        assert finish
+        return plan, work, value, lambda value: self._child(finish(value))
 
-    async def _window(
-        self,
-        site: Site,
-        shards: Mapping[str, Any],
-        accumulate: Accumulate,
-        key: str | None,
-        timeout: float | None,
-    ) -> WindowState:
-        comm = self._open
-        try:
-            prepared = WindowState(comm, self._waiter, shards, accumulate).create(key, timeout)
-        except REFUSALS as error:
-            explain_refusal(error, comm, WindowState.create, {})
-            raise
-        return await comm.run(prepared, self._waiter, site)
+    def _new_group(self, comm: Communicator, *args: Any) -> Prepared[Self | None]:
+        return self._as_child(subgroups.new_group(comm, *args))
+
+    def _split(self, comm: Communicator, *args: Any) -> Prepared[Self | None]:
+        return self._as_child(subgroups.split(comm, *args))
+
+    def _new_group_of_members(self, comm: Communicator, *args: Any) -> Request[Any]:
+        request = subgroups.new_group_of_members(comm, *args)
+        derive = request.finish
+        assert derive
+        request.finish = lambda number: self._child(derive(number))
+        return request
 
     def _derive(self, ranks: Iterable[int], label: str) -> Self | None:
         """As `new_group`, unchecked and with no communication. Only members need call it."""
-        members = subgroups.check_members(self._open, ranks)
-        origin = f"{label}/{members}"
-        self._derived[origin] += 1
+        members, self._derived = (
+            subgroups.check_members(self._open, ranks),
+            self._derived or Counter(),
+        )
+        self._derived[origin := f"{label}/{members}"] += 1
+        if fault := self._open.fault:
+            raise fault.error()
         return self._child(subgroups.derive(self._open, members, (label, self._derived[origin])))
 
-    async def _commit(self, site: Site, key: str | None, timeout: float | None) -> None:
-        comm = self._open
-        plan, decided = Plan(comm, Signature.of("commit")), EngineRequest()
-        prepared = plan, partial(Call.wait, request=decided), None, key, timeout
-        call = comm.start(prepared, self._waiter, site)
-        assert call
-        call.add(decided)
-        decision = self._backend._submit(self._generation.vote(comm, call, decided))
-        try:
-            # Even if the group fails, the server may have agreed first, and the server decides.
-            with contextlib.suppress(CommunicationError):
-                await call.complete(prepared)
-            agreed = await self._waiter.result(decision)
-        except (RendezvousError, GeneratorExit):
-            raise
-        except BaseException as error:  # interrupted: if the others apply the step, it cannot stay
-            comm.recover(call, error)
-            with contextlib.suppress(RendezvousError):
-                if decision.cancelled() or await self._waiter.result(decision):
-                    await self._backend._leave(error, self._waiter)
-            raise
-        if not agreed:
-            fault = comm.fault
-            raise fault.error() if fault else RendezvousError("the vote was void")
+    def _window(
+        self,
+        comm: Communicator,
+        keyed: bool,
+        shards: Mapping[str, Any],
+        accumulate: Accumulate,
+        present: Callable[[Any, WindowState], Any],
+    ) -> Prepared[Any]:
+        plan, work, value, finish = WindowState(comm, shards, accumulate).create(keyed)
+        assert finish
+        return plan, work, value, lambda value: present(self, finish(value))
+
+    def _commit(self, comm: Communicator, keyed: bool) -> Prepared[None]:
+        backend, generation = self._backend, self._generation
+
+        async def work(call: Call) -> Future[bool]:
+            call.add(decided := Completion())
+            decision, answered = backend._submit(generation.vote(comm, call, decided)), Completion()
+            decision.add_done_callback(lambda _: comm.finish(answered))
+
+            def leave_if_agreed() -> None:
+                """If the others apply a step that this rank has given up, it cannot stay."""
+                is_known = answered.ended and not (decision.cancelled() or decision.exception())
+                if is_known and decision.result():
+                    backend._start_leaving(AbortedError("it gave up a commit that the others made"))
+
+            call.undo.append(leave_if_agreed)
+            try:  # even if the group fails, the server may have agreed first, and it decides
+                await call.until(answered)
+            except GeneratorExit:
+                raise
+            except BaseException:
+                await call.until(answered)
+                leave_if_agreed()
+                raise
+            return decision
+
+        def finish(decision: Future[bool]) -> None:
+            if decision.cancelled() or not decision.result():
+                raise comm.fault.error() if comm.fault else RendezvousError("the vote was void")
+
+        return comm.plans[_plan_commit,], work, None, finish
+
+    # Its end
 
     async def _regroup(
         self, min_size: int, timeout: float | None, exclude: Iterable[int] = ()
@@ -394,7 +400,7 @@ class GroupBase:
             await self._backend._leave(error, self._waiter)
         elif comm.fault is FORKED:
             return
-        elif error or comm.final_fault:
+        elif error or not comm.mailbox.sending:
             if error:
                 text = f"{comm.name(comm.rank)} left the group on {describe_exception(error)}"
                 comm.revoke(Fault("aborted", (comm.rank,), text))

@@ -1,120 +1,29 @@
 """The async process group."""
 
 import asyncio
-import sys
-from collections.abc import Callable, Coroutine, Generator, Iterable, Mapping
-from functools import partial
-from typing import Any, Concatenate, NoReturn, ParamSpec, Self, TypeVar
-from weakref import ref
+from collections.abc import Coroutine, Generator, Iterable, Mapping
+from typing import Any, NoReturn, Self
 
-from ringcomm.base import GroupBase, explain_refusal, present_as_method, route
+from ringcomm.calls.awaited import AwaitedMethods
+from ringcomm.calls.started import Starter
 from ringcomm.config import Configuration
-from ringcomm.engine import REFUSALS, Communicator, LoopWaiter, Operation, Prepared, Site, call_site
-from ringcomm.operations import (
-    data_movement,
-    messages,
-    reducing,
-    shared_arrays,
-    subgroups,
-    vcollectives,
-)
 from ringcomm.operations.windows import Accumulate
-from ringcomm.request import Starter
 from ringcomm.store import Store
 from ringcomm.support.coroutines import as_coroutine_function
 from ringcomm.window import Window
 
-P = ParamSpec("P")
-T = TypeVar("T")
 
-
-async def _run(
-    group: "ProcessGroup",
-    operation: Operation,
-    args: Any,
-    kwargs: dict[str, Any],
-    site: Site,
-    number: int,
-) -> Any:
-    waiter = group._waiter
-    if number == waiter.started + 1:
-        waiter.started = number
-    else:
-        await waiter.let_earlier_calls_start(number, sys._getframe())
-    comm = group._comm or group._open
-    try:
-        prepared = operation(comm, *args, **kwargs)
-        call = comm.start(prepared, waiter, site)
-    except REFUSALS as error:
-        explain_refusal(error, comm, operation, kwargs)
-        raise
-    return await call.complete(prepared) if call else prepared[2]
-
-
-def _method(
-    operation: Callable[Concatenate[Communicator, P], Prepared[T]],
-) -> Callable[Concatenate[Any, P], Coroutine[Any, Any, T]]:
-    """Not an `async def`, since only a plain call can see the line that a new task came from."""
-
-    def method(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, T]:
-        frame = sys._getframe(1)
-        site = frame.f_code, frame.f_lasti
-        prepare = route(self, operation, args, kwargs) if "torch" in sys.modules else operation
-        waiter = self._waiter
-        waiter.made = number = waiter.made + 1
-        waiter.latest.append(ref(coroutine := _run(self, prepare, args, kwargs, site, number)))
-        return coroutine
-
-    present_as_method(method, operation)
-    return as_coroutine_function(method)
-
-
-class ProcessGroup(GroupBase):
+class ProcessGroup(AwaitedMethods):
     """Ranks that run collectives together. Awaiting or entering it connects.
 
-    Collectives match across ranks in the order they start, or by `key=` if they have one. Every
-    call takes `timeout=`, and every collective `algorithm=`.
+    Calls match across ranks in the order in which their methods are called. Collectives come from
+    one task at a time, unless they have a `key=`, by which they then match instead.
     """
-
-    _new_waiter = LoopWaiter
-    _waiter: LoopWaiter
-
-    all_reduce = _method(reducing.all_reduce)
-    reduce = _method(reducing.reduce)
-    reduce_scatter = _method(reducing.reduce_scatter)
-    scan = _method(reducing.scan)
-    exscan = _method(reducing.exscan)
-
-    broadcast = _method(data_movement.broadcast)
-    all_gather = _method(data_movement.all_gather)
-    gather = _method(data_movement.gather)
-    barrier = _method(data_movement.barrier)
-
-    empty = _method(shared_arrays.empty)
-
-    all_gather_v = _method(vcollectives.all_gather_v)
-    gather_v = _method(vcollectives.gather_v)
-    scatter = _method(vcollectives.scatter)
-    all_to_all = _method(vcollectives.all_to_all)
-    broadcast_object = _method(vcollectives.broadcast_object)
-    all_gather_object = _method(vcollectives.all_gather_object)
-    all_reduce_object = _method(vcollectives.all_reduce_object)
-    gather_object = _method(vcollectives.gather_object)
-    scatter_object = _method(vcollectives.scatter_object)
-
-    send = _method(messages.send)
-    recv = _method(messages.recv)
-    recv_any = _method(messages.recv_any)
-    send_object = _method(messages.send_object)
-    recv_object = _method(messages.recv_object)
-    recv_any_object = _method(messages.recv_any_object)
-    sendrecv = _method(messages.sendrecv)
-    probe = _method(messages.probe)
 
     @property
     def start(self) -> Starter:
         """`group.start.all_reduce(x)` and so on start at once, and return a `ringcomm.Request`."""
-        return Starter(self)
+        return Starter(self, self._order)
 
     @property
     def store(self) -> Store:
@@ -126,13 +35,23 @@ class ProcessGroup(GroupBase):
         self,
         ranks: Iterable[int],
         *,
+        members_only: bool = False,
         algorithm: str | None = None,
         key: str | None = None,
         timeout: float | None = None,
     ) -> Coroutine[Any, Any, Self | None]:
-        """A subgroup of `ranks`, in that order. All ranks call this; those left out get `None`."""
-        start = partial(self._subgroup, algorithm=algorithm, key=key, timeout=timeout)
-        return self._waiter.in_order(start, call_site(), subgroups.new_group, ranks)
+        """A subgroup of `ranks`, in that order. All ranks call this; those left out get `None`.
+
+        With `members_only`, only the members need call it, so no outsider can hold it up. A
+        subgroup is freed once it is closed or dropped.
+
+        Raises `TypeError` or `ValueError` for a bad argument, or a `CommunicationError`.
+        """
+        if members_only:
+            return self._message(
+                self._new_group_of_members, timeout, ranks, key, alone=key is not None
+            )
+        return self._collective(self._new_group, key, timeout, ranks, algorithm)
 
     @as_coroutine_function
     def split(
@@ -143,9 +62,11 @@ class ProcessGroup(GroupBase):
         algorithm: str | None = None,
         timeout: float | None = None,
     ) -> Coroutine[Any, Any, Self | None]:
-        """The subgroup of the ranks that give the same `color`, in the order of their `key`s."""
-        start = partial(self._subgroup, algorithm=algorithm, key=key, timeout=timeout)
-        return self._waiter.in_order(start, call_site(), subgroups.split, color)
+        """The subgroup of the ranks that give the same `color`, in the order of their `key`s.
+
+        Raises `TypeError` for a bad argument, or a `CommunicationError` if the group fails.
+        """
+        return self._collective(self._split, None, timeout, color, key, algorithm)
 
     @as_coroutine_function
     def window(
@@ -159,12 +80,10 @@ class ProcessGroup(GroupBase):
         """One-sided access to arrays of which `shards` holds this rank's 1-D pieces. Collective.
 
         `"deferred"` sums locally and reduces as an epoch ends; `"eager"` sends each sum at once.
+
+        Raises `TypeError` or `ValueError` for a bad argument, or a `CommunicationError`.
         """
-
-        async def make(site: Site) -> Window:
-            return Window(await self._window(site, shards, accumulate, key, timeout))
-
-        return self._waiter.in_order(make, call_site())
+        return self._collective(self._window, key, timeout, shards, accumulate, Window)
 
     @as_coroutine_function
     def commit(
@@ -173,8 +92,10 @@ class ProcessGroup(GroupBase):
         """Return on every survivor or raise on every survivor, so that all apply a step or none.
 
         If this is cancelled too late to stop the others from returning, the rank leaves the job.
+
+        Raises a `CommunicationError`, or `RendezvousError` if the outcome is unknown.
         """
-        return self._waiter.in_order(self._commit, call_site(), key, timeout)
+        return self._collective(self._commit, key, timeout)
 
     async def regroup(
         self, min_size: int = 1, *, exclude: Iterable[int] = (), timeout: float | None = None
@@ -186,13 +107,17 @@ class ProcessGroup(GroupBase):
 
         The ranks in any caller's `exclude` are not waited for, and are left out. They get a
         `PeerLostError` that names themselves, and may return with `connect(late=True)`.
+
+        Raises `RendezvousError` if it times out, which changes nothing.
         """
-        return await self._waiter.in_order(self._regroup, min_size, timeout, exclude)
+        self._order.start_through(self._order.made)
+        return await self._regroup(min_size, timeout, exclude)
 
     async def close(self) -> None:
-        """Flush what was sent, then leave. Safe to call twice."""
+        """Flush what was sent, then leave. Safe to call twice, and raises nothing."""
         await asyncio.sleep(0)  # so that a send in a task that was only just made is flushed too
-        await self._waiter.in_order(self._close)
+        self._order.start_through(self._order.made)
+        await self._close()
 
     def __await__(self) -> Generator[Any, None, Self]:
         return self._connect().__await__()
@@ -207,7 +132,9 @@ class ProcessGroup(GroupBase):
         return await self._connect()
 
     async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        await self._waiter.in_order(self._exit, error)
+        if error is None:
+            self._order.start_through(self._order.made)
+        await self._exit(error)
 
 
 def connect(

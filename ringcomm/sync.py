@@ -4,142 +4,85 @@ The calling thread drives the engine itself. No event loop is involved, so this 
 is running, as in Jupyter.
 """
 
-import functools
-import sys
-from collections.abc import Callable, Coroutine, Iterable, Mapping
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+from collections.abc import Iterable, Mapping
+from typing import Any, Self
 
 from ringcomm import store
-from ringcomm.base import GroupBase, explain_refusal, present_as_method, route
+from ringcomm.calls.blocking import BlockingMethods
+from ringcomm.calls.started import Starter
 from ringcomm.config import Configuration
-from ringcomm.engine import (
-    REFUSALS,
-    Communicator,
-    Prepared,
-    Site,
-    Waiter,
-    call_site,
-    complete,
-    guard,
-    run_blocking,
-    was_accepted,
-)
-from ringcomm.operations import (
-    data_movement,
-    messages,
-    reducing,
-    shared_arrays,
-    subgroups,
-    vcollectives,
-)
+from ringcomm.engine import complete
 from ringcomm.operations.windows import Accumulate
-from ringcomm.request import Starter
 from ringcomm.window import BlockingWindow
 
 __all__ = ["ProcessGroup", "connect"]
 
-P = ParamSpec("P")
-T = TypeVar("T")
-
-
-def _method(
-    operation: Callable[Concatenate[Communicator, P], Prepared[T]],
-) -> Callable[Concatenate[Any, P], T]:
-    def method(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> T:
-        comm, frame, prepared = self._comm or self._open, sys._getframe(1), None
-        try:
-            prepare = route(self, operation, args, kwargs) if "torch" in sys.modules else operation
-            prepared = prepare(comm, *args, **kwargs)
-            return run_blocking(comm, prepared, (frame.f_code, frame.f_lasti))  # type: ignore[no-any-return]
-        except REFUSALS as error:
-            if not (prepared and was_accepted(comm, prepared)):
-                explain_refusal(error, comm, operation, kwargs)
-            raise
-
-    present_as_method(method, operation)
-    return method
-
-
-def _blocking(
-    coroutine: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]],
-) -> Callable[Concatenate[Any, P], T]:
-    """A method that completes `coroutine` on the async object that `self` wraps."""
-
-    @functools.wraps(coroutine)
-    def method(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> T:
-        return complete(coroutine(self._twin, *args, **kwargs))
-
-    return method
-
 
 class Store:
-    """The job's key-value store."""
+    """The job's key-value store. Keys are strings, and values are objects.
+
+    Each call raises `TypeError` or `ValueError` for a bad argument, `CollectiveTimeoutError`, or
+    `RendezvousError` if the server is lost.
+    """
 
     def __init__(self, twin: store.Store) -> None:
         self._twin = twin
 
-    set = _blocking(store.Store.set)
-    get = _blocking(store.Store.get)
-    add = _blocking(store.Store.add)
-    compare_set = _blocking(store.Store.compare_set)
-    delete = _blocking(store.Store.delete)
+    def set(self, k: str, v: Any, *, timeout: float | None = None) -> None:
+        """Give `k` the value `v`."""
+        complete(self._twin.set(k, v, timeout=timeout))
+
+    def get(self, k: str, *, timeout: float | None = None) -> Any:
+        """The value of `k`, once some rank has set it."""
+        return complete(self._twin.get(k, timeout=timeout))
+
+    def add(self, k: str, n: int = 1, *, timeout: float | None = None) -> int:
+        """Add `n` to the integer at `k`, which starts at 0, and return the sum."""
+        return complete(self._twin.add(k, n, timeout=timeout))
+
+    def compare_set(
+        self, k: str, expected: Any, desired: Any, *, timeout: float | None = None
+    ) -> Any:
+        """Set `k` if its value is `expected`, where `None` means absent. Returns its value now."""
+        return complete(self._twin.compare_set(k, expected, desired, timeout=timeout))
+
+    def delete(self, k: str, *, timeout: float | None = None) -> bool:
+        """Whether there was such a key."""
+        return complete(self._twin.delete(k, timeout=timeout))
 
 
-class ProcessGroup(GroupBase):
-    """As `ringcomm.ProcessGroup`, whose methods say what each of these does."""
-
-    _new_waiter = Waiter
-
-    all_reduce = _method(reducing.all_reduce)
-    reduce = _method(reducing.reduce)
-    reduce_scatter = _method(reducing.reduce_scatter)
-    scan = _method(reducing.scan)
-    exscan = _method(reducing.exscan)
-
-    broadcast = _method(data_movement.broadcast)
-    all_gather = _method(data_movement.all_gather)
-    gather = _method(data_movement.gather)
-    barrier = _method(data_movement.barrier)
-
-    empty = _method(shared_arrays.empty)
-
-    all_gather_v = _method(vcollectives.all_gather_v)
-    gather_v = _method(vcollectives.gather_v)
-    scatter = _method(vcollectives.scatter)
-    all_to_all = _method(vcollectives.all_to_all)
-    broadcast_object = _method(vcollectives.broadcast_object)
-    all_gather_object = _method(vcollectives.all_gather_object)
-    all_reduce_object = _method(vcollectives.all_reduce_object)
-    gather_object = _method(vcollectives.gather_object)
-    scatter_object = _method(vcollectives.scatter_object)
-
-    send = _method(messages.send)
-    recv = _method(messages.recv)
-    recv_any = _method(messages.recv_any)
-    send_object = _method(messages.send_object)
-    recv_object = _method(messages.recv_object)
-    recv_any_object = _method(messages.recv_any_object)
-    sendrecv = _method(messages.sendrecv)
-    probe = _method(messages.probe)
+class ProcessGroup(BlockingMethods):
+    """Ranks that run collectives together. Several threads may use it, with a `key=` for each."""
 
     @property
     def start(self) -> Starter:
-        return Starter(self)
+        """`group.start.all_reduce(x)` and so on start at once, and return a `ringcomm.Request`."""
+        return Starter(self, None)
 
     @property
     def store(self) -> Store:
+        """The job's key-value store."""
         return Store(store.Store(self._backend, self._waiter))
 
     def new_group(
         self,
         ranks: Iterable[int],
         *,
+        members_only: bool = False,
         algorithm: str | None = None,
         key: str | None = None,
         timeout: float | None = None,
     ) -> Self | None:
-        start = functools.partial(self._subgroup, algorithm=algorithm, key=key, timeout=timeout)
-        return guard(self._open, start(call_site(), subgroups.new_group, ranks))
+        """A subgroup of `ranks`, in that order. All ranks call this; those left out get `None`.
+
+        With `members_only`, only the members need call it, so no outsider can hold it up. A
+        subgroup is freed once it is closed or dropped.
+
+        Raises `TypeError` or `ValueError` for a bad argument, or a `CommunicationError`.
+        """
+        if members_only:
+            return self._message(self._new_group_of_members, timeout, ranks, key)
+        return self._collective(self._new_group, key, timeout, ranks, algorithm)
 
     def split(
         self,
@@ -149,8 +92,11 @@ class ProcessGroup(GroupBase):
         algorithm: str | None = None,
         timeout: float | None = None,
     ) -> Self | None:
-        start = functools.partial(self._subgroup, algorithm=algorithm, key=key, timeout=timeout)
-        return guard(self._open, start(call_site(), subgroups.split, color))
+        """The subgroup of the ranks that give the same `color`, in the order of their `key`s.
+
+        Raises `TypeError` for a bad argument, or a `CommunicationError` if the group fails.
+        """
+        return self._collective(self._split, None, timeout, color, key, algorithm)
 
     def window(
         self,
@@ -160,20 +106,40 @@ class ProcessGroup(GroupBase):
         key: str | None = None,
         timeout: float | None = None,
     ) -> BlockingWindow:
-        async def make(site: Site) -> BlockingWindow:
-            return BlockingWindow(await self._window(site, shards, accumulate, key, timeout))
+        """One-sided access to arrays of which `shards` holds this rank's 1-D pieces. Collective.
 
-        return guard(self._open, make(call_site()))
+        `"deferred"` sums locally and reduces as an epoch ends; `"eager"` sends each sum at once.
+
+        Raises `TypeError` or `ValueError` for a bad argument, or a `CommunicationError`.
+        """
+        return self._collective(self._window, key, timeout, shards, accumulate, BlockingWindow)
 
     def commit(self, *, key: str | None = None, timeout: float | None = None) -> None:
-        guard(self._open, self._commit(call_site(), key, timeout))
+        """Return on every survivor or raise on every survivor, so that all apply a step or none.
+
+        If this is interrupted too late to stop the others from returning, the rank leaves the job.
+
+        Raises a `CommunicationError`, or `RendezvousError` if the outcome is unknown.
+        """
+        return self._collective(self._commit, key, timeout)
 
     def regroup(
         self, min_size: int = 1, *, exclude: Iterable[int] = (), timeout: float | None = None
     ) -> Self:
+        """The next generation: the survivors in their order, then the processes waiting to join.
+
+        Waits until there are `min_size` of them. This group and its subgroups end. Interrupting
+        this leaves the job.
+
+        The ranks in any caller's `exclude` are not waited for, and are left out. They get a
+        `PeerLostError` that names themselves, and may return with `connect(late=True)`.
+
+        Raises `RendezvousError` if it times out, which changes nothing.
+        """
         return complete(self._regroup(min_size, timeout, exclude))
 
     def close(self) -> None:
+        """Flush what was sent, then leave. Safe to call twice, and raises nothing."""
         complete(self._close())
 
     def __enter__(self) -> Self:

@@ -1,22 +1,22 @@
 """One-sided access to sharded arrays, so that ranks need not take their steps together."""
 
 from collections.abc import Coroutine, Mapping
-from typing import Any
+from typing import Any, Generic, TypeVar
 
-from ringcomm.engine import LoopWaiter, call_site, guard
+from ringcomm.calls.running import Awaiting, Blocking
+from ringcomm.engine import call_site
 from ringcomm.operations.windows import Accumulate, EpochError, WindowState
 from ringcomm.support.coroutines import as_coroutine_function
 
 __all__ = ["Accumulate", "BlockingWindow", "EpochError", "Window"]
 
 
-def _waiter(state: WindowState) -> LoopWaiter:
-    assert isinstance(state.waiter, LoopWaiter)
-    return state.waiter
+G = TypeVar("G", Awaiting, Blocking)
 
 
-class _WindowBase:
-    def __init__(self, state: WindowState) -> None:
+class _WindowBase(Generic[G]):
+    def __init__(self, group: G, state: WindowState) -> None:
+        self._group: G = group
         self._state = state
 
     def __repr__(self) -> str:
@@ -34,31 +34,44 @@ class _WindowBase:
 
     def prefetch(self, name: str) -> None:
         """Start the next `gather(name)` and return at once, so as to compute meanwhile."""
-        guard(self._state.comm, self._state.prefetch(name), alone=True)
+        self._state.prefetch(self._state.comm, name).complete(call_site(), None)
 
 
-class _EpochBase:
-    def __init__(self, state: WindowState, key: str | None, timeout: float | None) -> None:
-        self._state, self._options = state, (key, timeout)
+class _EpochBase(Generic[G]):
+    def __init__(self, window: _WindowBase[G], key: str | None, timeout: float | None) -> None:
+        self._group: G = window._group
+        self._state, self._options = window._state, (key, timeout)
 
 
-class _Epoch(_EpochBase):
-    async def __aenter__(self) -> None:
-        await _waiter(self._state).in_order(self._state.enter, call_site(), *self._options)
+class _Epoch(_EpochBase[Awaiting]):
+    def __aenter__(self) -> Coroutine[Any, Any, None]:
+        return self._group._collective(self._state.enter, *self._options)
 
-    async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        await _waiter(self._state).in_order(self._state.leave, call_site(), error, *self._options)
+    def __aexit__(
+        self, kind: object, error: BaseException | None, trace: object
+    ) -> Coroutine[Any, Any, None]:
+        if error is None:
+            return self._group._collective(self._state.leave, *self._options)
+        self._state.give_up(error)
+        return _nothing()
 
 
-class _BlockingEpoch(_EpochBase):
+async def _nothing() -> None:
+    """What leaving an epoch by an exception waits for."""
+
+
+class _BlockingEpoch(_EpochBase[Blocking]):
     def __enter__(self) -> None:
-        guard(self._state.comm, self._state.enter(call_site(), *self._options))
+        self._group._collective(self._state.enter, *self._options)
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        guard(self._state.comm, self._state.leave(call_site(), error, *self._options))
+        if error is None:
+            self._group._collective(self._state.leave, *self._options)
+        else:
+            self._state.give_up(error)
 
 
-class Window(_WindowBase):
+class Window(_WindowBase[Awaiting]):
     """What `ProcessGroup.window` returns. Within an epoch, ranks make any calls that they like."""
 
     def epoch(self, *, key: str | None = None, timeout: float | None = None) -> _Epoch:
@@ -67,14 +80,18 @@ class Window(_WindowBase):
         Entering publishes the shards, which must then stay unchanged, and zeroes `accumulated`.
         Leaving waits for every rank's contributions. Leaving by an exception fails the group.
         """
-        return _Epoch(self._state, key, timeout)
+        return _Epoch(self, key, timeout)
 
     @as_coroutine_function
     def gather(
         self, name: str, *, out: Any = None, timeout: float | None = None
     ) -> Coroutine[Any, Any, Any]:
-        """The whole array, pulled from its owners. Safe to cancel."""
-        return _waiter(self._state).in_order(self._state.gather, call_site(), name, out, timeout)
+        """The whole array, pulled from its owners. Safe to cancel.
+
+        Raises `EpochError` outside an epoch, `TypeError` or `ValueError` for a bad argument, or a
+        `CommunicationError`.
+        """
+        return self._group._message(self._state.gather, timeout, name, out)
 
     @as_coroutine_function
     def scatter_accumulate(
@@ -83,21 +100,34 @@ class Window(_WindowBase):
         """Add the whole-length `x` to the owners' sums. Returns once `x` may be reused.
 
         If this is cancelled or times out, all of `x` is still added, from a copy.
+        Raises as `gather` does.
         """
-        state = self._state
-        return _waiter(state).in_order(state.scatter_accumulate, call_site(), name, x, timeout)
+        return self._group._message(self._state.scatter_accumulate, timeout, name, x)
 
 
-class BlockingWindow(_WindowBase):
-    """As `Window`, whose methods say what each of these does."""
+class BlockingWindow(_WindowBase[Blocking]):
+    """What `window` returns for a blocking group. Within an epoch, ranks make any calls."""
 
     def epoch(self, *, key: str | None = None, timeout: float | None = None) -> _BlockingEpoch:
-        return _BlockingEpoch(self._state, key, timeout)
+        """A `with` block that every rank enters; both its ends are collectives.
+
+        Entering publishes the shards, which must then stay unchanged, and zeroes `accumulated`.
+        Leaving waits for every rank's contributions. Leaving by an exception fails the group.
+        """
+        return _BlockingEpoch(self, key, timeout)
 
     def gather(self, name: str, *, out: Any = None, timeout: float | None = None) -> Any:
-        state = self._state
-        return guard(state.comm, state.gather(call_site(), name, out, timeout), alone=True)
+        """The whole array, pulled from its owners. Safe to interrupt.
+
+        Raises `EpochError` outside an epoch, `TypeError` or `ValueError` for a bad argument, or a
+        `CommunicationError`.
+        """
+        return self._group._message(self._state.gather, timeout, name, out)
 
     def scatter_accumulate(self, name: str, x: Any, *, timeout: float | None = None) -> None:
-        state = self._state
-        guard(state.comm, state.scatter_accumulate(call_site(), name, x, timeout), alone=True)
+        """Add the whole-length `x` to the owners' sums. Returns once `x` may be reused.
+
+        If this is interrupted or times out, all of `x` is still added, from a copy.
+        Raises as `gather` does.
+        """
+        return self._group._message(self._state.scatter_accumulate, timeout, name, x)

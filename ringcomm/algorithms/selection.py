@@ -13,6 +13,8 @@ SLOTS = "slots"
 """The name under which the slots executor and its algorithms can be asked for."""
 MOST_RANKS_IN_SLOTS = 16
 """Each rank reads the flag and the slot of every other, which stops paying beyond a few."""
+SMALL = 64 * KIB
+"""Up to this size, a few calls by messages take less time than making the slots does."""
 
 
 class Place(NamedTuple):
@@ -110,16 +112,6 @@ class Topology(NamedTuple):
             return max(128 * KIB, trips * min(affordable, longest))
         return 2 * MIB if self.medium is Medium.LOOPBACK and self.oversubscribed else MIB
 
-    @property
-    def cma_from(self) -> int:
-        """The least bytes for which CMA wins. Two ranks make their two copies in parallel."""
-        return MIB if len(self.hosts) > 2 else 3 * MIB // 2
-
-    @property
-    def cma_segment_size(self) -> int:
-        """No cache bounds it, but reading one from each peer must not hold up a loop for long."""
-        return max(1, min(4, 16 // len(self.hosts))) * MIB
-
     def window(self, segment_size: int) -> int:
         """Segments under way at once on each stream. More would overrun a switch's queues."""
         return 2 if self.one_host else max(2, min(8, MIB // segment_size))
@@ -139,12 +131,7 @@ def _crossovers(collective: str, topology: Topology) -> Ranges:
         return _between_hosts(collective, size, topology.medium is Medium.CLUSTER)
     shared = topology.medium is Medium.MEMORY
     oversubscribed = topology.oversubscribed and _oversubscribed(collective, size, shared)
-    ranges = oversubscribed or _on_one_host(collective, size)
-    if collective == "broadcast" and topology.single_copy and size <= _FEW:
-        # The root copies nothing, so all the others may as well read from it at once.
-        sent = [(min(limit, topology.cma_from - 1), name) for limit, name in ranges]
-        return [*sent, (_REST, "linear")]
-    return ranges
+    return oversubscribed or _on_one_host(collective, size)
 
 
 def _on_one_host(collective: str, size: int) -> Ranges:
@@ -261,7 +248,7 @@ class Choice(NamedTuple):
     name: str
     in_slots: bool
     algorithm: Algorithm
-    """What the message executor runs: for `in_slots`, only if the slots turn out to be unusable."""
+    """What the message executor runs: for `in_slots`, only if the call has no place in them."""
     two_levels: bool = False
     """The slots do the phases within each host, and messages the one between the hosts."""
 
@@ -275,22 +262,16 @@ def select(
     keyed: bool = False,
 ) -> Choice:
     """As `choose`, with the executor too. Only calls in the order can use the slots."""
-    possible = topology.has_slots and not keyed
-    if possible and (
-        name == SLOTS or (name is None and _suits_slots(collective, topology, nbytes))
-    ):
+    if topology.has_slots and not keyed and name in (SLOTS, None):
+        # The slots fold from the left, and so do the messages that a subgroup may begin with.
+        folds = collective in _IN_ORDER and len(topology.hosts) > 2 and nbytes <= SMALL
+        order = Order.LEFT_FOLD if folds else order
         return Choice(SLOTS, True, choose(collective, topology, nbytes, order))
     local = topology.has_local_slots and collective in _TWO_LEVELS and order is Order.ANY
     if local and not keyed and name in (SLOTS, None):
         return Choice(SLOTS, False, choose(collective, topology, nbytes), two_levels=True)
     algorithm = choose(collective, topology, nbytes, order, name)
     return Choice(algorithm.name, False, algorithm)
-
-
-def _suits_slots(collective: str, topology: Topology, nbytes: int) -> bool:
-    """Where every rank is busy copying, CMA's one copy beats the two that the slots make."""
-    gathers = collective.endswith("gather") and topology.single_copy
-    return not (gathers and nbytes >= 2 * topology.cma_from * len(topology.hosts))
 
 
 def is_two_shot(size: int, nbytes: int, costly: bool) -> bool:

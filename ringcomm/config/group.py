@@ -33,6 +33,7 @@ _VARIABLES: Parsers = {
     "early_limit": int,
     "segment_size": int,
     "single_copy": parse_flag,
+    "strict": parse_flag,
 }
 _TCP_PARAMETERS = {f"tcp_{name}": parse for name, parse in SETTINGS.items()}
 
@@ -78,6 +79,8 @@ class BackendConfig:
     """Bytes in each pipelined piece of an array; by default, what suits the transport."""
     single_copy: bool = True
     """Lets ranks on one host read large arrays out of each other's memory, if the system does."""
+    strict: bool = False
+    """Makes every send synchronous, and has torch's tensors agree in dtype and shape."""
     parameters: dict[str, str] = field(default_factory=dict)
     """Settings of one backend: `tcp_*`, `nccl_*` and `rccl_*`."""
 
@@ -135,7 +138,7 @@ class BackendConfig:
         self.backend = Backend(self.backend)
         for name in ("timeout", "heartbeat_timeout"):
             check_seconds(name, getattr(self, name))
-        for name in ("deterministic", "insecure", "single_copy"):
+        for name in ("deterministic", "insecure", "single_copy", "strict"):
             check_flag(name, getattr(self, name))
         check_token(self.token)
         if self.tls is not None and not isinstance(self.tls, Tls):

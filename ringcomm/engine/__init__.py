@@ -1,40 +1,40 @@
-"""Runs prepared plans over links: matching, progress, flow control and failure.
+"""Runs collectives and messages over links: matching, progress, flow control and failure.
 
 The engine is a state machine that never blocks. Whoever waits for it makes its progress. Other code
 uses only the names that this module imports, and never the engine's lock, frames or connections.
 
-A `Communicator` caches each `Plan`. Starting one gives a `Call`, which has a place in the
-order. The call launches transfers, and waits for each `EngineRequest` through its `Waiter`.
+Every call is started and then waited for. A collective is started by its `Plan`, and a message is a
+`Send` or a `Receive`. What has not ended by then is a `Request`.
 """
 
-from ringcomm.engine.background import Background, BackgroundCall
-from ringcomm.engine.blocking import REFUSALS, guard, run_blocking, was_accepted
-from ringcomm.engine.call import (
-    Body,
-    Call,
-    Operation,
-    Prepared,
-    Site,
-    Tracer,
-    call_site,
-    check_timeout,
-    locate,
-    then,
-)
-from ringcomm.engine.communicator import Communicator
-from ringcomm.engine.core import WORLD, Engine
+from ringcomm.engine.call import Body, Call
+from ringcomm.engine.communicator import WORLD, Communicator
+from ringcomm.engine.completion import ENDED, Chain, Completion
+from ringcomm.engine.context import SYNCHRONOUS, Tracer
+from ringcomm.engine.copying import Copy
+from ringcomm.engine.core import Engine
 from ringcomm.engine.endpoint import Settings
-from ringcomm.engine.faults import FORKED, Fault, describe_exception
+from ringcomm.engine.faults import FORKED, Fault, MisfitError, describe_exception
+from ringcomm.engine.labels import HEAD, Arrival, check_fit, heading, write_label
+from ringcomm.engine.messages import handshake
+from ringcomm.engine.messages.envelope import OBJECT, Envelope
+from ringcomm.engine.messages.receiving import Claim, Exchange, Probe, Receive
+from ringcomm.engine.messages.sending import (
+    Send,
+    array_content,
+    object_content,
+    send_envelope,
+    transmit,
+)
 from ringcomm.engine.onesided import Exposed, Exposure
-from ringcomm.engine.plan import ANY, SHORT, Plan, Program, Signature, Steps, digest
-from ringcomm.engine.plan_cache import sizes_for
-from ringcomm.engine.point_to_point import Envelope, PostedReceive
-from ringcomm.engine.point_to_point import describe as describe_message
-from ringcomm.engine.program import SuperstepProgram, Variant
-from ringcomm.engine.request import EngineRequest
-from ringcomm.engine.schedule import Pieces, Schedule, adjacent, apart, single, split_evenly
+from ringcomm.engine.plan import ComposedPlan, Operation, Plan, Prepared, SchedulePlan, SlotsPlan
+from ringcomm.engine.progress import BRIEF_SPIN, SPIN
+from ringcomm.engine.request import ANY, Request, Status, check_timeout, wait_any
+from ringcomm.engine.schedule import Extents, Schedule, Sizes, adjacent, apart, single, split_evenly
 from ringcomm.engine.schedule import build as build_schedule
-from ringcomm.engine.slot_memory import SHORT_SLOT, SlotMemory
-from ringcomm.engine.stats import Traffic
-from ringcomm.engine.transfer import Transfer
-from ringcomm.engine.waiting import BLOCKING, LoopWaiter, SimulatedWaiter, Waiter, complete
+from ringcomm.engine.signature import Signature, Site, call_site, digest, locate
+from ringcomm.engine.slots.executor import Program
+from ringcomm.engine.slots.pieces import PieceProgram, Pieces
+from ringcomm.engine.slots.supersteps import SuperstepProgram, Variant
+from ringcomm.engine.transfer import Transfer, stream
+from ringcomm.engine.waiting import BLOCKING, ON_LOOP, Waiter, complete, pause, until_ended

@@ -1,56 +1,50 @@
-"""A communicator: its plans, its calls, and the order in which they match."""
+"""A communicator: the order in which its collectives match, and all that they and messages use."""
 
 import logging
-import math
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, TypeVar, TypeVarTuple
+from typing import Any, Protocol
 
-import numpy as np
-
-from ringcomm.engine.call import Call, Prepared, Record, Site, Tracer, check_timeout, giving_up
+from ringcomm.engine.call import Call
+from ringcomm.engine.completion import Completion
 from ringcomm.engine.connection import Connection
+from ringcomm.engine.context import Context, ContextState, Tracer
 from ringcomm.engine.endpoint import Endpoint
-from ringcomm.engine.faults import FORKED, Fault, closed
-from ringcomm.engine.group import UNIQUE, Group, GroupState
+from ringcomm.engine.faults import FORKED, Fault, closed, giving_up
 from ringcomm.engine.keys import Keys
-from ringcomm.engine.matching import Matching
-from ringcomm.engine.plan import Plan, Steps
-from ringcomm.engine.plan_cache import Plans, plan_stream
-from ringcomm.engine.point_to_point import Messages
+from ringcomm.engine.messages.mailbox import Mailbox
+from ringcomm.engine.plan_cache import Plans
 from ringcomm.engine.progress import locked
-from ringcomm.engine.request import ENDED, EngineRequest
-from ringcomm.engine.slots import Slots
-from ringcomm.engine.stages import run_stages
-from ringcomm.engine.stats import Counters, Stats
-from ringcomm.engine.transfer import Transfer
-from ringcomm.engine.waiting import Waiter
-from ringcomm.errors import DistributedError, ProtocolError
-from ringcomm.reductions import Reduction
+from ringcomm.engine.signature import Record, Signature, Site, digest
+from ringcomm.engine.slots.executor import Slots
+from ringcomm.engine.transfer import stream_fault
+from ringcomm.errors import ProtocolError
 from ringcomm.support.arrays import Array
-from ringcomm.transport.frames import CLOSED, Frame
+from ringcomm.transport.frames import CLOSED, Header
 from ringcomm.transport.link import Link
 
 log = logging.getLogger("ringcomm")
-T = TypeVar("T")
-Ts = TypeVarTuple("Ts")
-
+WORLD = 0
+"""The context id of the whole job."""
 _REMEMBERED = 1024
+_BEFORE_SLOTS = 8
+"""A subgroup's first small calls go by messages, since many subgroups end soon after those."""
 
 
-_Rest = Callable[[Call], None]
-"""Hands a transfer that began inline, and must now wait, to its call."""
+class Exposed(Protocol):
+    """A window that is in an epoch."""
+
+    def answer(self, peer: Connection, header: Header, payload: memoryview) -> None: ...
+    def close(self) -> None: ...
 
 
-def _park(steps: Steps, flag: int, call: Call) -> None:
-    if call.slots:
-        call.transfer = call.slots.enqueue(call, steps, flag)
-        call.slots.park()
-
-
-class Communicator(Group):
+class Communicator(Context):
     """Exists from the first mention of its context id, which may come before it is opened."""
+
+    slots: Slots | None = None
+    side: "Communicator | None" = None
+    """What `aside` has made."""
 
     def __init__(
         self,
@@ -60,35 +54,18 @@ class Communicator(Group):
         lookup: Callable[[int], "Communicator"],
     ) -> None:
         """`lookup` gives the engine's communicator with some context id."""
-        super().__init__(endpoint, id)
-        self._lookup = lookup
-        self.deterministic = endpoint.settings.deterministic
-        self.plans = Plans(self)
+        super().__init__(endpoint, id, tracer)
+        self._lookup, self.deterministic = lookup, endpoint.settings.deterministic
+        self.plans, self.mailbox, self.keys = Plans(self), Mailbox(self), Keys()
         self.calls: dict[int, Call] = {}
+        """By number, the collectives that have not ended."""
         self.count = 0
         """The collectives without a key that this rank has started."""
         self.history: deque[tuple[Any, ...]] = deque(maxlen=_REMEMBERED)
-        self.matching = Matching(endpoint)
-        self.messages = Messages(self, self)
-        self.windows: dict[int, Callable[[Connection, Frame], None]] = {}
-        """What answers the one-sided requests for each window that is in an epoch."""
-        self._stats, self._tracer = Stats(), tracer
-        self._keys = Keys(self.calls)
-        self._unique = 0
-        self.slots: Slots | None = None
-        self._unexpected_votes: list[tuple[Connection, Frame, Array | None]] = []
+        self.windows: dict[int, Exposed] = {}
+        self._unexpected_votes: list[tuple[Connection, bool, Array | None]] = []
 
-    def open(self, members: Sequence[int]) -> None:
-        super().open(members)
-        if self.topology.has_slots or self.topology.has_local_slots:
-            local = self.topology.local_ranks(self.rank)
-            if len(local) == 1 or self.fault:
-                return
-            self.slots = Slots(self, local, inline=not self._tracer)
-            while self._unexpected_votes:
-                self.slots.arrived(*self._unexpected_votes.pop(0))
-
-    def change(self, state: GroupState, fault: Fault | None = None) -> bool:
+    def change(self, state: ContextState, fault: Fault | None = None) -> bool:
         if self.slots:
             self.slots.catch_up()
         changed = super().change(state, fault)
@@ -97,11 +74,17 @@ class Communicator(Group):
         return changed
 
     @locked
-    def derive(self, id: int, ranks: Sequence[int]) -> "Communicator":
-        """The communicator with context id `id`, of these `ranks` in this order."""
-        comm = self._lookup(id)
+    def derive(self, origin: object, ranks: Sequence[int]) -> "Communicator":
+        """The communicator of these `ranks` that they all get for the same `origin`."""
+        comm = self._lookup(digest(f"{self.id}/{origin}/{list(ranks)}"))
         comm.open([self.members[rank] for rank in ranks])
         return comm
+
+    @locked
+    def aside(self) -> "Communicator":
+        """One of the same ranks, for messages that the user's receives must not see."""
+        self.side = self.side or self.derive("aside", range(self.size))
+        return self.side
 
     def allocate(self, nbytes: int) -> Array | None:
         """Bytes that the other ranks on this host can read in place, if there can be such."""
@@ -112,230 +95,80 @@ class Communicator(Group):
                 log.warning("an array is not shared, which is slower: %s", error)
         return None
 
-    # Running
+    # For plans, inside the engine
 
-    async def run(self, prepared: Prepared[T], waiter: Waiter, site: Site | None) -> T:
-        call = self.start(prepared, waiter, site)
-        return await call.complete(prepared) if call else prepared[2]  # type: ignore[return-value]
+    def take_place(
+        self, signature: Signature, key: str | None, site: Site | None
+    ) -> tuple[Any, ...]:
+        """The `Record` of the next collective. Raises the group's fault."""
+        if (now := self.progress.clock()) > self.progress.poll_due:
+            self.progress.poll_now()
+        if self.fault:
+            raise self.fault.error()
+        if key is None:
+            self.count = id = self.count + 1
+        else:
+            id = self.keys.next_number(key)
+        self.history.append(record := (id, signature, key, site, now))
+        return record
 
-    def start(self, prepared: Prepared[Any], waiter: Waiter, site: Site | None) -> Call | None:
-        """Take the next place in the order of the collectives, or in that of the call's key.
+    def wants_slots(self, is_small: bool, number: int | None = None) -> bool:
+        """Whether the next call, or that `number`, is to use the slots. All ranks agree on it."""
+        if self.slots:
+            return self.slots.usable is not False
+        is_early = is_small and self.id != WORLD and (number or self.count + 1) <= _BEFORE_SLOTS
+        return not is_early and len(self.topology.local_ranks(self.rank)) > 1
 
-        A call on the caller's own memory begins inline. If it can end without waiting, this returns
-        `None`, and has made no `Call`. Otherwise the caller must `complete` the call.
-        """
-        plan, work, _, key, timeout = prepared
-        if timeout is not None or key is not None or self.fault:
-            self._check(plan, key, timeout)
-        progress, slots = self.progress, self.slots
-        with progress.lock:
-            try:
-                if (started := progress.clock()) > progress.poll_due:
-                    progress.poll_now(started)
-                if plan.partner is None:
-                    if key is None:
-                        self.count = id = self.count + 1
-                    else:
-                        id = self._keys.next_number(key)
-                    self.history.append((id, plan.signature, key, site, started))
-                rest: _Rest | bool
-                if plan.compile and slots and slots.idle and type(work) is tuple:
-                    program, flag = plan.program, plan.flag ^ id << 3
-                    plan.counters.runs[program.traffic] += 1
-                    steps = program.run(slots, work)
-                    rest = slots.advance(steps, flag, waiter) or partial(_park, steps, flag)
-                elif type(work) is not tuple or self._tracer or self.halted:
-                    rest = False
-                elif plan.message:
-                    rest = started <= waiter.due and plan.message.try_inline(work[0], waiter)
-                else:
-                    rest = not self._has_slots_for(plan) and self._run_inline(
-                        plan, work, id, waiter
-                    )
-                if rest is True and ((now := progress.clock()) <= waiter.due or plan.message):
-                    counters = plan.counters
-                    counters.calls += 1
-                    counters.seconds += now - started
-                    return None
-                id = id if plan.partner is None else self.unique_id()
-                timeout = self.timeout if timeout is None else timeout
-                call = Call(self, self, plan, id, waiter, site, key, timeout, started)
-                self._admit(call)
-                if rest is True:  # it has ended, but other tasks must run before it returns
-                    call.transfer = ENDED
-                elif slots and self._has_slots_for(plan) and not self.fault:
-                    self._reserve(slots, call, type(work) is tuple and not plan.phases)
-                if callable(rest):
-                    rest(call)
-            except BaseException as error:
-                if slots:
-                    slots.retract()
-                progress.crash(error)
-                raise
-            if self._tracer:
-                self._tracer.began(call)
-        return call
-
-    def check_options(self, key: object, timeout: object) -> None:
-        if timeout is not None:
-            check_timeout(timeout)
-        if key is not None and not isinstance(key, str):
-            raise TypeError(f"key must be a string, not {type(key).__name__}")
-
-    def _check(self, plan: Plan, key: object, timeout: object) -> None:
-        self.check_options(key, timeout)
-        if fault := self.fault if plan.partner is None else self.message_fault:
-            raise fault.error()
-
-    def _has_slots_for(self, plan: Plan) -> bool:
-        """Unless the ranks have found that the slots are not usable."""
-        return bool((plan.compile or plan.phases) and self.slots and self.slots.usable is not False)
-
-    def _run_inline(
-        self, plan: Plan, arrays: tuple[Array, ...], id: int, waiter: Waiter
-    ) -> _Rest | bool:
-        """True if the transfer has ended, False if it has not begun, or else the rest of it."""
-        matching = self.matching
-        if plan.phases or not (schedule := plan.schedule).runs_inline:
-            return False
-        views = (
-            (*arrays, np.empty(schedule.scratch, schedule.dtype)) if schedule.scratch else arrays
-        )
-        fingerprint, spin = plan.signature.fingerprint, waiter.may_spin(self.progress)
-        run = run_stages(
-            self, matching, schedule, views, plan.counters, id, fingerprint, 0, 0, spin
-        )
-        matching.inline = id
-        waits = next(run, None)
-        matching.inline = 0
-        if waits:
-            return lambda call: call.adopt(schedule, arrays, views, run, waits)
-        if id in matching.unexpected:  # a frame is left over, so the calls differ
-            return lambda call: call.adopt(schedule, arrays, views, run, ([], []))
-        return True
-
-    def _reserve(self, slots: Slots, call: Call, single: bool) -> None:
-        call.slots = slots
-        slots.reserve(call, single)
-        if slots.usable is None:
-            call.vote = slots.ask()
-            call.add(call.vote)
-            if gone := [rank for rank in call.vote.awaited() if self.peers[rank].gone]:
-                call.on_departure(min(gone))
-
-    @locked
-    def name_after(self, call: Call) -> int:
-        """Reserve the number of `call` for good, to name the subgroup or window that it makes."""
-        if call.key is not None:
-            self._keys.keep(call.key)
-        return call.id
-
-    def unique_id(self) -> int:
-        """A call number that no other rank will use. Successive ones differ by one."""
-        self._unique += 1
-        return UNIQUE | self.rank << 46 | self._unique
-
-    def _admit(self, call: Call) -> None:
+    def admit(self, call: Call, timeout: float | None, in_slots: bool, is_small: bool) -> None:
+        """Take in a collective, whose body then first waits for whatever must come before it."""
+        call.admit(timeout)
         self.calls[call.id] = call
-        if call.id in self.matching.unexpected:
-            sender = self.matching.mismatched_rank(call.id, call.fingerprint)
-            if sender is not None:
-                rank = self.rank_of(sender)
-                self.halt(call.id, self.rank if rank is None else rank)
+        call.at_end(partial(self._release, call))
+        if (sender := self.matching.mismatched_rank(call.id, call.fingerprint)) is not None:
+            rank = self.rank_of(sender)
+            self.halt(call.id, self.rank if rank is None else rank)
+        if call.key is not None and (earlier := self.keys.queue(call.key, call)):
+            call.after(earlier)
+        if in_slots and not self.fault and self.wants_slots(is_small, call.id):
+            if not self.slots:
+                self.slots = Slots(self, self.topology.local_ranks(self.rank))
+                while self._unexpected_votes:
+                    self.slots.arrived(*self._unexpected_votes.pop(0))
+            self.slots.reserve(call)
 
-    @locked
-    def release(self, call: Call, error: BaseException | None) -> None:
-        """End `call`. With an `error`, it is abandoned first."""
-        if self.progress.inherited:
-            return
-        if error is not None:
-            call.abandon(error)
-        self.calls.pop(call.id, None)
-        call.ended = True
-        if call.slots:
-            call.slots.release(call)
-        if call.id in self.matching.unexpected:
-            self.matching.discard(call.id)
-        call.counters.calls += 1
-        call.counters.seconds += self.progress.clock() - call.started
-        if self._tracer:
-            self._tracer.ended(call, error)
-
-    def recover(self, call: Call | None, error: BaseException) -> None:
-        """Clean up after `error` has left a blocking call, from whatever line.
-
-        With no `call` it is not known how far that had come, so the group fails.
-        """
-        if not isinstance(error, DistributedError):
-            self.progress.recover(error)
-            if not call:
-                text = f"{self.name(self.rank)} {giving_up('a call', error)}"
-                end = self.fail if self.message_fault else self.revoke
-                end(Fault("aborted", (self.rank,), text))
-        if call and call.ended:
-            call.abandon(error)
-        elif call:
-            self.release(call, error)
-
-    def stream_ended(self, call: Call, transfer: EngineRequest) -> None:
+    def _release(self, call: Call) -> None:
         del self.calls[call.id]
         self.matching.discard(call.id)
-        self.messages.sending.discard(transfer)
 
-    @locked
-    def stream(
-        self,
-        id: int,
-        rank: int,
-        array: Array,
-        counters: Counters,
-        *,
-        send: bool,
-        reduction: Reduction | None = None,
-    ) -> Transfer:
-        """Start one side of a transfer between two ranks, which goes on with no call waiting.
+    # For other code
 
-        `array` is bytes; or, where both sides give a `reduction`, elements that are reduced into.
-        """
-        plan = self.plans[plan_stream, rank, send, len(array), reduction]
-        call = Call(self, self, plan, id, None, None, None, math.inf, self.progress.clock())
-        call.counters = counters
-        self._admit(call)
-        return call.launch_transfer(plan.schedule, (array,), False)
+    def give_up(self, error: BaseException, signature: Signature, site: Site | None) -> None:
+        """`error` has left a collective that has no `Call`: it had ended, or not begun."""
+        self.abort(giving_up(Record(0, signature, None, site, 0.0).describe(), error))
 
-    def execute(self, function: Callable[[*Ts], T], *args: *Ts) -> T:
-        """Call `function` inside the engine, where requests' callbacks run, one at a time."""
+    def execute(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Call `function` inside the engine, as another thread must to act on a completion."""
         with self.progress.lock:
             return function(*args)
 
-    def finish(self, request: EngineRequest) -> None:
-        """End a request that the engine does not know of, unless it has ended."""
+    def finish(self, completion: Completion, fault: Fault | None = None) -> None:
+        """From any thread, end a completion that the engine does not know of."""
         with self.progress.lock:
-            if not request.done:
-                request.finish()
-
-    def keep_progressing(self, change: int) -> None:
-        """From a call with 1 to one with -1, the engine's thread makes progress without delay."""
-        self.progress.pin(change)
-
-    # Asking
+            completion.stop(fault) if fault else completion.end()
 
     @locked
     def stats(self, reset: bool) -> dict[str, Any]:
-        return self._stats.read(reset)
+        return self.counters.read(reset)
 
     @property
     def uses_slots(self) -> bool:
         """Whether the ranks have agreed that the slots are usable."""
         return bool(self.slots and self.slots.usable)
 
-    def counters(self, operation: str) -> Counters:
-        return self._stats[operation]
-
     @locked
     def find(self, id: int) -> Record | None:
         """The collective with this number, if it is running or ended not long ago."""
-        if (call := self.calls.get(id)) and call.partner is None:
+        if call := self.calls.get(id):
             return Record(id, call.signature, call.key, call.site, call.started)
         return next((Record(*each) for each in reversed(self.history) if each[0] == id), None)
 
@@ -354,67 +187,74 @@ class Communicator(Group):
 
     # Frames
 
-    def arrived(self, peer: Connection, link: Link, frame: Frame, placed: bool) -> None:
+    def arrived(self, peer: Connection, link: Link, header: Header, payload: memoryview) -> None:
         """Take a frame of a transfer."""
-        id = frame.call
+        id, matching = header[4], self.matching
         if self.halted and not self.carries(id):
-            peer.consumed(frame)
-        elif not self.matching.deliver(key := (id, peer.rank, frame.tag), frame, placed):
-            if call := self.calls.get(id):
-                fits = frame.fingerprint == call.fingerprint
-            else:  # a call that has ended has had all the frames that its peers would send
-                fits = id == self.matching.inline or (
-                    id > self.count and id not in self._keys.recent
-                )
-            link.keep(frame)
-            if fits and self.matching.hold(key, frame):
-                return
-            if (sender := self.rank_of(peer.rank)) is None:
-                raise ProtocolError("a frame is for a group that its sender is not in")
-            peer.consumed(frame)
-            self.halt(id, sender)
+            return peer.consumed(header)
+        posted = matching.posted.get(key := (id, peer.rank, header[5]))
+        if posted and posted[0].fingerprint == header[6]:
+            return posted[0].arrived(key, posted[1], posted[2], header, payload, link.placed)
+        if call := self.calls.get(id) or self.streams.get(id):
+            fits = header[6] == call.fingerprint
+        else:  # a call that has ended has had all the frames that its peers would send
+            fits = id == matching.inline or id > self.count
+        if fits and matching.hold(key, header, link.keep(payload)):
+            return None
+        if (sender := self.rank_of(peer.rank)) is None:
+            raise ProtocolError("a frame is for a group that its sender is not in")
+        peer.consumed(header)
+        return self.halt(id, sender)
 
-    def voted(self, peer: Connection, frame: Frame, memory: Array | None) -> None:
+    def voted(self, peer: Connection, yes: bool, memory: Array | None) -> None:
         """Take a SLOTS frame, with the memory that came with it."""
-        if self.state is GroupState.UNOPENED:
-            self._unexpected_votes.append((peer, frame, memory))
-        elif self.slots and not self.fault:
-            self.slots.arrived(peer, frame, memory)
+        if self.slots and not self.fault:
+            self.slots.arrived(peer, yes, memory)
+        elif not self.fault:
+            self._unexpected_votes.append((peer, yes, memory))
 
     # Ending
 
     def disown(self) -> None:
         """In a forked child, make every call raise. Nothing is stopped, or told to other ranks."""
-        self.state, self.halted, self.slots = GroupState.CLOSED, True, None
+        self.state, self.halted, self.is_plain, self.slots = ContextState.CLOSED, True, False, None
         self.fault = self.message_fault = self.final_fault = FORKED
+        self.lost = {}
+        for request in self.requests:
+            request.ended, request.fault = True, FORKED
 
     def peer_left(self, member: int) -> None:
         if (rank := self.rank_of(member)) is not None:
-            self.messages.peer_left()
-            for call in list(self.calls.values()):
-                if any(rank in request.awaited() for request in call.requests):
-                    call.on_departure(rank)
+            self.mailbox.peer_left(rank)
+            for each in [*self.streams.values(), *self.calls.values()]:
+                if not each.ended and rank in each.awaited():
+                    each.on_departure(rank)
 
     @locked
     def close(self) -> None:
         """Close it on this rank. A collective that is still running fails on all ranks."""
-        running = (call for call in self.calls.values() if call.partner is None and call.requests)
-        if call := next(running, None):
+        if call := next((call for call in self.calls.values() if call.parts), None):
             self.abort(f"closed the group during {call.describe()}")
         for sender in {key[1] for held in self.matching.unexpected.values() for key in held}:
-            self.endpoint.connection(sender).send(Frame(CLOSED, self.id))
-        self.change(GroupState.CLOSED, closed("the group has been closed"))
+            self.endpoint.connection(sender).signal(CLOSED, self.id)
+        self.change(ContextState.CLOSED, closed("the group has been closed"))
 
     def stop_calls(self) -> None:
         for connection in self.peers.values() if self.members else ():
             connection.withdraw(self.id, self.carries)
-        for call in list(self.calls.values()):
-            if fault := call.fault():
+        assert self.message_fault
+        self.mailbox.interrupt(self.message_fault)
+        for id, transfer in list(self.streams.items()):
+            if fault := stream_fault(self, id, transfer.rank):
+                transfer.stop(fault)
+        for call in [each for each in self.requests if isinstance(each, Call)]:
+            if fault := call.hindrance():
                 call.stop(fault)
         for id, held in list(self.matching.unexpected.items()):
             if not self.carries(id) or any(sender in self.endpoint.losses for _, sender, _ in held):
                 self.matching.discard(id)
-        self.messages.interrupt()
+        for window in list(self.windows.values()):
+            window.close()
         self.plans.clear()
         self._unexpected_votes.clear()
         if self.slots:

@@ -3,23 +3,16 @@
 A sender spends *credit* on each eager message, and gets it back once the message has met its
 receive. That bounds the unexpected messages that a receiver holds. With no credit left, the sender
 sends an RTS instead, and the data once a CTS or enough credit comes back. Only that message waits.
-
-An RTS may carry a CMA descriptor. The receiver then reads the data in place, and answers with FIN.
 """
 
 from collections import OrderedDict
 from collections.abc import Callable
 from enum import Enum, auto
 
-import numpy as np
-
-from ringcomm.support.system import monotonic, yield_cpu
 from ringcomm.transport import frames
-from ringcomm.transport.frames import NOTHING, Frame, Payload, pack_header
+from ringcomm.transport.frames import EAGER, Fields, Frame, Header, Payload
 from ringcomm.transport.link import Link
 
-INLINE_SPIN = 0.0002
-"""How long a call spins on the one flag or link that it needs, before it polls everything."""
 OVERHEAD = 1024
 """The credit that a frame costs besides its payload: no less than what holding one takes."""
 
@@ -110,14 +103,15 @@ class Connection:
         self.suspicion = ""
         """Why the peer is lost, if its hang-up is not explained."""
         self.credit = limit
-        self._owed = 0
-        self._repay_at = self._batch = max(1, limit // 8)
+        self.owed = 0
+        self.repay_at = self._batch = max(1, limit // 8)
         self.blocked: OrderedDict[tuple[int, int, int], None] = OrderedDict()
         """The messages that wait for a CTS only because there was no credit for them."""
         self._pings = self._pongs = 0
         self.is_drained = False
         """Whether all that the peer had sent when it got the last `ping` has arrived."""
         self._backlog: list[Frame] = []
+        self._when_linked: list[Callable[[], None]] = []
         self._awaiting_cts: dict[tuple[int, int, int], tuple[Frame, int]] = {}
 
     def after(self, event: ConnectionEvent) -> ConnectionState | None:
@@ -131,6 +125,7 @@ class Connection:
         if state in (ConnectionState.LEFT, ConnectionState.LOST, ConnectionState.CLOSED):
             self.gone = True
             self._backlog.clear()
+            self._when_linked.clear()
             self._awaiting_cts.clear()
             self.blocked.clear()
         # A suspect's other links close too, or their frames would overtake those that were dropped.
@@ -145,8 +140,17 @@ class Connection:
     def attach(self, link: Link) -> None:
         self.links.append(link)
         backlog, self._backlog = self._backlog, []
-        for frame in [frame for frame in backlog if link.send(frame)]:
+        for frame in [each for each in backlog if not link.send(each.fields, each.payload, each)]:
             frame.sent()
+        while self._when_linked:
+            self._when_linked.pop(0)()
+
+    def when_linked(self, callback: Callable[[], None]) -> None:
+        if self.links:
+            callback()
+        elif not self.gone:
+            self._when_linked.append(callback)
+            self.dial()
 
     @property
     def unacknowledged(self) -> bool:
@@ -155,184 +159,108 @@ class Connection:
 
     # Sending
 
-    def send(self, frame: Frame, stripe: int = 0) -> bool:
-        """Send outside flow control. True if the frame has left. One stripe keeps its order."""
+    def send(
+        self, fields: Fields, payload: Payload = b"", stripe: int = 0, frame: Frame | None = None
+    ) -> Frame | None:
+        """Send outside flow control. Returns the frame unless it has left. A stripe keeps order."""
         if links := self.links:
-            return links[stripe % len(links)].send(frame)
+            return links[stripe % len(links)].send(fields, payload, frame)
+        frame = frame or Frame(fields, payload)
         if not self.gone:
             self._backlog.append(frame)
             self.dial()
-        return False
+        return frame
 
-    def spend(self, frame: Frame) -> bool:
-        """Pay for an eager frame, if there is the credit. The frame then also repays the peer."""
-        cost = len(frame.payload) + OVERHEAD
-        if cost > self.credit:
-            return False
-        self.credit -= cost
-        frame.credit, self._owed = self._owed, 0
-        return True
+    def signal(self, kind: int, context: int = 0, call: int = 0, tag: int = 0) -> None:
+        """Send a frame that has no payload. As any frame can, it gives back what is owed."""
+        owed, self.owed = self.owed, 0
+        self.send((kind, context, call, tag, 0, owed))
 
-    def send_on_debt(self, frame: Frame) -> None:
-        """Send a frame that cannot wait. If there is no credit for it, later ones wait longer."""
-        self.credit -= len(frame.payload) + OVERHEAD
-        self.send(frame)
+    def spend(self, length: int) -> int:
+        """Pay for a payload, on debt if need be. Returns the credit that its frame gives back."""
+        owed, self.owed, self.credit = self.owed, 0, self.credit - length - OVERHEAD
+        return owed
 
-    def send_direct(
-        self, kind: int, context: int, call: int, tag: int, fingerprint: int, payload: Payload
-    ) -> bool:
-        """`spend` and `send` a short frame without making a `Frame`, if the link allows that."""
-        length, links = len(payload), self.links
-        if not links or length > links[0].direct_limit or length + OVERHEAD > self.credit:
-            return False
-        header = pack_header(kind, 0, length, context, call, tag, fingerprint, self._owed, 0)
-        self.credit, self._owed = self.credit - length - OVERHEAD, 0
-        links[0].write_whole(header, payload)
-        return True
-
-    def request_to_send(self, frame: Frame, stripe: int, descriptor: memoryview = NOTHING) -> None:
-        key = frame.context, frame.call, frame.tag
-        self._awaiting_cts[key] = frame, stripe
-        self.send(Frame(frames.RTS, *key, frame.fingerprint, descriptor))
-        if not descriptor and len(frame.payload) + OVERHEAD <= self._limit:
+    def send_on_credit(
+        self, context: int, call: int, tag: int, fingerprint: int, payload: Payload, stripe: int
+    ) -> Frame | None:
+        """Send a message of a transfer, or else its RTS. Returns the frame unless it has left."""
+        if (cost := len(payload) + OVERHEAD) <= self.credit:
+            fields = EAGER, context, call, tag, fingerprint, self.owed
+            self.credit, self.owed = self.credit - cost, 0
+            return self.send(fields, payload, stripe)
+        frame = Frame((frames.DATA, context, call, tag, fingerprint, 0), payload)
+        self._awaiting_cts[context, call, tag] = frame, stripe
+        self.send((frames.RTS, *frame.fields[1:]))
+        if cost <= self._limit:
             if not self.blocked:
-                self.send(Frame(frames.BLOCKED))
-            self.blocked[key] = None
+                self.signal(frames.BLOCKED)
+            self.blocked[context, call, tag] = None
+        return frame
 
     def unblock(self) -> None:
         """Credit has come back: send the messages that it pays for, oldest first."""
         while self.blocked:
             frame, _ = self._awaiting_cts[key := next(iter(self.blocked))]
-            if not self.spend(frame):
-                self.send(Frame(frames.BLOCKED))
+            if len(frame.payload) + OVERHEAD > self.credit:
+                self.signal(frames.BLOCKED)
                 return
             del self.blocked[key], self._awaiting_cts[key]
-            if self.send(frame):  # on the link of its RTS, which it must not overtake
-                frame.sent()
+            frame.fields = EAGER, *frame.fields[1:5], self.spend(len(frame.payload))
+            self._release(frame, 0)  # on the link of its RTS, which it must not overtake
+
+    def cleared(self, key: tuple[int, int, int]) -> None:
+        """Take the CTS for the message with that context, call and tag."""
+        self.blocked.pop(key, None)
+        if waiting := self._awaiting_cts.pop(key, None):
+            self._release(*waiting)
+
+    def _release(self, frame: Frame, stripe: int) -> None:
+        if not self.send(frame.fields, frame.payload, stripe, frame):
+            frame.sent()
 
     def keep_waiting(self, context: int) -> None:
         """The peer has closed that communicator. Its waiting sends are to fail, not be dropped."""
         for key in [key for key in self.blocked if key[0] == context]:
             del self.blocked[key]
 
-    def answered(self, answer: Frame) -> None:
-        """Take the CTS or FIN for an earlier RTS."""
-        self.blocked.pop(key := (answer.context, answer.call, answer.tag), None)
-        if waiting := self._awaiting_cts.pop(key, None):
-            frame, stripe = waiting
-            frame.kind = frames.DATA
-            if answer.kind == frames.FIN or self.send(frame, stripe):
-                frame.sent()
-
     def withdraw(self, context: int, keeps: Callable[[int], bool]) -> None:
         """Drop the messages of `context` that wait for a CTS, unless it `keeps` their call."""
         for key in [key for key in self._awaiting_cts if key[0] == context and not keeps(key[1])]:
             frame, _ = self._awaiting_cts.pop(key)
             self.blocked.pop(key, None)
-            frame.payload = NOTHING  # or stopping its transfer would copy it
+            frame.payload = b""  # or stopping its transfer would copy it
 
     def ping(self) -> None:
         self._pings, self._pongs, self.is_drained = self._pings + 1, 0, False
-        self.send(Frame(frames.PING, call=self._pings))
+        self.signal(frames.PING, call=self._pings)
 
-    def answer_ping(self, ping: Frame) -> None:
+    def answer_ping(self, number: int) -> None:
         for link in self.links:
-            link.send(Frame(frames.PONG, 0, ping.call, len(self.links)))
+            link.send((frames.PONG, 0, number, len(self.links), 0, 0))
 
-    def take_pong(self, pong: Frame) -> None:
-        if pong.call == self._pings:
+    def take_pong(self, number: int, links: int) -> None:
+        if number == self._pings:
             self._pongs += 1
-            self.is_drained = self._pongs == pong.tag
+            self.is_drained = self._pongs == links
 
     # Receiving
 
-    def accept(self, rts: Frame, target: memoryview | None) -> bool:
-        """Read the data of `rts` into `target` by CMA and return True; or else ask for it."""
-        key = rts.context, rts.call, rts.tag
-        links = self.links
-        if rts.payload and target and links and links[0].read(rts.payload, np.asarray(target)):
-            self.send(Frame(frames.FIN, *key))
-            return True
-        owed, self._owed = self._owed, 0
-        self.send(Frame(frames.CTS, *key, credit=owed))
-        return False
-
-    def consumed(self, frame: Frame) -> None:
-        """A frame from the peer is no longer held, so the credit that it cost is owed."""
-        if frame.kind in frames.ON_CREDIT:
-            self.owe(len(frame.payload) + OVERHEAD)
+    def consumed(self, header: Header) -> None:
+        """A frame of a transfer is no longer held, so any credit that it cost is owed."""
+        if header[0] == EAGER:
+            self.owe(header[2] + OVERHEAD)
 
     def owe(self, credit: int) -> None:
-        self._owed += credit
-        if self._owed >= self._repay_at:  # no data has gone the other way for a long time
+        self.owed += credit
+        if self.owed >= self.repay_at:  # no data has gone the other way for a long time
             self.repay()
 
     def repay(self) -> None:
         """Give back what is owed; or, if nothing is, the next credit as soon as it is."""
-        owed, self._owed = self._owed, 0
-        self._repay_at = self._batch if owed else 1
-        if owed:
-            self.send(Frame(frames.CREDIT, credit=owed))
-
-    def pull_direct(
-        self, wanted: frames.Expected, start: bytes, yield_after: float
-    ) -> memoryview | None:
-        """As `pull`, for a frame that `Link.receive_if` takes. Returns the payload after `start`.
-
-        Any other frame is delivered as usual, and so is this one if messages wait for its credit.
-        """
-        link, since = self.links[0], 0.0
-        while not self.blocked:
-            try:
-                if not (got := link.receive_if(wanted, start)):
-                    break
-            except BlockingIOError:
-                now = monotonic()
-                if (waited := now - (since := since or now)) > INLINE_SPIN:
-                    return None
-                if waited >= yield_after:
-                    yield_cpu()
-                continue
-            self.frames_heard += 1
-            self.credit += got[0]
-            self.owe(wanted[2] + OVERHEAD)
-            return got[1]
-        link.deliver(link.receive())
-        return None
-
-    def pull(
-        self, kind: int, context: int, call: int, tag: int, yield_after: float
-    ) -> Frame | None:
-        """Spin briefly on the first link for one frame, which is quicker than polling them all.
-
-        The caller must pass what this returns to `pulled`. Any other frame is delivered as usual.
-        """
-        links, start = self.links, 0.0
-        while links:
-            link = links[0]
-            if (not link.has_input or link.has_input()) and (frame := link.receive()):
-                if (frame.kind, frame.context, frame.call, frame.tag) == (kind, context, call, tag):
-                    return frame
-                link.deliver(frame)
-                break
-            now = monotonic()
-            if (waited := now - (start := start or now)) > INLINE_SPIN:
-                break
-            if waited >= yield_after:
-                yield_cpu()
-        return None
-
-    def pulled(self, frame: Frame, used: bool) -> None:
-        """The caller has `used` a frame that it pulled, or else leaves it to be delivered."""
-        link = self.links[0]
-        if used:
-            self.frames_heard += 1
-            self.credit += frame.credit
-        link.deliver(None if used else frame)
-        if used:
-            self.owe(len(frame.payload) + OVERHEAD)
-            if self.blocked and frame.credit:
-                self.unblock()
+        self.repay_at = self._batch if self.owed else 1
+        if self.owed:
+            self.signal(frames.CREDIT)
 
     def unplace(self) -> None:
         for link in self.links:

@@ -2,31 +2,31 @@
 
 import itertools
 import logging
-from collections import OrderedDict
+import math
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from ringcomm.engine.background import Background, SimulatedBackground
-from ringcomm.engine.call import Call, Record, Tracer
-from ringcomm.engine.communicator import Communicator
+from ringcomm.engine.communicator import WORLD, Communicator
+from ringcomm.engine.completion import Completion
 from ringcomm.engine.connection import Connection, ConnectionEvent, ConnectionState
+from ringcomm.engine.context import KEYED, ContextState, Tracer
 from ringcomm.engine.dispatch import Dispatcher
 from ringcomm.engine.endpoint import Endpoint, Observer, Settings
 from ringcomm.engine.faults import Fault, closed, describe_exception
-from ringcomm.engine.group import KEYED, GroupState
 from ringcomm.engine.progress import locked
-from ringcomm.engine.request import EngineRequest
+from ringcomm.engine.request import Request
+from ringcomm.engine.signature import Record
 from ringcomm.errors import ProtocolError
-from ringcomm.support import system
-from ringcomm.transport import frames
-from ringcomm.transport.frames import Frame
+from ringcomm.support import gil, system
+from ringcomm.transport.frames import GOODBYE
 from ringcomm.transport.link import Link
 from ringcomm.transport.poller import Poller
 
 log = logging.getLogger("ringcomm")
-WORLD = 0
-"""The context id of the whole job."""
-_WORKERS_END = 2.0
+_DRAINED = 4096
+"""The most reads that a lost rank's link is given to bring in what had arrived."""
+_GOODBYE = GOODBYE, 0, 0, 0, 0, 0
 _CLOSED_KEPT = 16
 """Ended subgroups that can still tell a stalled rank what they did. Older ones are freed."""
 _FREED_KEPT = 1024
@@ -46,11 +46,13 @@ class Engine(Endpoint):
         self.progress.crash, self._tracer = self._crash, tracer
         self.clock, self.poll = poller.clock, self.progress.poll
         self.communicators: dict[int, Communicator] = {}
-        self._background: Background | None = None
+        self.dropped: deque[Communicator] = deque()
+        """The subgroups that their user has let go of. A finalizer may add to this."""
+        self._draining: set[int] = set()
         self._ended: OrderedDict[int, None] = OrderedDict()
         self._freed: OrderedDict[int, tuple[int, Fault]] = OrderedDict()
         """How many collectives each had started, and why it ended."""
-        self.leaving: EngineRequest | None = None
+        self.leaving: Completion | None = None
         self.world = self.communicator(WORLD)
         self.world.open(range(len(settings.places)))
         system.disown_in_children(self)
@@ -64,12 +66,18 @@ class Engine(Endpoint):
         self.progress.start()
 
     @locked
-    def background(self) -> Background:
-        """The waiter for calls that run in the background. It is made on first use."""
-        if not self._background:
-            kind = Background if self.progress.poller.real_time else SimulatedBackground
-            self._background = kind(self.world)
-        return self._background
+    def tick(self) -> None:
+        """Look after what no caller does. The control plane calls this a few times a second."""
+        gil.relax_all()
+        self.free_dropped()
+        progress = self.progress
+        if (now := self.clock()) >= progress.first_deadline:
+            progress.first_deadline = math.inf
+            for request in [each for comm in self.all_communicators() for each in comm.requests]:
+                if request.is_detached and request.deadline <= now and not request.ended:
+                    request.expire()
+                if request.is_detached and not request.ended:
+                    progress.first_deadline = min(progress.first_deadline, request.deadline)
 
     # Communicators
 
@@ -80,7 +88,9 @@ class Engine(Endpoint):
         comm = Communicator(self, id, self._tracer, self.communicator)
         if id in self._freed:  # a late frame meets an ended stand-in, which gives its credit back
             comm.count, fault = self._freed[id]
-            comm.change(GroupState.CLOSED if fault.kind == "closed" else GroupState.FAILED, fault)
+            comm.change(
+                ContextState.CLOSED if fault.kind == "closed" else ContextState.FAILED, fault
+            )
         else:
             self.communicators[id] = comm
         return comm
@@ -97,6 +107,8 @@ class Engine(Endpoint):
     def free(self, comm: Communicator) -> None:
         """Close a communicator. Once some more have been, it is forgotten."""
         comm.close()
+        if comm.side:
+            self.free(comm.side)
         if comm.id != WORLD and comm.id in self.communicators:
             self._ended[comm.id] = None
         if len(self._ended) > _CLOSED_KEPT:
@@ -106,6 +118,13 @@ class Engine(Endpoint):
             self.forget_notices(old.id)
         if len(self._freed) > _FREED_KEPT:
             self._freed.popitem(last=False)
+
+    @locked
+    def free_dropped(self) -> None:
+        """A subgroup that was dropped is closed once all that was begun in it has ended."""
+        for _ in range(len(self.dropped)):
+            comm = self.dropped.popleft()
+            self.dropped.append(comm) if comm.requests or comm.mailbox.sending else self.free(comm)
 
     @locked
     def revoke(self, context: int, fault: Fault) -> None:
@@ -127,7 +146,7 @@ class Engine(Endpoint):
         if len(peer.links) == 1:
             self.tell(peer)
         if self.leaving:
-            link.send(Frame(frames.GOODBYE))
+            link.send(_GOODBYE)
 
     def link_ended(self, peer: Connection, link: Link, error: Exception | None) -> None:
         if link not in peer.links:
@@ -177,7 +196,9 @@ class Engine(Endpoint):
         if len(loss.ranks) != 1 or not 0 <= loss.ranks[0] < len(self.settings.places):
             raise ProtocolError("a report of a lost rank names none of this job")
         with self.progress.lock:
-            if (rank := loss.ranks[0]) in self.losses or self.closed:
+            if (rank := loss.ranks[0]) not in self._draining and loss.kind != "protocol":
+                self._take_what_came(rank)
+            if rank in self.losses or self.closed:
                 return
             # Peers disconnect from a lost rank. If this one is lost, it must not report them.
             if self.rank not in self.losses:
@@ -188,12 +209,20 @@ class Engine(Endpoint):
             self.connection(rank).change(ConnectionEvent.LOSS)
             self._check_left()
 
+    def _take_what_came(self, rank: int) -> None:
+        """News of a loss may overtake the lost rank's last messages, which must not be dropped."""
+        self._draining.add(rank)
+        for link in [*self.connection(rank).links] * (self.rank not in self.losses):
+            for _ in range(_DRAINED):
+                if link.closed or link.parsing or not link.poll():
+                    break
+
     @locked
     def exclude(self, text: str) -> None:
         """The job goes on without this rank. Later calls say so, whatever had failed before."""
         self.lose(Fault("lost", (self.rank,), text))
         for comm in self.communicators.values():
-            if comm.members and comm.state is GroupState.FAILED:
+            if comm.members and comm.state is ContextState.FAILED:
                 fault = Fault("lost", (comm.rank,), f"{comm.name(comm.rank)} {text}")
                 comm.fault = comm.message_fault = comm.final_fault = fault
 
@@ -233,25 +262,25 @@ class Engine(Endpoint):
         return lambda: all(peer.is_drained or peer.gone for peer in peers)
 
     @locked
-    def running(self, most: int) -> list[Call]:
+    def running(self, most: int) -> list[Request[Any]]:
         """The calls that wait for other ranks: of each communicator, the `most` oldest."""
         return [
-            call
+            each
             for comm in self.communicators.values()
             if not comm.final_fault
-            for call in itertools.islice(comm.calls.values(), most)
-            if call.waiter and (call.partner is not None or not all(r.done for r in call.requests))
+            for each in itertools.islice(comm.requests, most)
+            if each.partner is not None or each.parts
         ]
 
     @locked
-    def messages_under_way(self, comm: Communicator) -> list[Call]:
-        return [call for call in comm.calls.values() if call.waiter and call.partner is not None]
+    def under_way(self, comm: Communicator) -> list[Request[Any]]:
+        return list(comm.requests)
 
     @locked
     def report(self, context: int | None, id: int) -> dict[str, Any]:
         """What this rank is doing, and what it knows of one call. Ranks are those of the job."""
         comms = self.communicators.values()
-        firsts = (next((c for c in comm.calls.values() if c.waiter), None) for comm in comms)
+        firsts = (next(iter(comm.requests), None) for comm in comms)
         oldest = min(filter(None, firsts), key=lambda call: call.started, default=None)
         ends = (Record(*comm.history[-1]) for comm in comms if comm.history)
         latest = max(ends, key=lambda record: record.started, default=None)
@@ -260,15 +289,15 @@ class Engine(Endpoint):
             answer["doing"] = oldest.describe()
             answer["seconds"] = self.clock() - oldest.started
             answer["collective"] = oldest.partner is None
-            answer["awaits"] = [oldest.group.members[rank] for rank in oldest.awaited()]
+            answer["awaits"] = [oldest.context.members[rank] for rank in oldest.waits_for()]
             if oldest.partner is None and oldest.key is None:
-                answer["place"] = oldest.group.id, oldest.id
+                answer["place"] = oldest.context.id, oldest.id
         if context is None:
             answer["counts"] = [(comm.id, comm.count) for comm in comms if comm.members]
         elif comm := self.communicators.get(context):
             call = comm.find(id)
             answer["made"] = bool(call) or id <= comm.count
-            answer["closed"] = comm.state is GroupState.CLOSED
+            answer["closed"] = comm.state is ContextState.CLOSED
             if call:
                 answer["call"], answer["fingerprint"] = call.describe(), call.signature.fingerprint
         elif context in self._freed:  # of a call with a key, nothing is known
@@ -278,32 +307,31 @@ class Engine(Endpoint):
     # Leaving
 
     @locked
-    def leave(self) -> EngineRequest:
+    def leave(self) -> Completion:
         """Say goodbye. The request ends once every peer has read all it was sent, and hung up."""
         if not self.leaving:
-            self.leaving = EngineRequest()
+            self.leaving = Completion()
             for peer in list(self.connections.values()):
                 for link in peer.links:
-                    link.send(Frame(frames.GOODBYE))
+                    link.send(_GOODBYE)
             self._check_left()
         return self.leaving
 
     def _check_left(self) -> None:
-        if self.leaving and not self.leaving.done:
+        if self.leaving and not self.leaving.ended:
             peers, dialling = self.connections.values(), ConnectionState.DIALLING
             if not any(peer.links or peer.state is dialling for peer in peers):
-                self.leaving.finish()
+                self.leaving.end()
 
     @locked
     def close(self, why: str) -> None:
         """Drop everything at once. Calls then raise `why`, unless their group had failed."""
         if not self.closed:
             self.leave()  # or a peer that is slower to regroup would take this for a death
-            self.progress.closed = True
             for comm in list(self.communicators.values()):
-                comm.change(GroupState.CLOSED, closed(why))
+                comm.change(ContextState.CLOSED, closed(why))
             self._disconnect()
-            self.progress.interrupt()
+            self.progress.close()
 
     def disown(self) -> None:
         self.progress.disown()
@@ -312,8 +340,6 @@ class Engine(Endpoint):
 
     def release(self) -> None:
         """Free the thread and the descriptors of a closed engine. This waits for its sleepers."""
-        if self._background:
-            self._background.close(_WORKERS_END)
         self.progress.stop()
         self.heap.close()
 

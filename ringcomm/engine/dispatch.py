@@ -5,11 +5,11 @@ from typing import Protocol
 import msgpack
 
 from ringcomm.engine.communicator import Communicator
-from ringcomm.engine.connection import Connection, ConnectionEvent
+from ringcomm.engine.connection import OVERHEAD, Connection, ConnectionEvent
 from ringcomm.engine.faults import Fault
 from ringcomm.errors import ProtocolError
 from ringcomm.transport import frames
-from ringcomm.transport.frames import Frame
+from ringcomm.transport.frames import MESSAGE, OF_TRANSFERS, Header
 from ringcomm.transport.link import Link
 
 
@@ -27,68 +27,80 @@ class Dispatcher:
     """The sink of one peer's links."""
 
     def __init__(self, engine: Handler, peer: Connection) -> None:
-        self._engine, self._peer = engine, peer
+        self._engine, self._peer, self._communicators = engine, peer, engine.communicators
 
-    def place(self, frame: Frame, length: int) -> memoryview | None:
-        comm = self._engine.communicators.get(frame.context)
-        if not comm or frame.kind not in frames.OF_TRANSFERS or not comm.carries(frame.call):
+    def place(self, header: Header) -> memoryview | None:
+        comm = self._communicators.get(header[3])
+        if not comm or header[0] not in OF_TRANSFERS or not comm.carries(header[4]):
             return None
-        return comm.matching.place((frame.call, self._peer.rank, frame.tag), frame, length)
+        return comm.matching.place((header[4], self._peer.rank, header[5]), header)
 
-    def deliver(self, link: Link, frame: Frame, placed: bool) -> None:
-        engine, peer, kind = self._engine, self._peer, frame.kind
+    def deliver(self, link: Link, header: Header, payload: memoryview, atomic: bool) -> bool:
+        peer, kind, comm = self._peer, header[0], self._communicators.get(header[3])
+        if atomic:
+            if kind != MESSAGE or header[4] or not comm:
+                return False
+            return comm.mailbox.fill_posted(peer, link, header, payload, True)
         peer.frames_heard += 1
-        peer.credit += frame.credit
-        if kind in frames.OF_TRANSFERS:
-            engine.communicator(frame.context).arrived(peer, link, frame, placed)
-        elif kind in (frames.MESSAGE, frames.ENVELOPE):
-            if (comm := engine.communicator(frame.context)).halted and not comm.takes_messages:
-                peer.consumed(frame)
-            else:
-                comm.messages.arrived(peer, frame)
+        peer.credit += header[7]
+        if kind in OF_TRANSFERS:
+            (comm or self._engine.communicator(header[3])).arrived(peer, link, header, payload)
+        elif kind == MESSAGE or kind == frames.ENVELOPE:
+            comm = comm or self._engine.communicator(header[3])
+            if comm.halted and not comm.takes_messages:
+                peer.owe(len(payload) + OVERHEAD)
+            elif (
+                kind != MESSAGE
+                or header[4]
+                or not comm.mailbox.fill_posted(peer, link, header, payload, False)
+            ):
+                comm.mailbox.arrived(peer, header, payload)
         elif kind != frames.CREDIT:
-            self._deliver_control(link, frame)
-        if peer.blocked and frame.credit:
+            self._deliver_control(link, header, payload)
+        if peer.blocked and header[7]:
             peer.unblock()
+        return True
 
-    def _deliver_control(self, link: Link, frame: Frame) -> None:
-        engine, peer = self._engine, self._peer
-        match frame.kind:
-            case frames.CTS | frames.FIN:
-                peer.answered(frame)
+    def _deliver_control(self, link: Link, header: Header, payload: memoryview) -> None:
+        engine, peer, (context, call, tag) = self._engine, self._peer, header[3:6]
+        match header[0]:
+            case frames.CTS:
+                peer.cleared((context, call, tag))
+            case frames.MATCHED:
+                engine.communicator(context).mailbox.matched(call)
             case frames.GET | frames.ACCUMULATE:
-                comm = engine.communicator(frame.context)
-                if not comm.halted and (answer := comm.windows.get(frame.tag)):
-                    answer(peer, frame)
+                comm = engine.communicator(context)
+                if not comm.halted and (window := comm.windows.get(tag)):
+                    window.answer(peer, header, payload)
             case frames.SLOTS:
-                engine.communicator(frame.context).voted(peer, frame, link.memory_of(frame))
+                engine.communicator(context).voted(peer, bool(tag), link.memory_of(context))
             case frames.FAULT:
-                engine.communicator(frame.context).revoke(_read_fault(frame))
+                engine.communicator(context).revoke(_read_fault(payload))
             case frames.LOSS:
-                engine.lose(_read_fault(frame))
+                engine.lose(_read_fault(payload))
                 for comm in list(engine.communicators.values()):
-                    comm.messages.read_ahead(peer.rank)
+                    comm.mailbox.read_ahead(peer.rank)
             case frames.PING:
-                peer.answer_ping(frame)
+                peer.answer_ping(call)
             case frames.PONG:
-                peer.take_pong(frame)
+                peer.take_pong(call, tag)
             case frames.CLOSED:
-                peer.keep_waiting(frame.context)
+                peer.keep_waiting(context)
             case frames.BLOCKED:
                 peer.repay()
             case frames.GOODBYE:
                 peer.change(ConnectionEvent.GOODBYE)
                 link.close()
                 engine.link_ended(peer, link, None)
-            case _:
-                raise ProtocolError(f"a frame is of the unknown kind {frame.kind}")
+            case kind:
+                raise ProtocolError(f"a frame is of the unknown kind {kind}")
 
     def disconnected(self, link: Link, error: Exception | None) -> None:
         self._engine.link_ended(self._peer, link, error)
 
 
-def _read_fault(frame: Frame) -> Fault:
+def _read_fault(payload: memoryview) -> Fault:
     try:
-        return Fault.decode(msgpack.unpackb(frame.payload))
+        return Fault.decode(msgpack.unpackb(payload))
     except ValueError:
         raise ProtocolError("a report of a failure cannot be read") from None

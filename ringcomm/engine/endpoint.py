@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import msgpack
 
@@ -11,7 +11,6 @@ from ringcomm.engine.connection import Connection, ConnectionEvent
 from ringcomm.engine.faults import Fault
 from ringcomm.engine.progress import Progress
 from ringcomm.transport import cma, frames
-from ringcomm.transport.frames import Frame
 from ringcomm.transport.heap import Heap
 from ringcomm.transport.poller import Poller
 
@@ -27,6 +26,8 @@ class Settings:
     early_limit: int
     segment_size: int | None
     streams: int
+    strict: bool
+    """Every send is synchronous."""
     spin: bool
     """Whether a waiting caller spins before it sleeps. That is useless if peers share its GIL."""
 
@@ -43,8 +44,8 @@ class Observer(Protocol):
     def suspect(self, rank: int) -> None:
         """A rank has hung up. Call `Engine.no_answer` once the server has had time to explain."""
 
-    def overdue(self, context: int, call: int) -> None:
-        """A collective is past its deadline. Soon fail its communicator, unless the call ends."""
+    def overdue(self, request: Any) -> None:
+        """A `Request` is past its deadline. Find whose fault that is, and call its `time_out`."""
 
     def disagreement(self, context: int, call: int, sender: int) -> None:
         """What `sender` sent does not fit this rank's call. Soon fail the communicator."""
@@ -58,7 +59,7 @@ class Endpoint:
         self.connections: dict[int, Connection] = {}
         """By rank in the job, for the peers that have been dealt with so far."""
         self.losses: dict[int, Fault] = {}
-        self._notices: list[tuple[Frame, Collection[int] | None]] = []
+        self._notices: list[tuple[int, int, bytes, Collection[int] | None]] = []
 
     def connection(self, rank: int) -> Connection:
         if rank not in self.connections:
@@ -74,19 +75,18 @@ class Endpoint:
         The notice goes over the links as well as through the server. It then arrives before this
         rank's own connections end, and arrives even if there is no server.
         """
-        payload = memoryview(msgpack.packb(fault.encode()))
         kind = frames.LOSS if context is None else frames.FAULT
-        self._notices.append((Frame(kind, context or 0, payload=payload), members))
+        self._notices.append((kind, context or 0, msgpack.packb(fault.encode()), members))
         for connection in self.connections.values():
             if connection.links:
                 self.tell(connection, len(self._notices) - 1)
         self.observer.failed(context, fault)
 
     def forget_notices(self, context: int) -> None:
-        self._notices = [each for each in self._notices if each[0].context != context]
+        self._notices = [each for each in self._notices if each[1] != context]
 
     def tell(self, connection: Connection, first: int = 0) -> None:
         """Send a peer the notices that concern it, from the `first` on."""
-        for notice, members in self._notices[first:]:
+        for kind, context, payload, members in self._notices[first:]:
             if members is None or connection.rank in members:
-                connection.send(Frame(notice.kind, notice.context, payload=notice.payload))
+                connection.send((kind, context, 0, 0, 0, 0), payload)

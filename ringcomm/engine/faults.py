@@ -39,3 +39,17 @@ FORKED = closed("a forked child cannot use its parent's group")
 
 def describe_exception(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}" if str(error) else type(error).__name__
+
+
+def giving_up(call: str, error: BaseException) -> str:
+    """Why a rank has left `call`, in words that follow its name."""
+    if type(error).__name__ in ("CancelledError", "GeneratorExit"):
+        return f"cancelled {call}"
+    return f"abandoned {call} on {describe_exception(error)}"
+
+
+class MisfitError(Exception):
+    """An `out` cannot take the piece that has come for it, which fails the group as a mismatch.
+
+    Its arguments are the piece's number, and the layouts of the `out` and of the piece.
+    """

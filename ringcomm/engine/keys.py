@@ -1,45 +1,44 @@
 """The numbers of the collectives that have a key: a hash of it, plus how often it has been used.
 
 Only the latest keys are remembered, so that a service may give each request its own. A key that
-has been forgotten counts from 1 again. If only some ranks have forgotten it, their numbers differ,
-so the calls never match, and fail.
+has been forgotten counts from 1 again. If only some ranks have forgotten it, their numbers differ.
+They never catch up and match a later use by mistake: calls with one key run one after the other,
+and none ends until all ranks have begun it.
 """
 
 from collections import OrderedDict
-from collections.abc import Container
+from functools import lru_cache
 
-from ringcomm.engine.group import KEYED
-from ringcomm.engine.plan import digest
+from ringcomm.engine.completion import Completion
+from ringcomm.engine.context import KEYED
+from ringcomm.engine.signature import digest
 
 REMEMBERED = 16384
-_RECENT = 1024
+_hash = lru_cache(256)(digest)
 
 
 class Keys:
-    def __init__(self, running: Container[int]) -> None:
-        self._running = running
+    def __init__(self) -> None:
         self._uses: OrderedDict[int, int] = OrderedDict()  # the least recently used first
-        self._kept: dict[int, int] = {}
-        self.recent: OrderedDict[int, None] = OrderedDict()
-        """The numbers that were given out last."""
+        self.running: dict[str, Completion] = {}
+        """For each key, its last call, until that has ended."""
+        self._in_use: dict[int, int] = {}
 
     def next_number(self, key: str) -> int:
-        base = digest(key)
-        table = self._kept if base in self._kept else self._uses
-        table[base] = uses = table.pop(base, 0) + 1
-        for _ in range(min(2, len(self._uses) - REMEMBERED)):
-            old, count = self._uses.popitem(last=False)
-            if any(_number(old, use) in self._running for use in range(count, 0, -1)[:_RECENT]):
-                self._uses[old] = count
-        self.recent[number := _number(base, uses)] = None
-        if len(self.recent) > _RECENT:
-            self.recent.popitem(last=False)
-        return number
+        base, table = _hash(key), self._uses
+        table[base] = uses = (table.pop(base, 0) or self._in_use.get(base, 0)) + 1
+        if len(table) > REMEMBERED:
+            table.popitem(last=False)
+        return KEYED | (base + uses) % KEYED
 
-    def keep(self, key: str) -> None:
-        if (base := digest(key)) in self._uses:
-            self._kept[base] = self._uses.pop(base)
+    def queue(self, key: str, call: Completion) -> Completion | None:
+        """Make `call` the last with `key`. Returns the call that it must wait for, if any."""
+        base, earlier = _hash(key), self.running.get(key)
+        self.running[key], self._in_use[base] = call, self._uses[base]
 
+        def release() -> None:
+            if self.running.get(key) is call:
+                del self.running[key], self._in_use[base]
 
-def _number(base: int, uses: int) -> int:
-    return KEYED | (base + uses) % KEYED
+        call.at_end(release)
+        return earlier

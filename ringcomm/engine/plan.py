@@ -1,118 +1,337 @@
-"""What an operation decides once, for all the calls that are described alike."""
+"""Plans: what is decided once for all the collectives that are described alike.
 
-import hashlib
-from collections.abc import Awaitable, Callable, Iterator, Sequence
-from functools import cached_property
-from typing import Any, Final, Literal, NamedTuple, Protocol
+A plan's class says how it runs, so no call works that out again. It runs in the slots, by a
+schedule of messages, or as a coroutine that is composed of other plans.
+"""
 
+import math
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
+from typing import Any, Self, TypeVar
+
+import numpy as np
+
+from ringcomm.engine.call import Body, Call, misfit
+from ringcomm.engine.communicator import Communicator
+from ringcomm.engine.completion import Completion
+from ringcomm.engine.faults import MisfitError
+from ringcomm.engine.progress import BRIEF_SPIN, SPIN, refuse_nesting
+from ringcomm.engine.request import Request
 from ringcomm.engine.schedule import Schedule
-from ringcomm.engine.slot_memory import SlotMemory
-from ringcomm.engine.stats import Counters, Traffic
-from ringcomm.engine.waiting import Waiter
+from ringcomm.engine.signature import Record, Signature, Site
+from ringcomm.engine.slots.executor import Program, Steps, flag_of
+from ringcomm.engine.transfer import Segment, Transfer
+from ringcomm.errors import DistributedError
+from ringcomm.support.arrays import Array
 
-ANY = -1
-"""As a partner: any rank. As the tag of a probe: any tag."""
+T = TypeVar("T")
+Prepared = tuple["Plan", Any, Any, Callable[[Any], T] | None]
+"""A collective whose arguments have been checked: `(plan, work, value, finish)`.
 
-
-def digest(text: str) -> int:
-    data = hashlib.blake2b(text.encode(errors="replace"), digest_size=8).digest()
-    return int.from_bytes(data, "little")
-
-
-def flag_of(fingerprint: int) -> int:
-    """A call's flag in the slots, before its number is mixed in. The low two bits are left free."""
-    return fingerprint >> 5 << 3 | 4
-
-
-class Signature(NamedTuple):
-    """What a call is, in words and as a number. Ranks whose numbers differ exchange no data."""
-
-    text: str
-    fingerprint: int = 0
-
-    @classmethod
-    def of(cls, operation: str, /, *arguments: object, **options: object) -> "Signature":
-        named = (f"{name}={value}" for name, value in options.items() if value is not None)
-        text = f"{operation}({', '.join([*map(str, arguments), *named])})"
-        fingerprint = digest(text)
-        return cls(text if len(text) < 300 else f"{text[:260]}... #{fingerprint:x})", fingerprint)
-
-    @property
-    def operation(self) -> str:
-        return self.text.partition("(")[0]
-
-
-SHORT: Final = "short"
-Step = bool | Literal["short"] | None
-Steps = Iterator[Step]
-"""A running program. It yields True for a barrier, or `SHORT` for one that only its short slots
-need, and False wherever it may be interrupted. One that was started inline yields `None` if it
-needs its call, which is then `SlotMemory.owner`."""
-
-
-class Program(Protocol):
-    """What the slots executor runs."""
-
-    traffic: Traffic
-
-    def run(self, slots: SlotMemory, arrays: Sequence[Any], /) -> Steps: ...
-
-
-class PointToPoint(Protocol):
-    """A send, a receive or both, of arrays whose dtypes and shapes the plan knows."""
-
-    def try_inline(self, data: Any, waiter: Waiter, /) -> bool:
-        """Do all of it now, inside the engine; or else leave the rest to `run`."""
-
-    async def run(self, data: Any, call: Any, /) -> object: ...
-
-    def undo(self, data: Any, /) -> None:
-        """The call was interrupted after `try_inline` had done it all: put back what it took."""
-
-
-Phases = Callable[[Any, Sequence[Any]], Awaitable[None]]
-"""Runs other plans in turn, given the call and its arrays."""
-
-
-class HasCounters(Protocol):
-    def counters(self, operation: str) -> Counters: ...
+`work` is what the plan runs on: flat arrays, or a body for a `ComposedPlan`. The call's result is
+`value`, or what the body returns; and `finish` of that, if there is one. This is a plain tuple
+because every call makes one.
+"""
+Operation = Callable[..., Any]
+"""Checks the user's arguments, and has no side effect. It is given a communicator and whether the
+call has a key, and returns `Prepared`. That of a message returns a `Request` that has not begun."""
 
 
 class Plan:
-    """Valid for one communicator, which caches it. `build` makes its schedule on first use.
+    """Valid for one communicator. A subclass says how to `run`."""
 
-    A plan with `compile` runs in the slots, unless the ranks turn out to have none. One with
-    `phases` runs as those, some of which use the slots of this host's ranks.
-    """
+    in_slots = False
+    """Whether its calls need a place in the queue of the slots."""
+    is_small = False
+    """Whether messages would serve it nearly as well, so that it is no reason to make the slots."""
 
-    def __init__(
+    def __init__(self, comm: Communicator, signature: Signature) -> None:
+        self.comm, self.signature, self.flag = comm, signature, flag_of(signature.fingerprint)
+        self.counters = comm.counters[signature.operation]
+
+    def signed(self, signature: Signature) -> Self:
+        """The same plan for a call with another signature, which shares all that it has built."""
+        plan = object.__new__(type(self))
+        plan.__dict__.update(self.__dict__)
+        plan.__dict__.pop("composed", None)
+        Plan.__init__(plan, self.comm, signature)
+        return plan
+
+    @cached_property
+    def composed(self) -> "ComposedPlan":
+        """The plan of a call with this signature whose work is a body, which runs this plan."""
+        plan = ComposedPlan(self.comm, self.signature)
+        plan.in_slots, plan.is_small = self.in_slots, self.is_small
+        return plan
+
+    async def run(self, call: Call, work: Any) -> Any:
+        """Do `work` as a part of `call`."""
+        await call.until(self.launch(call, work))
+
+    def launch(self, call: Call, work: Any, phase: int | None = None) -> Completion:
+        """Start `work` as the call's next phase, or as one that has been reserved."""
+        raise NotImplementedError
+
+    # Starting a call
+
+    def start(
         self,
-        comm: HasCounters,
-        signature: Signature,
-        build: Callable[[], Schedule] | None = None,
-        compile: Callable[[], Program] | None = None,
-        phases: Phases | None = None,
-        *,
-        partner: int | None = None,
-    ) -> None:
-        self.signature, self._build, self.compile = signature, build, compile
-        self.phases = phases
-        self.flag = flag_of(signature.fingerprint)
-        self.counters = comm.counters(signature.operation)
-        self.partner = partner
-        """The other rank of a point-to-point call, or `ANY`. It is `None` for a collective."""
-        self.without_slots: Phases | None = None
-        """Stands in for a program whose arguments the schedule cannot take."""
-        self.message: PointToPoint | None = None
-        """For a point-to-point call on the caller's own memory."""
+        prepared: Prepared[Any],
+        key: str | None,
+        timeout: float | None,
+        site: Site | None,
+        spin: float,
+    ) -> Call | None:
+        """Take the next place in the order of the collectives, or in that of the call's key.
+
+        Returns the call, or `None` if it has ended inline, having spun for no longer than `spin`.
+        Raises the fault of a group that has one.
+        """
+        comm = self.comm
+        with comm.progress.lock:
+            record = comm.take_place(self.signature, key, site)
+            return self._go_on(record, prepared, timeout, partial(self._run_on, prepared[1]), spin)
+
+    async def _run_on(self, work: Any, call: Call) -> Any:
+        return await self.run(call, work)
+
+    def _go_on(
+        self,
+        record: tuple[Any, ...],
+        prepared: Prepared[Any],
+        timeout: float | None,
+        body: Body[Any],
+        spin: float = 0.0,
+    ) -> Call:
+        """Make the `Call` of a collective that has its place, and run it until it must wait."""
+        comm = self.comm
+        call = Call(comm, self.signature, self.counters, body)
+        call.id, _, call.key, call.site, call.started = record
+        call.value, call.finish, call.spin = prepared[2], prepared[3], spin
+        comm.progress.enter(comm.admit, call, timeout, self.in_slots, self.is_small)
+        if comm.tracer:
+            comm.tracer.began(call)
+        comm.progress.enter(call.resume)
+        return call
+
+    def complete(
+        self, prepared: Prepared[T], key: str | None, timeout: float | None, site: Site | None
+    ) -> T:
+        """Start, and block for the result. An interruption fails the group."""
+        progress, call, finish = self.comm.progress, None, None
+        if progress.is_inside():
+            raise refuse_nesting()
+        try:
+            if call := self.start(prepared, key, timeout, site, SPIN):
+                progress.block(call, math.inf, False)
+                return call.result()  # type: ignore[no-any-return]
+            return finish(prepared[2]) if (finish := prepared[3]) else prepared[2]
+        except BaseException as error:
+            if not (finish and isinstance(error, Exception)):  # which leaves the group usable
+                self._interrupted(call, error, site)
+            raise
+
+    def _interrupted(self, call: Call | None, error: BaseException, site: Site | None) -> None:
+        """With no `call` it is not known how far that had come, so the group fails."""
+        if call:
+            call.interrupted(error)
+        elif not isinstance(error, DistributedError):
+            self.comm.progress.recover()
+            self.comm.give_up(error, self.signature, site)
+
+    def detach(
+        self, prepared: Prepared[T], key: str | None, timeout: float | None, site: Site | None
+    ) -> Request[T]:
+        """Start, and leave the call to go on by itself. Its request raises the group's fault."""
+        progress, call, ended = self.comm.progress, None, Ended(self, prepared)
+        if progress.is_inside():
+            raise refuse_nesting()
+        try:
+            if call := self.start(prepared, key, timeout, site, BRIEF_SPIN):
+                call.detach()
+        except DistributedError:
+            ended.fault = self.comm.fault
+        except BaseException as error:
+            self._interrupted(call, error, site)
+            raise
+        return call or ended
+
+
+class Ended(Request[Any]):
+    """That of a call which has ended as it started."""
+
+    ended = True
+
+    def __init__(self, plan: Plan, prepared: Prepared[Any]) -> None:
+        self.context, self._signature = plan.comm, plan.signature
+        self.value, self.finish = prepared[2:]
+
+    @property
+    def signature(self) -> Signature:
+        return self._signature
+
+
+class ComposedPlan(Plan):
+    """Its work is a body, which runs other plans in turn."""
+
+    async def run(self, call: Call, work: Body[Any]) -> Any:
+        return await work(call)
+
+
+def _once(make: Callable[[], T]) -> Callable[[], T]:
+    made: list[T] = []
+
+    def get() -> T:
+        if not made:
+            made.append(make())
+        return made[0]
+
+    return get
+
+
+class SchedulePlan(Plan):
+    """Runs on flat and contiguous arrays, by messages. `build` makes its schedule on first use."""
+
+    def __init__(self, comm: Communicator, signature: Signature, build: Callable[[], Schedule]):
+        super().__init__(comm, signature)
+        self._build = _once(build)
 
     @cached_property
     def schedule(self) -> Schedule:
-        """What the message executor runs."""
-        assert self._build
         return self._build()
+
+    def launch(self, call: Call, work: Sequence[Array], phase: int | None = None) -> Completion:
+        transfer = self._transfer(call, work, phase)
+        if not self.comm.halted:
+            transfer.resume()
+        return transfer
+
+    def _transfer(self, call: Call, work: Sequence[Array], phase: int | None) -> Transfer:
+        transfer = Transfer(
+            self.comm, self.schedule, work, call.counters, call.id, call.fingerprint
+        )
+        transfer.owner, transfer.phase = call, call.reserve_phases(1) if phase is None else phase
+        call.add(transfer)
+        return transfer
+
+    def start(
+        self,
+        prepared: Prepared[Any],
+        key: str | None,
+        timeout: float | None,
+        site: Site | None,
+        spin: float,
+    ) -> Call | None:
+        comm, schedule, views = self.comm, self.schedule, prepared[1]
+        progress, matching, counters = comm.progress, comm.matching, self.counters
+        with progress.lock:
+            record = comm.take_place(self.signature, key, site)
+            if not (schedule.runs_inline and comm.is_plain) or key in comm.keys.running:
+                return self._go_on(record, prepared, timeout, partial(self._run_on, views), spin)
+            id, since = record[0], record[4]
+            if schedule.scratch:
+                views = *views, np.empty(schedule.scratch, schedule.dtype)
+            segment = Segment(comm, schedule, views, counters, id, self.signature.fingerprint)
+            try:
+                matching.inline = id
+                segment.advance()
+                while segment.waits and spin and segment.listen(since, spin):
+                    pass
+                matching.inline = 0
+                if segment.waits or id in matching.unexpected:  # or else the calls differ
+                    return self._go_on(record, prepared, timeout, partial(self._adopt, segment))
+            except BaseException as error:
+                segment.stop()
+                progress.crash(error)
+                raise
+            counters.calls += 1
+            counters.seconds += progress.clock() - since
+            return None
+
+    async def _adopt(self, segment: Segment, call: Call) -> None:
+        transfer = self._transfer(call, segment.views, None)
+        if transfer.ended:
+            segment.stop()
+        elif transfer.settle(transfer.adopt(segment)) and not self.comm.halted:
+            transfer.end()
+        await call.until(transfer)
+
+
+class SlotsPlan(Plan):
+    """Runs a program in the slots. A call that has no place there runs `fallback` instead."""
+
+    in_slots = True
+
+    def __init__(self, fallback: Plan, compile: Callable[[], Program], is_small: bool) -> None:
+        super().__init__(fallback.comm, fallback.signature)
+        self.fallback, self._compile, self.is_small = fallback, _once(compile), is_small
+
+    def signed(self, signature: Signature) -> Self:
+        plan = super().signed(signature)
+        plan.fallback = self.fallback.signed(signature)
+        return plan
 
     @cached_property
     def program(self) -> Program:
-        assert self.compile
-        return self.compile()
+        if len(self.counters.runs) > 1:
+            self.counters.settle()
+        return self._compile()
+
+    async def run(self, call: Call, work: Any) -> Any:
+        await (super().run(call, work) if call.slots else self.fallback.run(call, work))
+
+    def launch(self, call: Call, work: Any, phase: int | None = None) -> Completion:
+        if not (slots := call.slots):
+            return self.fallback.launch(call, work, phase)
+        if self.comm.fault:  # the slots have gone
+            call.add(stopped := Completion())
+            return stopped
+        program = self.program
+        call.counters.runs[program.traffic] += 1
+        steps = program.run(slots, work)
+        transfer: Completion = slots.enqueue(call, steps, flag_of(call.fingerprint) ^ call.id << 3)
+        slots.begin(transfer, call.spin)
+        return transfer
+
+    def start(
+        self,
+        prepared: Prepared[Any],
+        key: str | None,
+        timeout: float | None,
+        site: Site | None,
+        spin: float,
+    ) -> Call | None:
+        comm, counters = self.comm, self.counters
+        progress, slots = comm.progress, comm.slots
+        with progress.lock:
+            if (since := progress.clock()) > progress.poll_due:
+                progress.poll_now()
+            if not (slots and slots.idle):
+                if comm.wants_slots(self.is_small):
+                    return super().start(prepared, key, timeout, site, spin)
+                return self.fallback.start(prepared, key, timeout, site, spin)
+            program = self.program
+            try:
+                comm.count = id = comm.count + 1
+                comm.history.append(record := (id, self.signature, None, site, since))
+                counters.runs[program.traffic] += 1
+                steps, flag = program.run(slots, prepared[1]), self.flag ^ id << 3
+                if not slots.advance(steps, flag, spin):
+                    return self._go_on(record, prepared, timeout, partial(_park, steps, flag))
+            except MisfitError as error:
+                slots.retract()
+                comm.fail(fault := misfit(comm, Record(*record).describe(), error))
+                raise fault.error() from None
+            except BaseException as error:
+                slots.retract()
+                progress.crash(error)
+                raise
+            counters.calls += 1
+            counters.seconds += progress.clock() - since
+            return None
+
+
+async def _park(steps: Steps, flag: int, call: Call) -> None:
+    transfer = call.slots.enqueue(call, steps, flag)
+    call.slots.park()
+    await call.until(transfer)

@@ -1,60 +1,48 @@
-"""What the engine gives to those who make plans: their cache, and the sizes to cut transfers to."""
+"""The cache of what a communicator has decided for the calls that it has seen."""
 
+import threading
 from collections.abc import Hashable
-from typing import Any, Protocol
+from typing import Any
 
-from ringcomm.algorithms.selection import Medium
-from ringcomm.algorithms.steps import Buffer, Combine, Recv, Send, Span
-from ringcomm.engine import schedule
-from ringcomm.engine.group import Group
-from ringcomm.engine.plan import Plan, Signature
-from ringcomm.engine.schedule import NEVER, Sizes
-from ringcomm.reductions import Reduction
+import numpy as np
+
+from ringcomm.engine.context import Context
 from ringcomm.support import limits
 
-_CACHED = 512
-_STAGED = 64 * limits.KIB + 1
-
-
-class HasStats(Protocol):
-    def stats(self, reset: bool) -> object: ...
+_BUDGET = 16 * limits.MIB
+# Upper estimates of what a plan holds: by itself, for each rank, and for each item of its key.
+_PLAN, _RANK, _ITEM = 24 * limits.KIB, 256, 256
 
 
 class Plans(dict[tuple[Hashable, ...], Any]):
-    """`plans[make, *description]` is `make(comm, *description)`, which is only called once."""
+    """`plans[make, *description]` is `make(comm, *description)`. The oldest go once it is full."""
 
-    def __init__(self, comm: HasStats) -> None:
-        self._comm = comm
+    def __init__(self, comm: Context) -> None:
+        self._comm, self._changing = comm, threading.RLock()
+        self._weights: dict[tuple[Hashable, ...], int] = {}
+        self.nbytes = 0
 
     def __missing__(self, key: tuple[Any, ...]) -> Any:
         made = key[0](self._comm, *key[1:])
-        if len(self) >= _CACHED:
-            self.clear()
-            self._comm.stats(False)  # which lets go of what the old plans had counted
-        self[key] = made
+        weight = _PLAN + _RANK * self._comm.size + _weigh(key)
+        with self._changing:
+            self.nbytes += weight - self._weights.get(key, 0)
+            self[key], self._weights[key] = made, weight
+            while self.nbytes > _BUDGET and len(self._weights) > 1:
+                self.pop(oldest := next(iter(self._weights)), None)
+                self.nbytes -= self._weights.pop(oldest)
         return made
 
-
-def sizes_for(group: Group, nbytes: int | None = 0, *, cma: bool = False, trips: int = 1) -> Sizes:
-    """How to cut a transfer of `nbytes` in all, which is `None` if it only makes one hop.
-
-    With `cma`, large messages are read in place if they can be.
-    """
-    settings, topology = group.endpoint.settings, group.topology
-    segment = settings.segment_size or topology.segment_size(nbytes, settings.streams, trips)
-    window, large = topology.window(segment) * settings.streams, topology.cma_segment_size
-    inline = NEVER if topology.medium is Medium.MEMORY else _STAGED
-    if cma and topology.single_copy and (settings.segment_size or large) >= topology.cma_from:
-        return Sizes(settings.segment_size or large, window, inline, topology.cma_from)
-    return Sizes(segment, window, inline)
+    def clear(self) -> None:
+        with self._changing:
+            super().clear()
+            self._weights.clear()
+            self.nbytes = 0
 
 
-def plan_stream(comm: Any, rank: int, send: bool, size: int, reduction: Reduction | None) -> Plan:
-    """That of one side of a transfer between two ranks."""
-    span = Span(Buffer.OUTPUT)
-    receive = Combine(rank, span, span) if reduction else Recv(rank, span)
-    rounds, places = [[Send(rank, span) if send else receive]], schedule.adjacent(0, [size])
-    cut = sizes_for(comm, None)
-    built = schedule.build(rounds, {Buffer.OUTPUT: places}, cut, reduction=reduction)
-    signature = Signature(f"a message {'to' if send else 'from'} it")
-    return Plan(comm, signature, lambda: built, partner=rank)
+def _weigh(item: object) -> int:
+    if isinstance(item, tuple):
+        return _ITEM + sum(map(_weigh, item))
+    if isinstance(item, np.dtype):
+        return _ITEM * len(item.names or ())
+    return 2 * len(item) if isinstance(item, str) else 32

@@ -1,35 +1,430 @@
-"""Something that is in progress, and that a caller can wait for."""
+"""The one request. Every call is started and then waited for, and this is what it waits on."""
 
-from collections.abc import Callable
+import asyncio
+import logging
+import math
+from collections.abc import Callable, Generator, Iterable
+from functools import partial
+from typing import Any, Generic, NamedTuple, Self, TypeVar
 
-from ringcomm.engine.faults import Fault
+from ringcomm.engine.completion import Completion
+from ringcomm.engine.context import Context
+from ringcomm.engine.faults import Fault, giving_up
+from ringcomm.engine.progress import SPIN, refuse_nesting
+from ringcomm.engine.signature import Record, Signature, Site
+from ringcomm.engine.stats import Counters
+from ringcomm.engine.waiting import Watch, until_ended
+from ringcomm.errors import CollectiveTimeoutError, name_ranks
+from ringcomm.support.system import monotonic
 
-
-class EngineRequest:
-    """Ends once, either well or with a fault. It is only changed inside the engine."""
-
-    __slots__ = ("done", "fault", "wake")
-
-    def __init__(self) -> None:
-        self.done = False
-        self.fault: Fault | None = None
-        self.wake: Callable[[], object] | None = None
-        """Called as the request ends: inside the engine, on whichever thread makes progress."""
-
-    def finish(self) -> None:
-        self.done = True
-        if wake := self.wake:
-            wake()
-
-    def stop(self, fault: Fault) -> None:
-        if not self.done:
-            self.fault = fault
-            self.finish()
-
-    def awaited(self) -> set[int]:
-        """The ranks of its group that it cannot go on without."""
-        return set()
+log = logging.getLogger("ringcomm")
+T = TypeVar("T")
+_SURVEYED = 0.2
+"""A message with a shorter timeout is a way to poll, and asks no other rank why it is late."""
+ANY = -1
+"""As a partner: any rank. As the tag of a receive: any tag."""
 
 
-ENDED = EngineRequest()
-ENDED.finish()
+class Status(NamedTuple):
+    """What is known of a message that a receive has taken, or that `probe` has found."""
+
+    src: int
+    tag: int
+    is_object: bool
+    """Whether it takes `recv_object`, and not `recv`."""
+    nbytes: int
+    """The length of the array's data, or of the encoded object."""
+
+
+def check_timeout(timeout: object) -> float:
+    if isinstance(timeout, bool) or not isinstance(timeout, int | float):
+        raise TypeError(f"timeout must be a number of seconds, not {type(timeout).__name__}")
+    if not timeout >= 0:
+        raise ValueError(f"timeout must not be negative, but is {timeout}")
+    return math.inf if timeout > 1e18 else timeout
+
+
+class Request(Completion, Generic[T]):
+    """A call that `group.start` has begun. Leave its arrays alone until it is done.
+
+    `await request` or `request.wait()` returns its result or raises its error, any number of times.
+    Cancelling or interrupting either ends only that wait: the call goes on, up to its own timeout.
+    `asyncio.wait` takes requests as it takes futures.
+    """
+
+    context: Context
+    counters: Counters
+    id = 0
+    key: str | None = None
+    site: Site | None = None
+    partner: int | None = None
+    """The other rank of a point-to-point call, or `ANY`. It is `None` for a collective."""
+    started = 0.0
+    timeout = math.inf
+    value: Any = None
+    finish: Callable[[Any], Any] | None = None
+    """Makes the result from `value`, on the thread that first asks for it. It sends nothing."""
+    error: BaseException | None = None
+    shield = True
+    """Whether signal handlers are held back from the steps that could not be undone."""
+    awaiters = 0
+    is_detached = _is_pinned = _is_cancelled = False
+    _unread: "_Unread | None" = None
+    _watches: dict[Callable[[Self], object], Watch] | None = None
+
+    def __init__(self, group: Context) -> None:
+        self.context = group
+
+    # For users
+
+    def done(self) -> bool:
+        """Whether the call has ended, well or not. This makes progress, and never blocks."""
+        if not self.ended:
+            self.join(0.0)
+        return self.ended
+
+    def wait(self, timeout: float | None = None) -> T:
+        """Block for the result. In a coroutine, `await` the request, which lets other tasks run.
+
+        Raises the call's error, or `CollectiveTimeoutError` after `timeout` seconds. In that case
+        the call goes on.
+        """
+        if timeout is not None:
+            if not self.join(monotonic() + check_timeout(timeout)):
+                raise self.timed_out(timeout).error()
+        elif not self.ended:
+            self.join(math.inf)
+        return self.result()
+
+    def __await__(self) -> Generator[Any, None, T]:
+        if not self.ended:
+            self.awaiters += 1
+            try:
+                yield from until_ended(self.context.progress, self).__await__()
+            finally:
+                self.awaiters -= 1
+        return self.result()
+
+    @property
+    def status(self) -> Status | None:
+        """Once a receive is done, its message's sender, tag and length. Otherwise `None`."""
+        return None
+
+    def cancel(self) -> bool:
+        """Withdraw a receive that has not matched. Waiting for it then raises `AbortedError`.
+
+        Returns `False`, and changes nothing, for a receive that has matched or any other call.
+        """
+        return self.context.progress.shielded(self._cancel)
+
+    def cancelled(self) -> bool:
+        """Whether `cancel` has withdrawn it."""
+        return self._is_cancelled
+
+    def result(self) -> T:
+        """The result of a call that is done. Raises its error, or else `InvalidStateError`."""
+        if (self.fault or self.finish or not self.ended) and (error := self.exception()):
+            raise error
+        return self.value  # type: ignore[no-any-return]
+
+    def exception(self) -> BaseException | None:
+        """The error of a call that is done, if it has one. Otherwise as `result`."""
+        if not self.ended:
+            raise asyncio.InvalidStateError("the request is not done: wait for it first")
+        if self._unread:
+            self._unread.error = None
+        if self.fault and not self.error:
+            self.error = self.fault.error()
+        elif self.finish and not self.error:
+            self._conclude()
+        return self.error
+
+    def add_done_callback(self, callback: Callable[[Self], object]) -> None:
+        """Have the running loop call `callback(request)` once the request is done."""
+        watches = self._watches = {} if self._watches is None else self._watches
+        later = partial(asyncio.get_running_loop().call_soon, self._look, callback)
+        self.remove_done_callback(callback)
+        watches[callback] = Watch(self.context.progress, self, later)
+        self.awaiters += 1
+
+    def remove_done_callback(self, callback: Callable[[Self], object]) -> int:
+        """Undo `add_done_callback`. Returns how many callbacks that has removed."""
+        if not (watch := self._watches and self._watches.pop(callback, None)):
+            return 0
+        watch.close()
+        self.awaiters -= 1
+        return 1
+
+    def __repr__(self) -> str:
+        return f"<Request {self.describe()}, {'done' if self.ended else 'pending'}>"
+
+    def _look(self, callback: Callable[[Self], object]) -> None:
+        if self.remove_done_callback(callback):
+            self.attend()
+            callback(self) if self.ended else self.add_done_callback(callback)
+
+    def _conclude(self) -> None:
+        value, finish = self.value, self.finish  # in this order, since another thread may be here
+        try:
+            result = finish(value) if finish else self.value
+        except Exception as error:
+            self.error = error
+        else:
+            if self.finish:
+                self.finish, self.value = None, result
+
+    def _cancel(self) -> bool:
+        if not self.is_unmatched():
+            return False
+        self._is_cancelled, rank = True, self.context.rank
+        self.stop(Fault("aborted", (rank,), f"{self.describe()} was cancelled"))
+        return True
+
+    # For front ends: the three ways to run a request that has not begun
+
+    def complete(self, site: Site | None, timeout: float | None) -> T:
+        """Begin, and block for the result. The caller must return that with no further line."""
+        if self.context.progress.is_inside():
+            raise refuse_nesting()
+        try:
+            self.begin(site, timeout, SPIN)
+            if not self.ended:
+                self.context.progress.block(self, math.inf, self.shield)
+            return self.result()
+        except BaseException as error:
+            self.interrupted(error)
+            raise
+
+    def start(self, site: Site | None, timeout: float | None) -> Self:
+        """Begin, and leave it to go on by itself."""
+        if self.context.progress.is_inside():
+            raise refuse_nesting()
+        try:
+            self.begin(site, timeout, 0.0)
+            if not self.ended or self.fault:
+                self.detach()
+            return self
+        except BaseException as error:
+            self.interrupted(error)
+            raise
+
+    def begin(self, site: Site | None, timeout: float | None, spin: float) -> None:
+        """Take its place in the order, and spin that long for its end."""
+        raise NotImplementedError
+
+    def detach(self) -> None:
+        """No caller may come back for a while, so the engine must see it through."""
+        progress = self.context.progress
+        with progress.lock:
+            self.is_detached = True
+            if self.deadline < progress.first_deadline:
+                progress.first_deadline = self.deadline
+            if self.fault:
+                self._keep_error()
+            elif self.is_moving():
+                self.pin()
+            if self.errand:
+                progress.submit(self.attend)
+
+    def join(self, until: float) -> bool:
+        """Make progress on this thread until the call ends. False if `until` came first."""
+        progress = self.context.progress
+        if progress.is_inside():
+            raise refuse_nesting()
+        if until and not (self.ended or progress.poller.real_time):
+            raise RuntimeError("a simulated rank cannot block: await the request")
+        try:
+            if until == math.inf:
+                self.listen(monotonic(), SPIN)
+            if not self.ended:
+                progress.block(self, until, True)
+        except BaseException as error:
+            progress.recover()
+            progress.shielded(partial(self.mend, error))
+            raise
+        return self.ended
+
+    def interrupted(self, error: BaseException) -> None:
+        """Clean up after `error` has left a blocking call, from whatever line."""
+        if error is not self.error:
+            (progress := self.context.progress).recover()
+            if not progress.inherited:
+                progress.shielded(partial(self.abandon, error))
+            if not self.ended:
+                self.join(math.inf)
+
+    async def abandon_on_loop(self, error: BaseException) -> None:
+        """As `interrupted`, for a task. It returns once the call's arrays are the caller's."""
+        if error is not self.error and not (progress := self.context.progress).inherited:
+            progress.enter(self.abandon, error)
+            if not isinstance(error, GeneratorExit):
+                await until_ended(progress, self)
+
+    def when_done(self, callback: Callable[[], object]) -> None:
+        """Have one of the engine's threads call back, outside the engine, once the call ends."""
+        progress = self.context.progress
+        with progress.lock:
+            self.pin()
+            self.at_end(partial(progress.submit, callback))
+
+    def expire_in(self, seconds: float) -> None:
+        """Give a point-to-point call a deadline, if it has none."""
+        if self.partner is not None and self.timeout == math.inf:
+            self.timeout, self.deadline = seconds, self.context.progress.clock() + seconds
+            self.detach()
+
+    # Inside the engine
+
+    def admit(self, timeout: float | None) -> None:
+        """From now on the engine knows of the request, which has its `started`."""
+        self.timeout = timeout = self.context.timeout if timeout is None else timeout
+        self.deadline = self.started + timeout
+        self.context.requests[self] = None
+
+    def pin(self) -> None:
+        if not (self._is_pinned or self.ended):
+            self._is_pinned = True
+            self.context.progress.pin(1)
+
+    def end(self) -> None:
+        context = self.context
+        if context.requests.pop(self, self) is None:
+            self.counters.calls += 1
+            self.counters.seconds += context.progress.clock() - self.started
+            if context.tracer:
+                context.tracer.ended(self, self.error or (self.fault and self.fault.error()))
+        if self._is_pinned:
+            self._is_pinned = False
+            context.progress.pin(-1)
+        if self.fault and self.is_detached:
+            self._keep_error()
+        if self.wakers:
+            super().end()
+        self.ended = True
+
+    def _keep_error(self) -> None:
+        """The fault of a whole group needs no report, since every later call raises it."""
+        if self.fault and not (self.context.fault or self._is_cancelled or self._unread):
+            self._unread = _Unread(str(self.error or self.fault.error()))
+
+    def attend(self) -> None:
+        if not self.ended and (progress := self.context.progress).clock() >= self.deadline:
+            progress.shielded(self.expire)
+
+    def expire(self) -> None:
+        """The deadline has passed. Where it may not be plain whose fault that is, ask."""
+        context, is_due = self.context, self.deadline != math.inf and not self.ended
+        could_blame_others = context.size > 2 and self.timeout >= _SURVEYED and self.waits_for()
+        if is_due and (self.partner is None or could_blame_others):
+            self.deadline = math.inf
+            context.endpoint.observer.overdue(self)
+        elif is_due:
+            self.time_out(self.timed_out(self.timeout))
+
+    def time_out(self, fault: Fault) -> None:
+        """End with the fault of a timeout. Call this from any thread."""
+        self.context.progress.enter(self.stop, fault)
+
+    def abandon(self, error: BaseException) -> None:
+        """The caller no longer waits, because of `error`. Undo what can be, even after the end."""
+        self.stop(self.fault_of(error))
+
+    def fail(self, fault: Fault) -> None:
+        """The control plane has found that the call cannot end. Call this from any thread."""
+        self.context.progress.enter(self.stop, fault)
+
+    # What the kinds of request may override
+
+    @property
+    def signature(self) -> Signature:
+        return Signature("a call")
+
+    def listen(self, since: float, spin: float) -> None:
+        """Spin on what this request alone needs, if there is such a thing."""
+
+    def mend(self, error: BaseException) -> None:
+        """`error` may have interrupted `listen`."""
+
+    def is_unmatched(self) -> bool:
+        return False
+
+    def is_moving(self) -> bool:
+        """Whether other ranks may be waiting for this one to make progress on it."""
+        return True
+
+    # In words
+
+    def describe(self) -> str:
+        return Record(self.id, self.signature, self.key, self.site, self.started).describe()
+
+    def fault_of(self, error: BaseException) -> Fault:
+        text = f"{self.context.name(self.context.rank)} {giving_up(self.describe(), error)}"
+        return Fault("aborted", (self.context.rank,), text)
+
+    def waits_for(self) -> list[int]:
+        """The other ranks of the group that this call is waiting for directly."""
+        with self.context.progress.lock:
+            ranks = self.awaited() - {self.context.rank}
+        return sorted(ranks) if ranks or self.partner in (None, ANY) else [self.partner]
+
+    def timed_out(self, seconds: float) -> Fault:
+        ranks, name = self.waits_for(), self.context.name
+        whom = name(ranks[0]) if len(ranks) == 1 else name_ranks(ranks) if ranks else ""
+        whom = whom or ("any rank" if self.partner == ANY else "the other ranks")
+        text = f"Timed out after {seconds:g} s waiting for {whom} in {self.describe()}"
+        return Fault("timeout", tuple(ranks), text)
+
+
+class _Unread:
+    """Goes with its request, and then reports the error unless somebody has read it."""
+
+    def __init__(self, error: str) -> None:
+        self.error: str | None = error
+
+    def __del__(self) -> None:
+        if self.error:
+            log.warning("a call failed whose request was never waited for: %s", self.error)
+
+
+def wait_any(requests: Iterable[Request[Any]], timeout: float | None = None) -> int:
+    """Block until one of `requests` is done, and return its index: the lowest, if several are.
+
+    A request that failed is done too, and its `wait` raises. Async code uses `asyncio.wait`.
+    Raises `ValueError` if there are none, and `CollectiveTimeoutError` after `timeout` seconds.
+    """
+    until = math.inf if timeout is None else monotonic() + check_timeout(timeout)
+    if not (given := list(requests)):
+        raise ValueError("wait_any needs at least one request")
+    for each in given:
+        if not isinstance(each, Request):
+            raise TypeError(f"wait_any takes what group.start returns, not {type(each).__name__}")
+    while not any(each.ended for each in given):
+        _block_for_any(given, until)
+        if monotonic() >= until and not any(each.ended for each in given):
+            ranks = {rank for each in given for rank in each.waits_for()}
+            text = f"Timed out after {timeout:g} s waiting for any of {len(given)} requests"
+            raise CollectiveTimeoutError(f"{text}, such as {given[0].describe()}", ranks=ranks)
+    return next(index for index, each in enumerate(given) if each.ended)
+
+
+def _block_for_any(requests: list[Request[Any]], until: float) -> None:
+    """This thread drives the first request's engine, and the others' own threads drive theirs."""
+    first: Request[None] = Request(requests[0].context)
+    progress = first.context.progress
+
+    def wake() -> None:
+        progress.submit(partial(progress.enter, first.end))
+
+    waker = {each.context.progress: wake for each in requests} | {progress: first.end}
+    due = min(requests, key=lambda each: each.deadline)
+    try:
+        for each in requests:
+            with (own := each.context.progress).lock:
+                each.pin() if own is not progress else None
+                each.then(waker[own])
+        first.join(min(until, due.deadline))
+        due.attend()
+    finally:
+        for each in requests:
+            with (own := each.context.progress).lock:
+                each.forget(waker[own])

@@ -13,14 +13,12 @@ from ringcomm.support.arrays import EMPTY, Dtype
 
 SCRATCH = -1
 """The number of a segment's own scratch array, which follows those that the caller gives."""
-NEVER = limits.FRAME + 1
-"""A size that no message reaches."""
 _SCRATCH_BYTES = 16 * limits.MIB
 _FLOWS_TO_ROOT = {"broadcast": False, "scatter": False, "reduce": True, "gather": True}
 _LAST_ORDINAL = (1 << 18) - 1
 
 
-class Piece(NamedTuple):
+class Extent(NamedTuple):
     """Where a chunk lies: `size` elements from `start`, in the flat array with that number."""
 
     array: int
@@ -28,23 +26,23 @@ class Piece(NamedTuple):
     size: int
 
 
-Pieces = Sequence[Piece]
+Extents = Sequence[Extent]
 
 
-def adjacent(array: int, sizes: Sequence[int]) -> Pieces:
+def adjacent(array: int, sizes: Sequence[int]) -> Extents:
     """Chunks that lie end to end in one array."""
     starts = accumulate(sizes, initial=0)
-    return [Piece(array, start, size) for start, size in zip(starts, sizes, strict=False)]
+    return [Extent(array, start, size) for start, size in zip(starts, sizes, strict=False)]
 
 
-def single(array: int, sizes: Sequence[int]) -> Pieces:
+def single(array: int, sizes: Sequence[int]) -> Extents:
     """An array that is just one of the chunks: whichever the algorithm names."""
-    return [Piece(array, 0, size) for size in sizes]
+    return [Extent(array, 0, size) for size in sizes]
 
 
-def apart(first_array: int, sizes: Sequence[int]) -> Pieces:
+def apart(first_array: int, sizes: Sequence[int]) -> Extents:
     """Chunks that each have an array of their own."""
-    return [Piece(first_array + chunk, 0, size) for chunk, size in enumerate(sizes)]
+    return [Extent(first_array + chunk, 0, size) for chunk, size in enumerate(sizes)]
 
 
 def split_evenly(total: int, parts: int) -> list[int]:
@@ -55,7 +53,7 @@ def split_evenly(total: int, parts: int) -> list[int]:
 
 @dataclass(slots=True, eq=False)
 class Move:
-    """One message, to or from the piece that `array`, `start` and `size` give."""
+    """One message, to or from the extent that `array`, `start` and `size` give."""
 
     peer: int
     ordinal: int
@@ -64,19 +62,19 @@ class Move:
     start: int
     size: int
     snapshot: bool = False
-    mine: Piece | None = None
+    mine: Extent | None = None
     """For a receive that reduces, the other operand."""
     mine_first: bool = True
 
 
 class Stage(NamedTuple):
     sends: list[Move]
-    copies: list[tuple[Piece, Piece]]
+    copies: list[tuple[Extent, Extent]]
     receives: list[Move]
 
 
 class Sizes(NamedTuple):
-    """How a transfer is cut up. Every rank of a call must use the same `segment` and `cma_from`."""
+    """How a transfer is cut up. Every rank of a call must use the same `segment`."""
 
     segment: int
     """The bytes of each chunk that one segment moves."""
@@ -84,8 +82,6 @@ class Sizes(NamedTuple):
     """How many segments run at once."""
     inline_below: int
     """Shorter messages can be used where they arrive: in a link's buffer, or in the outbox."""
-    cma_from: int = NEVER
-    """Messages of this many bytes or more are read by CMA instead of being sent."""
 
 
 @dataclass(slots=True)
@@ -96,14 +92,13 @@ class Schedule:
     """In elements."""
     segments: int
     window: int
-    cma_from: int
     runs_inline: bool
     """It is one segment, whose messages can be used where they arrive. It may then run inline."""
     scratch: int
     """The elements of scratch that each segment needs."""
     reduction: Reduction | None
     kernel: Kernel | None
-    averaged: Pieces
+    averaged: Extents
     """Results that are divided by the number of ranks as each segment ends."""
 
     def check_root(self, collective: str, root: int, rank: int, size: int) -> None:
@@ -118,15 +113,22 @@ class Schedule:
             moves, peer = (first.sends, receiver) if rank == sender else (first.receives, sender)
             moves.append(Move(peer, _LAST_ORDINAL, 1, 0, 0))
 
+    def synchronize(self, rank: int, size: int) -> None:
+        """Add a dissemination barrier, so that no rank ends before all have begun."""
+        for step in range((size - 1).bit_length()):
+            peers = (rank + (1 << step)) % size, (rank - (1 << step)) % size
+            send, receive = (Move(peer, _LAST_ORDINAL - 1, 1, 0, 0) for peer in peers)
+            self.stages.append(Stage([send], [], [receive]))
+
 
 def build(
     rounds: Iterable[Round],
-    places: Mapping[Buffer, Pieces],
+    places: Mapping[Buffer, Extents],
     sizes: Sizes,
     *,
     reduction: Reduction | None = None,
     redundant: bool = False,
-    averaged: Pieces = (),
+    averaged: Extents = (),
     separate: bool = False,
     ordinals: Counter[tuple[int, bool]] | None = None,
 ) -> Schedule:
@@ -142,9 +144,9 @@ def build(
     if ordinals is not None:
         builder.ordinals = ordinals
     stages = [stage for stage in map(builder.stage, builder.rounds) if any(stage)]
-    longest = max(builder.longest, max((piece.size for piece in averaged), default=0))
+    longest = max(builder.longest, max((extent.size for extent in averaged), default=0))
     lone = any((m.size - 1) % segment == 0 for stage in stages for m in stage.receives)
-    is_short = longest * dtype.itemsize < min(sizes.inline_below, sizes.cma_from)
+    is_short = longest * dtype.itemsize < sizes.inline_below
     affordable = _SCRATCH_BYTES // max(1, builder.scratch * dtype.itemsize)
     return Schedule(
         stages,
@@ -152,7 +154,6 @@ def build(
         segment,
         segments=max(1, -(-longest // segment)),
         window=max(2, min(sizes.window, affordable)),
-        cma_from=sizes.cma_from,
         runs_inline=longest <= segment and is_short,
         # Even an empty reduction needs the array, for its dtype.
         scratch=builder.scratch or int(bool(reduction and builder.places[Buffer.SCRATCH])),
@@ -166,18 +167,18 @@ class _ScheduleBuilder:
     def __init__(
         self,
         rounds: list[list[Step]],
-        places: Mapping[Buffer, Pieces],
+        places: Mapping[Buffer, Extents],
         segment: int,
         separate: bool,
     ) -> None:
         self.rounds, self.segment, self.separate = rounds, segment, separate
-        self.places: dict[Buffer, Pieces | Mapping[int, Piece]] = dict(places)
+        self.places: dict[Buffer, Extents | Mapping[int, Extent]] = dict(places)
         self.ordinals: Counter[tuple[int, bool]] = Counter()
         self.longest = self.scratch = 0
         if Buffer.SCRATCH not in places:
             self.places[Buffer.SCRATCH] = self._make_scratch(places[Buffer.OUTPUT])
 
-    def _make_scratch(self, like: Pieces) -> dict[int, Piece]:
+    def _make_scratch(self, like: Extents) -> dict[int, Extent]:
         """Room for one segment of each scratch chunk that the rounds name."""
         spans = (part for steps in self.rounds for step in steps for part in step)
         named = {
@@ -186,43 +187,43 @@ class _ScheduleBuilder:
             if isinstance(span, Span) and span.buffer is Buffer.SCRATCH
             for chunk in span.chunks
         }
-        pieces = {}
+        extents = {}
         for chunk in sorted(named):
-            pieces[chunk] = Piece(SCRATCH, self.scratch, like[chunk].size)
+            extents[chunk] = Extent(SCRATCH, self.scratch, like[chunk].size)
             self.scratch += min(like[chunk].size, self.segment)
-        return pieces
+        return extents
 
     def stage(self, steps: Round) -> Stage:
         stage = Stage([], [], [])
         for step in steps:
             match step:
                 case Send(peer, source, snapshot):
-                    for (piece,) in self._cut(source):
-                        stage.sends.append(self._move(peer, True, piece))
+                    for (extent,) in self._cut(source):
+                        stage.sends.append(self._move(peer, True, extent))
                         stage.sends[-1].snapshot = snapshot
                 case Recv(peer, into):
                     stage.receives.extend(self._move(peer, False, p) for (p,) in self._cut(into))
                 case Combine(peer, into, mine, mine_first):
-                    for piece, operand in self._cut(into, mine):
-                        move = self._move(peer, False, piece)
+                    for extent, operand in self._cut(into, mine):
+                        move = self._move(peer, False, extent)
                         move.mine, move.mine_first = operand, mine_first
                         stage.receives.append(move)
                 case Copy(source, into):
                     stage.copies.extend((a, b) for a, b in self._cut(source, into) if a != b)
         return stage
 
-    def _cut(self, *spans: Span) -> Iterator[Sequence[Piece]]:
-        """For each message that `spans` make, its piece of each span."""
+    def _cut(self, *spans: Span) -> Iterator[Sequence[Extent]]:
+        """For each message that `spans` make, its extent of each span."""
         sides = [[self.places[span.buffer][chunk] for chunk in span.chunks] for span in spans]
-        total = sum(piece.size for piece in sides[0])
+        total = sum(extent.size for extent in sides[0])
         if total <= self.segment and not self.separate:
             sides = [[side[0]._replace(size=total)] for side in sides]
-        for pieces in zip(*sides, strict=True):
-            if pieces[0].size or not self.separate:
-                self.longest = max(self.longest, pieces[0].size)
-                yield pieces
+        for extents in zip(*sides, strict=True):
+            if extents[0].size or not self.separate:
+                self.longest = max(self.longest, extents[0].size)
+                yield extents
 
-    def _move(self, peer: int, outgoing: bool, piece: Piece) -> Move:
+    def _move(self, peer: int, outgoing: bool, extent: Extent) -> Move:
         ordinal = self.ordinals[peer, outgoing]
         self.ordinals[peer, outgoing] += 1
-        return Move(peer, ordinal, *piece)
+        return Move(peer, ordinal, *extent)

@@ -28,7 +28,10 @@ class Counters:
         self.received: defaultdict[int, int] = defaultdict(int)
         self.waited: defaultdict[int, float] = defaultdict(float)
         self.runs: defaultdict[Traffic, int] = defaultdict(int)
-        """Bytes that are not yet in `sent` and `received`. Counting runs is cheaper."""
+        """Bytes that are not yet in `sent` and `received`. Counting runs is cheaper.
+
+        Making a program settles them, so this holds no more than the programs in use.
+        """
 
     def settle(self) -> None:
         while self.runs:

@@ -1,213 +1,313 @@
 """The message executor. It runs a schedule once for each *segment* of the chunks.
 
 Segments touch disjoint memory, so a schedule that is right for one is right for all, and running
-several at once pipelines it. `stages` runs each. This module posts what a segment waits for, and
-resumes it when its last frame has left or arrived. Everything here runs inside the engine.
+several at once pipelines it. Everything here runs inside the engine.
 """
 
-import itertools
-from collections.abc import Iterator, Sequence
-from typing import Protocol, Self
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Protocol
 
 import numpy as np
 
-from ringcomm.engine import stages
+from ringcomm.algorithms.steps import Buffer, Combine, Recv, Send, Span
+from ringcomm.engine.completion import Completion
+from ringcomm.engine.context import Context
 from ringcomm.engine.faults import Fault
-from ringcomm.engine.group import Group
-from ringcomm.engine.matching import Key, Matching
-from ringcomm.engine.request import EngineRequest
-from ringcomm.engine.schedule import NEVER, Move, Schedule
-from ringcomm.engine.stages import Waits
+from ringcomm.engine.matching import Key
+from ringcomm.engine.schedule import Move, Schedule, Sizes, adjacent, build
 from ringcomm.engine.stats import Counters
+from ringcomm.errors import ProtocolError
+from ringcomm.reductions import Reduction
+from ringcomm.support import gil
 from ringcomm.support.arrays import Array
-from ringcomm.transport.frames import Frame
+from ringcomm.support.memory import copy_bytes
+from ringcomm.transport.frames import CTS, RTS, Frame, Header
 
 
 class Owner(Protocol):
-    """The call that a transfer is part of."""
+    """The call that a transfer is a phase of."""
 
     id: int
-    fingerprint: int
-    group: Group
-    counters: Counters
 
-    def describe(self) -> str: ...
-    def add(self, request: EngineRequest) -> None: ...
     def waited_for(self, rank: int) -> None: ...
     def on_departure(self, rank: int) -> None: ...
-    def transfer_ended(self, transfer: EngineRequest) -> None: ...
-
-
-class Transfer(EngineRequest):
-    __slots__ = ("arrays", "matching", "owner", "phase", "schedule", "segments", "spare", "started")
-
-    def __init__(
-        self,
-        owner: Owner,
-        matching: Matching,
-        phase: int,
-        schedule: Schedule,
-        arrays: Sequence[Array],
-    ) -> None:
-        self.done, self.fault, self.wake = False, None, None
-        self.owner, self.matching, self.phase = owner, matching, phase
-        self.schedule, self.arrays = schedule, arrays
-        self.started = 0
-        self.segments: set[Segment] = set()
-        self.spare: list[Array] = []
-
-    def resume(self, spin: bool = False) -> None:
-        """Start segments until the window is full, and finish if none is left.
-
-        `spin` says that the caller is about to wait for this transfer and nothing else.
-        """
-        schedule, segments = self.schedule, self.segments
-        while self.started < schedule.segments and len(segments) < schedule.window:
-            if self.done:
-                return
-            if self._next(spin).advance() and self.started < schedule.segments:
-                # Nothing made that segment wait, so this loop could go on for seconds.
-                self.owner.group.progress.defer(self)
-                return
-        if not segments and not self.done:
-            self.finish()
-
-    def _next(self, spin: bool) -> "Segment":
-        owner, schedule, index = self.owner, self.schedule, self.started
-        offset = index * schedule.segment_size
-        views = [array[offset:] for array in self.arrays] if index else [*self.arrays]
-        if schedule.scratch:
-            spare = self.spare
-            views.append(spare.pop() if spare else np.empty(schedule.scratch, schedule.dtype))
-        tag = stages.first_tag(self.phase, index)
-        run = stages.run_stages(
-            *(owner.group, self.matching, schedule, views, owner.counters),
-            *(owner.id, owner.fingerprint, index, tag, spin),
-        )
-        return Segment(self, views, tag, run)
-
-    def adopt(self, views: Sequence[Array], run: Iterator[Waits], waits: Waits) -> Self:
-        """Go on with a single segment that began inline, and now `waits`."""
-        tag = stages.first_tag(self.phase, 0)
-        if Segment(self, [*views], tag, itertools.chain([waits], run)).advance():
-            self.resume()
-        return self
-
-    def stop(self, fault: Fault) -> None:
-        if not self.done:
-            self._let_go()
-            for segment in self.segments:
-                for key, _ in segment.posted:
-                    self.matching.posted.pop(key, None)
-            self.segments.clear()
-            super().stop(fault)
-
-    def finish(self) -> None:
-        self.owner.transfer_ended(self)
-        super().finish()
-        self.arrays = ()  # last, since `detach` needs them if an exception interrupts this
-
-    def rebind(self, copy: Array) -> None:
-        """Go on in `copy` of the one array, and never touch the present one again."""
-        if not self.done:
-            self._let_go()
-            self.arrays = (copy,)
-            for segment in self.segments:
-                segment.views[0] = copy[segment.offset :]
-
-    def detach(self) -> None:
-        if not self.done:
-            self.rebind(self.arrays[0].copy())
-
-    def _let_go(self) -> None:
-        group = self.owner.group
-        if self.schedule.cma_from != NEVER:
-            group.endpoint.descriptors.invalidate()
-        for segment in self.segments:
-            for frame, _ in segment.queued:
-                if frame.sender:
-                    frame.copy_payload()
-        for rank in self.awaited():
-            group.peers[rank].unplace()
-
-    def awaited(self) -> set[int]:
-        posted, segments = self.matching.posted, self.segments
-        ranks = {move.peer for each in segments for frame, move in each.queued if frame.sender}
-        return ranks | {rank for each in segments for key, rank in each.posted if key in posted}
+    def give_up(self, error: BaseException) -> None: ...
 
 
 class Segment:
-    __slots__ = (
-        *("fingerprint", "offset", "run", "tag", "transfer", "views"),
-        *("posted", "queued", "waiting"),
-    )
+    """Runs the stages on one segment, and stops wherever frames have yet to leave or to come.
+
+    A short call begins as a segment alone. It only gets a `Transfer` if it cannot end inline.
+    """
+
+    transfer: "Transfer | None" = None
+    index = offset = tags = 0
+    """A frame's tag is the phase, the segment's index and its move's ordinal, from the top."""
 
     def __init__(
-        self, transfer: Transfer, views: list[Array], tag: int, run: Iterator[Waits]
+        self,
+        context: Context,
+        schedule: Schedule,
+        views: Sequence[Array],
+        counters: Counters,
+        call: int,
+        fingerprint: int,
     ) -> None:
-        self.transfer, self.views, self.tag = transfer, views, tag
-        self.run = run
-        """The cursor."""
-        self.fingerprint = transfer.owner.fingerprint
-        self.offset = transfer.started * transfer.schedule.segment_size
-        self.waiting = 0
-        self.queued: list[tuple[Frame, Move]] = []
-        self.posted: list[tuple[Key, int]] = []
-        transfer.started += 1
-        transfer.segments.add(self)
+        self.context, self.schedule, self.views, self.counters = context, schedule, views, counters
+        self.call, self.fingerprint, self._stages = call, fingerprint, iter(schedule.stages)
+        self.waits: dict[Key | Frame, int] = {}
+        """The receives that are posted and the frames that are queued, each with its rank."""
 
-    def advance(self) -> bool:
-        """Run stages until one has to wait. True if none did, and the segment has ended."""
-        transfer = self.transfer
-        if waits := next(self.run, None):
-            self._wait_for(*waits)
-            return False
-        if transfer.schedule.scratch:
-            transfer.spare.append(self.views[-1])
-        transfer.segments.discard(self)
-        return True
+    def advance(self) -> None:
+        """Run stages until one has to wait. The segment has ended if `waits` is then empty."""
+        context, views, call, waits = self.context, self.views, self.call, self.waits
+        offset, longest, matching = self.offset, self.schedule.segment_size, context.matching
+        for sends, copies, receives in self._stages:
+            for move in sends:
+                if (size := move.size - offset) > 0 or not offset:
+                    end = move.start + (size if size < longest else longest)
+                    payload = views[move.array][move.start : end].data.cast("B")
+                    self.counters.sent[move.peer] += len(payload)
+                    tag = self.tags | move.ordinal
+                    if frame := context.peers[move.peer].send_on_credit(
+                        context.id, call, tag, self.fingerprint, payload, self.index
+                    ):
+                        frame.on_sent, waits[frame] = self._done_with, move.peer
+                        frame.payload = bytes(frame.payload) if move.snapshot else frame.payload
+            for (source, start, size), (into, to, _) in copies:
+                if (size := min(size - offset, longest)) > 0:
+                    part = views[source][start : start + size].data.cast("B")
+                    copy_bytes(views[into][to : to + size].data.cast("B"), part)
+            for move in receives:
+                if (size := move.size - offset) > 0 or not offset:
+                    size = size if size < longest else longest
+                    key = call, context.members[move.peer], self.tags | move.ordinal
+                    held = call in matching.unexpected and matching.take(key, self.fingerprint)
+                    if not (held and self._take(move, size, *held, False)):
+                        matching.posted[key], waits[key] = (self, move, size), move.peer
+            if waits:
+                return
+        for array, start, size in self.schedule.averaged:
+            assert self.schedule.reduction
+            values = views[array][start : start + max(0, min(size - offset, longest))]
+            context.progress.quietly(self.schedule.reduction.divide, values, context.size)
 
-    def _wait_for(self, queued: list[tuple[Frame, Move]], missing: list[tuple[Move, int]]) -> None:
-        transfer, owner = self.transfer, self.transfer.owner
-        if transfer.done:  # a frame that the segment read itself has failed the group
-            for frame, _ in queued:
-                frame.copy_payload()
-            return None
-        peers, needed = owner.group.peers, []
-        self.queued, self.posted, self.waiting = queued, [], len(queued) + len(missing)
-        for frame, move in queued:
-            frame.sender = self
-            needed.append(move.peer)
-        for move, size in missing:
-            key = owner.id, peers[move.peer].rank, self.tag | move.ordinal
-            transfer.matching.posted[key] = self, move, size
-            self.posted.append((key, move.peer))
-            needed.append(move.peer)
-        for rank in needed:
-            if not (peer := peers[rank]).links:
-                if peer.gone:
-                    return owner.on_departure(rank)
-                peer.dial()
-        return None
-
-    def target(self, move: Move, size: int) -> memoryview:
-        return stages.target(self.views, move, size)
-
-    def take(self, move: Move, size: int, frame: Frame, placed: bool) -> bool:
-        owner, schedule = self.transfer.owner, self.transfer.schedule
-        return stages.take(
-            owner.group, schedule, self.views, owner.counters, move, size, frame, placed
+    def listen(self, since: float, spin: float) -> bool:
+        """Spin on the link that the oldest wait is for. True if frames came, and more may."""
+        context = self.context
+        what, rank = next(iter(self.waits.items()))
+        links = context.peers[rank].links
+        is_receiving = type(what) is tuple and links and context.progress.spins
+        return bool(is_receiving and context.progress.listen(links, since, spin, False)) and (
+            not context.halted
         )
 
-    def received(self, move: Move) -> None:
-        self.transfer.owner.waited_for(move.peer)
-        self.sent()
+    def target(self, move: Move, size: int) -> memoryview:
+        return self.views[move.array][move.start : move.start + size].data.cast("B")
 
-    def sent(self) -> None:
-        self.waiting -= 1
-        if not self.waiting and not self.transfer.done:
-            if self.queued:
-                self.transfer.owner.waited_for(self.queued[-1][1].peer)
-            self.queued, self.posted = [], []
-            if self.advance():
-                self.transfer.resume()
+    def arrived(
+        self, key: Key, move: Move, size: int, header: Header, payload: memoryview, placed: bool
+    ) -> None:
+        if self._take(move, size, header, payload, placed):
+            del self.context.matching.posted[key]
+            self._done_with(key)
+
+    def _take(
+        self, move: Move, size: int, header: Header, payload: memoryview, placed: bool
+    ) -> bool:
+        """Store or reduce a message, or answer its RTS. False if the data is still to come."""
+        context, schedule = self.context, self.schedule
+        peer = context.peers[move.peer]
+        if header[0] == RTS:
+            peer.signal(CTS, *header[3:6])
+            return False
+        mine = into = self.views[move.array][move.start : move.start + size]
+        if len(payload) != into.nbytes:
+            raise ProtocolError("a frame has the wrong length for its call", ranks=[peer.rank])
+        if move.mine and schedule.kernel:
+            array, start, _ = move.mine
+            if array != move.array or start != move.start:
+                mine = self.views[array][start : start + size]
+            theirs = np.frombuffer(payload, schedule.dtype)
+            if move.mine_first:
+                context.progress.quietly(schedule.kernel, mine, theirs, into)
+            else:
+                context.progress.quietly(schedule.kernel, theirs, mine, into)
+        elif size and not placed:
+            copy_bytes(into.data.cast("B"), payload)
+        self.counters.received[move.peer] += header[2]
+        peer.consumed(header)
+        return True
+
+    def _done_with(self, what: Key | Frame) -> None:
+        rank, transfer = self.waits.pop(what), self.transfer
+        if transfer and transfer.owner:
+            transfer.owner.waited_for(rank)
+        if not self.waits:
+            self.advance()
+            if transfer and transfer.settle(self):
+                transfer.resume()
+
+    def let_go(self) -> None:
+        """Have the links neither read nor write the arrays from now on."""
+        for what, rank in self.waits.items():
+            if isinstance(what, Frame):
+                what.payload = bytes(what.payload)
+            else:
+                self.context.peers[rank].unplace()
+
+    def stop(self) -> None:
+        self.let_go()
+        for what in self.waits:
+            if isinstance(what, Frame):
+                what.on_sent = None
+            else:
+                self.context.matching.posted.pop(what, None)
+
+
+class Transfer(Completion):
+    """One run of a schedule: as a phase of a call, or as a *stream* between two ranks."""
+
+    phase = 0
+    rank = -1
+    """For a stream, the rank at the other end."""
+    owner: Owner | None = None
+
+    def __init__(
+        self,
+        context: Context,
+        schedule: Schedule,
+        arrays: Sequence[Array],
+        counters: Counters,
+        call: int,
+        fingerprint: int = 0,
+    ) -> None:
+        self.context, self.schedule, self.arrays = context, schedule, arrays
+        self.counters, self.call, self.fingerprint = counters, call, fingerprint
+        self._begun = 0
+        self._segments: dict[Segment, None] = {}
+        self._spare: list[Array] = []
+
+    def resume(self) -> None:
+        """Start segments until the window is full, and end if none is left."""
+        schedule, segments = self.schedule, self._segments
+        if schedule.segments > 2 and not self.ended:
+            gil.hurry(self)
+        while self._begun < schedule.segments and len(segments) < schedule.window:
+            if self.ended:
+                return
+            (segment := self._next()).advance()
+            if self.settle(segment) and self._begun < schedule.segments:
+                # Nothing made that segment wait, so this loop could go on for seconds.
+                self.context.progress.defer(self)
+                return
+        if not segments:
+            self.end()
+
+    def _next(self) -> Segment:
+        schedule, index = self.schedule, self._begun
+        offset = index * schedule.segment_size
+        views = [array[offset:] for array in self.arrays] if index else [*self.arrays]
+        if schedule.scratch:
+            spare = self._spare
+            views.append(spare.pop() if spare else np.empty(schedule.scratch, schedule.dtype))
+        segment = Segment(self.context, schedule, views, self.counters, self.call, self.fingerprint)
+        segment.index, segment.offset, segment.tags = index, offset, self.phase << 44 | index << 18
+        return self.adopt(segment)
+
+    def adopt(self, segment: Segment) -> Segment:
+        """Make `segment` the next one, which may have begun inline."""
+        self._begun, self._segments[segment], segment.transfer = self._begun + 1, None, self
+        return segment
+
+    def settle(self, segment: Segment) -> bool:
+        """True if `segment` has ended. Otherwise see that the ranks it waits for can answer."""
+        if self.ended:
+            return False
+        for rank in segment.waits.values():
+            if not (peer := self.context.peers[rank]).links:
+                if peer.gone:
+                    self.on_departure(rank)
+                    return False
+                peer.dial()
+        if segment.waits:
+            return False
+        if self.schedule.scratch:
+            self._spare.append(segment.views[-1])
+        del self._segments[segment]
+        return True
+
+    def on_departure(self, rank: int) -> None:
+        if self.owner:
+            self.owner.on_departure(rank)
+        else:
+            self.stop(self.context.departure(rank, "a message"))
+
+    def stop(self, fault: Fault) -> None:
+        while self._segments:
+            self._segments.popitem()[0].stop()
+        super().stop(fault)
+
+    def end(self) -> None:
+        gil.relax(self)
+        if self.context.streams.pop(self.call, None):
+            self.context.matching.discard(self.call)
+        super().end()
+        self.arrays, self.owner = (), None  # last: `detach` needs them if this is interrupted
+
+    def rebind(self, copy: Array) -> None:
+        """Go on in `copy` of the one array, and never touch the present one again."""
+        if not self.ended:
+            self.arrays = (copy,)
+            for segment in self._segments:
+                segment.let_go()
+                segment.views = (copy[segment.offset :],)
+
+    def detach(self) -> None:
+        if not self.ended:
+            self.rebind(self.arrays[0].copy())
+
+    def awaited(self) -> set[int]:
+        return {rank for segment in self._segments for rank in segment.waits.values()}
+
+
+def stream(
+    context: Context,
+    id: int,
+    rank: int,
+    array: Array,
+    counters: Counters,
+    *,
+    send: bool,
+    reduction: Reduction | None = None,
+) -> Transfer:
+    """Start one side of a transfer between two ranks, which goes on with no call waiting.
+
+    `array` is bytes; or, where both sides give a `reduction`, elements that are reduced into.
+    """
+    schedule = _stream_schedule(rank, send, len(array), reduction, context.sizes(None))
+    transfer = context.streams[id] = Transfer(context, schedule, (array,), counters, id)
+    transfer.rank = rank
+    if fault := stream_fault(context, id, rank):
+        transfer.stop(fault)
+    elif context.carries(id):
+        transfer.resume()
+    return transfer
+
+
+def stream_fault(context: Context, id: int, rank: int) -> Fault | None:
+    """What keeps the stream `id` to or from `rank` from going on."""
+    if not context.fault or (context.carries(id) and rank not in context.lost):
+        return None
+    return context.message_fault or context.lost.get(rank) or context.fault
+
+
+@lru_cache(256)
+def _stream_schedule(
+    rank: int, send: bool, size: int, reduction: Reduction | None, sizes: Sizes
+) -> Schedule:
+    span = Span(Buffer.OUTPUT)
+    receive = Combine(rank, span, span) if reduction else Recv(rank, span)
+    rounds, places = [[Send(rank, span) if send else receive]], {span.buffer: adjacent(0, [size])}
+    return build(rounds, places, sizes, reduction=reduction)

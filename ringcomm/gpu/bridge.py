@@ -78,7 +78,7 @@ class Bridge:
         return bool(fault and fault.kind == "closed") and not any(w.alive for w in self._workers)
 
     def flush(self) -> None:
-        self.messages.flush()
+        self._comm.execute(self.messages.flush)
 
     async def join(self) -> None:
         await asyncio.gather(*(worker.join() for worker in self._workers))
@@ -86,11 +86,11 @@ class Bridge:
     async def agree(self, invocation: Invocation) -> int | None:
         """The collective's sequence number, the same on every rank; `None` if it must be staged."""
         comm, call, library = self._comm, invocation.call, hardware.current.library
-        locations = await call.perform(gather(comm, invocation.location()))
+        locations = await call.perform(gather(comm, False, invocation.location))
         decision = np.zeros(5, np.int64)
         if locations is not None:
-            decision[:] = comm.execute(self._decide, *locations.T.tolist())
-        await call.perform(broadcast(comm, decision))
+            decision[:] = self._decide(*locations.T.tolist())
+        await call.perform(broadcast(comm, False, decision))
         sequence, self._name, reason, *ranks = decision.tolist()
         self.route = f"staged: {_REASONS[reason].format(*ranks)}" if reason else library
         return None if reason else int(sequence)

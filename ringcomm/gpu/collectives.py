@@ -15,7 +15,7 @@ from ringcomm.gpu.bridge import Bridge
 from ringcomm.gpu.invocation import Invocation
 from ringcomm.gpu.numeric import Arithmetic, can_reduce
 from ringcomm.gpu.worker import GpuSteps, finish
-from ringcomm.operations.fused import named_items
+from ringcomm.operations.containers import named_items
 from ringcomm.reductions import ReduceOp
 from ringcomm.support import arrays, limits
 

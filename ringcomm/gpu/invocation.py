@@ -8,9 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ringcomm.engine import Call, Communicator, Operation, Prepared, digest
+from ringcomm.engine import Call, Communicator, Operation, digest
 from ringcomm.gpu import hardware, tensors
 from ringcomm.operations import metrics
+from ringcomm.operations.containers import CONTAINERS
 from ringcomm.support.arrays import Array
 
 DATA = ("x", "pieces", "obj", "objs", "out")
@@ -37,8 +38,8 @@ class Invocation:
         """Whether it reduces metrics, and so returns new containers."""
         x = self["x"]
         if self.name == "all_reduce":
-            return isinstance(x, metrics.CONTAINERS) and not metrics.is_flat(x)
-        return isinstance(x, metrics.CONTAINERS)
+            return isinstance(x, CONTAINERS) and not metrics.is_flat(x)
+        return isinstance(x, CONTAINERS)
 
     def __getitem__(self, name: str) -> Any:
         return self.arguments.get(name)
@@ -55,12 +56,12 @@ class Invocation:
         data = {name: tensors.replace(self[name], once) for name in DATA if name in self.arguments}
         return self.arguments | data
 
-    def prepare(self, arguments: dict[str, Any]) -> Prepared[Any]:
+    def prepare(self, arguments: dict[str, Any]) -> Any:
         return self.operation(self.comm, **arguments)
 
-    def start(self, call: Call) -> None:
-        """The call's GPU work comes after all that the caller's streams hold now."""
-        self.call = call
+    def start(self) -> None:
+        """On the caller's thread. The call's GPU work comes after all that its streams hold now."""
+        self.location = self._locate()
         self.events = {device: hardware.record(stream) for device, stream in self.streams.items()}
 
     def new(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -75,7 +76,7 @@ class Invocation:
         given = tensors.leaves([self[name] for name in DATA])
         return len(self.streams) == 1 and all(x is None or tensors.on_gpu(x) for x in given)
 
-    def location(self) -> Array:
+    def _locate(self) -> Array:
         """This rank's library and the call's GPU, as two numbers. 0 stands for none."""
         gpu = hardware.current.identity(self.model.device) if self.on_one_gpu() else None
         texts = hardware.current.library, gpu

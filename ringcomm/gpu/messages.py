@@ -4,70 +4,81 @@ envelopes do the matching, and the library only carries the bytes of a message t
 A message takes its place in the order at once, before the GPU has handed over its data.
 """
 
-import math
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import Tensor
 
-from ringcomm.engine import ANY, EngineRequest, Envelope, PostedReceive
+from ringcomm.engine import (
+    SYNCHRONOUS,
+    Claim,
+    Completion,
+    Envelope,
+    Exchange,
+    Receive,
+    Send,
+    handshake,
+    send_envelope,
+    stream,
+)
 from ringcomm.gpu import hardware, staging, tensors
 from ringcomm.gpu.bridge import Bridge
 from ringcomm.gpu.ends import ReceiveRequest, SendRequest
 from ringcomm.gpu.invocation import Invocation
 from ringcomm.gpu.worker import GpuSteps, Worker, WorkItem, drain
-from ringcomm.operations import gpu_handshake, messages
-from ringcomm.operations.messages import ExchangePlan, MessagePlan
 from ringcomm.support import arrays, objects
 from ringcomm.support.arrays import Array, Layout
 
 
-async def send(plan: MessagePlan, invocation: Invocation, bridge: Bridge) -> None:
-    for request in await _post(plan, invocation, bridge):
-        await invocation.call.wait(request)
+async def send(on_host: Send, invocation: Invocation, bridge: Bridge) -> None:
+    """`on_host` is the request that the same call would have with host arrays."""
+    for rest in await _post(invocation, bridge, on_host.partner, on_host.tag, on_host.sync):
+        await invocation.call.until(rest)
 
 
 async def _post(
-    plan: MessagePlan, invocation: Invocation, bridge: Bridge
-) -> Iterable[EngineRequest]:
+    invocation: Invocation, bridge: Bridge, dst: int, tag: int, sync: bool
+) -> Iterable[Completion]:
     """The part of a send that needs no receiver. Returns what is still to be waited for."""
-    comm, call, x = plan.comm, invocation.call, invocation["x"]
-    suits = not plan.is_object and x.numel() and plan.peer != comm.rank
+    call, x = invocation.call, invocation["x"]
+    suits = x is not None and x.numel() and dst != invocation.comm.rank
     if not (suits and hardware.current.library) or bridge.excluded:
-        return await _post_staged(plan, invocation, bridge.worker)
-    item, here = WorkItem(call, invocation.events), invocation.location()
-    request = comm.execute(SendRequest, bridge.messages, invocation, plan.peer, plan.tag, here)
+        return await _post_staged(invocation, bridge.worker, dst, tag, sync)
+    item = WorkItem(call.describe(), invocation.events)
+    request = SendRequest(bridge.messages, invocation, dst, tag, sync)
     call.undo.append(request.abandon)
-    await bridge.worker.complete(item, request.copy(x, item))
+    await bridge.worker.complete(call, item, request.copy(x, item))
     return _rest_of(request)
 
 
-def _rest_of(request: SendRequest) -> Iterator[EngineRequest]:
+def _rest_of(request: SendRequest) -> Iterator[Completion]:
     yield request.buffered
     yield from request.streams  # which are only known then
+    yield from request.matched
 
 
 async def _post_staged(
-    plan: MessagePlan, invocation: Invocation, worker: Worker
-) -> list[EngineRequest]:
-    comm, call = plan.comm, invocation.call
-    described, item = invocation.replaced(tensors.describe), WorkItem(call, invocation.events)
-    layout = Layout.of(_payload(described))
-    if plan.peer == comm.rank:
+    invocation: Invocation, worker: Worker, dst: int, tag: int, sync: bool
+) -> list[Completion]:
+    comm, call, is_object = invocation.comm, invocation.call, invocation["x"] is None
+    layout = Layout.of(_payload(invocation.replaced(tensors.describe)))
+    item, mailbox = WorkItem(call.describe(), invocation.events), comm.mailbox
+    number, abandoned = comm.unique_id() | SYNCHRONOUS * sync, False
+    matched: list[Completion] = [mailbox.expect_match(number, dst)] if sync else []
+    if dst == comm.rank:
         room = arrays.raw(layout.allocate())
-        envelope = Envelope(comm.members[comm.rank], plan.tag, layout, plan.is_object, room)
-        envelope.body = filled = EngineRequest()
-        call.add(filled)
-        comm.messages.take_in(envelope)
-        await worker.complete(item, _fill(invocation, room, filled))
-        return []
-    stream, abandoned = comm.execute(comm.unique_id), False
+        envelope = Envelope(comm.members[dst], tag, layout, is_object, room)
+        envelope.body, envelope.number, envelope.is_synchronous = Completion(), number, sync
+        call.add(envelope.body)
+        mailbox.take_in(envelope)
+        await worker.complete(call, item, _fill(invocation, room, envelope.body))
+        return matched
 
     def start(row: Array) -> None:
-        item.result = comm.stream(stream, plan.peer, row, call.counters, send=True)
+        item.result = stream(comm, number, dst, row, call.counters, send=True)
         if not abandoned:
-            comm.messages.track(item.result)
-        comm.messages.untrack(item.released)
+            mailbox.track(item.result)
+        mailbox.untrack(item.released)
         comm.finish(item.finished)  # at once, since the group may now be closed
 
     def steps() -> GpuSteps:
@@ -78,12 +89,12 @@ async def _post_staged(
         """The message is still delivered, but `close` does not wait for it."""
         nonlocal abandoned
         abandoned = True
-        comm.messages.untrack(item.released, item.result)
+        mailbox.untrack(item.released, item.result)
 
     call.undo.append(abandon)
-    comm.messages.track(item.released)
-    comm.messages.send_envelope(plan.peer, plan.tag, layout, plan.is_object, stream)
-    return [await worker.complete(item, steps())]
+    mailbox.track(item.released)
+    send_envelope(mailbox, dst, tag, layout, is_object, number)
+    return [await worker.complete(call, item, steps()), *matched]
 
 
 def _payload(arguments: dict[str, Any]) -> Array:
@@ -96,55 +107,47 @@ def _fetch(invocation: Invocation) -> GpuSteps:
     return arrays.raw(_payload(copies))
 
 
-def _fill(invocation: Invocation, room: Array, filled: EngineRequest) -> GpuSteps:
+def _fill(invocation: Invocation, room: Array, filled: Completion) -> GpuSteps:
     room[:] = yield from _fetch(invocation)
     invocation.comm.finish(filled)
 
 
-def check_exchange(plan: ExchangePlan, invocation: Invocation) -> None:
-    for half, name in (plan.sending, "x"), (plan.receiving, "out"):
-        if half and not tensors.on_gpu(invocation[name]):
+def check_exchange(invocation: Invocation) -> None:
+    for peer, name in ("dst", "x"), ("src", "out"):
+        if invocation[peer] is not None and not tensors.on_gpu(invocation[name]):
             raise TypeError(f"a sendrecv with a GPU tensor needs one as {name} too")
 
 
-async def exchange(plan: ExchangePlan, invocation: Invocation, bridge: Bridge) -> Any:
-    sending, call = plan.sending, invocation.call
-    posted = messages.post(plan.receiving, call) if plan.receiving else None
-    rest = await _post(sending, invocation, bridge) if sending else ()
-
-    async def finish_sending() -> None:
-        call.partner = sending.peer if sending else call.partner
-        for request in rest:
-            await call.wait(request)
-
-    if plan.receiving:
-        return await receive(plan.receiving, invocation, bridge, posted, finish_sending)
-    await finish_sending()
-    return None
-
-
-async def receive(
-    plan: MessagePlan,
-    invocation: Invocation,
-    bridge: Bridge,
-    posted: PostedReceive | None = None,
-    before_delivery: Callable[[], Awaitable[None]] | None = None,
-) -> Any:
-    comm, call, out = plan.comm, invocation.call, invocation["out"]
-    envelope = await messages.match(plan, tensors.layout_of(out), call, posted)
-    if envelope.route == gpu_handshake.ON_GPU:
-        comm.execute(ReceiveRequest, bridge.messages, invocation, envelope, invocation.location())
+async def receive(on_host: Receive, invocation: Invocation, bridge: Bridge) -> Any:
+    """A `sendrecv` sends once its receive is posted, and waits for that before it writes `out`."""
+    comm, call, out = invocation.comm, invocation.call, invocation["out"]
+    where = comm.mailbox, on_host.name, on_host.partner, on_host.pattern[1]
+    call.receive = claim = Claim(*where).as_part_of(call)
+    claim.target = on_host.target
+    claim.posted()
+    rest: Iterable[Completion] = ()
+    if isinstance(on_host, Exchange) and on_host.dst is not None:
+        call.may_cancel = False
+        rest = await _post(invocation, bridge, on_host.dst, where[3], comm.strict)
+    await call.until(claim)
+    envelope = claim.envelope
+    assert envelope
+    if envelope.route == handshake.ON_GPU:
+        ReceiveRequest(bridge.messages, invocation, envelope)
     if request := envelope.route:
-        await call.wait(request)
+        await call.until(request)
     if request and request.row is not None:
         steps = _copy(out, request.row)
     else:
-        steps = staging.deliver(out, await messages.read(plan, envelope, None, call))
-    if before_delivery:  # while the message can still go back to its place
-        await before_delivery()
-    call.timeout = math.inf  # the message is here, and only this rank's GPU is waited for
+        claim.hand_to(reading := Receive(*where).as_part_of(call))
+        call.receive = reading
+        await call.until(reading)
+        steps = staging.deliver(out, reading.value)
+    for each in rest:  # while the message can still go back to its place
+        await call.until(each)
+    call.lift_deadline()
     await bridge.worker.run(invocation, steps)
-    return (comm.messages.sender_of(envelope), out) if plan.peer == ANY else out
+    return (comm.mailbox.sender_of(envelope), out) if on_host.with_sender else out
 
 
 def _copy(out: Tensor, row: Tensor) -> GpuSteps:

@@ -16,10 +16,9 @@ from weakref import WeakKeyDictionary
 import torch.distributed as dist
 from torch import Tensor
 
-from ringcomm.engine import Call, Communicator, EngineRequest, Fault, describe_exception
+from ringcomm.engine import Call, Communicator, Completion, Fault, describe_exception, handshake
 from ringcomm.gpu.transfer_lock import TransferLock, goes_first
 from ringcomm.gpu.worker import GpuSteps, Worker, WorkItem, finish
-from ringcomm.operations.gpu_handshake import Handshake
 from ringcomm.rendezvous.generation import Generation
 from ringcomm.support.arrays import EMPTY, Array
 
@@ -67,35 +66,43 @@ class Pair:
         yield from finish(library.broadcast([row], options))
 
 
+class _Room(Completion):
+    def __init__(self, receiver: int) -> None:
+        self._receiver = receiver
+
+    def awaited(self) -> set[int]:
+        return {self._receiver}
+
+
 class SendBuffer:
     """Counts the bytes that wait on the GPU for one receiver though their `send` has returned."""
 
     def __init__(self, limit: int) -> None:
         self._limit = self._free = limit
-        self._granted: dict[EngineRequest, int] = {}
-        self._waiting: deque[tuple[EngineRequest, int]] = deque()
+        self._granted: dict[Completion, int] = {}
+        self._waiting: deque[tuple[Completion, int]] = deque()
 
-    def reserve(self, size: int) -> EngineRequest:
+    def reserve(self, size: int, receiver: int) -> Completion:
         """Ends once there is room; never, for more than the whole buffer."""
-        request = EngineRequest()
+        request = _Room(receiver)
         if size <= self._free:
             self._grant(request, size)
         elif size <= self._limit:
             self._waiting.append((request, size))
         return request
 
-    def release(self, request: EngineRequest) -> None:
+    def release(self, request: Completion) -> None:
         """The bytes have gone, and `request` has ended."""
         self._free += self._granted.pop(request, 0)
-        while self._waiting and (self._waiting[0][0].done or self._waiting[0][1] <= self._free):
+        while self._waiting and (self._waiting[0][0].ended or self._waiting[0][1] <= self._free):
             request, size = self._waiting.popleft()
-            if not request.done:
+            if not request.ended:
                 self._grant(request, size)
 
-    def _grant(self, request: EngineRequest, size: int) -> None:
+    def _grant(self, request: Completion, size: int) -> None:
         self._free -= size
         self._granted[request] = size
-        request.finish()
+        request.end()
 
 
 class Manager:
@@ -142,7 +149,7 @@ class Manager:
             comm.revoke(fault)
         committed = next((end for end in self.active if end.state in _COMMITTED), None)
         if committed and fault.kind == "closed" and not self._generation.engine.closed:
-            text = f"{comm.name(comm.rank)} closed the group during {committed.call.describe()}"
+            text = f"{comm.name(comm.rank)} closed the group during {committed.purpose}"
             comm.announce(Fault("aborted", (comm.rank,), text))
         for end in list(self.active):
             end.stop(fault)
@@ -150,22 +157,23 @@ class Manager:
             worker.stop(fault)
 
 
-class End(EngineRequest):
+class End(Completion):
     """One end of a message, which goes on whatever becomes of the call that began it.
 
     Its protocol is a generator of requests, and is resumed by the thread that ends each. Meanwhile
     the engine's thread makes progress, since the other end may be waiting, and `close` waits.
     """
 
-    def __init__(self, manager: Manager, call: Call, handshake: Handshake, state: EndState) -> None:
-        super().__init__()
-        self.manager, self.comm, self.call = manager, manager.comm, call
+    def __init__(
+        self, manager: Manager, call: Call, handshake: handshake.Handshake, state: EndState
+    ) -> None:
+        self.manager, self.comm, self.purpose = manager, manager.comm, call.describe()
         self.handshake, self.state = handshake, state
 
-    def start(self, protocol: Iterator[EngineRequest]) -> None:
+    def start(self, protocol: Iterator[Completion]) -> None:
         self.manager.active[self] = None
-        self.comm.messages.track(self)
-        self.comm.keep_progressing(1)
+        self.comm.mailbox.track(self)
+        self.comm.progress.claim(1)
         self._protocol = protocol
         self._resume()
 
@@ -175,15 +183,14 @@ class End(EngineRequest):
             self.state = state
         return allowed
 
-    def finish(self) -> None:
+    def end(self) -> None:
         if self.change(EndState.DONE):
             del self.manager.active[self]
-            self.comm.messages.untrack(self)
-            self.comm.keep_progressing(-1)
+            self.comm.mailbox.untrack(self)
+            self.comm.progress.claim(-1)
             self._protocol = iter(())
-            del self.call  # which refers to this, so GPU memory would wait for the collector
             self.manager.lock.release(self)
-            super().finish()
+            super().end()
 
     def flush(self) -> None:
         """Stop waiting for a receive, which may never be posted."""
@@ -192,17 +199,17 @@ class End(EngineRequest):
         self, worker: Worker, model: Tensor, steps: GpuSteps, sequence: int | None = None
     ) -> WorkItem:
         """Start `steps` on `model`'s GPU. If they fail, so does the group."""
-        worker.enqueue(item := WorkItem(self.call, {model.device: None}), steps, sequence)
+        worker.enqueue(item := WorkItem(self.purpose, {model.device: None}), steps, sequence)
         return item
 
-    def expect(self, part: int) -> Iterator[EngineRequest]:
+    def expect(self, part: int) -> Iterator[Completion]:
         """Wait for a part of the handshake that the other end is bound to send."""
         yield (received := self.handshake.receive(part, EMPTY))
         if received.fault:
             self.comm.fail(received.fault)
             raise received.fault.error()
 
-    def lock_both(self, mine: int, theirs: int) -> Iterator[EngineRequest]:
+    def lock_both(self, mine: int, theirs: int) -> Iterator[Completion]:
         """Each end takes its rank's lock and says so in these parts. It keeps it until DONE."""
         members = self.comm.members
         first = goes_first(members[self.comm.rank], members[self.handshake.partner])
@@ -213,19 +220,19 @@ class End(EngineRequest):
         if first:
             yield from self.expect(theirs)
 
-    def transfer(self, pair: Pair, row: Tensor) -> EngineRequest:
+    def transfer(self, pair: Pair, row: Tensor) -> Completion:
         """Ends once the library has sent or filled `row`."""
         self.change(EndState.TRANSFERRING)
         return self.run(pair.worker, row, pair.transfer(row), next(pair.sequence)).released
 
     def _resume(self) -> None:
         try:
-            while not (self.done or self.comm.fault):
+            while not (self.ended or self.comm.fault):
                 if (request := next(self._protocol, None)) is None:
-                    self.finish()
-                elif not request.done:
-                    request.wake = self._resume
+                    self.end()
+                elif not request.ended:
+                    request.then(self._resume)
                     return
         except Exception as error:
-            if not self.done:  # or else the group has ended already
-                self.comm.abort(f"failed in {self.call.describe()}: {describe_exception(error)}")
+            if not self.ended:  # or else the group has ended already
+                self.comm.abort(f"failed in {self.purpose}: {describe_exception(error)}")

@@ -9,18 +9,19 @@ from typing import Any
 from ringcomm.gpu import collectives, staging, tensors
 from ringcomm.gpu.bridge import Bridge
 from ringcomm.gpu.invocation import Invocation
-from ringcomm.operations import shapes
-from ringcomm.operations.data_movement import all_agree
+from ringcomm.operations.shapes import Labelled
 
 
-async def run(plan: shapes.LabelledPlan, invocation: Invocation, bridge: Bridge) -> Any:
-    comm, call, out = invocation.comm, invocation.call, invocation["out"]
-    is_root = comm.rank == plan.root
-    if invocation.on_one_gpu() if is_root else tensors.on_gpu(out):
-        wanted = {} if is_root else {comm.rank: tensors.layout_of(out).allocate()}
-        if arrived := await shapes.exchange(call, plan, {}, wanted, on_gpu=True):
-            await bridge.worker.run(invocation, staging.deliver(out, *arrived))
+async def run(invocation: Invocation, bridge: Bridge) -> Any:
+    comm, out, root = invocation.comm, invocation["out"], int(invocation["root"])
+    if invocation.on_one_gpu() if comm.rank == root else tensors.on_gpu(out):
+        wanted = {} if comm.rank == root else {comm.rank: tensors.layout_of(out).allocate()}
+        how = comm.plans[Labelled, "scatter", "scatter", root, None, invocation["keyed"]]
+        on_gpus: list[bool] = []
+        await how.plan.run(invocation.call, ({}, wanted, on_gpus))
+        if not on_gpus:
+            await bridge.worker.run(invocation, staging.deliver(out, wanted[comm.rank]))
             return out
-        if await all_agree(comm, call, True):
+        if on_gpus[0]:
             return await collectives.run(invocation, bridge)
     return await staging.collective(invocation, bridge)

@@ -14,9 +14,11 @@ from ringcomm.support.arrays import Array, is_tensor
 
 async def collective(invocation: Invocation, bridge: Bridge) -> Any:
     copies = await bridge.worker.run(invocation, download(invocation))
-    result = await invocation.call.perform(invocation.prepare(copies))
-    if invocation.name.endswith("_object"):
-        return invocation["obj"] if result is copies.get("obj") else result
+    plan, work, value, finish = prepared = invocation.prepare(copies)
+    if invocation.name.endswith("_object"):  # the caller decodes, by calling what this returns
+        await plan.run(invocation.call, work)
+        return lambda: finish(value) if finish else invocation["obj"]
+    result = await invocation.call.perform(prepared)
     if result is None:
         return None
     if invocation.nests and invocation.name.endswith("reduce"):  # its tensors change in place

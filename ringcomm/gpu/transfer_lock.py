@@ -7,7 +7,7 @@ takes a lock on each of its two ranks. All take them in one order, so that none 
 
 from collections import OrderedDict
 
-from ringcomm.engine import EngineRequest
+from ringcomm.engine import Completion
 
 
 def goes_first(rank: int, other: int) -> bool:
@@ -23,10 +23,10 @@ class TransferLock:
     """Granted in the order of asking. It is only used inside the engine."""
 
     def __init__(self) -> None:
-        self._queue: OrderedDict[object, EngineRequest] = OrderedDict()
+        self._queue: OrderedDict[object, Completion] = OrderedDict()
 
-    def acquire(self, owner: object) -> EngineRequest:
-        self._queue[owner] = granted = EngineRequest()
+    def acquire(self, owner: object) -> Completion:
+        self._queue[owner] = granted = Completion()
         self._grant()
         return granted
 
@@ -36,5 +36,5 @@ class TransferLock:
         self._grant()
 
     def _grant(self) -> None:
-        if self._queue and not (first := next(iter(self._queue.values()))).done:
-            first.finish()
+        if self._queue and not (first := next(iter(self._queue.values()))).ended:
+            first.end()

@@ -13,11 +13,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ringcomm.engine import check_fit
 from ringcomm.gpu import tensors
 from ringcomm.gpu.invocation import Invocation
 from ringcomm.gpu.worker import GpuSteps, finish
 from ringcomm.operations import vcollectives as host
-from ringcomm.operations.labels import check_fit
 from ringcomm.support.arrays import Array, Layout
 
 NAMES = ("all_gather_v", "gather_v", "all_to_all", "scatter")
@@ -28,26 +28,28 @@ async def exchange_layouts(invocation: Invocation) -> Callable[[Invocation, Any]
     """Learn what is coming, and return the function that fetches it."""
     comm, call, ranks = invocation.comm, invocation.call, range(invocation.comm.size)
     if invocation.name == "all_gather_v":
-        labels = await call.perform(host.all_gather_v(comm, _label(invocation["x"])))
+        labels = await call.perform(host.all_gather_v(comm, False, _label(invocation["x"])))
         return partial(_all_gather, _read(labels))
     if invocation.name == "gather_v":
         gathered = await call.perform(
-            host.gather_v(comm, _label(invocation["x"]), invocation["root"])
+            host.gather_v(comm, False, _label(invocation["x"]), invocation["root"])
         )
         pieces = [invocation["x"] if rank == invocation["root"] else None for rank in ranks]
         return partial(_exchange, pieces, _read(gathered or []))
     if invocation.name == "scatter":
         given = list(invocation["pieces"]) if comm.rank == invocation["root"] else []
-        label = await call.perform(host.scatter(comm, [*map(_label, given)], invocation["root"]))
+        label = await call.perform(
+            host.scatter(comm, False, [*map(_label, given)], invocation["root"])
+        )
         (layout,) = _read([label])
         if (out := invocation["out"]) is not None:
-            check_fit(call, comm.rank, tensors.layout_of(out), layout)
+            check_fit(comm.rank, tensors.layout_of(out), layout)
         return partial(_scatter, given or [None for _ in ranks], layout)
     pieces = list(invocation["pieces"])
-    layouts = _read(await call.perform(host.all_to_all(comm, [*map(_label, pieces)])))
+    layouts = _read(await call.perform(host.all_to_all(comm, False, [*map(_label, pieces)])))
     if invocation["out"] is not None:
         for number, (out, layout) in enumerate(zip(invocation["out"], layouts, strict=True)):
-            check_fit(call, number, tensors.layout_of(out), layout)
+            check_fit(number, tensors.layout_of(out), layout)
     return partial(_exchange, pieces, layouts)
 
 

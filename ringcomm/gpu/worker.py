@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 
-from ringcomm.engine import Call, Communicator, EngineRequest, Fault, describe_exception
+from ringcomm.engine import Call, Communicator, Completion, Fault, describe_exception
 from ringcomm.gpu import hardware
 from ringcomm.gpu.bootstrap import BootstrapStore
 from ringcomm.gpu.invocation import Invocation
@@ -49,13 +49,13 @@ def drain(devices: Iterable[torch.device]) -> GpuSteps:
 
 
 class WorkItem:
-    def __init__(self, call: Call, events: Mapping[torch.device, Any]) -> None:
+    def __init__(self, purpose: str, events: Mapping[torch.device, Any]) -> None:
         """`events` has each GPU that the item uses, with the event that it follows, or `None`."""
-        self.call, self.devices, self.events = call, [*events], dict(events)
+        self.purpose, self.devices, self.events = purpose, [*events], dict(events)
         self.follows = any(event is not None for event in events.values())
-        self.finished = EngineRequest()
+        self.finished = Completion()
         """Also ends when the group does."""
-        self.released = EngineRequest()
+        self.released = Completion()
         """Ends only once the GPU has let go of the item's tensors."""
         self.result: Any = None
 
@@ -99,18 +99,18 @@ class Worker:
     async def run(
         self, invocation: Invocation, steps: GpuSteps, sequence: int | None = None
     ) -> Any:
-        return await self.complete(WorkItem(invocation.call, invocation.events), steps, sequence)
+        item = WorkItem(invocation.call.describe(), invocation.events)
+        return await self.complete(invocation.call, item, steps, sequence)
 
-    async def complete(self, item: WorkItem, steps: GpuSteps, sequence: int | None = None) -> Any:
+    async def complete(
+        self, call: Call, item: WorkItem, steps: GpuSteps, sequence: int | None = None
+    ) -> Any:
         """The result of `steps`. However this ends, the GPU is first given time to let go."""
-        call = item.call
         call.add(item.finished)
-        self._comm.execute(self.enqueue, item, steps, sequence)
+        self.enqueue(item, steps, sequence)
         try:
-            await call.wait(item.finished)
+            await call.until(item.finished)
         except BaseException as error:
-            if call.partner is None:
-                call.abandon(error)
             if not isinstance(error, GeneratorExit):
                 await call.linger(item.released, _RELEASE_TIMEOUT)
             raise
@@ -127,7 +127,7 @@ class Worker:
                 self._timer = timer
         with self._changed:
             for item, _ in [*self._ready, *self._sequenced.values()]:
-                item.released.finish()
+                item.released.end()
             self._ready.clear()
             self._sequenced.clear()
             self._stopped = True
@@ -237,15 +237,15 @@ class Worker:
         """A library mostly fails because a peer has, and then that is the cause to report."""
         comm, until = self._comm, monotonic() + _AWAIT_CAUSE
         yield lambda: bool(comm.fault) or monotonic() > until
-        comm.abort(f"failed on its GPU in {item.call.describe()}: {reason}")
+        comm.abort(f"failed on its GPU in {item.purpose}: {reason}")
         assert comm.fault
-        comm.execute(item.finished.stop, comm.fault)
+        comm.finish(item.finished, comm.fault)
 
     def _end(self, item: WorkItem) -> None:
         del self._running[item]
         self._communicating.discard(item)
         self._comm.finish(item.finished)
-        item.released.finish()
+        item.released.end()
 
 
 def _quietly(function: Callable[[], None]) -> None:

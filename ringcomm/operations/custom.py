@@ -1,7 +1,7 @@
 """Reducing with a function of the user's.
 
 The function may be any associative one, a matrix product say, so it gets whole arrays in rank
-order. It runs on the caller's thread between the algorithm's rounds, never inside the engine.
+order. It runs between the algorithm's rounds as an errand, never inside the engine.
 """
 
 from collections import Counter
@@ -14,7 +14,7 @@ from ringcomm import reductions
 from ringcomm.algorithms import selection
 from ringcomm.algorithms.registry import Algorithm, Order
 from ringcomm.algorithms.steps import Buffer, Combine, Copy, Recv, Round, Send, Span, Step, Team
-from ringcomm.engine import Call, Communicator, Plan, apart, build_schedule, sizes_for
+from ringcomm.engine import Call, Communicator, Completion, SchedulePlan, apart, build_schedule
 from ringcomm.reductions import Function, Op, ReduceOp
 from ringcomm.support import arrays
 from ringcomm.support.arrays import Array
@@ -64,29 +64,31 @@ async def run(
     """This rank's result, if it has one. Every span of an ordered algorithm is a single chunk."""
     held = {Span(Buffer.INPUT, number): chunk for number, chunk in enumerate(chunks)}
     ordinals: Counter[tuple[int, bool]] = Counter()
+    phase = call.reserve_phases(1)  # ranks differ in how many rounds they run, so all share one
     for steps in algorithm.rounds(Team(comm.topology.hosts, root), comm.rank):
         receives = [step for step in steps if isinstance(step, Recv | Combine)]
         theirs = [arrays.Layout.of(chunks[step.into.first]).allocate() for step in receives]
-        await _exchange(comm, call, steps, held, theirs, ordinals)
+        await call.until(_exchange(comm, call, phase, steps, held, theirs, ordinals))
         held |= {step.into: held[step.source] for step in steps if isinstance(step, Copy)}
         for step, value in zip(receives, theirs, strict=True):
             value = value.view(chunks[0].dtype)
             if isinstance(step, Combine):
                 mine = held[step.mine].copy()  # the function may well work in place
                 operands = (mine, value) if step.mine_first else (value, mine)
-                value = _apply(function, operands, model)
+                value = await call.apply(_apply, function, operands, model)
             held[step.into] = value
     return held.get(Span(Buffer.OUTPUT, comm.rank if len(chunks) > 1 else 0))
 
 
-async def _exchange(
+def _exchange(
     comm: Communicator,
     call: Call,
+    phase: int,
     steps: Round,
     held: dict[Span, Array],
     theirs: list[Array],
     ordinals: Counter[tuple[int, bool]],
-) -> None:
+) -> Completion:
     """Move one round's messages, into `theirs`."""
     moves: list[Step] = []
     rows: list[Array] = []
@@ -100,9 +102,8 @@ async def _exchange(
             moves.append(Recv(step.peer, span))
             rows.append(arrays.raw(next(incoming)))
     places = {Buffer.OUTPUT: apart(0, [len(row) for row in rows])}
-    call.phases = 0  # ranks differ in how many rounds they run, so all rounds use phase 0
-    schedule = build_schedule([moves], places, sizes_for(comm, cma=True), ordinals=ordinals)
-    await call.run(Plan(comm, call.signature, lambda: schedule), rows)
+    schedule = build_schedule([moves], places, comm.sizes(), ordinals=ordinals)
+    return SchedulePlan(comm, call.signature, lambda: schedule).launch(call, rows, phase)
 
 
 def _apply(function: Function, operands: tuple[Array, Array], model: Any) -> Array:

@@ -8,7 +8,7 @@ import bisect
 import itertools
 import math
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,11 +16,12 @@ from numpy.lib.array_utils import byte_bounds
 
 from ringcomm.algorithms.registry import Order
 from ringcomm.algorithms.selection import select
-from ringcomm.engine import Call, Communicator, EngineRequest, Plan, Prepared, Signature, digest
+from ringcomm.engine import Call, Communicator, Completion, Plan, Prepared, Signature, digest
 from ringcomm.operations import two_level
-from ringcomm.operations.checks import check_out
-from ringcomm.operations.conversion import copied, copy
-from ringcomm.operations.data_movement import plan_barrier
+from ringcomm.operations.barriers import plan_barrier
+from ringcomm.operations.checks import check_out, with_labels
+from ringcomm.operations.containers import named_items
+from ringcomm.operations.conversion import copied
 from ringcomm.operations.planning import Collective
 from ringcomm.operations.precision import Precision, is_direct, load, store
 from ringcomm.reductions import Function, ReduceOp
@@ -47,7 +48,7 @@ class _Bucket(NamedTuple):
 
 
 def all_reduce(
-    comm: Communicator, x: Any, out: Any, options: Options, key: str | None, timeout: float | None
+    comm: Communicator, keyed: bool, x: Any, out: Any, options: Options
 ) -> Prepared[Any]:
     names, items = named_items(x)
     sources = targets = [arrays.view(item, writable=out is None) for item in items]
@@ -57,12 +58,12 @@ def all_reduce(
             raise ValueError("out must hold the same keys, or as many arrays, as x")
         targets = [check_out(o, s.dtype, s.shape) for o, s in zip(outs, sources, strict=True)]
     layouts = tuple((each.dtype, each.shape) for each in sources)
-    plan, buckets, precisions = comm.plans[_plan, names, layouts, options, key is not None]
+    plan, buckets, precisions = comm.plans[_plan, names, layouts, options, keyed]
 
     async def work(call: Call) -> Any:
         if out is not None:
             for source, target in zip(await _spared(call, sources, targets), targets, strict=True):
-                await copy(call, target, source.view(target.dtype))
+                await call.copy(target, source.view(target.dtype))
         tied = find_tied(targets) if len(buckets) > 1 else ()
         works = [await copied(call, each) if n in tied else each for n, each in enumerate(targets)]
         rows = [
@@ -74,7 +75,7 @@ def all_reduce(
                 await store(call, target, row)
         return x if out is None else out
 
-    return plan, work, None, key, timeout
+    return with_labels(plan, *items).composed, work, None, None
 
 
 def check_compress(compress: object) -> None:
@@ -101,14 +102,6 @@ def find_tied(targets: list[Array]) -> set[int]:
             tied.add(number)
         reached = max(reached, stop)
     return tied
-
-
-def named_items(x: Any) -> tuple[tuple[Any, ...] | None, list[Any]]:
-    """The keys, if `x` is a dict, and the arrays. Keys are sorted, so that all ranks agree."""
-    if isinstance(x, Mapping):
-        names = tuple(sorted(x, key=repr))
-        return names, [x[name] for name in names]
-    return None, list(x) if isinstance(x, list | tuple) else [x]
 
 
 def _plan(
@@ -147,14 +140,20 @@ def _plan(
         size, reduction = sum(stop - start for _, start, stop in parts), precision.carried
         nbytes = size * reduction.dtype.itemsize
         choice = select("all_reduce", comm.topology, nbytes, order, name, keyed)
-        whole = Collective(comm, choice, size, 0, True, reduction)
-        # Several buckets are under way at once, and a call has only one place in the slots.
-        executors = two_level.executors(whole) if len(filled) == 1 else whole.executors()
-        buckets.append(_Bucket(precision, parts, Plan(comm, signature, *executors)))
+        whole = Collective(choice, size, 0, True, reduction)
+        # Several buckets are under way at once, which one in two levels cannot be.
+        plan = (
+            two_level.plan(comm, signature, whole)
+            if len(filled) == 1
+            else whole.plan(comm, signature)
+        )
+        buckets.append(_Bucket(precision, parts, plan))
     if not buckets:  # so that the ranks still compare their calls
         precision = Precision.of(ReduceOp.SUM, np.dtype(np.uint8), False, False)
         buckets.append(_Bucket(precision, [], plan_barrier(comm, None, keyed, signature)))
-    return buckets[0].plan, buckets, precisions
+    plan = buckets[0].plan.signed(signature)
+    plan.is_small &= len(buckets) == 1
+    return plan, buckets, precisions
 
 
 def _fill(
@@ -180,25 +179,24 @@ def _fill(
 
 
 async def _reduce(call: Call, buckets: list[_Bucket], rows: list[Array]) -> None:
-    assert call.waiter
-    running: deque[tuple[EngineRequest, _Bucket, list[Array], Array]] = deque()
+    running: deque[tuple[Completion, _Bucket, list[Array], Array]] = deque()
 
-    async def finish(transfer: EngineRequest, *packed: Any) -> None:
-        await call.wait(transfer)
+    async def finish(transfer: Completion, *packed: Any) -> None:
+        await call.until(transfer)
         _unpack(*packed)
 
     for bucket in buckets:
         parts = [rows[number][start:stop] for number, start, stop in bucket.parts]
         packed = np.concatenate(parts) if len(parts) > 1 else parts[0] if parts else arrays.EMPTY
         packed = bucket.precision.encode(packed)
-        if bucket.plan.phases:
-            await call.run(bucket.plan, (packed,))
+        if len(buckets) == 1:
+            await bucket.plan.run(call, (packed, arrays.EMPTY))
             _unpack(bucket, parts, packed)
             return
-        running.append((call.launch(bucket.plan, (packed,)), bucket, parts, packed))
+        running.append((bucket.plan.launch(call, (packed,)), bucket, parts, packed))
         if len(running) == _IN_FLIGHT:
             await finish(*running.popleft())
-        await call.waiter.pause()
+        await call.pause()
     while running:
         await finish(*running.popleft())
 

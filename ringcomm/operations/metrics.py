@@ -1,4 +1,4 @@
-"""Reducing scalars, alone or nested in lists and dicts beside arrays.
+"""Reducing and gathering scalars, alone or nested in lists and dicts beside arrays.
 
 A Python number has no dtype for the ranks to agree on: a sum is `0` on one rank and `0.5` on the
 next. So these *numbers* are gathered, each with its kind, and every rank folds them itself. That is
@@ -9,45 +9,33 @@ import functools
 import itertools
 import operator
 import struct
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from ringcomm import reductions
 from ringcomm.algorithms.selection import select
-from ringcomm.engine import (
-    SHORT,
-    SHORT_SLOT,
-    Call,
-    Communicator,
-    Operation,
-    Plan,
-    Prepared,
-    Signature,
-    SlotMemory,
-    Steps,
-    Traffic,
-    digest,
-    then,
-)
+from ringcomm.engine import Call, Communicator, Plan, Prepared, Signature, digest
 from ringcomm.operations import custom, fused, two_level
+from ringcomm.operations.containers import CONTAINERS, flatten, rebuild
 from ringcomm.operations.planning import Collective
 from ringcomm.reductions import Function, Op, ReduceOp
-from ringcomm.support import arrays, limits
+from ringcomm.support import arrays
 from ringcomm.support.arrays import Array, Layout
 
-NUMBERS = float, int
-"""These include `bool` and numpy's float64."""
-SCALARS = *NUMBERS, complex, np.generic
-CONTAINERS = list, tuple, Mapping
-METRICS = *SCALARS, *CONTAINERS
+_INTEGERS = {np.dtype(code).type for code in np.typecodes["AllInteger"]}
+NUMBERS: tuple[type, ...] = float, int, np.bool_, *_INTEGERS
+"""These include `bool` and numpy's float64, but not its timedelta."""
+SCALARS: tuple[type, ...] = *NUMBERS, complex, np.generic
+METRICS: tuple[type, ...] = *SCALARS, *CONTAINERS
 
-_FLOAT, _INT, _BOOL, _TOO_LARGE = range(4)
-_DTYPES = np.dtype(np.float64), np.dtype(np.int64), np.dtype(np.bool_)
-_FLOAT_CELL, _INT_CELL = struct.Struct("<dq"), struct.Struct("<qq")
+_FLOAT, _UNSIGNED, _INT, _BOOL, _TOO_LARGE = range(5)
+"""The kinds, widest first. Only a numpy integer from 2**63 on is `_UNSIGNED`."""
+_DTYPES = tuple(map(np.dtype, (np.float64, np.uint64, np.int64, np.bool_)))
+_FLOAT_CELL, _INT_CELL = struct.Struct("=dq"), struct.Struct("=qq")
 """A number, and then its kind."""
-_LIMIT = 1 << 63
+_CELL, _LIMIT = _INT_CELL.size, 1 << 63
 _ADVICE = "does not fit in 64 bits: use floats, or all_reduce_object"
 _BYTE = np.dtype(np.uint8)
 _FOLDS: dict[ReduceOp, Function] = {
@@ -60,104 +48,119 @@ _FOLDS: dict[ReduceOp, Function] = {
     ReduceOp.BOR: operator.or_,
     ReduceOp.BXOR: operator.xor,
 }
-_PLAIN = ReduceOp.SUM, ReduceOp.PRODUCT, ReduceOp.MIN, ReduceOp.MAX
+_COUNTING = ReduceOp.SUM, ReduceOp.PRODUCT, ReduceOp.AVG
 
 
-class _Gathering:
-    """The slots' program for a few bytes from each rank, which is quicker than the general one."""
-
-    def __init__(self, comm: Communicator, nbytes: int) -> None:
-        assert comm.slots
-        self._views = [[slot.data[:nbytes] for slot in side] for side in comm.slots.short_slots]
-        others = {rank: nbytes for rank in range(comm.size) if rank != comm.rank}
-        self.traffic = Traffic(others, others)
-
-    def run(self, slots: SlotMemory, arrays: Sequence[Any]) -> Steps:
-        views: list[Any] = self._views[slots.barrier].copy()
-        views[slots.rank][:] = arrays[0]
-        views[slots.rank] = arrays[0]  # of two ranks, the other may write there after the barrier
-        yield SHORT
-        arrays[1].data[:] = b"".join(views)
-
-
-class _NumbersPlan(Plan):
-    """Gathers `count` numbers from each rank, in a call whose data is as `described`."""
+class _Numbers:
+    """Gathers `count` numbers from each rank, for a `collective` that then works on them."""
 
     def __init__(
         self,
         comm: Communicator,
         collective: str,
-        described: str,
         count: int,
-        given: ReduceOp | str | custom.Named,
+        given: ReduceOp | str | custom.Named | None,
         root: int | None,
         name: str | None,
         keyed: bool,
     ) -> None:
-        op = given if isinstance(given, custom.Named) else reductions.resolve(given)
+        op = (
+            given if given is None or isinstance(given, custom.Named) else reductions.resolve(given)
+        )
         self.op = op if isinstance(op, ReduceOp) else None
-        self.nbytes, self._step = comm.size * count * _INT_CELL.size, 2 * count
-        self.unpack = struct.Struct("<" + "dq" * count * comm.size).unpack
+        self.has_result = root in (None, comm.rank)
+        self.nbytes, self._step = comm.size * count * _CELL, 2 * count
         self._is_scan = collective.endswith("scan")
         self._folded = comm.rank + (collective == "scan") if self._is_scan else comm.size
-        is_plain = op in _PLAIN and collective == "all_reduce"
-        self.fold_floats = _FOLDS[self.op] if self.op and is_plain else None
-        """Set if, when all the numbers are floats, the result is nothing but this fold of them."""
         self._longest = comm.size - (collective == "exscan")
+        self._fold = _FOLDS[self.op] if self.op else None
+        is_plain = self.op in (*_COUNTING[:2], ReduceOp.MIN, ReduceOp.MAX) and not self._is_scan
+        self._fold_floats = self._fold if is_plain else None
+        """Set if, when all the numbers are floats, the result is nothing but this fold of them."""
         choice = select("all_gather", comm.topology, self.nbytes, name=name, keyed=keyed)
-        each = count * _INT_CELL.size
-        build, compile, phases = two_level.executors(Collective(comm, choice, [each] * comm.size))
-        if compile and each <= SHORT_SLOT:
-            compile = functools.partial(_Gathering, comm, each)
-        signature = Signature.of(collective, described, op=op, root=root, algorithm=choice.name)
-        super().__init__(comm, signature, build, compile, phases)
+        self._sign = functools.partial(
+            Signature.of, collective, op=op, root=root, algorithm=choice.name
+        )
+        whole = Collective(choice, (count * _CELL,) * comm.size)
+        self.plan = two_level.plan(comm, self._sign("number"), whole)
+        self._signed = functools.lru_cache(8)(self._plan_for)
 
-    def fold(self, cells: tuple[Any, ...], row: Array, index: int, function: Any) -> Any:
-        """The result for each rank's number `index`. `function` is the user's op, if it is one."""
-        values: Sequence[Any] = cells[2 * index :: self._step]
-        kinds, kind, op = cells[2 * index + 1 :: self._step], _FLOAT, self.op
-        if any(kinds):
-            values, kind = _promote(values, row.view("<i8")[2 * index :: self._step], kinds)
-        if op is None:
+    def plan_for(self, described: str) -> Plan:
+        """That of a container, which the ranks must agree on."""
+        return (self._signed if len(described) < 1000 else self._plan_for)(described)
+
+    def _plan_for(self, described: str) -> Plan:
+        return self.plan.signed(self._sign(described))
+
+    def values(self, row: Array, index: int = 0) -> tuple[list[Any], int]:
+        """Each rank's number `index` as the widest of their kinds, and that kind."""
+        words, start, step = row.data.cast("q"), 2 * index, self._step
+        kinds = words[start + 1 :: step].tolist()
+        if (widest := min(kinds)) == max(kinds) == _INT:
+            return words[start::step].tolist(), _INT
+        floats = row.data.cast("d")[start::step].tolist()
+        if not any(kinds):
+            return floats, _FLOAT
+        if _TOO_LARGE in kinds:
+            raise OverflowError(f"the int that rank {kinds.index(_TOO_LARGE)} gave {_ADVICE}")
+        cells = zip(floats, words[start::step].tolist(), kinds, strict=True)
+        exact = [
+            x if kind == _FLOAT else n % (2 * _LIMIT) if kind == _UNSIGNED else n
+            for x, n, kind in cells
+        ]
+        return [*map((float, int, int, bool)[widest], exact)], widest
+
+    def fold(self, row: Array, index: int, leaf: Any, function: Any) -> Any:
+        """The result for `leaf`, this rank's number `index`. `function` may be the user's op."""
+        (values, kind), op = self.values(row, index), self.op
+        if kind == _FLOAT and self._fold_floats:
+            result = functools.reduce(self._fold_floats, values)
+        elif op is None or self._fold is None:
+            values = values[: self._folded]
+            result = functools.reduce(function, values) if values else custom.identity(function)
+        else:
+            kind = _INT if kind == _BOOL and op in _COUNTING else kind
+            reductions.reduction(op, _DTYPES[kind])  # refuses an op that has no meaning for them
+            if kind != _FLOAT:
+                self._check_results(self._fold, values, kind == _UNSIGNED)
             if not self._folded:
-                return custom.identity(function)
-            return functools.reduce(function, values[: self._folded])
-        reductions.reduction(op, _DTYPES[kind])  # refuses an op that has no meaning for them
-        if kind == _INT:
-            self._check_results(op, values)
-        if not self._folded:
-            return reductions.identity(op, _DTYPES[kind]).item()
-        result = functools.reduce(_FOLDS[op], values[: self._folded])
-        if op is ReduceOp.AVG:
-            return result / self._folded
-        return bool(result) if kind == _BOOL else result
+                result = reductions.identity(op, _DTYPES[kind]).item()
+            else:
+                result = functools.reduce(self._fold, values[: self._folded])
+                result = result / self._folded if op is ReduceOp.AVG else result
+                result = int(result) if kind == _INT else result
+        return _like_number(leaf, result) if isinstance(leaf, np.generic) else result
 
-    def _check_results(self, op: ReduceOp, values: Sequence[int]) -> None:
+    def _check_results(self, fold: Function, values: Sequence[int], is_unsigned: bool) -> None:
         """Those of all ranks, so that all raise."""
-        prefixes = list(itertools.accumulate(values[: self._longest], _FOLDS[op]))
-        if not all(-_LIMIT <= n < _LIMIT for n in (prefixes if self._is_scan else prefixes[-1:])):
-            raise OverflowError(f"the {op} of the ranks' ints {_ADVICE}")
+        prefixes = list(itertools.accumulate(values[: self._longest], fold))
+        for result in prefixes if self._is_scan else prefixes[-1:]:
+            if not -_LIMIT <= result < _LIMIT << is_unsigned:
+                raise OverflowError(f"the {self.op} of the ranks' ints {_ADVICE}")
 
 
-def _promote(floats: Sequence[float], ints: Array, kinds: Sequence[int]) -> tuple[list[Any], int]:
-    """The ranks' numbers as the widest of their kinds, and that kind."""
-    if _TOO_LARGE in kinds:
-        raise OverflowError(f"the int that rank {kinds.index(_TOO_LARGE)} gave {_ADVICE}")
-    if (widest := min(kinds)) != _FLOAT:
-        return (ints.astype(bool) if widest == _BOOL else ints).tolist(), widest
-    cells = zip(floats, ints.tolist(), kinds, strict=True)
-    return [float(n) if kind else x for x, n, kind in cells], _FLOAT
+def _like_number(leaf: np.generic, result: Any) -> Any:
+    """`result` as numpy's scalar: of the type of `leaf`, if that can hold it."""
+    if isinstance(leaf, np.floating) and isinstance(result, int | float):
+        return np.float64(result)
+    if isinstance(leaf, np.integer) and type(result) is int:
+        limits = np.iinfo(leaf.dtype)
+        if limits.min <= result <= limits.max:
+            return type(leaf)(result)
+    return np.array(result)[()] if isinstance(result, int | float) else result
 
 
-def _pack(number: float) -> bytes:
+def _pack(number: Any) -> bytes:
     if isinstance(number, float):
         return _FLOAT_CELL.pack(number, _FLOAT)
-    if not -_LIMIT <= number < _LIMIT:
-        return _INT_CELL.pack(0, _TOO_LARGE)
-    return _INT_CELL.pack(number, _BOOL if isinstance(number, bool) else _INT)
+    if -_LIMIT <= (value := int(number)) < _LIMIT:
+        return _INT_CELL.pack(value, _BOOL if isinstance(number, bool | np.bool_) else _INT)
+    if isinstance(number, np.integer):
+        return _INT_CELL.pack(value - 2 * _LIMIT, _UNSIGNED)
+    return _INT_CELL.pack(0, _TOO_LARGE)
 
 
-def _describe(collective: str, op: Op) -> ReduceOp | custom.Named:
+def _describe_op(collective: str, op: Op) -> ReduceOp | custom.Named:
     described = custom.describe(op)
     if collective == "exscan" and isinstance(described, custom.Named):
         custom.identity(op)
@@ -166,129 +169,141 @@ def _describe(collective: str, op: Op) -> ReduceOp | custom.Named:
 
 def of_number(
     comm: Communicator,
-    x: float,
+    keyed: bool,
+    x: Any,
     collective: str,
     op: Op,
     root: int | None,
     algorithm: str | None,
-    key: str | None,
-    timeout: float | None,
 ) -> Prepared[Any]:
-    given = op if type(op) is str else _describe(collective, op)
-    plan = comm.plans[
-        _NumbersPlan, collective, "number", 1, given, root, algorithm, key is not None
-    ]
-    row = np.empty(plan.nbytes, _BYTE)
+    given = op if type(op) is str and collective != "exscan" else _describe_op(collective, op)
+    numbers: _Numbers = comm.plans[_Numbers, collective, 1, given, root, algorithm, keyed]
 
-    def finish(_: None) -> Any:
-        cells = plan.unpack(row)
-        if plan.fold_floats and not any(cells[1::2]):
-            result = functools.reduce(plan.fold_floats, cells[::2])
-            return result if type(x) is float else _like(x, result)
-        result = plan.fold(cells, row, 0, op)
-        return _like(x, result) if root is None or root == comm.rank else None
+    def finish(row: Array) -> Any:
+        result = numbers.fold(row, 0, x, op)
+        return result if numbers.has_result else None
 
-    return then((plan, (np.frombuffer(_pack(x), _BYTE), row), None, key, timeout), finish)
+    row = np.empty(numbers.nbytes, _BYTE)
+    return numbers.plan, (np.frombuffer(_pack(x), _BYTE), row), row, finish
+
+
+def gather_number(
+    comm: Communicator,
+    keyed: bool,
+    x: Any,
+    collective: str,
+    root: int | None,
+    out: Any,
+    name: str | None,
+) -> Prepared[Any]:
+    target = None if out is None else arrays.view(out, writable=True)
+    if target is not None and target.shape != (comm.size,):
+        raise ValueError(f"out is {Layout.of(target)}, but the result has shape ({comm.size},)")
+    numbers: _Numbers = comm.plans[_Numbers, collective, 1, None, root, name, keyed]
+
+    def finish(row: Array) -> Any:
+        values, kind = numbers.values(row)
+        if target is None:
+            return np.array(values, _DTYPES[kind]) if numbers.has_result else None
+        np.copyto(target, np.array(values, _DTYPES[kind]), "safe")
+        return out
+
+    row = np.empty(numbers.nbytes, _BYTE)
+    return numbers.plan, (np.frombuffer(_pack(x), _BYTE), row), row, finish
 
 
 def prepare(
     comm: Communicator,
+    keyed: bool,
     x: Any,
-    again: Operation,
+    of_arrays: Callable[[Any, Any], Prepared[Any]],
     collective: str,
     op: Op,
     root: int | None,
     algorithm: str | None,
-    key: str | None,
-    timeout: float | None,
 ) -> Prepared[Any]:
-    """`x` is a scalar or a container, and `again` prepares the same collective for its arrays.
+    """`x` is a scalar or a container. `of_arrays(x, out)` prepares the same call for its arrays.
 
     The numbers go first, which also compares the ranks' calls. The arrays are further phases.
     """
     if isinstance(x, NUMBERS):
-        return of_number(comm, x, collective, op, root, algorithm, key, timeout)
-    of_arrays = functools.partial(again, comm, algorithm=algorithm, key=key, timeout=timeout)
+        return of_number(comm, keyed, x, collective, op, root, algorithm)
     if isinstance(x, SCALARS):
-        return then(of_arrays(np.array(x)), functools.partial(_like, x))
+        return *of_arrays(np.array(x), None)[:3], functools.partial(_like_scalar, x)
     leaves: list[Any] = []
-    described, given = _flatten(x, leaves, 0), _describe(collective, op)
-    numbers = [leaf for leaf in leaves if isinstance(leaf, NUMBERS)]
-    others = [leaf for leaf in leaves if not isinstance(leaf, NUMBERS)]
-    others = [np.array(leaf) if isinstance(leaf, SCALARS) else leaf for leaf in others]
-    if others and isinstance(given, custom.Named):
-        raise ValueError("a custom op takes one array, or else only Python's numbers")
-    together = collective == "all_reduce" and bool(others)
-    if root == comm.rank and fused.find_tied(views := [arrays.view(each) for each in others]):
-        parts = [of_arrays(view.copy(), out=each) for view, each in zip(views, others, strict=True)]
-    else:
-        parts = [of_arrays(others)] if together else [of_arrays(each) for each in others]
-    if parts:  # they have the algorithm and the options, which the ranks must agree in too
+    described, skeleton = flatten(x, leaves, _describe)
+    given = op if type(op) is str and collective != "exscan" else _describe_op(collective, op)
+    places = [place for place, leaf in enumerate(leaves) if isinstance(leaf, NUMBERS)]
+    parts: list[Prepared[Any]] = []
+    others = (
+        [n for n, leaf in enumerate(leaves) if not isinstance(leaf, NUMBERS)]
+        if len(places) < len(leaves)
+        else []
+    )
+    if others:
+        if isinstance(given, custom.Named):
+            raise ValueError("a custom op takes one array, or else only Python's numbers")
+        items = [
+            np.array(leaves[n]) if isinstance(leaves[n], SCALARS) else leaves[n] for n in others
+        ]
+        parts = _prepare_arrays(items, of_arrays, collective, root == comm.rank)
+        # They have the algorithm and the options, which the ranks must agree in too.
         options = digest(str([part[0].signature.fingerprint for part in parts]))
         described, algorithm = f"{described} #{options:x}", None
-    description = described, len(numbers) or 1, given, root, algorithm, key is not None
-    plan = comm.plans[_NumbersPlan, collective, *description]
-    row = np.empty(plan.nbytes, _BYTE)
-    gathered = np.frombuffer(b"".join(map(_pack, numbers or [0])), _BYTE), row
+    count = 1 << (len(places) - 1).bit_length() if places else 1  # so that lengths share plans
+    numbers: _Numbers = comm.plans[_Numbers, collective, count, given, root, algorithm, keyed]
+    plan, row = numbers.plan_for(described), np.empty(numbers.nbytes, _BYTE)
+    cells = b"".join([_pack(leaves[place]) for place in places]).ljust(count * _CELL, b"\0")
+    gathered = np.frombuffer(cells, _BYTE), row
+
+    def finish(reduced: Sequence[Any]) -> Any:
+        results = leaves.copy()
+        for index, place in enumerate(places):
+            results[place] = numbers.fold(row, index, leaves[place], op)
+        for place, result in zip(others, reduced, strict=True):
+            results[place] = _like_scalar(leaves[place], result)
+        return rebuild(skeleton, results) if numbers.has_result else None
+
+    if not parts:
+        return plan, gathered, (), finish
 
     async def work(call: Call) -> Any:
-        await call.run(plan, gathered)
+        await plan.run(call, gathered)
         results = [await call.perform(part) for part in parts]
-        return results[0] if together else results
+        return results[0] if collective == "all_reduce" else results
 
-    def finish(results: list[Any]) -> Any:
-        cells, reduced = plan.unpack(row), iter(results)
-        folded = iter([plan.fold(cells, row, index, op) for index in range(len(numbers))])
-        new = (
-            _like(each, next(folded if isinstance(each, NUMBERS) else reduced)) for each in leaves
-        )
-        return _rebuild(x, new) if root in (None, comm.rank) else None
-
-    return then((plan, work if parts else gathered, [], key, timeout), finish)
+    return plan.composed, work, None, finish
 
 
-def _like(leaf: Any, result: Any) -> Any:
+def _prepare_arrays(
+    items: list[Any], of_arrays: Callable[[Any, Any], Prepared[Any]], collective: str, is_root: bool
+) -> list[Prepared[Any]]:
+    if collective == "all_reduce":
+        return [of_arrays(items, None)]
+    if is_root and fused.find_tied(views := [arrays.view(each) for each in items]):
+        return [of_arrays(view.copy(), each) for view, each in zip(views, items, strict=True)]
+    return [of_arrays(each, None) for each in items]
+
+
+def _like_scalar(leaf: Any, result: Any) -> Any:
     """`result` as the kind of thing that `leaf` is."""
-    if type(leaf) is np.float64:
-        return np.float64(result)
-    if isinstance(leaf, NUMBERS) or result is None or not isinstance(leaf, SCALARS):
+    if result is None or not isinstance(leaf, SCALARS):
         return result
     return result[()] if isinstance(leaf, np.generic) else result.item()
 
 
-def _flatten(x: Any, leaves: list[Any], depth: int) -> str:
-    """Add what `x` holds to `leaves`, and describe it. Keys are sorted, so that all ranks agree."""
-    if not isinstance(x, CONTAINERS):
-        leaves.append(x)
-        if isinstance(x, NUMBERS):
-            return "number"
-        array = arrays.view(np.array(x) if isinstance(x, SCALARS) else x)
-        return str(Layout(array.dtype.newbyteorder("="), array.shape))
-    if depth > limits.NESTING:
-        raise ValueError(f"x nests more than {limits.NESTING} deep, or contains itself")
-    if isinstance(x, Mapping):
-        items = (
-            f"{name!r}: {_flatten(x[name], leaves, depth + 1)}" for name in sorted(x, key=repr)
-        )
-        return f"{{{', '.join(items)}}}"
-    return f"[{', '.join(_flatten(item, leaves, depth + 1) for item in x)}]"
-
-
-def _rebuild(x: Any, leaves: Iterator[Any]) -> Any:
-    """New containers like those of `x`, which hold `leaves`."""
-    if isinstance(x, Mapping):
-        new = {name: _rebuild(x[name], leaves) for name in sorted(x, key=repr)}
-        return {name: new[name] for name in x}
-    if not isinstance(x, list | tuple):
-        return next(leaves)
-    items = [_rebuild(item, leaves) for item in x]
-    return items if isinstance(x, list) else getattr(x, "_make", tuple)(items)
+def _describe(leaf: Any) -> str:
+    if isinstance(leaf, NUMBERS):
+        return "number"
+    array = arrays.view(np.array(leaf) if isinstance(leaf, SCALARS) else leaf)
+    return str(Layout(array.dtype.newbyteorder("="), array.shape))
 
 
 def is_flat(x: Any) -> bool:
     """Whether `x` is an array, or a container of nothing but arrays."""
     if not isinstance(x, CONTAINERS):
         return not isinstance(x, SCALARS)
-    return not any(
-        isinstance(item, METRICS) for item in (x.values() if isinstance(x, Mapping) else x)
-    )
+    for item in x.values() if isinstance(x, Mapping) else x:
+        if isinstance(item, METRICS):
+            return False
+    return True

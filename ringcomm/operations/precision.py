@@ -7,7 +7,7 @@ import numpy as np
 
 from ringcomm import reductions
 from ringcomm.engine import Call
-from ringcomm.operations.conversion import copied, copy
+from ringcomm.operations.conversion import copied
 from ringcomm.reductions import ReduceOp, Reduction
 from ringcomm.support.arrays import Array, Dtype
 from ringcomm.support.half import BFLOAT16, FLOAT16
@@ -38,17 +38,16 @@ async def load(call: Call, array: Array, dtype: Dtype) -> Array:
 
 async def store(call: Call, target: Array, row: Array) -> None:
     """The inverse of `load`."""
-    await copy(call, target, row.view(target.dtype.newbyteorder("=")).reshape(target.shape))
+    await call.copy(target, row.view(target.dtype.newbyteorder("=")).reshape(target.shape))
 
 
 async def convert(
     call: Call, step: Callable[[Array, Array], Array], row: Array, out: Array
 ) -> Array:
     """`Precision.encode` or `decode` a `row` that may be large."""
-    assert call.waiter
     for start in range(0, len(row), _CONVERTED):
         step(row[start : start + _CONVERTED], out[start : start + _CONVERTED])
-        await call.waiter.pause()
+        await call.pause()
     return out
 
 

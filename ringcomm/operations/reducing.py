@@ -10,21 +10,34 @@ import numpy as np
 from ringcomm import reductions
 from ringcomm.algorithms.registry import Order
 from ringcomm.algorithms.selection import select
-from ringcomm.engine import Body, Call, Communicator, Plan, Prepared, Signature, split_evenly
+from ringcomm.engine import (
+    Body,
+    Call,
+    Communicator,
+    ComposedPlan,
+    Plan,
+    Prepared,
+    Signature,
+    split_evenly,
+)
 from ringcomm.operations import custom, fused, metrics, two_level
-from ringcomm.operations.checks import check_integer, check_out, check_rank
+from ringcomm.operations.barriers import plan_barrier
+from ringcomm.operations.checks import are_apart, check_integer, check_out, check_rank, with_labels
+from ringcomm.operations.containers import CONTAINERS
 from ringcomm.operations.conversion import compares_layouts, copied
 from ringcomm.operations.data_movement import agree_on_parts
-from ringcomm.operations.planning import Collective
+from ringcomm.operations.planning import ONE_WAY, Collective
 from ringcomm.operations.precision import Precision, convert, is_direct, load, numbers, store
 from ringcomm.reductions import Function, Op, ReduceOp
 from ringcomm.support import arrays
 from ringcomm.support.arrays import EMPTY, Array
 
-_NAMED = str, ReduceOp
+_NDARRAY = np.ndarray
 
 
-class _ReducingPlan(Plan):
+class _Reducing:
+    """What is decided for a reduction of arrays of one dtype and shape."""
+
     def __init__(
         self,
         comm: Communicator,
@@ -45,6 +58,7 @@ class _ReducingPlan(Plan):
         order, size = Order.LEFT_FOLD if deterministic else Order.ANY, math.prod(shape)
         op = given if isinstance(given, custom.Named) else reductions.resolve(given)
         self.comm, self.root, self.rows = comm, root or 0, rows
+        self.needs_barrier = keyed and collective in ONE_WAY
         self.precision: Precision | None = None
         """`None` for a function of the user's."""
         self.dtype: arrays.Dtype | None = None
@@ -52,96 +66,85 @@ class _ReducingPlan(Plan):
         self.divisor = 0
         """For the average of a scan, which the executors do not know to divide by."""
         self.compares_layouts = rows is None and compares_layouts(comm, shape, dtype.itemsize)
-        executors: tuple[Any, ...] = ()
-        if isinstance(op, ReduceOp):
-            self.precision = Precision.of(op, dtype, deterministic, False)
-            choice = select(collective, comm.topology, size * dtype.itemsize, order, name, keyed)
-            name, carried = choice.name, self.precision.carried
-            if op is ReduceOp.AVG and collective.endswith("scan"):
-                self.divisor = comm.rank + (collective == "scan")
-            if not (self.precision.converts or self.divisor or self.compares_layouts):
-                self.dtype = self.precision.given.dtype
-            sizes = size if rows is None else [count * math.prod(shape[1:]) for count in rows]
-            whole = Collective(comm, choice, sizes, self.root, in_place, carried)
-            executors = two_level.executors(whole)
-            dtype = dtype.newbyteorder("=")
-        else:  # a user's function gets the bytes as they were sent, so the byte order must agree
+
+        def sign(dtype: arrays.Dtype, name: str) -> Signature:
+            counts, layout = rows and list(rows), arrays.Layout(dtype, shape)
+            options = {
+                "op": op,
+                "root": root,
+                "counts": counts,
+                "deterministic": deterministic or None,
+            }
+            return Signature.of(collective, layout, **options, algorithm=name)
+
+        if not isinstance(op, ReduceOp):
             self.algorithm = custom.choose(comm, collective, order, name)
-            name = self.algorithm.name
-        signature = Signature.of(
-            collective,
-            arrays.Layout(dtype, shape),
-            op=op,
-            root=root,
-            counts=rows and list(rows),
-            deterministic=deterministic or None,
-            algorithm=name,
-        )
-        super().__init__(comm, signature, *executors)
+            # A user's function gets the bytes as they were sent, so the byte order must agree.
+            self.plan: Plan = ComposedPlan(comm, sign(dtype, self.algorithm.name))
+            return
+        self.precision = Precision.of(op, dtype, deterministic, False)
+        choice = select(collective, comm.topology, size * dtype.itemsize, order, name, keyed)
+        if op is ReduceOp.AVG and collective.endswith("scan"):
+            self.divisor = comm.rank + (collective == "scan")
+        if not (self.precision.converts or self.divisor or self.compares_layouts):
+            self.dtype = self.precision.given.dtype
+        sizes = size if rows is None else tuple(count * math.prod(shape[1:]) for count in rows)
+        whole = Collective(choice, sizes, self.root, in_place, self.precision.carried, keyed)
+        self.plan = two_level.plan(comm, sign(dtype.newbyteorder("="), choice.name), whole)
 
-    def of_size(self, size: int) -> "_ReducingPlan":
-        """The same for a row of `size` elements."""
-        plan: _ReducingPlan = self.comm.plans[_ReducingPlan, *self._before, (size,), *self._after]
-        return plan
+    def of_size(self, size: int) -> "_Reducing":
+        """The same reduction, of a row of `size` elements."""
+        same: _Reducing = self.comm.plans[_Reducing, *self._before, (size,), *self._after]
+        return same
 
-
-def _bind(
-    plan: _ReducingPlan,
-    op: Op,
-    model: Any,
-    source: Array,
-    target: Array | None,
-    result: Any,
-    key: str | None,
-    timeout: float | None,
-) -> Prepared[Any]:
-    """Reduce `source` into `target`, which is `None` on a rank that gets no result."""
-    apart = target is None or target is source or not np.may_share_memory(target, source)
-    dtype, into = plan.dtype, source if target is None else target
-    if apart and dtype is not None and source.flags.c_contiguous and into.flags.c_contiguous:
-        if source.dtype is dtype is into.dtype:
-            rows = source.ravel(), EMPTY if target is None else into.ravel()
-            return plan, rows, result, key, timeout
-        if source.dtype.isnative and into.dtype.isnative:
-            rows = numbers(source, dtype), EMPTY if target is None else numbers(into, dtype)
-            return plan, rows, result, key, timeout
-    return plan, _work(plan, op, model, source, target, result, apart), None, key, timeout
+    def bind(
+        self, op: Op, x: Any, source: Array, target: Array | None, result: Any
+    ) -> Prepared[Any]:
+        """Reduce `source` into `target`, which is `None` on a rank that gets no result."""
+        plan = self.plan if x is source else with_labels(self.plan, x)
+        dtype, into = self.dtype, source if target is None else target
+        apart = into is source or are_apart(into, source)
+        if apart and dtype is not None and source.flags.c_contiguous and into.flags.c_contiguous:
+            if source.dtype is dtype is into.dtype:
+                return (
+                    plan,
+                    (source.ravel(), EMPTY if target is None else into.ravel()),
+                    result,
+                    None,
+                )
+            if source.dtype.isnative and into.dtype.isnative:
+                rows = numbers(source, dtype), EMPTY if target is None else numbers(into, dtype)
+                return plan, rows, result, None
+        return plan.composed, _work(self, op, x, source, target, apart), result, None
 
 
 def _work(
-    plan: _ReducingPlan,
-    op: Op,
-    model: Any,
-    source: Array,
-    target: Array | None,
-    result: Any,
-    apart: bool,
-) -> Body[Any]:
+    plan: _Reducing, op: Op, model: Any, source: Array, target: Array | None, apart: bool
+) -> Body[None]:
     """For arrays that the plan cannot run on as they are."""
+    comm = plan.comm
 
-    async def by_function(call: Call) -> Any:
+    async def by_function(call: Call) -> None:
         assert callable(op)
         chunks = np.split(source, np.cumsum(plan.rows[:-1])) if plan.rows else [source]
-        reduced = await custom.run(plan.comm, call, plan.algorithm, plan.root, op, chunks, model)
+        reduced = await custom.run(comm, call, plan.algorithm, plan.root, op, chunks, model)
+        if plan.needs_barrier:
+            await comm.plans[plan_barrier, None, True].run(call, (EMPTY,))
         if target is not None and reduced is not None:
             target[...] = reduced.view(target.dtype)
-        return result
 
-    async def through_copies(call: Call) -> Any:
+    async def through_copies(call: Call) -> None:
         given = source if apart else await copied(call, source)
         if not plan.compares_layouts:
-            await _run_converted(call, plan, given, target)
-            return result
-        for part, into in await agree_on_parts(plan.comm, call, given, target):
+            return await _run_converted(call, plan, given, target)
+        for part, into in await agree_on_parts(comm, call, given, target):
             await _run_converted(call, plan.of_size(part.size), part, into)
-        return result
+        return None
 
     return through_copies if plan.precision else by_function
 
 
-async def _run_converted(
-    call: Call, plan: _ReducingPlan, source: Array, target: Array | None
-) -> None:
+async def _run_converted(call: Call, plan: _Reducing, source: Array, target: Array | None) -> None:
     """`target` is `source`, or else does not overlap it."""
     precision = plan.precision
     assert precision
@@ -155,7 +158,7 @@ async def _run_converted(
     elif target is not source:
         dtype = precision.carried.dtype
         row = numbers(target, dtype) if in_target else np.empty(target.size, dtype)
-    await call.run(plan, (mine, row))
+    await plan.plan.run(call, (mine, row))
     if plan.divisor:
         with np.errstate(all="ignore"):
             precision.carried.divide(row, plan.divisor)
@@ -175,96 +178,94 @@ def _returns_new(x: Any, out: Any) -> bool:
 
 def all_reduce(
     comm: Communicator,
+    keyed: bool,
     x: Any,
     op: Op = "sum",
-    *,
     out: Any = None,
     compress: str | None = None,
     deterministic: bool | None = None,
     algorithm: str | None = None,
-    key: str | None = None,
-    timeout: float | None = None,
 ) -> Prepared[Any]:
-    """Reduce `x` over all ranks, in place or into `out`, and return that.
+    if type(x) is not _NDARRAY or compress is not None:
+        if isinstance(x, metrics.NUMBERS) and out is compress is None:
+            return metrics.of_number(comm, keyed, x, "all_reduce", op, None, algorithm)
+        if not metrics.is_flat(x) and _returns_new(x, out):
+            fused.check_compress(compress)
 
-    `x` may be a list or dict of arrays, which are reduced as one call. For a scalar, or for lists
-    and dicts that nest or hold scalars, new ones are returned. `compress="bf16"` sends float32 as
-    bfloat16. Cancelling this, as any collective, fails the group on every rank.
-    """
-    keyed = key is not None
-    if type(x) is np.ndarray and type(op) in _NAMED and out is compress is None and x.flags.carray:
-        plan = comm.plans[
-            _ReducingPlan, "all_reduce", x.dtype, x.shape, op, algorithm, deterministic, keyed, True
-        ]
-        if plan.dtype is x.dtype:  # there is nothing to adapt or convert
-            return plan, (x.ravel(),), x, key, timeout
-    if isinstance(x, metrics.NUMBERS) and out is compress is None:
-        return metrics.of_number(comm, x, "all_reduce", op, None, algorithm, key, timeout)
-    if not metrics.is_flat(x) and _returns_new(x, out):
-        fused.check_compress(compress)
-        again = partial(all_reduce, op=op, compress=compress, deterministic=deterministic)
-        return metrics.prepare(comm, x, again, "all_reduce", op, None, algorithm, key, timeout)
-    if compress is not None or isinstance(x, metrics.CONTAINERS):
-        options = fused.Options(reductions.resolve(op), compress, deterministic, algorithm)
-        return fused.all_reduce(comm, x, out, options, key, timeout)
+            def again(x: Any, out: Any) -> Prepared[Any]:
+                return all_reduce(comm, keyed, x, op, out, compress, deterministic, algorithm)
+
+            return metrics.prepare(comm, keyed, x, again, "all_reduce", op, None, algorithm)
+        if compress is not None or isinstance(x, CONTAINERS):
+            options = fused.Options(reductions.resolve(op), compress, deterministic, algorithm)
+            return fused.all_reduce(comm, keyed, x, out, options)
     in_place = out is None or out is x
     source = arrays.view(x, writable=in_place)
-    target = source if in_place else check_out(out, source.dtype, source.shape)
-    description = source.dtype, source.shape, custom.describe(op), algorithm, deterministic, keyed
-    plan = comm.plans[_ReducingPlan, "all_reduce", *description, in_place]
-    return _bind(plan, op, x, source, target, x if in_place else out, key, timeout)
+    dtype, shape, given = source.dtype, source.shape, op if type(op) is str else custom.describe(op)
+    target = source if in_place else check_out(out, dtype, shape)
+    plan: _Reducing = comm.plans[
+        _Reducing, "all_reduce", dtype, shape, given, algorithm, deterministic, keyed, in_place
+    ]
+    return plan.bind(op, x, source, target, x if in_place else out)
 
 
 def reduce(
     comm: Communicator,
+    keyed: bool,
     x: Any,
     root: int = 0,
     op: Op = "sum",
-    *,
     out: Any = None,
     deterministic: bool | None = None,
     algorithm: str | None = None,
-    key: str | None = None,
-    timeout: float | None = None,
 ) -> Prepared[Any]:
-    """As `all_reduce` on `root`. Elsewhere `x` and `out` are untouched, and this is `None`."""
     root = check_rank(comm, "root", root)
-    if type(x) is not np.ndarray and isinstance(x, metrics.METRICS) and _returns_new(x, out):
-        again = partial(reduce, root=root, op=op, deterministic=deterministic)
-        return metrics.prepare(comm, x, again, "reduce", op, root, algorithm, key, timeout)
+    if type(x) is not _NDARRAY and isinstance(x, metrics.METRICS) and _returns_new(x, out):
+        again = partial(_reduce_arrays, comm, keyed, root, op, deterministic, algorithm)
+        return metrics.prepare(comm, keyed, x, again, "reduce", op, root, algorithm)
+    return _reduce_arrays(comm, keyed, root, op, deterministic, algorithm, x, out)
+
+
+def _reduce_arrays(
+    comm: Communicator,
+    keyed: bool,
+    root: int,
+    op: Op,
+    deterministic: bool | None,
+    name: str | None,
+    x: Any,
+    out: Any,
+) -> Prepared[Any]:
     is_root = comm.rank == root
     in_place = is_root and (out is None or out is x)
     source = arrays.view(x, writable=in_place)
     dtype, shape, given = source.dtype, source.shape, op if type(op) is str else custom.describe(op)
     target = source if in_place else check_out(out, dtype, shape) if is_root else None
-    description = dtype, shape, given, algorithm, deterministic, key is not None
-    plan = comm.plans[_ReducingPlan, "reduce", *description, in_place, root]
-    result = x if in_place else out if is_root else None
-    return _bind(plan, op, x, source, target, result, key, timeout)
+    plan: _Reducing = comm.plans[
+        _Reducing, "reduce", dtype, shape, given, name, deterministic, keyed, in_place, root
+    ]
+    return plan.bind(op, x, source, target, x if in_place else out if is_root else None)
 
 
 def reduce_scatter(
     comm: Communicator,
+    keyed: bool,
     x: Any,
     op: Op = "sum",
-    *,
     counts: Sequence[int] | None = None,
     out: Any = None,
     deterministic: bool | None = None,
     algorithm: str | None = None,
-    key: str | None = None,
-    timeout: float | None = None,
 ) -> Prepared[Any]:
-    """This rank's rows of the reduction: `counts[rank]` of them, or as `np.array_split` cuts."""
     source = arrays.view(x)
     dtype, given = source.dtype, op if type(op) is str else custom.describe(op)
     rows = counts if counts is None else tuple(check_integer("each of counts", n) for n in counts)
-    plan, shape = comm.plans[
-        _plan_rows, dtype, source.shape, rows, given, algorithm, deterministic, key is not None
+    found: tuple[_Reducing, arrays.Shape] = comm.plans[
+        _plan_rows, dtype, source.shape, rows, given, algorithm, deterministic, keyed
     ]
+    plan, shape = found
     target = np.empty(shape, dtype) if out is None else check_out(out, dtype, shape)
-    result = arrays.like(x, target) if out is None else out
-    return _bind(plan, op, x, source, target, result, key, timeout)
+    return plan.bind(op, x, source, target, arrays.like(x, target) if out is None else out)
 
 
 def _plan_rows(
@@ -276,7 +277,7 @@ def _plan_rows(
     name: str | None,
     deterministic: bool | None,
     keyed: bool,
-) -> tuple[_ReducingPlan, arrays.Shape]:
+) -> tuple[_Reducing, arrays.Shape]:
     """The plan of a reduce-scatter, and the shape of this rank's result."""
     if not shape:
         raise ValueError("reduce_scatter splits the first axis, and a 0-d array has none")
@@ -285,7 +286,7 @@ def _plan_rows(
     elif len(rows) != comm.size or min(rows) < 0 or sum(rows) != shape[0]:
         text = f"counts={list(rows)} does not split {shape[0]} rows over {comm.size} ranks"
         raise ValueError(text)
-    plan = _ReducingPlan(
+    plan = _Reducing(
         comm, "reduce_scatter", dtype, shape, op, name, deterministic, keyed, rows=rows
     )
     return plan, (rows[comm.rank], *shape[1:])
@@ -293,55 +294,50 @@ def _plan_rows(
 
 def scan(
     comm: Communicator,
+    keyed: bool,
     x: Any,
     op: Op = "sum",
-    *,
     deterministic: bool | None = None,
     algorithm: str | None = None,
-    key: str | None = None,
-    timeout: float | None = None,
 ) -> Prepared[Any]:
-    """A new array or scalar: the reduction over the ranks up to and including this one."""
-    return _scan(comm, x, op, "scan", deterministic, algorithm, key, timeout)
+    return _scan(comm, keyed, "scan", op, deterministic, algorithm, x)
 
 
 def exscan(
     comm: Communicator,
+    keyed: bool,
     x: Any,
     op: Op = "sum",
-    *,
     deterministic: bool | None = None,
     algorithm: str | None = None,
-    key: str | None = None,
-    timeout: float | None = None,
 ) -> Prepared[Any]:
-    """As `scan`, over the ranks before this one; on rank 0, the op's identity."""
-    return _scan(comm, x, op, "exscan", deterministic, algorithm, key, timeout)
+    return _scan(comm, keyed, "exscan", op, deterministic, algorithm, x)
 
 
 def _scan(
     comm: Communicator,
-    x: Any,
-    op: Op,
+    keyed: bool,
     name: str,
+    op: Op,
     deterministic: bool | None,
     algorithm: str | None,
-    key: str | None,
-    timeout: float | None,
+    x: Any,
+    out: None = None,
 ) -> Prepared[Any]:
-    if type(x) is not np.ndarray and isinstance(x, metrics.METRICS):
-        again = partial(_scan, op=op, name=name, deterministic=deterministic)
-        return metrics.prepare(comm, x, again, name, op, None, algorithm, key, timeout)
+    if type(x) is not _NDARRAY and isinstance(x, metrics.METRICS):
+        again = partial(_scan, comm, keyed, name, op, deterministic, algorithm)
+        return metrics.prepare(comm, keyed, x, again, name, op, None, algorithm)
     source, is_exclusive = arrays.view(x), name == "exscan"
     dtype, shape = source.dtype, source.shape
     identity = _identity(reductions.resolve(op), dtype) if is_exclusive else None
-    description = dtype, shape, custom.describe(op), algorithm, deterministic, key is not None
-    plan = comm.plans[_ReducingPlan, name, *description]
+    plan: _Reducing = comm.plans[
+        _Reducing, name, dtype, shape, custom.describe(op), algorithm, deterministic, keyed
+    ]
     result = arrays.like(x, target := np.empty(shape, dtype))
     if is_exclusive and not comm.rank:
         target[...] = identity
-        return _bind(plan, op, x, source, None, result, key, timeout)
-    return _bind(plan, op, x, source, target, result, key, timeout)
+        return plan.bind(op, x, source, None, result)
+    return plan.bind(op, x, source, target, result)
 
 
 def _identity(op: ReduceOp | Function, dtype: arrays.Dtype) -> Any:

@@ -4,32 +4,44 @@ Each piece has a label with its layout. In the slots, the label and the data go 
 messages, the same algorithm runs twice: first for the labels, and then for what did not fit them.
 """
 
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from ringcomm import engine
 from ringcomm.algorithms.selection import choose, select
 from ringcomm.algorithms.steps import Buffer, Team
-from ringcomm.engine import Call, Communicator, Plan, Signature, sizes_for
-from ringcomm.operations.data_movement import all_agree
-from ringcomm.operations.labels import HEAD, Arrival, write_label
-from ringcomm.operations.pieces import PieceProgram, segment
+from ringcomm.engine import (
+    HEAD,
+    Arrival,
+    Call,
+    Communicator,
+    PieceProgram,
+    Pieces,
+    Plan,
+    Prepared,
+    Program,
+    SchedulePlan,
+    Signature,
+    SlotsPlan,
+    write_label,
+)
+from ringcomm.operations.conversion import contiguous, copied, room_for
+from ringcomm.operations.planning import ONE_WAY, Collective
 from ringcomm.support import arrays, limits
 from ringcomm.support.arrays import EMPTY, Array
 
+T = TypeVar("T")
 _GATHERED = 16
 TYPICAL = 4 * limits.MIB
 """The size that the second run's algorithm is chosen for, since no rank knows the real one."""
 
 
-class LabelledPlan(Plan):
-    """For the public `operation`, which moves its pieces as `collective` does.
-
-    Its own schedule is that of the labels.
-    """
+class Labelled:
+    """What is decided for the public `operation`, which moves its pieces as `collective` does."""
 
     def __init__(
         self,
@@ -43,7 +55,90 @@ class LabelledPlan(Plan):
         op: object = None,
     ) -> None:
         in_slots = select(collective, comm.topology, 0, name=name, keyed=keyed).in_slots
-        name = None if in_slots else name
+        name, kind = (
+            None if in_slots else name,
+            () if dtype is None else (arrays.dtype_name(dtype),),
+        )
+        signature = Signature.of(operation, *kind, op=op, root=root, algorithm=name)
+        self.plan: Plan = _ByMessages(comm, signature, collective, root or 0, name, keyed)
+        self._longest = float("inf")
+        """The plan takes pieces up to this size as they are, whatever their strides and overlap."""
+        if in_slots:
+
+            def compile() -> Program:
+                assert comm.slots
+                return PieceProgram(comm.slots, collective, root or 0, self.plan.counters)
+
+            self.plan = SlotsPlan(self.plan, compile, is_small=True)
+            self._longest = PieceProgram.segment(comm, collective)
+
+    def prepare(
+        self,
+        given: Mapping[int, Array],
+        wanted: dict[int, Any],
+        value: Any,
+        finish: Callable[[Any], T] | None,
+    ) -> Prepared[T]:
+        """Give and take pieces, as `engine.Pieces` describes."""
+        work: Pieces = given, wanted, None
+        for each in *given.values(), *wanted.values():
+            if each is not None and each.nbytes > self._longest and not _is_direct(given, wanted):
+                body = partial(_through_copies, self.plan.run, work)
+                return self.plan.composed, body, value, finish
+        return self.plan, work, value, finish
+
+
+def _is_direct(given: Mapping[int, Array], wanted: Mapping[int, Array | None]) -> bool:
+    targets = [each for each in wanted.values() if each is not None]
+    is_contiguous = all(each.flags.c_contiguous for each in (*given.values(), *targets))
+    return is_contiguous and not _may_overlap(targets, given.values())
+
+
+def _may_overlap(targets: Iterable[Array], sources: Iterable[Array]) -> bool:
+    """Pieces are often rows of one array, and then one look at that settles it."""
+    pairs = itertools.product(_wholes(sources), _wholes(targets))
+    return any(itertools.starmap(np.may_share_memory, pairs))
+
+
+def _wholes(parts: Iterable[Array]) -> Iterable[Array]:
+    wholes = {}
+    for part in parts:
+        whole = part.base if type(part.base) is np.ndarray else part
+        wholes[id(whole)] = whole
+    return wholes.values()
+
+
+async def _through_copies(
+    run: Callable[[Call, Pieces], Awaitable[None]], work: Pieces, call: Call
+) -> None:
+    """`run` on contiguous pieces and targets that do not overlap, and so on copies if need be."""
+    sources, wanted, on_gpus = work
+    rooms = {n: None if each is None else room_for(each) for n, each in wanted.items()}
+    targets = [room for room in rooms.values() if room is not None]
+    given = {chunk: await contiguous(call, source) for chunk, source in sources.items()}
+    if targets and _may_overlap(targets, given.values()):
+        for chunk, source in given.items():
+            if any(np.may_share_memory(target, source) for target in targets):
+                given[chunk] = await copied(call, source)
+    await run(call, (given, rooms, on_gpus))
+    for chunk, room in rooms.items():
+        if wanted[chunk] is None:
+            wanted[chunk] = room
+        elif room is not None and room is not wanted[chunk]:
+            await call.copy(wanted[chunk], room)
+
+
+class _ByMessages(Plan):
+    def __init__(
+        self,
+        comm: Communicator,
+        signature: Signature,
+        collective: str,
+        root: int,
+        name: str | None,
+        keyed: bool,
+    ) -> None:
+        super().__init__(comm, signature)
         chunks = 1 if collective == "broadcast" else comm.size
         label = max(128, 2048 // chunks + 64)
         tables = [engine.adjacent(array, [label] * chunks) for array in (0, 1)]
@@ -62,93 +157,64 @@ class LabelledPlan(Plan):
         self.algorithm = choose(collective, comm.topology, TYPICAL, name=name)
         if collective in ("gather", "scatter"):
             first = self.algorithm  # only a rank on a piece's path learns its label
-        self.comm, self.root, self.label, self.chunks = comm, root or 0, label, chunks
-        self.segment = segment(comm, collective) if in_slots else 0
-        self.table = table
+        self.root, self._label, self._chunks = root, label, chunks
+        self._table = table
         """The bytes of labels that come in."""
-        self.starts = starts
+        self._starts = starts
         """Where among them the label of each chunk lies."""
 
         def build() -> engine.Schedule:
-            rounds = first.rounds(Team(comm.topology.hosts, self.root), comm.rank)
-            schedule = engine.build_schedule(rounds, places, sizes_for(comm))
-            schedule.check_root(collective, self.root, comm.rank, comm.size)
+            rounds = first.rounds(Team(comm.topology.hosts, root), comm.rank)
+            schedule = engine.build_schedule(rounds, places, comm.sizes())
+            schedule.check_root(collective, root, comm.rank, comm.size)
+            if keyed and collective in ONE_WAY:
+                schedule.synchronize(comm.rank, comm.size)
             return schedule
 
-        kind = () if dtype is None else (arrays.dtype_name(dtype),)
-        signature = Signature.of(operation, *kind, op=op, root=root, algorithm=name)
-        compile = partial(PieceProgram, comm, collective, self.root, signature.operation)
-        super().__init__(comm, signature, build, compile if in_slots else None)
-        self.without_slots = partial(_without_slots, self)
+        self._labels = SchedulePlan(comm, signature, build)
+
+    async def run(self, call: Call, work: Pieces) -> None:
+        await _through_copies(self._exchange, work, call)
+
+    async def _exchange(self, call: Call, work: Pieces) -> None:
+        (given, wanted, on_gpus), comm, label = work, self.comm, self._label
+        collective, mine = self.algorithm.collective, np.zeros(label * self._chunks, np.uint8)
+        theirs = np.zeros(self._table, np.uint8) if collective == "all_to_all" else mine
+        outgoing = [EMPTY] * self._chunks
+        for chunk, piece in given.items():
+            outgoing[chunk] = write_label(mine.data[chunk * label : (chunk + 1) * label], piece)
+        await self._labels.run(call, (mine, theirs))
+        table = theirs.data
+        if collective == "scatter" and not HEAD.unpack_from(table, self._starts[comm.rank])[0]:
+            agreed = await self._all_agree(call, on_gpus is not None)  # the root gave blank labels
+            if on_gpus is not None:
+                return on_gpus.append(agreed)
+            await self._labels.run(call, (mine, theirs))
+        labels = [table[start : start + label] for start in self._starts]
+        arrivals = {n: Arrival(labels[n], target, n) for n, target in wanted.items()}
+        sizes = tuple([HEAD.unpack_from(each)[1] for each in labels])
+        sent = tuple(map(len, outgoing)) if collective == "all_to_all" else sizes
+        phase = call.reserve_phases(1)
+        if any(sizes) or any(sent):
+            incoming = [arrivals[n].rest if n in arrivals else x for n, x in enumerate(outgoing)]
+            rests = comm.plans[_plan_rests, self.algorithm, self.root, sent, sizes]
+            await call.until(rests.launch(call, outgoing + incoming, phase))
+        return wanted.update({chunk: arrival.finish() for chunk, arrival in arrivals.items()})
+
+    async def _all_agree(self, call: Call, yes: bool) -> bool:
+        comm, votes = self.comm, np.empty(self.comm.size, np.uint8)
+        voting = Collective(select("all_gather", comm.topology, 0, keyed=True), (1,) * comm.size)
+        await voting.plan(comm, self.signature).run(call, (np.array([yes], np.uint8), votes))
+        return bool(votes.all())
 
 
-async def _without_slots(plan: LabelledPlan, call: Call, arguments: Sequence[Any]) -> None:
-    """Given what `PieceProgram` takes, whose short pieces may overlap their targets."""
-    pieces, wanted, found, on_gpu, _ = arguments
-    copies = {n: x.copy() if x.nbytes <= plan.segment else x for n, x in pieces.items()}
-    arrived = await _exchange_messages(call, plan, copies, wanted, on_gpu)
-    found.update(zip(wanted, arrived, strict=False))
-
-
-async def exchange(
-    call: Call,
-    plan: LabelledPlan,
-    pieces: Mapping[int, Array],
-    wanted: Mapping[int, Array | None],
-    on_gpu: bool = False,
-) -> list[Array]:
-    """Give `pieces` and return the `wanted` ones, each put in the array given for it, if any.
-
-    Both are keyed by chunk, as `algorithms.steps` describes. The root of a scatter may first send
-    blank labels, to ask whether all ranks can take their pieces `on_gpu`. On a rank that can, this
-    then returns nothing.
-    """
-    if not (call.slots and plan.compile):
-        return await _exchange_messages(call, plan, pieces, wanted, on_gpu)
-    found: dict[int, Array] = {}
-    await call.run(plan, (pieces, wanted, found, on_gpu, None))
-    return [found[chunk] for chunk in wanted] if found else []
-
-
-async def _exchange_messages(
-    call: Call,
-    plan: LabelledPlan,
-    pieces: Mapping[int, Array],
-    wanted: Mapping[int, Array | None],
-    on_gpu: bool,
-) -> list[Array]:
-    comm, swaps = plan.comm, plan.algorithm.collective == "all_to_all"
-    mine = np.zeros(plan.label * plan.chunks, np.uint8)
-    room, label = mine.data, plan.label
-    theirs = np.zeros(plan.table, np.uint8) if swaps else mine
-    outgoing = [EMPTY] * plan.chunks
-    for chunk, piece in pieces.items():
-        outgoing[chunk] = write_label(room[chunk * label : (chunk + 1) * label], piece)
-    await call.run(plan, (mine, theirs))
-    scatters = plan.algorithm.collective == "scatter"
-    if scatters and not HEAD.unpack_from(theirs.data, plan.starts[comm.rank])[0]:
-        if on_gpu:
-            return []
-        await all_agree(comm, call, False)
-        await call.run(plan, (mine, theirs))
-    table = theirs.data
-    labels = [table[start : start + label] for start in plan.starts]
-    arrivals = {n: Arrival(call, labels[n], target, n) for n, target in wanted.items()}
-    sizes = tuple([HEAD.unpack_from(each)[1] for each in labels])
-    given = tuple(map(len, outgoing)) if swaps else sizes
-    if any(sizes) or any(given):
-        incoming = [arrivals[n].rest if n in arrivals else outgoing[n] for n in range(len(sizes))]
-        await call.run(comm.plans[_plan_rest, plan, given, sizes], outgoing + incoming)
-    return [arrival.finish() for arrival in arrivals.values()]
-
-
-def _plan_rest(
-    comm: Communicator, plan: LabelledPlan, given: tuple[int, ...], sizes: tuple[int, ...]
+def _plan_rests(
+    comm: Communicator, algorithm: Any, root: int, sent: tuple[int, ...], sizes: tuple[int, ...]
 ) -> Plan:
     """The second run, of the pieces that did not fit their labels."""
-    rounds = plan.algorithm.rounds(Team(comm.topology.hosts, plan.root), comm.rank)
-    places = {Buffer.INPUT: engine.apart(0, given), Buffer.OUTPUT: engine.apart(len(given), sizes)}
-    known_to_all = plan.algorithm.collective in ("broadcast", "all_gather")
-    cut = sizes_for(comm, sum(sizes) if known_to_all else None, cma=True)
+    rounds = algorithm.rounds(Team(comm.topology.hosts, root), comm.rank)
+    places = {Buffer.INPUT: engine.apart(0, sent), Buffer.OUTPUT: engine.apart(len(sent), sizes)}
+    known_to_all = algorithm.collective in ("broadcast", "all_gather")
+    cut = comm.sizes(sum(sizes) if known_to_all else None)
     schedule = engine.build_schedule(rounds, places, cut, separate=True)
-    return Plan(comm, plan.signature, lambda: schedule)
+    return SchedulePlan(comm, Signature(algorithm.collective), lambda: schedule)

@@ -1,14 +1,14 @@
 """One of a window's arrays: how it is cut over the ranks, and this rank's memory for it."""
 
-import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
 
 from ringcomm import reductions
-from ringcomm.engine import Exposed, Exposure
+from ringcomm.engine import Call, Exposed, Exposure
 from ringcomm.operations.precision import numbers
 from ringcomm.reductions import ReduceOp
 from ringcomm.support import arrays, limits
@@ -33,9 +33,9 @@ class Sharded:
         self.reduction = reductions.reduction(ReduceOp.SUM, self.dtype)
         self._kernel = self.reduction.kernel(portable=False)
         self.total = np.zeros(len(view), self.reduction.dtype)
-        self.contributions = 0
+        self.contributions = self._filled = 0
+        """`_filled` is how much of the deferred sum has had its first contribution."""
         self._deferred: Array | None = None
-        self._deferring = threading.Lock()
 
     def cut(self, counts: Sequence[int]) -> None:
         self.counts, self.length = list(counts), sum(counts)
@@ -60,27 +60,25 @@ class Sharded:
         return arrays.like(self.model, row.view(self.dtype))
 
     def publish(self, shard: Array) -> Exposed:
-        self.shard, self.contributions = shard, 0
+        self.shard, self.contributions, self._filled = shard, 0, 0
         self.total[:] = 0
         return Exposed(arrays.raw(shard), self.total, self.reduction)
 
-    def add_own(self, exposure: Exposure, row: Array) -> None:
-        """This goes a piece at a time, so that the engine can answer other ranks in between."""
-        step = _ADDED_AT_ONCE // row.itemsize
-        for start in range(0, len(row), step):
-            exposure.accumulate_locally(self.index, start, row[start : start + step])
+    async def add_own(self, call: Call, exposure: Exposure, row: Array) -> None:
+        await _by_parts(call, row, partial(exposure.accumulate_locally, self.index))
 
-    def defer(self, row: Array) -> None:
-        with self._deferring, np.errstate(all="ignore"):
-            if self.contributions:
-                self._kernel(self._buffer(), row, self._buffer())
+    async def defer(self, call: Call, row: Array) -> None:
+        total, self.contributions = self._buffer(), self.contributions + 1
+
+        def add(start: int, part: Array) -> None:
+            into = total[start : start + len(part)]
+            if start >= self._filled:
+                into[:], self._filled = part, start + len(part)
             else:
-                self._buffer()[:] = row
-            self.contributions += 1
+                with np.errstate(all="ignore"):
+                    self._kernel(into, part, into)
 
-    def count_contribution(self) -> None:
-        with self._deferring:
-            self.contributions += 1
+        await _by_parts(call, row, add)
 
     def deferred(self) -> Array:
         """The sum of this rank's contributions in this epoch."""
@@ -92,3 +90,16 @@ class Sharded:
         if self._deferred is None:
             self._deferred = np.empty(self.length, self.reduction.dtype)
         return self._deferred
+
+
+async def _by_parts(call: Call, row: Array, add: Callable[[int, Array], None]) -> None:
+    """Add `row` a part at a time, so that the engine can answer other ranks in between."""
+    step = _ADDED_AT_ONCE // row.itemsize
+    starts = iter(range(0, len(row), step))
+    try:
+        for start in starts:
+            add(start, row[start : start + step])
+            await call.pause()
+    finally:  # a call that is given up still adds all of its array
+        for start in starts:
+            add(start, row[start : start + step])

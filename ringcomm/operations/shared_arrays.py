@@ -7,25 +7,15 @@ from typing import Any
 import numpy as np
 
 from ringcomm.engine import Call, Communicator, Prepared, Signature
+from ringcomm.operations.barriers import plan_barrier
 from ringcomm.operations.checks import check_integer
-from ringcomm.operations.data_movement import plan_barrier
 from ringcomm.support import arrays
 from ringcomm.support.arrays import EMPTY
 
 
 def empty(
-    comm: Communicator,
-    shape: int | Sequence[int],
-    dtype: Any = float,
-    *,
-    key: str | None = None,
-    timeout: float | None = None,
+    comm: Communicator, keyed: bool, shape: int | Sequence[int], dtype: Any = float
 ) -> Prepared[Any]:
-    """A new array, or a tensor for a torch dtype, on which collectives skip the staging copies.
-
-    Every rank calls this, though their shapes may differ. The array changes speed and nothing else.
-    Where there is no shared memory it is an ordinary one.
-    """
     lengths = shape if isinstance(shape, Sequence | np.ndarray) else [shape]
     lengths = tuple(check_integer("each length in shape", length) for length in lengths)
     if min(lengths, default=0) < 0:
@@ -33,12 +23,12 @@ def empty(
     is_torch = type(dtype).__module__ == "torch"
     kind = arrays.view(np.empty(0, arrays.numpy_type(dtype)[0] if is_torch else dtype))
     lengths += kind.shape[1:]  # a dtype may have a shape of its own
-    plan = comm.plans[plan_barrier, None, key is not None, Signature.of("empty")]
+    plan = comm.plans[plan_barrier, None, keyed, Signature.of("empty")]
 
     async def work(call: Call) -> Any:
         memory = comm.allocate(math.prod(lengths) * kind.itemsize)
         array: arrays.Array = np.ndarray(lengths, kind.dtype, memory)
-        await call.run(plan, (EMPTY,))
+        await plan.run(call, (EMPTY,))
         return arrays.to_tensor(array) if is_torch else array
 
-    return plan, work, None, key, timeout
+    return plan.composed, work, None, None

@@ -1,65 +1,118 @@
-"""Making subgroups. They share their parent's links, and differ only in their context id."""
+"""Making subgroups. They share their parent's links, and differ only in their context id.
+
+The id follows from a number that one of the ranks has never given out before.
+"""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from ringcomm.engine import Call, Communicator, Prepared, Signature, digest
-from ringcomm.operations.checks import check_integer, check_rank
-from ringcomm.operations.data_movement import plan_barrier
-from ringcomm.operations.vcollectives import share
-from ringcomm.support.arrays import EMPTY
+import numpy as np
+
+from ringcomm.engine import (
+    ANY,
+    Call,
+    Communicator,
+    Prepared,
+    Receive,
+    Request,
+    Signature,
+    array_content,
+    digest,
+    transmit,
+)
+from ringcomm.errors import AbortedError, PeerLostError
+from ringcomm.operations import reducing
+from ringcomm.operations.barriers import plan_barrier
+from ringcomm.operations.checks import check_integer, check_options, check_rank
+from ringcomm.operations.object_collectives import share
+from ringcomm.support.arrays import Array
 
 
 def check_members(comm: Communicator, ranks: Iterable[int]) -> list[int]:
     members = [check_rank(comm, "ranks", rank) for rank in ranks]
     if len(set(members)) != len(members):
         raise ValueError(f"ranks={members} names a rank twice")
+    if not members:
+        raise ValueError("a group needs at least one rank")
     return members
 
 
 def derive(parent: Communicator, members: Sequence[int], origin: object) -> Communicator | None:
     """The communicator that all `members` get for the same `origin`; `None` for other ranks."""
-    if parent.rank not in members:
-        return None
-    if parent.fault:
-        raise parent.fault.error()
-    return parent.derive(digest(f"{parent.id}/{origin}/{members}"), members)
+    if parent.is_closed and parent.final_fault:
+        raise parent.final_fault.error()
+    return parent.derive(origin, members) if parent.rank in members else None
 
 
 def new_group(
-    comm: Communicator,
-    ranks: Iterable[int],
-    algorithm: str | None,
-    key: str | None,
-    timeout: float | None,
+    comm: Communicator, keyed: bool, ranks: Iterable[int], algorithm: str | None
 ) -> Prepared[Communicator | None]:
-    members = check_members(comm, ranks)
-    if not members:
-        raise ValueError("a group needs at least one rank")
-    plan = plan_barrier(
-        comm, algorithm, key is not None, Signature.of("new_group", members, algorithm=algorithm)
-    )
-
-    async def work(call: Call) -> Communicator | None:
-        await call.run(plan, (EMPTY,))
-        return derive(comm, members, comm.name_after(call))
-
-    return plan, work, None, key, timeout
+    members, number = check_members(comm, ranks), np.array(comm.unique_id())
+    comm.plans[plan_barrier, algorithm, keyed]  # refuses a name that no barrier has
+    plan, work, _, _ = reducing.all_reduce(comm, keyed, number, "max")
+    signed = plan.signed(Signature.of("new_group", members, algorithm=algorithm))
+    return signed, work, number, lambda number: derive(comm, members, int(number))
 
 
 def split(
-    comm: Communicator, color: Any, key: int | None, algorithm: str | None, timeout: float | None
+    comm: Communicator, keyed: bool, color: Any, key: int | None, algorithm: str | None
 ) -> Prepared[Communicator | None]:
-    if hasattr(color, "__index__"):
-        color = int(color)
-    elif not (color is None or isinstance(color, str | tuple)):
-        raise TypeError(f"color must be an integer, string, tuple or None, not {color!r:.40}")
+    color = _check_color(color)
     place = comm.rank if key is None else check_integer("key", key)
-    sharing = share(comm, "split", (color, place), algorithm, None, timeout)
 
-    async def work(call: Call) -> Communicator | None:
-        choices = enumerate(await call.perform(sharing))
-        ranks = sorted((at, rank) for rank, (theirs, at) in choices if theirs == color)
-        return None if color is None else derive(comm, [rank for _, rank in ranks], call.id)
+    def choose(choices: list[Any]) -> Communicator | None:
+        ranks = sorted([(each[1], rank) for rank, each in enumerate(choices) if each[0] == color])
+        return None if color is None else derive(comm, [rank for _, rank in ranks], choices[0][2])
 
-    return sharing[0], work, None, None, timeout
+    return share(comm, keyed, "split", (color, place, comm.unique_id()), algorithm, choose)
+
+
+def _check_color(color: Any) -> Any:
+    if isinstance(color, np.bool_) or hasattr(color, "__index__"):
+        return int(color)
+    if isinstance(color, tuple):
+        return tuple([each if isinstance(each, float) else _check_color(each) for each in color])
+    if not (color is None or isinstance(color, str)):
+        raise TypeError(f"color must be an integer, string, tuple or None, not {color!r:.40}")
+    return color and str.__str__(color)
+
+
+def new_group_of_members(
+    comm: Communicator, ranks: Iterable[int], key: str | None
+) -> Request[Communicator | None]:
+    """The first member hears from the others, and then sends them its number.
+
+    These are messages on a communicator that no user sees, so no outsider takes part.
+    """
+    check_options(key, None)
+    members, side = check_members(comm, ranks), comm.aside()
+    signature = Signature.of("new_group", members, members_only=True)
+    tag, counters = digest(f"{members}/{key}") >> 1, comm.counters["new_group"]
+
+    async def receive(call: Call, rank: int) -> Array:
+        while True:
+            side.accept_losses()
+            request = Receive(side.mailbox, "new_group", rank, tag)
+            try:
+                await call.until(request.as_part_of(call).posted())
+                return request.value  # type: ignore[no-any-return]
+            except (PeerLostError, AbortedError):
+                if not side.message_fault or side.final_fault:  # or else some rank is lost
+                    raise
+
+    async def work(call: Call) -> int | None:
+        if comm.final_fault:
+            raise comm.final_fault.error()
+        if comm.rank not in members:
+            return None
+        (first, *others), number = members, np.array(comm.unique_id())
+        for rank in others if comm.rank == first else ():
+            await receive(call, rank)
+        for rank in others if comm.rank == first else [first]:
+            transmit(side.mailbox, rank, tag, array_content(number), False, counters)
+        return int(number if comm.rank == first else await receive(call, first))
+
+    side.accept_losses() if not side.final_fault else None
+    call = Call(side, signature, counters, work, ANY)
+    call.finish = lambda number: derive(comm, members, number)
+    return call

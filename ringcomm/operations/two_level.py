@@ -17,8 +17,8 @@ from typing import Any
 
 import numpy as np
 
-from ringcomm.algorithms.selection import SLOTS, Choice, Medium, choose
-from ringcomm.engine import Call, EngineRequest, Plan, Signature, sizes_for, split_evenly
+from ringcomm.algorithms.selection import SLOTS, SMALL, Choice, Medium, choose
+from ringcomm.engine import Call, Communicator, Completion, Plan, Signature, split_evenly
 from ringcomm.operations.planning import Collective
 from ringcomm.support import limits
 from ringcomm.support.arrays import EMPTY, Array
@@ -31,17 +31,24 @@ Phase = tuple[Plan, tuple[Array, Array]] | None
 """A plan with its arrays, as `Collective` has them, or `None` where this rank has nothing to do."""
 
 
-def executors(whole: Collective) -> tuple[Any, ...]:
-    """As a `Plan` takes them: with the phases, if the collective is to run in two levels."""
-    return *whole.executors(), _TwoLevels(whole) if whole.choice.two_levels else None
+def plan(comm: Communicator, signature: Signature, whole: Collective) -> Plan:
+    """One that runs in two levels, if that is the collective's choice."""
+    return (
+        TwoLevels(comm, signature, whole)
+        if whole.choice.two_levels
+        else whole.plan(comm, signature)
+    )
 
 
-class _TwoLevels:
+class TwoLevels(Plan):
     """Each collective is a method that yields the three phases of one segment."""
 
-    def __init__(self, whole: Collective) -> None:
-        comm, name = whole.comm, whole.choice.algorithm.collective
-        self._whole, self._rank, self._phases_of = whole, comm.rank, getattr(self, f"_{name}")
+    in_slots = True
+
+    def __init__(self, comm: Communicator, signature: Signature, whole: Collective) -> None:
+        super().__init__(comm, signature)
+        name, self.is_small = whole.algorithm.collective, whole.nbytes <= SMALL
+        self._whole, self._rank = whole, comm.rank
         self._hosts = hosts = comm.topology.ranks_by_host()
         self._local = local = comm.topology.local_ranks(comm.rank)
         can_share = name in ("all_reduce", "all_gather", "reduce_scatter")
@@ -58,27 +65,25 @@ class _TwoLevels:
         self._order = [rank for part in self._parts for rank in part]
         self._sizes = [whole.size] if isinstance(whole.size, int) else whole.size
         self._starts = list(accumulate(self._sizes, initial=0))
-        nbytes = min(sizes_for(comm, whole.nbytes).segment * comm.size, _LONGEST_SEGMENT)
+        nbytes = min(comm.sizes(whole.nbytes).segment * comm.size, _LONGEST_SEGMENT)
         itemsize = whole.reduction.dtype.itemsize if whole.reduction else 1
         self._segment = max(1, nbytes // itemsize // len(self._sizes))
         self._plans: dict[tuple[Any, ...], Plan] = {}
 
-    async def __call__(self, call: Call, arrays: Sequence[Array]) -> None:
-        assert call.waiter
-        running: deque[tuple[int, EngineRequest | None, Iterator[Phase]]] = deque()
-        number = call.phases
+    async def run(self, call: Call, work: Sequence[Array]) -> None:
+        running: deque[tuple[int, Completion | None, Iterator[Phase]]] = deque()
+        phases_of = getattr(self, f"_{self._whole.algorithm.collective}")
         for start in range(0, max(1, *self._sizes), self._segment):
-            phases = self._phases_of(arrays[0], arrays[-1], slice(start, start + self._segment))
+            phases = phases_of(work[0], work[-1], slice(start, start + self._segment))
+            number = call.reserve_phases(3)
             if first := _launch(call, number, next(phases)):
-                await call.wait(first)
+                await call.until(first)
             running.append((number, _launch(call, number + 1, next(phases)), phases))
-            number += 3
             if len(running) == _IN_FLIGHT:
                 await _finish(call, *running.popleft())
-                await call.waiter.pause()
+                await call.pause()
         while running:
             await _finish(call, *running.popleft())
-        call.phases = number
 
     # The collectives. `x` and `y` are the whole input and output, and `cut` is the segment.
 
@@ -175,14 +180,14 @@ class _TwoLevels:
     def _plan(self, name: str, local: bool, size: int | tuple[int, ...], in_place: bool) -> Plan:
         if plan := self._plans.get(key := (name, local, size, in_place)):
             return plan
-        whole, comm = self._whole, self._whole.comm
+        whole, comm = self._whole, self.comm
         ranks, root = (self._local, self._leader) if local else (self._across, whole.root)
         part = whole._replace(
             size=size,
             root=ranks.index(root) if root in ranks else 0,
             in_place=in_place,
             reduction=whole.reduction if "reduce" in name else None,
-            ranks=ranks,
+            ranks=tuple(ranks),
             partial=local,
         )
         topology = comm.topology._replace(
@@ -190,21 +195,19 @@ class _TwoLevels:
             medium=Medium.MEMORY if local else Medium.NETWORK,
         )
         part = part._replace(choice=Choice(SLOTS, local, choose(name, topology, part.nbytes)))
-        signature = Signature(whole.choice.algorithm.collective)
-        return self._plans.setdefault(key, Plan(comm, signature, *part.executors()))
+        return self._plans.setdefault(key, part.plan(comm, self.signature))
 
 
-def _launch(call: Call, number: int, phase: Phase) -> EngineRequest | None:
+def _launch(call: Call, number: int, phase: Phase) -> Completion | None:
     """A phase has the same `number` on all ranks, whichever others they take part in."""
-    call.phases = number
-    return call.launch(*phase) if phase else None
+    return phase[0].launch(call, phase[1], number) if phase else None
 
 
 async def _finish(
-    call: Call, number: int, between: EngineRequest | None, phases: Iterator[Phase]
+    call: Call, number: int, between: Completion | None, phases: Iterator[Phase]
 ) -> None:
     if between:
-        await call.wait(between)
+        await call.until(between)
     for phase in phases:
         if last := _launch(call, number + 2, phase):
-            await call.wait(last)
+            await call.until(last)

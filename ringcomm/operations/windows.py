@@ -8,7 +8,7 @@ many contributions to wait for, and tells deferring ranks which arrays need a re
 
 from collections.abc import Mapping
 from types import MappingProxyType
-from typing import Any, Literal, NamedTuple, Self, TypeVar
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -17,25 +17,23 @@ from ringcomm.engine import (
     Body,
     Call,
     Communicator,
+    Copy,
     Exposure,
     Plan,
     Prepared,
     Signature,
-    Site,
     Transfer,
-    Waiter,
-    check_timeout,
     describe_exception,
 )
 from ringcomm.errors import DistributedError
-from ringcomm.operations import reducing, vcollectives
-from ringcomm.operations.data_movement import plan_barrier
+from ringcomm.operations import reducing
+from ringcomm.operations.barriers import plan_barrier
+from ringcomm.operations.object_collectives import share
 from ringcomm.operations.precision import is_direct, numbers, store
 from ringcomm.operations.sharded import Sharded
 from ringcomm.support import arrays
 from ringcomm.support.arrays import EMPTY, Array
 
-T = TypeVar("T")
 Accumulate = Literal["deferred", "eager"]
 
 
@@ -46,22 +44,20 @@ class EpochError(DistributedError, RuntimeError):
 class _Pull(NamedTuple):
     row: Array
     transfers: list[Transfer]
+    own: Copy
 
 
 class WindowState:
-    """The window behind both front ends. Each operation is told the site of the user's call."""
+    """The window behind both front ends. Its methods that take a communicator are operations."""
 
-    def __init__(
-        self, comm: Communicator, waiter: Waiter, shards: Mapping[str, Any], accumulate: Accumulate
-    ) -> None:
+    def __init__(self, comm: Communicator, shards: Mapping[str, Any], accumulate: Accumulate):
         if accumulate not in ("deferred", "eager"):
             raise ValueError(f"accumulate must be 'deferred' or 'eager', not {accumulate!r}")
         if accumulate == "eager" and comm.deterministic:
             raise ValueError("eager sums depend on timing: a deterministic group needs 'deferred'")
         if not isinstance(shards, Mapping) or not all(isinstance(name, str) for name in shards):
             raise TypeError("shards must map names, which are strings, to 1-D arrays")
-        self.comm, self.waiter = comm, waiter
-        self.shards, self.accumulate = shards, accumulate
+        self.comm, self.shards, self.accumulate = comm, shards, accumulate
         self.arrays = {
             name: Sharded(name, i, shards[name]) for i, name in enumerate(sorted(shards))
         }
@@ -72,95 +68,73 @@ class WindowState:
         self._open = False
         self._prefetched: dict[str, _Pull] = {}
 
-    def create(self, key: str | None, timeout: float | None) -> Prepared[Self]:
-        each = self.arrays.values()
+    def create(self, keyed: bool) -> Prepared["WindowState"]:
+        comm, each = self.comm, self.arrays.values()
         contents = ", ".join(f"{a.name!r}: {arrays.dtype_name(a.dtype)}" for a in each)
-        operation, lengths = f"window[{contents}; {self.accumulate}]", [len(a.total) for a in each]
-        sharing = vcollectives.share(self.comm, operation, lengths, None, key, timeout)
 
-        async def work(call: Call) -> Self:
-            counts = await call.perform(sharing)
+        def cut(shared: list[Any]) -> WindowState:
             for array in each:
-                array.cut([theirs[array.index] for theirs in counts])
-            self._number = self.comm.name_after(call)
+                array.cut([counts[array.index] for _, counts in shared])
+            self._number = shared[0][0]
             return self
 
-        return sharing[0], work, None, key, timeout
-
-    async def _run(self, site: Site, prepared: Prepared[T]) -> T:
-        return await self.comm.run(prepared, self.waiter, site)
-
-    async def _run_alone(self, site: Site, text: str, work: Body[T], timeout: float | None) -> T:
-        """Run `work` as a call of this rank alone, outside the order of the collectives."""
-        plan = Plan(self.comm, Signature(text), partner=ANY)
-        return await self._run(site, (plan, work, None, None, timeout))
+        mine = comm.unique_id(), [len(a.total) for a in each]
+        plan, work, value, finish = share(comm, keyed, "window", mine, then=cut)
+        signature = Signature.of("window", f"[{contents}; {self.accumulate}]")
+        return plan.signed(signature), work, value, finish
 
     # Epochs
 
-    async def enter(self, site: Site, key: str | None, timeout: float | None) -> None:
-        if self._exposure:
+    def enter(self, comm: Communicator, keyed: bool) -> Prepared[None]:
+        if self._exposure and not comm.fault:
             raise EpochError("the window is in an epoch already")
-        each = self.arrays.values()
+        each, barrier = self.arrays.values(), self._barrier("start", keyed)
         rows = [a.row("the shard", self.shards[a.name], len(a.total)) for a in each]
-        exposed = [array.publish(row) for array, row in zip(each, rows, strict=True)]
-        self._exposure = Exposure(self.comm, self._number, exposed)
-        try:
-            await self._run(site, self._barrier("start", key, timeout))
-        except BaseException:
-            self._end()
-            raise
-        self._open = True
 
-    async def leave(
-        self, site: Site, error: BaseException | None, key: str | None, timeout: float | None
-    ) -> None:
-        """On an `error` the others cannot be given a whole sum, so it fails the group."""
-        self._open = False
-        try:
-            if error is None:
-                await self._complete(site, key, timeout)
-        except BaseException as interruption:
-            error = interruption
-            raise
-        finally:
-            if error is not None:
-                self.comm.abort(f"left an epoch on {describe_exception(error)}")
-            self._end()
+        async def work(call: Call) -> None:
+            exposed = [array.publish(row) for array, row in zip(each, rows, strict=True)]
+            self._exposure = Exposure(comm, self._number, exposed)
+            await barrier.run(call, (EMPTY,))
+            self._open = True
 
-    async def _complete(self, site: Site, key: str | None, timeout: float | None) -> None:
-        comm, each, private = self.comm, self.arrays.values(), f"window {self._number}"
-        exposure, barrier = self._exposure, self._barrier("end", key, timeout)
-        assert exposure
-        text = barrier[0].signature.text
-        await self._run_alone(site, text, exposure.wait, timeout)
-        await self._run(site, barrier)
+        return barrier.composed, work, None, None
+
+    def leave(self, comm: Communicator, keyed: bool) -> Prepared[None]:
+        self._open, barrier = False, self._barrier("end", keyed)
+
+        async def work(call: Call) -> None:
+            assert self._exposure
+            await self._exposure.wait(call)
+            await barrier.run(call, (EMPTY,))
+            await self._add_up(call, self._exposure, keyed)
+            self._exposure.close()
+            self._prefetched.clear()
+            self._exposure = None
+
+        return barrier.composed, work, None, None
+
+    def give_up(self, error: BaseException) -> None:
+        """Leave an epoch on `error`. The others cannot be given a whole sum, so the group fails."""
+        self.comm.abort(f"left an epoch on {describe_exception(error)}")
+        self._prefetched.clear()
+
+    async def _add_up(self, call: Call, exposure: Exposure, keyed: bool) -> None:
+        comm, each = self.comm, self.arrays.values()
         mine = np.array([array.contributions for array in each], np.int64)
-        summing = reducing.all_reduce(comm, mine.copy(), key=private, timeout=timeout)
-        totals = await self._run(site, summing)
+        totals = await call.perform(reducing.all_reduce(comm, keyed, mine.copy()))
         if self.accumulate == "eager":
             expected = sum(totals[a.index] - mine[a.index] for a in each if len(a.total))
-            await self._run_alone(site, text, lambda call: exposure.drain(call, expected), timeout)
-            return
+            return await exposure.drain(call, expected)
         for array in (array for array in each if totals[array.index]):
             x, out = array.deferred().view(array.dtype), array.total.view(array.dtype)
-            options: dict[str, Any] = {"out": out, "key": private, "timeout": timeout}
-            await self._run(site, reducing.reduce_scatter(comm, x, counts=array.counts, **options))
+            await call.perform(reducing.reduce_scatter(comm, keyed, x, "sum", array.counts, out))
+        return None
 
-    def _barrier(self, edge: str, key: str | None, timeout: float | None) -> Prepared[None]:
-        signature = Signature.of(f"{edge} of epoch", window=f"{self._number:x}")
-        return (
-            self.comm.plans[plan_barrier, None, key is not None, signature],
-            (EMPTY,),
-            None,
-            key,
-            timeout,
-        )
-
-    def _end(self) -> None:
-        assert self._exposure
-        self._exposure.close()
-        self._prefetched.clear()
-        self._exposure = None
+    def _barrier(self, edge: str, keyed: bool) -> Plan:
+        plan: Plan = self.comm.plans[plan_barrier, None, keyed]
+        signed = plan.signed(Signature.of(f"{edge} of epoch", window=f"{self._number:x}"))
+        signed.is_small = False  # what follows it may not be
+        return signed
 
     # Within an epoch
 
@@ -176,12 +150,21 @@ class WindowState:
             raise EpochError(f"{operation}({name!r}) must be called inside `with window.epoch()`")
         return self._exposure, self.find(name)
 
-    async def prefetch(self, name: str) -> None:
-        exposure, array = self._usable("prefetch", name)
-        if name not in self._prefetched:
-            self._prefetched[name] = self._pull(exposure, array, None)
+    def _alone(self, operation: str, name: str, work: Body[Any]) -> Call:
+        """A call of this rank alone, outside the order of the collectives."""
+        signature = Signature(f"window.{operation}({name!r})")
+        return Call(self.comm, signature, self.comm.counters[signature.operation], work, ANY)
 
-    async def gather(self, site: Site, name: str, out: Any, timeout: float | None) -> Any:
+    def prefetch(self, comm: Communicator, name: str) -> Call:
+        exposure, array = self._usable("prefetch", name)
+
+        async def work(call: Call) -> None:
+            if name not in self._prefetched:
+                self._prefetched[name] = self._pull(exposure, array, None)
+
+        return self._alone("prefetch", name, work)
+
+    def gather(self, comm: Communicator, name: str, out: Any) -> Call:
         exposure, array = self._usable("gather", name)
         target = None if out is None else array.check("out", out, array.length, writable=True)
 
@@ -190,41 +173,36 @@ class WindowState:
             direct = target is not None and is_direct(target) and not pull
             pull = pull or self._pull(exposure, array, target if direct else None)
             if direct:
-                call.undo += [transfer.detach for transfer in pull.transfers]
+                call.undo += [*(transfer.detach for transfer in pull.transfers), pull.own.end]
+            await call.until(pull.own)
             await exposure.wait(call, pull.transfers)
             if target is not None and not direct:
                 await store(call, target, pull.row)
             return array.present(pull.row) if target is None else out
 
-        return await self._run_alone(site, f"window.gather({name!r})", work, timeout)
+        return self._alone("gather", name, work)
 
     def _pull(self, exposure: Exposure, array: Sharded, target: Array | None) -> _Pull:
         dtype = array.reduction.dtype
         row = np.empty(array.length, dtype) if target is None else numbers(target, dtype)
         transfers = self._request(exposure, array, row, accumulate=False)
-        row[array.slices[self.comm.rank]] = array.shard
-        return _Pull(row, transfers)
+        own = Copy(self.comm.progress, row[array.slices[self.comm.rank]], array.shard)
+        return _Pull(row, transfers, own)
 
-    async def scatter_accumulate(
-        self, site: Site, name: str, x: Any, timeout: float | None
-    ) -> None:
+    def scatter_accumulate(self, comm: Communicator, name: str, x: Any) -> Call:
         exposure, array = self._usable("scatter_accumulate", name)
         row = array.row("x", x, array.length)
 
         async def work(call: Call) -> None:
+            if self.accumulate == "deferred":
+                return await array.defer(call, row)
             transfers = self._request(exposure, array, row, accumulate=True)
             call.undo += [transfer.detach for transfer in transfers]
-            array.count_contribution()
-            array.add_own(exposure, row[array.slices[self.comm.rank]])
-            await exposure.wait(call, transfers)
+            array.contributions += 1
+            await array.add_own(call, exposure, row[array.slices[comm.rank]])
+            return await exposure.wait(call, transfers)
 
-        if self.accumulate == "eager":
-            return await self._run_alone(
-                site, f"window.scatter_accumulate({name!r})", work, timeout
-            )
-        if timeout is not None:
-            check_timeout(timeout)
-        return array.defer(row)
+        return self._alone("scatter_accumulate", name, work)
 
     def _request(
         self, exposure: Exposure, array: Sharded, row: Array, *, accumulate: bool

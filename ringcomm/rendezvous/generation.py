@@ -19,9 +19,10 @@ from ringcomm.engine import (
     WORLD,
     Call,
     Communicator,
+    Completion,
     Engine,
-    EngineRequest,
     Fault,
+    Request,
     Settings,
     Tracer,
     describe_exception,
@@ -109,6 +110,7 @@ class Generation:
             early_limit=roster.early_limit,
             segment_size=roster.segment_size,
             streams=streams,
+            strict=config.strict,
             spin=roster.has_own_process(self.rank),
         )
         self.engine = Engine(self.rank, settings, poller, self, tracer)
@@ -155,8 +157,8 @@ class Generation:
             await self._client.request("probe", generation=self.number, rank=rank)
         self.engine.no_answer(rank, text)
 
-    def overdue(self, context: int, call: int) -> None:
-        self._tasks.start_threadsafe(self._monitor.judge_timeout, context, call)
+    def overdue(self, request: Request[Any]) -> None:
+        self._tasks.start_threadsafe(self._monitor.judge_timeout, request)
 
     def disagreement(self, context: int, call: int, sender: int) -> None:
         self._tasks.start_threadsafe(self._monitor.judge_disagreement, context, call, sender)
@@ -231,7 +233,7 @@ class Generation:
 
     # Agreement
 
-    async def vote(self, comm: Communicator, call: Call, decided: EngineRequest) -> bool:
+    async def vote(self, comm: Communicator, call: Call, decided: Completion) -> bool:
         """Whether every rank of `comm` voted. All that hear an answer hear the same."""
         try:
             ranks = None if comm.id == WORLD else list(comm.members)
@@ -239,7 +241,7 @@ class Generation:
                 "vote", generation=self.number, context=comm.id, call=call.id, ranks=ranks
             )
             if outcome["gone"] is not None:
-                comm.fail(call.departure(comm.members.index(outcome["gone"])))
+                comm.fail(comm.departure(comm.members.index(outcome["gone"]), call.describe()))
             return bool(outcome["agreed"])
         finally:
             comm.finish(decided)
@@ -270,19 +272,19 @@ class Generation:
         if error:
             text = f"left the group on {describe_exception(error)}"
             engine.lose(Fault("aborted", (self.rank,), text))
-        engine.world.keep_progressing(1)  # for good, since the engine is about to close
+        engine.progress.claim(1)  # for good, since the engine is about to close
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(timeout):
                 await self.retire(engine.all_communicators())
-                await _until_ended(engine.leave())
+                await _until_ended(engine.world, engine.leave())
 
     async def retire(self, comms: list[Communicator]) -> None:
         """Close communicators on this rank, once their sends that are under way have ended."""
         try:
-            while any(comm.messages.sending for comm in comms):
+            while any(comm.mailbox.sending for comm in comms):
                 for comm in comms:
                     if bridge := self.bridges.get(comm.id):
-                        comm.execute(bridge.flush)
+                        bridge.flush()
                 await asyncio.sleep(0.002)
         finally:
             for comm in comms:
@@ -298,11 +300,7 @@ class Generation:
         self._dialler.close()
 
 
-async def _until_ended(request: EngineRequest) -> None:
+async def _until_ended(comm: Communicator, completion: Completion) -> None:
     loop, ended = asyncio.get_running_loop(), asyncio.Event()
-    request.wake = lambda: loop.call_soon_threadsafe(ended.set)
-    try:
-        if not request.done:
-            await ended.wait()
-    finally:
-        request.wake = None
+    comm.execute(completion.then, lambda: loop.is_closed() or loop.call_soon_threadsafe(ended.set))
+    await ended.wait()

@@ -4,14 +4,16 @@ import asyncio
 import contextlib
 import logging
 import math
+from typing import Any
 
-from ringcomm.engine import ANY, Call, Communicator, Engine, Fault
-from ringcomm.errors import DistributedError
+from ringcomm.engine import ANY, Communicator, Engine, Fault, Request
+from ringcomm.errors import DistributedError, name_ranks
 from ringcomm.rendezvous import diagnosis, wire
 from ringcomm.rendezvous.client import Client
 
 log = logging.getLogger("ringcomm")
 
+Call = Request[Any]
 WARN_AFTER = 30.0
 _TICK = 0.2
 _STALLED = 1.0
@@ -42,6 +44,7 @@ class Monitor:
     async def watch(self) -> None:
         while True:
             seconds = await wire.tick(_TICK)
+            self._engine.tick()
             if self._client.lost:
                 self._check_peers(seconds)
             if due := self._due():
@@ -60,7 +63,7 @@ class Monitor:
         return due
 
     def _interval(self, call: Call) -> float:
-        return _ASK_EVERY / 2 if self._someone_regroups or call.group.id else _ASK_EVERY
+        return _ASK_EVERY / 2 if self._someone_regroups or call.context.id else _ASK_EVERY
 
     def _grace(self, call: Call) -> float:
         return 0.0 if self._someone_regroups and call.partner is None else _STALLED
@@ -70,7 +73,7 @@ class Monitor:
         self._asked.clear()
 
     async def _look_into(self, call: Call) -> None:
-        comm, age = self._engine.find(call.group.id), self._engine.clock() - call.started
+        comm, age = self._engine.find(call.context.id), self._engine.clock() - call.started
         if call.partner is None:
             reports = await self._survey(comm, call.id)
         elif self._someone_regroups or comm.id or self._should_warn(call, age):
@@ -104,24 +107,24 @@ class Monitor:
             await asyncio.sleep(0.005)
         failed: set[Call] = set()
         nobody = all(comm.has_left(rank) for rank in set(others) - set(departed))
-        for call in self._engine.messages_under_way(comm):
-            for rank in departed:
-                if call.hears_from(rank) or (nobody and call.partner == ANY):
+        for call in self._engine.under_way(comm):
+            for rank in departed if call.partner is not None else ():
+                if rank in call.waits_for() or (nobody and call.partner == ANY):
                     fault = diagnosis.departure({rank: reports[rank]}, call.describe(), comm.name)
                     assert fault
-                    call.stop_receiving(fault)
+                    call.fail(fault)
                     failed.add(call)
         return failed
 
     def _should_warn(self, call: Call, age: float) -> bool:
         """Once for a stall, however many calls are queued behind it. Not if it has no timeout."""
         is_late = age >= WARN_AFTER and call.timeout != math.inf
-        return is_late and not any(c.group is call.group for c in self._warned)
+        return is_late and not any(c.context is call.context for c in self._warned)
 
     def _settle(self, call: Call, reports: diagnosis.Reports) -> bool:
         """Fail the call if the reports show that it cannot end. True if it needs no more care."""
         fault = diagnosis.mismatch(reports) or diagnosis.departure(
-            reports, call.describe(), call.group.name
+            reports, call.describe(), call.context.name
         )
         if fault:
             call.fail(fault)
@@ -129,21 +132,21 @@ class Monitor:
 
     def _explain(self, call: Call, reports: diagnosis.Survey) -> tuple[list[int], str]:
         if call.partner is not None:
-            whom = "any rank" if call.partner == ANY else call.group.name(call.partner)
-            ranks = (
-                [] if call.partner == ANY else diagnosis.blame_for_message(reports, call.partner)
-            )
-            return ranks, f"{whom} in {call.describe()}"
-        return diagnosis.explain(reports, call.awaited(), call.describe(), call.group.name)
+            whom = "any rank" if call.partner == ANY else call.context.name(call.partner)
+            ranks = {
+                n for rank in call.waits_for() for n in diagnosis.blame_for_message(reports, rank)
+            }
+            return sorted(ranks), f"{whom} in {call.describe()}"
+        return diagnosis.explain(reports, call.waits_for(), call.describe(), call.context.name)
 
-    async def judge_timeout(self, context: int, call_id: int) -> None:
-        comm = self._engine.find(context)
-        if call := comm.calls.get(call_id):
-            reports = await self._survey(comm, call_id)
-            if not self._settle(call, reports):
-                ranks, text = self._explain(call, reports)
-                text = f"Timed out after {call.timeout:g} s waiting for {text}"
-                call.fail(Fault("timeout", tuple(ranks), text))
+    async def judge_timeout(self, call: Call) -> None:
+        reports = await self._survey(self._engine.find(call.context.id), call.id)
+        if call.partner is not None or not self._settle(call, reports):
+            ranks, text = self._explain(call, reports)
+            if call.partner is not None and ranks and ranks != call.waits_for():
+                text += f", which is held up by {name_ranks(ranks)}"
+            text = f"Timed out after {call.timeout:g} s waiting for {text}"
+            call.time_out(Fault("timeout", tuple(ranks), text))
 
     async def judge_disagreement(self, context: int, call_id: int, sender: int) -> None:
         """Ranks that are a moment behind get to make their call, since it may decide the blame."""

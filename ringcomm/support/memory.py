@@ -23,6 +23,7 @@ Fence = threading.Lock
 
 Acquire it without blocking, since an exception may have come between the last acquire and release.
 """
+_FIXED = 0x10  # MAP_FIXED
 LONGEST_COPY = 512 * 1024
 """The bytes to copy at once; `copy_bytes` says why."""
 _CLOSE_ON_EXEC, _REMOVE = 1, 9  # MFD_CLOEXEC and MADV_REMOVE
@@ -101,6 +102,12 @@ class Mapping:
             "version": 3,
         }
         weakref.finalize(self, _unmap, self.range, owns_pages and os.getpid()).atexit = False
+
+    def replace(self, start: int, fd: int, offset: int, size: int) -> None:
+        """From byte `start` of the mapping, show `size` bytes at `offset` in the file instead."""
+        access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _FIXED
+        if _libc().mmap(self.range.address + start, size, access, flags, fd, offset) == -1:
+            raise _last_error()
 
 
 def _unmap(mapped: Range, owner: int) -> None:

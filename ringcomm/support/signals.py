@@ -1,16 +1,16 @@
-"""Deferring Python's signal handlers, so that one which raises only interrupts where that is safe.
+"""Running a function with Python's signal handlers held back until it has ended.
 
-Python runs a handler on the main thread between any two instructions, and a signal mask does not
-stop that, since another thread then takes the signal. So the handlers themselves are swapped.
+Python runs a handler on the main thread between two instructions, and a signal mask does not stop
+that, since another thread then takes the signal. So the handlers themselves are swapped. That also
+resets the C handler and its flags, which an extension may have set, so those are put back at once.
 """
 
 import _signal  # type: ignore[import-not-found]
+import ctypes
+import os
 import signal
-import sys
 import threading
-import traceback
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any, TypeVar, TypeVarTuple
 
@@ -18,106 +18,86 @@ from ringcomm.support import system
 
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
-_NAMES = "INT", "TERM", "ALRM", "HUP", "QUIT", "USR1", "USR2", "CHLD", "VTALRM", "PROF", "BREAK"
-_NUMBERS = [int(getattr(signal, f"SIG{name}")) for name in _NAMES if hasattr(signal, f"SIG{name}")]
+
+
+def _numbers(*names: str) -> list[int]:
+    return [int(getattr(signal, name)) for name in names if hasattr(signal, name)]
+
+
+WARNINGS = _numbers("SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
+"""The signals by which schedulers tell a job to save its state."""
+_COMMON = WARNINGS + _numbers(
+    *("SIGINT", "SIGALRM", "SIGQUIT", "SIGCHLD", "SIGVTALRM", "SIGPROF", "SIGXCPU", "SIGBREAK")
+)
 """The signals whose handlers commonly raise. Looking at all of them would take too long."""
-_WARNINGS = [n for n in _NUMBERS if signal.Signals(n).name[3:] in ("TERM", "HUP", "USR1", "USR2")]
-"""Those by which schedulers tell a job to save its state."""
 # The wrappers in `signal` convert to enums, which takes ten times as long.
 _get, _set = _signal.getsignal, _signal.signal
-
-SignalHandler = Callable[[int, FrameType | None], object]
-Swaps = list[tuple[int, SignalHandler, SignalHandler]]
-"""Signals, each with its handler and the stand-in for that."""
-
-
-class _Deferral:
-    def __init__(self) -> None:
-        self._seen: list[Any] = []
-        self._swaps: Swaps = []
-        self.disown()
-        system.disown_in_children(self)
-
-    def disown(self) -> None:
-        self.main, self._deferring = threading.main_thread().ident, False
-        self._pending: dict[int, SignalHandler] = {}
-
-    def prepare(self) -> Swaps:
-        """What `defer` and `resume` need. This changes nothing yet."""
-        if threading.get_ident() != self.main:
-            return []
-        if (handlers := [*map(_get, _NUMBERS)]) != self._seen:
-            found = [each for each in zip(_NUMBERS, handlers, strict=True) if callable(each[1])]
-            swaps: Swaps = [(n, handler, partial(self._stand_in, handler)) for n, handler in found]
-            self._seen, self._swaps = handlers, swaps
-        return self._swaps
-
-    def defer(self, swaps: Swaps) -> None:
-        for number, _, stand_in in swaps:
-            _set(number, stand_in)
-            self._deferring = True
-
-    def resume(self, swaps: Swaps) -> None:
-        """Put the handlers back, and run those that were deferred. Safe to call twice."""
-        for number, handler, stand_in in swaps:
-            if _get(number) is stand_in:  # or a handler has installed another
-                _set(number, handler)
-        if swaps:
-            self._deferring = False
-            if self._pending:
-                self._run_pending()
-
-    def allow(self, sleep: Callable[[float | None], None], seconds: float | None) -> None:
-        """Sleep, and let the handlers run meanwhile."""
-        if not (self._deferring and threading.get_ident() == self.main):
-            return sleep(seconds)
-        try:
-            self._deferring = False
-            self._run_pending()
-            return sleep(seconds)
-        finally:
-            self._deferring = True
-
-    def _stand_in(self, handler: SignalHandler, number: int, frame: FrameType | None) -> None:
-        if self._deferring:
-            self._pending[number] = handler
-        else:
-            handler(number, frame)
-
-    def _run_pending(self) -> None:
-        while self._pending:
-            number, handler = self._pending.popitem()
-            handler(number, sys._getframe())
+_sigaction = ctypes.PyDLL(None).sigaction if os.name == "posix" else lambda *_: 0
+_Action = ctypes.c_char * 256
+"""Room for a `struct sigaction`, which is only saved, compared and restored."""
+_Saved = tuple[int, Any, Any]
+"""A signal, its Python handler, and its C action unless that is the one that Python installs."""
+_main = threading.main_thread().ident
+_plain: bytes | None = None
 
 
-handlers = _Deferral()
-_RUNNING = {each.__code__ for each in (_Deferral.allow, _Deferral.resume)}
-
-
-def hold_warnings(function: Callable[[*Ts], T], *args: *Ts) -> T:
-    """Call `function`, and only afterwards the handlers of a scheduler's warning signals.
-
-    A handler that saves a checkpoint then sees whole results, as it does around code in C++.
-    """
-    saved: dict[int, SignalHandler] = {}
-    for number in _WARNINGS:
-        if callable(handler := _get(number)):
-            saved[number] = handler
-    if not saved or threading.get_ident() != handlers.main:
+def held(function: Callable[[*Ts], T], *args: *Ts, numbers: Sequence[int] = _COMMON) -> T:
+    """Call `function`, and only afterwards the handlers of the signals that came meanwhile."""
+    if not any(map(callable, handlers := [*map(_get, numbers)])) or threading.get_ident() != _main:
         return function(*args)
-    held: dict[int, FrameType | None] = {}
+    saved: list[_Saved] = []
+    pending: dict[int, FrameType | None] = {}
     try:
-        for number in saved:
-            _set(number, held.setdefault)
+        for number, handler in zip(numbers, handlers, strict=True):
+            if callable(handler):
+                _sigaction(number, None, action := _Action())
+                saved.append((number, handler, None if _essence(action) == _plain else action))
+                _install(number, pending.setdefault, saved[-1][2])
         return function(*args)
     finally:
-        for number, handler in saved.items():
-            _set(number, handler)
-        for number, frame in held.items():
-            saved[number](number, frame)
+        try:
+            _restore(saved, pending)
+        except BaseException:  # from a handler that is back already
+            _restore(saved, pending)
+            raise
 
 
-def raised_by_handler(error: BaseException) -> bool:
-    """Whether `error` comes from a handler that had been deferred to a safe moment."""
-    codes = {frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)}
-    return bool(codes & _RUNNING)
+def _essence(action: Any) -> bytes:
+    """The handler, the mask and the flags, where Linux and macOS have them. The rest is padding."""
+    raw: bytes = action.raw
+    return raw[:16] + raw[136:140]
+
+
+def _install(number: int, handler: Any, action: Any) -> None:
+    global _plain
+    _set(number, handler)
+    if action is not None:
+        if _plain is None:
+            _sigaction(number, None, installed := _Action())
+            _plain = _essence(installed)
+        _sigaction(number, action, None)
+
+
+def _restore(saved: list[_Saved], pending: dict[int, FrameType | None]) -> None:
+    for each in saved:
+        _install(*each)
+    handlers = {number: handler for number, handler, _ in saved} if pending else {}
+    saved.clear()  # a handler may now replace itself
+    _run(handlers, pending)
+
+
+def _run(handlers: dict[int, Any], pending: dict[int, FrameType | None]) -> None:
+    if pending:
+        number = next(iter(pending))
+        try:
+            handlers[number](number, pending.pop(number))
+        finally:
+            _run(handlers, pending)
+
+
+def _adopt_this_thread() -> None:
+    global _main
+    _main = threading.get_ident()
+
+
+system.after_fork(_adopt_this_thread)

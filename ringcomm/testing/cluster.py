@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ringcomm.config import BackendConfig
-from ringcomm.engine import Call
+from ringcomm.engine import Request
 from ringcomm.group import ProcessGroup
 from ringcomm.testing.network import Host, Network, Node
 from ringcomm.testing.rank import SimulatedBackend, SimulatedServer
@@ -41,7 +41,7 @@ class Process:
         self.node, self._cluster = node, cluster
         self.result: Any = None
         self.error: BaseException | None = None
-        self.last_call: Call | None = None
+        self.last_call: Request[Any] | None = None
         self.backend = SimulatedBackend(config, cluster.server, node, self)
         self._calls: Counter[str | None] = Counter()
 
@@ -80,11 +80,11 @@ class Process:
         if self.node.dead:
             raise asyncio.CancelledError
 
-    def began(self, call: Call) -> None:
-        self.last_call = call
-        self.reach(call.signature.operation.partition("[")[0])
+    def began(self, request: Request[Any]) -> None:
+        self.last_call = request
+        self.reach(request.signature.operation.partition("[")[0])
 
-    def ended(self, call: Call, error: BaseException | None) -> None:
+    def ended(self, request: Request[Any], error: BaseException | None) -> None:
         """Only the start of a call triggers a fault."""
 
 

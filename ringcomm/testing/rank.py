@@ -10,7 +10,7 @@ import msgpack
 
 from ringcomm.backend import TcpBackend
 from ringcomm.config import BackendConfig
-from ringcomm.engine import SimulatedWaiter, Tracer
+from ringcomm.engine import ON_LOOP, Tracer
 from ringcomm.group import ProcessGroup
 from ringcomm.rendezvous.client import Client
 from ringcomm.rendezvous.commands import Disconnect, Tick
@@ -158,12 +158,9 @@ class SimulatedBackend(TcpBackend):
 
     async def connect(self, rank: int | None, world_size: int | None) -> ProcessGroup:
         """With no `rank`, as a late joiner."""
-        waiter = SimulatedWaiter()
         options = JoinOptions(_ADDRESS, Hosting.NO, "default", rank, world_size, late=rank is None)
-        await self._join(options, waiter)
-        group = ProcessGroup(self)
-        group._waiter = waiter
-        return group
+        await self._join(options, ON_LOOP)
+        return ProcessGroup(self)
 
     def cut_off(self) -> None:
         """Drop every connection, so that leaving has nothing to wait for."""
@@ -171,4 +168,4 @@ class SimulatedBackend(TcpBackend):
             self._membership.cut_off()
 
     async def disconnect(self, error: BaseException | None) -> None:
-        await self._leave(error, SimulatedWaiter())
+        await self._leave(error, ON_LOOP)

@@ -12,17 +12,15 @@ import torch
 from torch import Tensor
 
 from ringcomm.base import GroupBase
-from ringcomm.engine import Call, Prepared
-from ringcomm.errors import MismatchError
-from ringcomm.operations import data_movement, messages, shapes, vcollectives
+from ringcomm.engine import Prepared, Receive, Request
+from ringcomm.operations import barriers, data_movement, messages, shapes, vcollectives
 from ringcomm.operations.checks import check_rank
-from ringcomm.support import arrays
 from ringcomm.torch import flat
-from ringcomm.torch.flat import Flat, Outputs, prepare
+from ringcomm.torch.flat import Flat, Outputs, collective, prepare
 
 
 def barrier(group: GroupBase) -> Prepared[Any]:
-    return data_movement.barrier(group._open)
+    return barriers.barrier(group._open, False)
 
 
 def broadcast(
@@ -38,7 +36,7 @@ def broadcast(
         first = broadcast(group, [tensor], root, 0, raw)
         return flat.ending_with(first, lambda _: flat.fill(others, tensor))
     x = flat.read(tensor, raw) if group.rank == root else outputs.add(tensor)
-    return outputs.filled_by(prepare(group, data_movement.broadcast, x, root))
+    return outputs.filled_by(collective(group, data_movement.broadcast, x, root))
 
 
 def gather_single(
@@ -47,7 +45,7 @@ def gather_single(
     """Into one tensor on `root`, or on all ranks if that is `None`."""
     size, outputs, source = group.world_size, Outputs(raw), flat.read(input, raw)
     if root not in (None, group.rank):
-        return prepare(group, data_movement.gather, source, root)
+        return collective(group, data_movement.gather, source, root)
     if output.numel() != size * input.numel():
         raise ValueError(
             f"the output must have {size} times the input's {input.numel()} elements,"
@@ -57,8 +55,8 @@ def gather_single(
         raise ValueError(f"the output is {output.dtype}, but the input is {input.dtype}")
     out = outputs.add(output).reshape(size, len(source))
     if root is None:
-        return outputs.filled_by(prepare(group, data_movement.all_gather, source, out=out))
-    return outputs.filled_by(prepare(group, data_movement.gather, source, root, out=out))
+        return outputs.filled_by(collective(group, data_movement.all_gather, source, out))
+    return outputs.filled_by(collective(group, data_movement.gather, source, root, out))
 
 
 def gather_several(
@@ -91,18 +89,11 @@ def gather(
     targets = [outputs.add(tensor) for tensor in tensors]
     if type(source) is not np.ndarray:
         operation = vcollectives.all_gather_v if root is None else vcollectives.gather_v
-        gathering = prepare(group, operation, source, *([] if root is None else [root]))
+        gathering = collective(group, operation, source, *([] if root is None else [root]))
         return outputs.filled_by(flat.ending_with(gathering, partial(_copy_pieces, targets)))
-    others = targets[: comm.rank] + targets[comm.rank + 1 :]
-    if any(np.may_share_memory(source, target) for target in others):
-        source = source.copy()
     name = "all_gather" if root is None else "gather"
-    plan = comm.plans[shapes.LabelledPlan, name, name, root, None, False, source.dtype]
-
-    async def work(call: Call) -> None:
-        await shapes.exchange(call, plan, {comm.rank: source}, dict(enumerate(targets)))
-
-    return outputs.filled_by((plan, work, None, None, None))
+    how: shapes.Labelled = comm.plans[shapes.Labelled, name, name, root, None, False, source.dtype]
+    return outputs.filled_by(how.prepare({comm.rank: source}, dict(enumerate(targets)), None, None))
 
 
 def _check_own(group: GroupBase, tensors: list[Tensor], mine: Tensor) -> None:
@@ -131,7 +122,7 @@ def scatter(
     if group.rank == root:
         _check_own(group, tensors, output)
     pieces, out = [flat.read(tensor, raw) for tensor in tensors], outputs.add(output)
-    return outputs.filled_by(prepare(group, vcollectives.scatter, pieces, root, out=out))
+    return outputs.filled_by(collective(group, vcollectives.scatter, pieces, root, out))
 
 
 def all_to_all(
@@ -139,7 +130,7 @@ def all_to_all(
 ) -> Prepared[Any]:
     outputs = Outputs(raw)
     pieces, out = [flat.read(each, raw) for each in inputs], [outputs.add(each) for each in tensors]
-    return outputs.filled_by(prepare(group, vcollectives.all_to_all, pieces, out=out))
+    return outputs.filled_by(collective(group, vcollectives.all_to_all, pieces, out))
 
 
 def all_to_all_single(
@@ -148,7 +139,7 @@ def all_to_all_single(
     size, outputs = group.world_size, Outputs(raw)
     pieces = _split(flat.read(input, raw), input, sent, size)
     out = _split(outputs.add(output), output, received, size)
-    return outputs.filled_by(prepare(group, vcollectives.all_to_all, pieces, out=out))
+    return outputs.filled_by(collective(group, vcollectives.all_to_all, pieces, out))
 
 
 def _split(whole: Flat, tensor: Tensor, splits: list[int], ranks: int) -> list[Flat]:
@@ -163,34 +154,24 @@ def _split(whole: Flat, tensor: Tensor, splits: list[int], ranks: int) -> list[F
     return [whole[begin:end] for begin, end in itertools.pairwise(edges)]
 
 
-def send(group: GroupBase, tensor: Tensor, dst: int, tag: int, raw: bool) -> Prepared[Any]:
-    return prepare(group, messages.send, flat.read(tensor, raw), dst, tag)
+def send(group: GroupBase, tensor: Tensor, dst: int, tag: int, raw: bool) -> Request[Any]:
+    x = _shaped(group, flat.read(tensor, raw), tensor)
+    request: Request[Any] = prepare(group, messages.send, x, dst, tag)
+    return request
 
 
-def recv(group: GroupBase, tensor: Tensor, src: int | None, tag: int, raw: bool) -> Prepared[Any]:
-    """The call's result is the sender's rank. A shorter message fills the start of `tensor`."""
+def recv(group: GroupBase, tensor: Tensor, src: int | None, tag: int, raw: bool) -> Request[Any]:
+    """Unless the group is strict, a shorter message fills the start of `tensor`."""
     outputs = Outputs(raw)
-    out = outputs.add(tensor)
+    out = _shaped(group, outputs.add(tensor), tensor)
     if src is None:
-        receiving = prepare(group, messages.recv_any, tag, out=out)
+        request: Request[Any] = prepare(group, messages.recv_any, tag, out)
     else:
-        receiving = prepare(group, messages.recv, src, tag, out=out)
-    if type(out) is not np.ndarray:
-        return outputs.filled_by(
-            flat.ending_with(receiving, lambda got: got[0] if src is None else src)
-        )
-    return outputs.filled_by((receiving[0], partial(_receive, receiving[0], out), None, None, None))
+        request = prepare(group, messages.recv, src, tag, out)
+    if isinstance(request, Receive):
+        request.takes_shorter = not request.context.strict
+    return outputs.filled_by(request)
 
 
-async def _receive(plan: Any, out: Flat, call: Call) -> int:
-    envelope = await messages.match(plan, None, call)
-    sender: int = plan.comm.messages.sender_of(envelope)
-    (length,), room = envelope.layout.shape, arrays.Layout.of(out)
-    if envelope.layout.dtype != room.dtype or length > len(out):
-        raise MismatchError(
-            f"{plan.comm.name(sender)} called send({envelope.layout}), which does not fit"
-            f" {call.describe()} into {room}; the message is still there to be received",
-            ranks=[sender],
-        )
-    await messages.read(plan, envelope, out[:length], call)
-    return sender
+def _shaped(group: GroupBase, row: Flat, tensor: Tensor) -> Flat:
+    return row.reshape(tensor.shape) if group._open.strict else row

@@ -6,19 +6,22 @@ With `raw`, the array is one of bytes, so that dtypes need not agree either.
 """
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, TypeVar, overload
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ringcomm.base import GroupBase, route
-from ringcomm.engine import Call, Operation, Prepared
+from ringcomm.engine import Call, Operation, Prepared, Receive, Request
 from ringcomm.support import arrays
 from ringcomm.torch import private
 
 Flat = Any
 """One-dimensional: a numpy array over a CPU tensor's memory, or else a tensor."""
+Startable = Prepared[Any] | Request[Any]
+"""A collective that is prepared, or the request of a message that has not begun."""
+S = TypeVar("S", Prepared[Any], Request[Any])
 PLAIN = (Tensor, torch.nn.Parameter)
 
 
@@ -26,18 +29,36 @@ class NoDataError(TypeError):
     """The tensor is a meta or fake one, which only torch's dispatcher can serve."""
 
 
-def prepare(group: GroupBase, operation: Operation, *args: Any, **kwargs: Any) -> Prepared[Any]:
-    """Prepare one of ringcomm's operations, by the GPU route if its arguments need that."""
-    return route(group, operation, args, kwargs)(group._open, *args, **kwargs)
+def prepare(group: GroupBase, operation: Operation, *args: Any) -> Any:
+    """Call one of ringcomm's operations, by the GPU route if its arguments need that."""
+    return route(group, operation, args)(group._open, *args)
 
 
-def ending_with(prepared: Prepared[Any], finish: Callable[[Any], Any]) -> Prepared[Any]:
-    """The same call, whose result is passed through `finish` before it ends."""
+def collective(group: GroupBase, operation: Operation, *args: Any) -> Prepared[Any]:
+    """As `prepare`, for a collective, which has no key."""
+    return route(group, operation, args)(group._open, False, *args)  # type: ignore[no-any-return]
 
-    async def work(call: Call) -> Any:
-        return finish(await call.perform(prepared))
 
-    return prepared[0], work, None, prepared[3], prepared[4]
+@overload
+def ending_with(first: Prepared[Any], last: Callable[[Any], object]) -> Prepared[Any]: ...
+@overload
+def ending_with(first: Request[Any], last: Callable[[Any], object]) -> Request[Any]: ...
+def ending_with(first: Any, last: Callable[[Any], object]) -> Startable:
+    """The same `Startable`, which passes its result to `last` before it ends."""
+    body = first.body if isinstance(first, Call) else None
+
+    async def work(call: Call) -> None:
+        if isinstance(first, Receive):
+            call.receive = first
+            await call.until(first.as_part_of(call).posted())
+            result = first.value
+        else:
+            result = await (body(call) if body else call.perform(first))
+        await call.apply(last, result)
+
+    if isinstance(first, Request):
+        return Call(first.context, first.signature, first.counters, work, first.partner)
+    return first[0].composed, work, None, None
 
 
 def is_direct(tensor: Tensor) -> bool:
@@ -100,15 +121,14 @@ class Outputs:
         self._copies.append((tensor, copy))
         return view(copy, self._raw)
 
-    def filled_by(self, prepared: Prepared[Any]) -> Prepared[Any]:
-        return ending_with(prepared, self._copy_back) if self._copies else prepared
+    def filled_by(self, call: S) -> S:
+        return ending_with(call, self._copy_back) if self._copies else call
 
-    def _copy_back(self, result: Any) -> Any:
+    def _copy_back(self, _: object) -> None:
         with torch.inference_mode():  # the only mode that may write to every kind of tensor
             for tensor, copy in self._copies:
                 tensor.copy_(copy)
                 synchronize(tensor)
-        return result
 
 
 def synchronize(tensor: Tensor) -> None:

@@ -4,7 +4,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from functools import cached_property, partial
+from functools import cached_property
 from types import SimpleNamespace
 from typing import Any, Self, TypeVar
 
@@ -14,12 +14,13 @@ from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 
 from ringcomm.config import BackendConfig
-from ringcomm.engine import FORKED, BackgroundCall, Prepared, Site, run_blocking
+from ringcomm.engine import FORKED, Request, Site
 from ringcomm.errors import DistributedError
-from ringcomm.support.signals import hold_warnings
-from ringcomm.torch import data_movement, private, reducing
+from ringcomm.support.signals import WARNINGS, held
+from ringcomm.torch import data_movement, private, reducing, strict
 from ringcomm.torch.dispatcher import Proxy, dispatched
 from ringcomm.torch.errors import translate
+from ringcomm.torch.flat import Startable
 from ringcomm.torch.properties import GroupProperties
 from ringcomm.torch.reducing import ScaledOp
 from ringcomm.torch.runtime import Runtime
@@ -28,9 +29,12 @@ from ringcomm.torch.work import Work
 
 T = TypeVar("T")
 Tensors = list[Tensor]
-Preparer = Callable[..., Prepared[Any]]
+Preparer = Callable[..., Startable]
 _ENDED = Work([])
 """For a blocking function of `torch.distributed`, which only calls `wait` on its work."""
+_NOW = SimpleNamespace(asyncOp=False, timeout=None)
+_LATER = SimpleNamespace(asyncOp=True, timeout=None)
+"""The options of a message. As on Gloo, the time of an `isend` or `irecv` runs from its `wait`."""
 private.add_wrapper_file(__file__)
 
 
@@ -61,6 +65,14 @@ def _inner(lists: list[Tensors]) -> Tensors:
     return list(_only(lists)) if lists else []
 
 
+def _timeout(opts: Any) -> float | None:
+    """The call's own, if its options have one. torch's "unset" is -1 ms."""
+    if opts is _LATER:
+        return math.inf
+    timeout = getattr(opts, "timeout", None)
+    return None if timeout is None or timeout.days < 0 else timeout.total_seconds()
+
+
 @private.uncompiled
 class ProcessGroupRingcomm(GroupProperties):
     _raw = False
@@ -77,6 +89,7 @@ class ProcessGroupRingcomm(GroupProperties):
         self._group = self._runtime.derive(members, options.group_id)
         super().__init__(self._group.rank, self._group.world_size, options)
         self._comm = self._group._open
+        self._raw &= not self._comm.strict
         self._coalescing: list[Work] | None = None
         self._kept: deque[Work] = deque(maxlen=256)
         self.set_timeout(options.timeout)
@@ -104,14 +117,16 @@ class ProcessGroupRingcomm(GroupProperties):
     def _run(self, name: str, outputs: Tensors, opts: Any, prepare: Preparer, *args: Any) -> Work:
         """Block on this thread if `opts` says that the caller is about to wait anyway."""
         with self._profiled(name, outputs, [args]):
-            prepared = self._prepare(prepare, args, opts)
-            if getattr(opts, "asyncOp", opts is not False):
-                return self._start(outputs, [prepared], private.call_site(2))
-            result = self._complete(prepared, private.call_site(2))
-        if prepare is data_movement.recv:
-            work = Work(outputs)
-            work.sender = result
-            return work
+            call, timeout = self._prepare(prepare, args), _timeout(opts)
+            if getattr(opts, "asyncOp", True):
+                return self._start(outputs, [call], timeout, private.call_site(2))
+            try:
+                if isinstance(call, Request):
+                    call.complete(private.call_site(2), timeout)
+                    return Work(outputs, [call]) if prepare is data_movement.recv else _ENDED
+                held(call[0].complete, call, None, timeout, private.call_site(2), numbers=WARNINGS)
+            except DistributedError as error:
+                raise translate(error) from None
         return _ENDED if private.serves_function(3) else Work(outputs)
 
     def _run_each(
@@ -119,34 +134,31 @@ class ProcessGroupRingcomm(GroupProperties):
     ) -> Work:
         """Start several calls, which then run at the same time."""
         with self._profiled(name, outputs, calls):
-            prepared = [self._prepare(prepare, args, opts) for args in calls]
-            return self._start(outputs, prepared, private.call_site(2))
+            prepared = [self._prepare(prepare, args) for args in calls]
+            return self._start(outputs, prepared, _timeout(opts), private.call_site(2))
 
     def _profiled(self, name: str, outputs: Tensors, calls: list[Any]) -> Any:
         return private.profiled(name, outputs)
 
-    def _prepare(self, prepare: Preparer, args: Any, opts: Any) -> Prepared[Any]:
+    def _prepare(self, prepare: Preparer, args: Any) -> Startable:
         if self._runtime.inherited:
             raise translate(FORKED.error())
-        prepared, timeout = prepare(self._group, *args), getattr(opts, "timeout", opts)
+        call = prepare(self._group, *args)
+        if self._comm.strict and not isinstance(call, Request):
+            call = strict.signed(call, prepare, args)
         self._sequence_number += 1
-        if opts is True:  # as on Gloo, the time of an `isend` or `irecv` runs from its `wait`
-            return *prepared[:4], math.inf
-        if type(timeout) is not timedelta or timeout.days < 0:  # torch's "unset" is -1 ms
-            return prepared
-        return *prepared[:4], timeout.total_seconds()
+        return call
 
-    def _complete(self, prepared: Prepared[Any], site: Site | None) -> Any:
-        try:
-            if prepared[0].partner is None:
-                return hold_warnings(run_blocking, self._comm, prepared, site)
-            return run_blocking(self._comm, prepared, site)
-        except DistributedError as error:
-            raise translate(error) from None
-
-    def _start(self, outputs: Tensors, calls: list[Prepared[Any]], site: Site | None) -> Work:
-        start = partial(BackgroundCall, self._runtime.background, self._comm)
-        work = Work(outputs, [hold_warnings(start, each, site) for each in calls])
+    def _start(
+        self, outputs: Tensors, calls: list[Startable], timeout: float | None, site: Site | None
+    ) -> Work:
+        requests = [
+            call.start(site, timeout)
+            if isinstance(call, Request)
+            else held(call[0].detach, call, None, timeout, site, numbers=WARNINGS)
+            for call in calls
+        ]
+        work = Work(outputs, requests)
         if self._coalescing is not None:
             self._coalescing.append(work)
         if private.outlives_its_handle(site):
@@ -156,14 +168,6 @@ class ProcessGroupRingcomm(GroupProperties):
     # Reducing
 
     def allreduce(self, *args: Any, **kwargs: Any) -> Work:
-        """A plain sum from `dist.all_reduce` is most of all calls, so it is prepared directly."""
-        site = None if self._runtime.inherited else private.site_of_plain_all_reduce()
-        if site and (prepared := reducing.plain_sum(self._comm, args[0][0], args[1])):
-            self._sequence_number += 1
-            if args[1].asyncOp:
-                return self._start(args[0], [prepared], site)
-            self._complete(prepared, site)
-            return _ENDED
         work = self._allreduce(*args, **kwargs)
         if isinstance(work, Work) and work.outputs and not private.serves_function(1):
             work.typed = work.outputs[0].dtype is torch.float16  # for DDP's built-in fp16 hook
@@ -298,22 +302,32 @@ class ProcessGroupRingcomm(GroupProperties):
         self, timeout: timedelta | None = None, wait_all_ranks: bool = False
     ) -> None:
         """A barrier with a timeout. As with any call, the error names all the missing ranks."""
-        self._run("barrier", [], timeout, data_movement.barrier).wait()
+        opts = SimpleNamespace(asyncOp=False, timeout=timeout)
+        self._run("barrier", [], opts, data_movement.barrier)
 
     @dispatched("send")
     def send(self, tensors: Tensors, dst: int, tag: int) -> Work:
-        later, arguments = not private.waits_at_once(), (_only(tensors), dst, tag, self._raw)
-        return self._run("send", tensors, later, data_movement.send, *arguments)
+        opts, arguments = (
+            _NOW if private.waits_at_once() else _LATER,
+            (_only(tensors), dst, tag, self._raw),
+        )
+        return self._run("send", tensors, opts, data_movement.send, *arguments)
 
     @dispatched("recv")
     def recv(self, tensors: Tensors, src: int, tag: int) -> Work:
-        later, arguments = not private.waits_at_once(), (_only(tensors), src, tag, self._raw)
-        return self._run("recv", tensors, later, data_movement.recv, *arguments)
+        opts, arguments = (
+            _NOW if private.waits_at_once() else _LATER,
+            (_only(tensors), src, tag, self._raw),
+        )
+        return self._run("recv", tensors, opts, data_movement.recv, *arguments)
 
     @dispatched("recv_anysource")
     def recv_anysource(self, tensors: Tensors, tag: int) -> Work:
-        later, arguments = not private.waits_at_once(), (_only(tensors), None, tag, self._raw)
-        return self._run("recv", tensors, later, data_movement.recv, *arguments)
+        opts, arguments = (
+            _NOW if private.waits_at_once() else _LATER,
+            (_only(tensors), None, tag, self._raw),
+        )
+        return self._run("recv", tensors, opts, data_movement.recv, *arguments)
 
     # The names that other versions of torch use
     allreduce_sparse = allreduce

@@ -19,7 +19,6 @@ _C: Any = torch._C
 _WRAPPERS = {distributed_c10d.__file__, c10d_logger.__file__}
 """The files whose functions lie between the user's line and the group's method."""
 add_wrapper_file = _WRAPPERS.add
-_ALL_REDUCE = inspect.unwrap(distributed_c10d.all_reduce).__code__
 
 _PRE_DISPATCH = _C.DispatchKey.PreDispatch
 is_profiling = _C._autograd._profiler_enabled
@@ -243,18 +242,6 @@ def serves_function(depth: int) -> bool:
     """Whether a function such as `dist.all_reduce` is `depth` frames above the caller."""
     frame = sys._getframe(depth).f_back
     return frame is not None and frame.f_code.co_filename == distributed_c10d.__file__
-
-
-def site_of_plain_all_reduce() -> Site | None:
-    """The line that called `dist.all_reduce`, if the caller serves that and nothing observes it."""
-    frame = sys._getframe(1).f_back
-    if not frame or frame.f_code is not _ALL_REDUCE:
-        return None
-    if is_observed() or is_profiling():
-        return None
-    while frame.f_code.co_filename in _WRAPPERS and frame.f_back:
-        frame = frame.f_back
-    return frame.f_code, frame.f_lasti
 
 
 def innermost(store: Any) -> Any:

@@ -1,6 +1,5 @@
 """torch's reducing collectives, each prepared as one of ringcomm's operations."""
 
-import copy
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -11,12 +10,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ringcomm.base import GroupBase
-from ringcomm.engine import Communicator, Operation, Prepared, Signature, digest
-from ringcomm.operations import reducing, vcollectives
+from ringcomm.engine import Operation, Prepared
+from ringcomm.operations import object_collectives, reducing
 from ringcomm.reductions import ReduceOp
 from ringcomm.support import arrays
 from ringcomm.torch import flat, private
-from ringcomm.torch.flat import Flat, Outputs, prepare
+from ringcomm.torch.flat import Flat, Outputs, collective
 
 _OPS = {int(getattr(dist.ReduceOp, op.name)): op for op in ReduceOp}
 _COMBINE: dict[ReduceOp, Callable[[Tensor, Tensor], Tensor]] = {
@@ -29,8 +28,6 @@ _COMBINE: dict[ReduceOp, Callable[[Tensor, Tensor], Tensor]] = {
     ReduceOp.BOR: torch.bitwise_or,
     ReduceOp.BXOR: torch.bitwise_xor,
 }
-_REAL = {torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.int32}
-_TORCH_SUM = dist.ReduceOp.SUM
 _PREMULTIPLIED = int(dist.ReduceOp.RedOpType.PREMUL_SUM)  # type: ignore[attr-defined]
 
 
@@ -88,16 +85,17 @@ def _prepare(
     op: ScaledOp,
     tensors: list[Tensor],
     targets: list[Flat],
-    /,
-    *args: Any,
-    **kwargs: Any,
+    before: tuple[Any, ...],
+    *after: Any,
 ) -> Prepared[Any]:
     """Prepare a reduction of `tensors`, whose results on this rank are in `targets`.
+
+    `before` and `after` are the operation's arguments on either side of its op.
 
     ringcomm's operations refuse to average integers. NCCL sums them and rounds toward zero.
     """
     if op.op is not ReduceOp.AVG or not all(map(_is_integer, tensors)):
-        return prepare(group, operation, *args, op=op.op, **kwargs)
+        return collective(group, operation, *before, op.op.value, *after)
 
     def divide(_: object) -> None:
         for target in targets:
@@ -107,27 +105,15 @@ def _prepare(
                 size = np.array(group.world_size, f"{target.dtype.kind}8")
                 target[...] = (target - np.fmod(target, size)) // size
 
-    plan, work, *_ = flat.ending_with(prepare(group, operation, *args, op="sum", **kwargs), divide)
-    text = f"{plan.signature.text} to average"  # so that it does not match another rank's sum
-    plan = copy.copy(plan)
-    plan.signature = Signature(text, digest(text))
-    return plan, work, None, None, None
-
-
-def plain_sum(comm: Communicator, tensor: Tensor, opts: Any) -> Prepared[Any] | None:
-    """The all-reduce, if it sums real numbers where they lie and has no timeout of its own."""
-    if (
-        type(tensor) in flat.PLAIN
-        and tensor.dtype in _REAL
-        and tensor.is_cpu
-        and tensor.layout is torch.strided
-        and tensor.is_contiguous()
-        and not tensor.is_neg()
-        and opts.reduceOp == _TORCH_SUM
-        and opts.timeout.days < 0
-    ):
-        return reducing.all_reduce(comm, arrays.tensor_memory(tensor, (tensor.numel(),)))
-    return None
+    plan, work, _, _ = flat.ending_with(
+        collective(group, operation, *before, "sum", *after), divide
+    )
+    return (
+        plan.signed(plan.signature.adding("to average")),
+        work,
+        None,
+        None,
+    )  # which no sum matches
 
 
 def all_reduce(group: GroupBase, tensors: list[Tensor], op: ScaledOp) -> Prepared[Any]:
@@ -143,7 +129,7 @@ def all_reduce(group: GroupBase, tensors: list[Tensor], op: ScaledOp) -> Prepare
     x, target = op.in_place(tensor, outputs)
     out = None if x is target else target
     return outputs.filled_by(
-        _prepare(group, reducing.all_reduce, op, [tensor], [target], x, out=out)
+        _prepare(group, reducing.all_reduce, op, [tensor], [target], (x,), out)
     )
 
 
@@ -152,9 +138,7 @@ def all_reduce_many(group: GroupBase, tensors: list[Tensor], op: ScaledOp) -> Pr
     pairs = [op.in_place(tensor, outputs) for tensor in tensors]
     xs, targets = [x for x, _ in pairs], [target for _, target in pairs]
     out = None if op.factor is None else targets
-    return outputs.filled_by(
-        _prepare(group, reducing.all_reduce, op, tensors, targets, xs, out=out)
-    )
+    return outputs.filled_by(_prepare(group, reducing.all_reduce, op, tensors, targets, (xs,), out))
 
 
 def _all_reduce_sparse(group: GroupBase, tensor: Tensor, op: ScaledOp) -> Prepared[Any]:
@@ -179,19 +163,17 @@ def _all_reduce_sparse(group: GroupBase, tensor: Tensor, op: ScaledOp) -> Prepar
     values = mine.values() if op.factor is None else (mine.values() * op.factor).to(mine.dtype)
     what = f"all_reduce[{op.op}] of {mine.dtype}{list(mine.shape)}, {mine.sparse_dim()} sparse"
     entries = [flat.read(mine.indices()), flat.read(values).view("u1")]
-    return flat.ending_with(
-        vcollectives.share(group._open, what, entries, None, None, None), add_up
-    )
+    return flat.ending_with(object_collectives.share(group._open, False, what, entries), add_up)
 
 
 def reduce(group: GroupBase, tensor: Tensor, root: int, op: ScaledOp) -> Prepared[Any]:
     if group.rank != root:
-        return _prepare(group, reducing.reduce, op, [tensor], [], op.input(tensor), root)
+        return _prepare(group, reducing.reduce, op, [tensor], [], (op.input(tensor), root))
     outputs = Outputs()
     x, target = op.in_place(tensor, outputs)
     out = None if x is target else target
     return outputs.filled_by(
-        _prepare(group, reducing.reduce, op, [tensor], [target], x, root, out=out)
+        _prepare(group, reducing.reduce, op, [tensor], [target], (x, root), out)
     )
 
 
@@ -222,7 +204,5 @@ def _reduce_scatter(
         raise TypeError(f"the output is {output.dtype}, but the input is {input.dtype}")
     outputs = Outputs()
     source, out = op.input(input), outputs.add(output, _working_type(output))
-    prepared = _prepare(
-        group, reducing.reduce_scatter, op, [input], [out], source, counts=counts, out=out
-    )
+    prepared = _prepare(group, reducing.reduce_scatter, op, [input], [out], (source,), counts, out)
     return outputs.filled_by(prepared)

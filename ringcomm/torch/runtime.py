@@ -13,16 +13,7 @@ from typing import Any, TypeVar
 from ringcomm import sync
 from ringcomm.backend import TcpBackend
 from ringcomm.config import BackendConfig
-from ringcomm.engine import (
-    BLOCKING,
-    FORKED,
-    Background,
-    BackgroundCall,
-    Communicator,
-    Waiter,
-    complete,
-    digest,
-)
+from ringcomm.engine import BLOCKING, FORKED, Communicator, Request, Waiter, complete
 from ringcomm.operations import subgroups
 from ringcomm.support import exits, system
 from ringcomm.support.system import monotonic
@@ -70,7 +61,7 @@ class Runtime:
         self._finalizer = multiprocessing.util.Finalize(None, _leave_all, exitpriority=0)
 
     def _enter(self, job: sync.ProcessGroup) -> None:
-        self.job, self.background = job, Background(job._open)
+        self.job = job
         self._derived: Counter[str] = Counter()
 
     def derive(self, ranks: Iterable[int], label: str) -> sync.ProcessGroup:
@@ -79,26 +70,23 @@ class Runtime:
         world = self.job._open
         members = subgroups.check_members(world, ranks)
         self._derived[origin := f"{label}/{members}"] += 1
-        comm = world.derive(digest(f"{origin}/{self._derived[origin]}"), members)
+        comm = world.derive(f"{origin}/{self._derived[origin]}", members)
         return self.job._relative(self.job._generation, comm)
 
     def regroup(self, min_size: int, exclude: Iterable[int], timeout: float | None) -> None:
         self._refuse_child()
-        background = self.background
         self._enter(self.job.regroup(min_size, exclude=exclude, timeout=timeout))
-        background.close(_GRACE)
 
     def _refuse_child(self) -> None:
         if self.inherited:
             raise FORKED.error()
 
-    def collectives(self, comm: Communicator | None) -> list[BackgroundCall]:
+    def collectives(self, comm: Communicator | None) -> list[Request[Any]]:
         """The collectives that run in the background: those of one group, or all."""
-        return [
-            each
-            for each in list(self.background.calls)
-            if comm in (None, each.comm) and each.call and each.call.partner is None
-        ]
+        engine = self.job._generation.engine
+        comms = [comm] if comm else engine.all_communicators()
+        requests = (each for comm in comms for each in engine.under_way(comm))
+        return [each for each in requests if each.partner is None and each.is_detached]
 
     def drain(self, comm: Communicator | None, until: float = math.inf) -> None:
         for each in self.collectives(comm):
@@ -120,7 +108,6 @@ class Runtime:
 
     def _leave(self, error: BaseException | None, waiter: Waiter) -> None:
         complete(self._backend._leave(error, waiter))
-        self.background.close(_GRACE)
         self._finalizer.cancel()
         _open.pop(self, None)
 

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ringcomm.engine import BackgroundCall
-from ringcomm.support.signals import hold_warnings
+from ringcomm.engine import Request
+from ringcomm.support.signals import WARNINGS, held
 from ringcomm.support.system import monotonic
 from ringcomm.torch import private
 from ringcomm.torch.errors import translate
@@ -20,25 +20,27 @@ _making_future = threading.Lock()
 
 @private.uncompiled
 class Work(dist.Work):
-    """Ends when all its background calls have. A call that blocked has none."""
+    """Ends when all its requests have. A collective that blocked has none."""
 
     _future: "torch.futures.Future[list[torch.Tensor]] | None" = None
+    _ended: Any = None
+    """What `_future` follows from, until it has been given the outcome."""
     typed = False
     """Whether C++ insists that the future's value is of the type of a list of tensors."""
-    sender = -1
-    """The rank that sent the message, once a blocking receive has ended."""
 
-    def __init__(self, outputs: list[torch.Tensor], calls: Sequence[BackgroundCall] = ()) -> None:
+    def __init__(self, outputs: list[torch.Tensor], calls: Sequence[Request[Any]] = ()) -> None:
         super().__init__()
         self.outputs, self.calls = outputs, calls
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         """If `timeout` passes first, this raises, but the call goes on."""
         for each in self.calls:
-            if not each.done or each.error or private.is_profiling():
+            if not each.ended or each.fault or private.is_profiling():
                 self._join(timeout.total_seconds() if timeout else 0)
-            if each.error:
-                raise translate(each.error)
+            if (each.fault or each.finish) and (error := each.exception()):
+                self._settle()
+                raise translate(error)
+        self._settle()
         return True
 
     def _join(self, seconds: float) -> None:
@@ -47,21 +49,22 @@ class Work(dist.Work):
             self._start_timeouts()
         with private.profiled("wait", []):
             for each in self.calls:
-                if not _join(each, until) and each.call:
-                    raise translate(each.call.timed_out(seconds))
+                if not _join(each, until):
+                    raise translate(each.timed_out(seconds).error())
 
     def _start_timeouts(self) -> None:
         for each in self.calls:
-            each.expire_in(each.comm.timeout)
+            each.expire_in(each.context.timeout)
 
     def is_completed(self) -> bool:
-        return all(_join(call, 0) for call in self.calls)
+        return all(each.done() for each in self.calls)
 
     def is_success(self) -> bool:
         return self.exception() is None
 
     def exception(self) -> BaseException | None:
-        return next((translate(call.error) for call in self.calls if call.error), None)
+        errors = (each.exception() for each in self.calls if each.ended)
+        return next((translate(error) for error in errors if error), None)
 
     def result(self) -> list[torch.Tensor]:
         self.wait()
@@ -69,7 +72,7 @@ class Work(dist.Work):
 
     def _source_rank(self) -> int:
         self.wait()
-        return int(self.calls[0].value) if self.calls else self.sender
+        return status.src if self.calls and (status := self.calls[0].status) else -1
 
     source_rank = _source_rank
 
@@ -83,24 +86,26 @@ class Work(dist.Work):
             self._future = ended.then(_outcome)
             if self.typed:
                 self._future = private.typed_future(self._future, self.outputs)
+            self._ended = ended
         self._start_timeouts()
-        _finish(ended, self.outputs, self.calls, 0)
+        for each in [each for each in self.calls if not each.ended]:
+            each.when_done(self._settle)
+        self._settle()
         return self._future
 
+    def _settle(self) -> None:
+        """Once all calls have ended, give the future the outputs or the first error."""
+        if self._ended and all(each.ended for each in self.calls):
+            with _making_future:
+                ended, self._ended = self._ended, None
+            if ended:
+                ended.set_result(self.exception() or self.outputs)
 
-def _join(each: BackgroundCall, until: float) -> bool:
-    is_message = each.call and each.call.partner is not None
-    return each.join(until) if is_message else hold_warnings(each.join, until)
 
-
-def _finish(
-    ended: Any, outputs: list[torch.Tensor], calls: Sequence[BackgroundCall], done: int
-) -> None:
-    """Give `ended` the outputs, or the first error, once the calls from `done` on have ended."""
-    if done < len(calls):
-        calls[done].when_done(lambda: _finish(ended, outputs, calls, done + 1))
-    else:
-        ended.set_result(next((translate(c.error) for c in calls if c.error), outputs))
+def _join(each: Request[Any], until: float) -> bool:
+    if each.ended or each.partner is not None:
+        return each.ended or each.join(until)
+    return held(each.join, until, numbers=WARNINGS)
 
 
 def _outcome(ended: Any) -> Any:

@@ -6,10 +6,11 @@ import os
 import socket
 import tempfile
 import weakref
+from typing import Any
 
 import msgpack
 
-from ringcomm.engine import Call, Site, describe_exception, locate
+from ringcomm.engine import Request, Site, describe_exception, locate
 from ringcomm.support import limits
 from ringcomm.tracing import VARIABLE, clock
 
@@ -41,22 +42,24 @@ class Recorder:
         recorder._write("joined", job, generation, rank, socket.gethostname(), os.getpid())
         return recorder
 
-    def began(self, call: Call) -> None:
-        group = call.group
+    def began(self, request: Request[Any]) -> None:
+        group = request.context
         if not self._room:
             self._stop(f"it has made {limits.TRACED_CALLS:,} calls")
         self._room -= 1
         if group.id not in self._contexts:
             self._contexts.add(group.id)
             self._write("group", group.id, list(group.members))
-        if call.site not in self._sites:
-            self._sites[call.site] = locate(call.site)
-        site = self._sites[call.site]
-        self._write("began", group.id, call.id, call.signature.text, site, call.partner is None)
+        if request.site not in self._sites:
+            self._sites[request.site] = locate(request.site)
+        site = self._sites[request.site]
+        self._write(
+            "began", group.id, request.id, request.signature.text, site, request.partner is None
+        )
 
-    def ended(self, call: Call, error: BaseException | None) -> None:
+    def ended(self, request: Request[Any], error: BaseException | None) -> None:
         text = None if error is None else describe_exception(error)[:_LONGEST_ERROR]
-        self._write("ended", call.group.id, call.id, text)
+        self._write("ended", request.context.id, request.id, text)
 
     def _write(self, kind: str, *fields: object) -> None:
         if self._fd >= 0:

@@ -22,7 +22,7 @@ from ringcomm.transport.channel import Channel, Message
 from ringcomm.transport.handshake import Credentials
 from ringcomm.transport.link import Link
 from ringcomm.transport.listener import Listener, bind_first_free
-from ringcomm.transport.ring import RING_SIZE, RingStream
+from ringcomm.transport.ring import RING_SIZE, RingStream, map_ring
 from ringcomm.transport.service import Tasks
 from ringcomm.transport.shared import OUTBOX_SIZE, Outbox, SharedLink, map_whole
 from ringcomm.transport.streams import stream_of
@@ -267,11 +267,12 @@ class Connector:
                 descriptors.callback(os.close, fd)
             if data and len(fds) < 2:  # the kernel drops those that it has no free number for
                 raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
-            mine, *theirs = (map_whole(fd).data for fd in (ring, *fds))
-        if list(map(len, theirs)) != [OUTBOX_SIZE, RING_SIZE]:
-            raise ConnectionResetError("no shared memory came with the handshake")
-        stream = RingStream(channel.sock, mine, theirs[1])
-        return SharedLink(stream, self._outbox, theirs[0], system.process_at(channel.sock))
+            sizes = [os.fstat(fd).st_size for fd in fds]
+            if sizes != [OUTBOX_SIZE, RING_SIZE]:
+                raise ConnectionResetError("no shared memory came with the handshake")
+            stream = RingStream(channel.sock, map_ring(ring), map_ring(fds[1]))
+            theirs = map_whole(fds[0]).data
+        return SharedLink(stream, self._outbox, theirs, system.process_at(channel.sock))
 
     async def stop(self) -> None:
         """Make and take no more calls."""

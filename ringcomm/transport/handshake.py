@@ -20,7 +20,7 @@ from ringcomm.support import users
 from ringcomm.transport.address import is_loopback
 from ringcomm.transport.channel import Channel
 
-WIRE_VERSION = 2
+WIRE_VERSION = 3
 _MAGIC = b"RINGCOMM"
 _GREETING = struct.Struct("<8sH?32s")
 _REFUSED = bytes(32)

@@ -1,13 +1,11 @@
-"""Frames on one non-blocking stream socket.
+"""Frames on one non-blocking stream, and their parser.
 
-A write is tried at once, straight from the caller's memory, and queued only if the socket is full.
+A write is tried at once, straight from the caller's memory, and queued only if the stream is full.
 Reads fill a small staging buffer, so that many small frames cost one system call; a frame that
 does not fit is read straight to where the sink wants it.
 """
 
-import socket
 from collections import deque
-from collections.abc import Callable
 from typing import Any, Protocol
 
 import numpy as np
@@ -15,32 +13,30 @@ import numpy as np
 from ringcomm.errors import ProtocolError
 from ringcomm.support import limits
 from ringcomm.support.arrays import Array
+from ringcomm.support.memory import full_barrier
 from ringcomm.support.system import NO_SIGPIPE, pass_on_interruption
-from ringcomm.transport.frames import (
-    CREDIT,
-    HEADER,
-    RELEASE,
-    Expected,
-    Frame,
-    Payload,
-    credit_if,
-    unpack,
-)
+from ringcomm.transport import frames
+from ringcomm.transport.frames import Fields, Frame, Header, Payload, pack_header, unpack_header
 from ringcomm.transport.poller import Poller
 from ringcomm.transport.streams import Stream
 
-_HEADER_SIZE = HEADER.size
+HEADER_SIZE = frames.HEADER.size
+WRITTEN, READ = 0, 16
+"""The places of two counters: where the bytes that have come end, and how far they are parsed."""
 _WRITE_BUDGET = limits.MIB
 
 
 class Sink(Protocol):
     """Where a link's frames go."""
 
-    def place(self, frame: Frame, length: int) -> memoryview | None:
+    def place(self, header: Header) -> memoryview | None:
         """The memory that a payload still to come belongs in, if that is known."""
 
-    def deliver(self, link: "Link", frame: Frame, placed: bool) -> None:
-        """Take a whole frame. Unless `placed`, its payload is only valid during this call."""
+    def deliver(self, link: "Link", header: Header, payload: memoryview, atomic: bool) -> bool:
+        """Take a whole frame. Unless `link.placed`, its payload is only valid during this call.
+
+        With `atomic`, a frame that cannot be taken in one step is left, and this returns False.
+        """
 
     def disconnected(self, link: "Link", error: Exception | None) -> None:
         """The link has closed itself, at the end of the stream or on `error`."""
@@ -48,26 +44,25 @@ class Sink(Protocol):
 
 class Link:
     transport = "tcp"
+    interruptible = False
+    """Whether a signal handler may raise at any point of `put`, or of `poll(atomic=True)`."""
     _sink: Sink
     _poller: Poller
-    has_input: Callable[[], bool] | None = None
-    """Where that is quicker to ask than to try a read."""
 
     def __init__(self, stream: Stream, buffer_size: int) -> None:
         self.stream = stream
-        self.closed = False
-        self.direct_limit = buffer_size if type(stream) is socket.socket else -1
-        """The longest payload for `write_whole` and `receive_if`, or -1 if they cannot be used."""
+        self.closed = self.placed = self.parsing = self._reorders = False
+        self.half_taken = False
+        """Set by the sink as it takes a frame in one step, until the parser has passed it."""
         self._queue: deque[Frame] = deque()
-        self._staging = _allocate(buffer_size + _HEADER_SIZE)
-        self._room = self._staging
-        """What the next read may fill: only a header, if a payload would have to be copied out."""
-        self._start = self._end = 0  # the bytes in the staging buffer that are not yet parsed
-        self._in_use = False  # whether the last frame's payload lies in shared memory
+        self._data = self._room = _allocate(buffer_size + HEADER_SIZE)
+        """The staging buffer, and the part that the next read may fill."""
+        self._mine: Any = [0] * (READ + 1)
+        self._theirs: Any = self._mine
+        self._padding, self._wrap = 0, -1
         self._scratch = _allocate(0)
-        self._arriving: Frame | None = None
+        self._arriving: tuple[Header, memoryview] | None = None
         self._arrived = 0
-        self._placed = False
         self._buffered = getattr(stream, "pending", None)
 
     def open(self, sink: Sink, poller: Poller) -> None:
@@ -87,36 +82,30 @@ class Link:
 
     # Writing
 
-    def send(self, frame: Frame) -> bool:
-        """True if the frame has left already. If not, its `sender` is told when it does."""
-        return self._write(frame.pack(), frame)
+    def send(
+        self, fields: Fields, payload: Payload = b"", frame: Frame | None = None
+    ) -> Frame | None:
+        """`None` if the frame has left already. Otherwise it is queued as `frame`, or a new one."""
+        kind, context, call, tag, fingerprint, credit = fields
+        header = pack_header(kind, 0, len(payload), context, call, tag, fingerprint, credit, 0)
+        written = 0 if self._queue else self._write(header, payload)
+        if written == HEADER_SIZE + len(payload):
+            return None
+        return self._enqueue(frame or Frame(fields, payload), header, written)
 
-    def _write(self, header: bytes, frame: Frame, first: bool = False) -> bool:
-        """Queue what the stream does not take at once. `first` is for the head of the queue."""
-        payload, written = frame.payload, 0
-        if first or not self._queue:
-            try:
-                written = self.stream.sendmsg((header, payload), (), NO_SIGPIPE)
-            except OSError as error:  # full; or broken, which the read side reports once drained
-                pass_on_interruption(error)
-            if written == len(header) + len(payload):
-                return True
-        frame.header, frame.payload = header[written:], payload[max(0, written - len(header)) :]
-        if not first:
-            self._queue.append(frame)
-            if len(self._queue) == 1 and not self.closed:
-                self._want_write(True)
-        return False
-
-    def write_whole(self, header: bytes, payload: Payload) -> None:
-        """Send a short frame with no `Frame`. What the stream does not take is copied."""
+    def _write(self, header: bytes, payload: Payload) -> int:
         try:
-            written = 0 if self._queue else self.stream.sendmsg((header, payload), (), NO_SIGPIPE)
-        except OSError as error:
+            return self.stream.sendmsg((header, payload), (), NO_SIGPIPE)
+        except OSError as error:  # full; or broken, which the read side reports once drained
             pass_on_interruption(error)
-            written = 0
-        if written < _HEADER_SIZE + len(payload):
-            self._write(b"", Frame(0, payload=memoryview(header + payload)[written:]))
+            return 0
+
+    def _enqueue(self, frame: Frame, header: bytes, written: int) -> Frame:
+        _skip(frame, header, written)
+        self._queue.append(frame)
+        if len(self._queue) == 1 and not self.closed:
+            self._want_write(True)
+        return frame
 
     def _want_write(self, wanted: bool) -> None:
         self._poller.want_write(self, wanted)
@@ -126,7 +115,8 @@ class Link:
         while queue and budget > 0:
             frame = queue[0]
             budget -= len(frame.payload) + limits.KIB
-            if not self._write(frame.header, frame, first=True):
+            _skip(frame, frame.header, self._write(frame.header, frame.payload))
+            if frame.header or frame.payload:
                 return
             queue.popleft()
             if not queue:
@@ -135,151 +125,145 @@ class Link:
 
     # Reading
 
-    def readable(self) -> None:
-        self.deliver(self.receive())
+    def receive(self, atomic: bool = False) -> bool:
+        """Give the sink the frames that one read of the stream completes. False if nothing came.
 
-    def receive(self) -> Frame | None:
-        """The next frame, if one read of the stream completes it. This is the only parser.
-
-        The caller must then call `deliver`: with the frame, or with `None` once it has used it.
+        With `atomic` it is only the first frame, and only if the sink takes that in one step.
         """
+        mine, data, padding = self._mine, self._data, self._padding
         try:
-            if frame := self._arriving:
-                return self._receive_payload(frame)
-            staging, start, end = self._staging, self._start, self._end
-            if end - start < _HEADER_SIZE:
-                if end := end - start:
-                    staging[:end] = staging[start : start + end]
-                start, self._start, self._end = 0, 0, end
-                if not (count := self.stream.recv_into(staging[end:] if end else self._room)):
-                    raise EOFError
-                self._end, self._room = (end := end + count), staging
-                if end < _HEADER_SIZE:
-                    return None
-            frame, length, flags, blocks = unpack(staging, start)
-            self._start = start = start + _HEADER_SIZE
-            if blocks:
-                frame.payload, self._in_use = self._in_blocks(flags, blocks, length), True
-            elif length <= end - start:
-                self._start = start + length
-                frame.payload = staging[start : start + length]
-            else:
-                self._start = end
-                self._await_payload(frame, length, staging[start:end])
-                return self._receive_payload(frame)
-            return frame
+            if self._arriving:
+                if atomic:
+                    return False
+                self._receive_payload()
+            elif self._theirs[WRITTEN] - mine[READ] < HEADER_SIZE:
+                self._fill()
+            end, self.parsing = self._theirs[WRITTEN], True
+            if self._reorders:
+                full_barrier()
+            while end - (start := mine[READ] + padding & ~padding) >= HEADER_SIZE:
+                header = unpack_header(data, at := start & self._wrap)
+                at, start, length = at + HEADER_SIZE, start + HEADER_SIZE, header[2]
+                if length <= end - start and not header[8]:
+                    if not self._sink.deliver(self, header, data[at : at + length], atomic):
+                        return False
+                    if self._reorders:
+                        full_barrier()  # the payload has been read before the peer may overwrite it
+                    mine[READ], self.half_taken = start + length, False
+                elif atomic:
+                    return False
+                elif header[8]:
+                    if self._reorders:
+                        full_barrier()
+                    mine[READ] = start
+                    self._deliver_blocks(header)
+                else:
+                    self._await_payload(header, data[at : at + end - start])
+                    if self._reorders:
+                        full_barrier()
+                    mine[READ] = end
+                    self._receive_payload()
+                if atomic or self.closed:
+                    return True
         except BlockingIOError:
-            return None
+            return False
         except (EOFError, OSError, ProtocolError) as error:
+            if atomic:  # raised by a signal handler; or else the next reader meets it again
+                raise
+            if isinstance(error, OSError):
+                pass_on_interruption(error)
             self._fail(None if type(error) is EOFError else error)
-            return None
+        finally:
+            self.parsing = False
+        return True
 
-    def receive_if(self, wanted: Expected, start: bytes) -> tuple[int, memoryview] | None:
-        """Take the next frame if it is the `wanted` one, and its payload begins with `start`.
+    def poll(self, atomic: bool = False) -> bool:
+        """As `receive`, for a caller that spins on this link alone."""
+        came = self.receive()
+        while not self.closed and self._buffered and self._buffered() and self.receive():
+            pass
+        return came
 
-        Returns its credit and the rest of its payload, which is valid until the next read. Anything
-        else, errors included, is left for `receive`. Raises `BlockingIOError` until that is known.
-        Nothing behind the frame is read, so that its own receive may find it.
-        """
-        if self._arriving or self._start not in (0, self._end):
-            return None
-        if self._start:
-            self._start = self._end = 0
-        staging, end, whole = self._staging, self._end, _HEADER_SIZE + wanted[2]
-        try:
-            count = self.stream.recv_into(staging[end:whole])
-        except BlockingIOError:
-            raise
-        except ProtocolError:
-            return None
-        except OSError as error:
-            pass_on_interruption(error)
-            return None
-        self._end = end = end + count
-        if not count or end < _HEADER_SIZE or (credit := credit_if(staging, wanted)) is None:
-            return None
-        if end < whole:
-            raise BlockingIOError
-        rest = _HEADER_SIZE + len(start)
-        if start and staging[_HEADER_SIZE:rest].tobytes() != start:
-            return None
-        self._end = 0
-        return credit, staging[rest:whole]
+    def readable(self) -> None:
+        self.poll()
 
-    def deliver(self, frame: Frame | None) -> None:
-        """Give the sink `frame`, if there is one, and then all that has been read behind it."""
-        while not self.closed:
-            if frame and frame.kind != RELEASE:
-                try:
-                    self._sink.deliver(self, frame, self._placed)
-                except ProtocolError as error:
-                    self._fail(error)
-                self._placed = False
-            if self._in_use:
-                self._in_use = False
-                self._release_blocks()
-            if self.closed or (
-                self._end - self._start < _HEADER_SIZE and not (self._buffered and self._buffered())
-            ):
-                return
-            frame = self.receive()
+    def _fill(self) -> None:
+        """Read the stream into the staging buffer, which holds less than a header."""
+        mine, data = self._mine, self._data
+        if left := mine[WRITTEN] - mine[READ]:
+            data[:left] = data[mine[READ] : mine[WRITTEN]]
+        mine[READ], mine[WRITTEN] = 0, left
+        if not (count := self.stream.recv_into(data[left:] if left else self._room)):
+            raise EOFError
+        mine[WRITTEN], self._room = left + count, data
 
     def _fail(self, error: Exception | None) -> None:
         self.close()
         self._sink.disconnected(self, error)
 
-    def _receive_payload(self, frame: Frame) -> Frame | None:
+    def _await_payload(self, header: Header, start: memoryview) -> None:
+        if (length := header[2]) > limits.FRAME:
+            raise ProtocolError(f"a frame of {length} bytes is past the limit of {limits.FRAME}")
+        self._read_into(header, self._sink.place(header), start)
+        if length > 2 * len(self._data):  # more such frames tend to follow, so read only a header
+            self._room = self._data[:HEADER_SIZE]
+
+    def _read_into(self, header: Header, place: memoryview | None, start: memoryview) -> None:
+        self.placed = place is not None
+        if place is None:
+            if len(self._scratch) < header[2]:
+                self._scratch = _allocate(header[2])
+            place = self._scratch[: header[2]]
+        place[: len(start)] = start
+        self._arriving, self._arrived = (header, place), len(start)
+
+    def _receive_payload(self) -> None:
+        assert self._arriving
+        header, payload = self._arriving
         # Its receive may have been posted since it began to arrive.
-        if not self._placed and (place := self._sink.place(frame, len(frame.payload))):
-            self._read_into(frame, place, len(place), frame.payload[: self._arrived])
-        if not (count := self.stream.recv_into(frame.payload[self._arrived :])):
+        if not self.placed and (place := self._sink.place(header)):
+            self._read_into(header, place, payload[: self._arrived])
+            payload = place
+        if not (count := self.stream.recv_into(payload[self._arrived :])):
             raise EOFError
         self._arrived += count
-        if self._arrived < len(frame.payload):
-            return None
-        self._arriving = None
-        return frame
+        if self._arrived == len(payload):
+            self._arriving, self.parsing = None, True
+            self._sink.deliver(self, header, payload, False)
+            self.placed = self.half_taken = False
 
-    def _await_payload(self, frame: Frame, length: int, start: memoryview) -> None:
-        if length > limits.FRAME:
-            raise ProtocolError(f"a frame of {length} bytes is past the limit of {limits.FRAME}")
-        self._read_into(frame, self._sink.place(frame, length), length, start)
-        if length > 2 * len(self._staging):  # more such frames tend to follow
-            self._room = self._staging[:_HEADER_SIZE]
-
-    def _read_into(
-        self, frame: Frame, place: memoryview | None, length: int, start: memoryview
-    ) -> None:
-        self._placed = place is not None
-        if place is None:
-            if len(self._scratch) < length:
-                self._scratch = _allocate(length)
-            place = self._scratch[:length]
-        place[: len(start)] = start
-        frame.payload = place
-        self._arriving, self._arrived = frame, len(start)
-
-    def keep(self, frame: Frame) -> None:
-        """Make the payload of the frame that is being delivered outlast its delivery."""
-        payload, scratch = frame.payload, self._scratch
-        if payload.obj is scratch.obj and len(payload) == len(scratch):
+    def keep(self, payload: memoryview) -> memoryview:
+        """The payload that is being delivered, in memory that outlasts its delivery."""
+        if payload.obj is self._scratch.obj and len(payload) == len(self._scratch):
             self._scratch = _allocate(0)
-        else:
-            frame.copy_payload()
+            return payload
+        return memoryview(bytearray(payload))
 
     def unplace(self) -> None:
         """Stop reading into the sink's memory: the frame under way will be delivered unplaced."""
-        if (frame := self._arriving) and self._placed:
-            self._read_into(frame, None, len(frame.payload), frame.payload[: self._arrived])
+        if self._arriving and self.placed:
+            self._read_into(self._arriving[0], None, self._arriving[1][: self._arrived])
 
     # What only a link within a host can do
 
+    def ready(self) -> bool:
+        """Whether `poll` may find work. It needs no lock."""
+        return True
+
+    def put(self, header: bytes, payload: Payload) -> bool:
+        """Send a whole frame by one store, or else nothing. Call `wake` next."""
+        return False
+
     def wake(self) -> None:
         """See that the peer polls soon, even if it sleeps."""
-        self.send(Frame(CREDIT))
+        self.send((frames.CREDIT, 0, 0, 0, 0, 0))
 
-    def memory_of(self, frame: Frame) -> Array | None:
-        """The shared memory that came with `frame`, if any did."""
+    def give(self, key: int, fd: int) -> bool:
+        """Pass a descriptor to the peer, ahead of the next frame. False if that cannot be done."""
+        return False
+
+    def memory_of(self, key: int) -> Array | None:
+        """The shared memory whose descriptor the peer gave under `key`, if that came."""
         return None
 
     def share_heap(self, fd: int) -> bool:
@@ -294,11 +278,13 @@ class Link:
         """Fill `target` from the peer's own memory by `cma.read`, if that can be done."""
         return False
 
-    def _release_blocks(self) -> None:
-        """The last payload that lay in shared memory has been used."""
-
-    def _in_blocks(self, flags: int, blocks: int, length: int) -> memoryview:
+    def _deliver_blocks(self, header: Header) -> None:
         raise ProtocolError("a frame on a TCP link speaks of shared memory")
+
+
+def _skip(frame: Frame, header: bytes, written: int) -> None:
+    frame.header = header[written:]
+    frame.payload = memoryview(frame.payload)[max(0, written - len(header)) :]
 
 
 def _allocate(size: int) -> memoryview:

@@ -8,33 +8,43 @@ A process writes only to its own ring: the data, and the words in front of it. B
 Each side stores first, then fences, then loads what the other stores, so no wake-up is lost.
 """
 
-import contextlib
+import mmap
 import os
 import socket
 from collections.abc import Sequence
 
+import numpy as np
+
 from ringcomm.errors import ProtocolError
 from ringcomm.support import limits, memory, system
+from ringcomm.transport.link import HEADER_SIZE, READ, WRITTEN
 
 CAPACITY = 64 * limits.KIB
-_HEAD = 4 * limits.KIB
-RING_SIZE = _HEAD + CAPACITY
-# The words, on cache lines of their own. The first two count bytes since the start.
-_WRITTEN, _READ, _ARMED, _BLOCKED = 0, 16, 32, 33
+HEAD = mmap.PAGESIZE
+RING_SIZE = HEAD + CAPACITY
+# The other words, on a cache line of their own. `WRITTEN` and `READ` count bytes since the start.
+ARMED, BLOCKED = 32, 33
 _DOORBELL = bytes(8)
 
 
-def _clip(buffers: Sequence[bytes | memoryview], length: int) -> bytes:
-    header, payload = buffers
-    return b"".join((header[:length], payload[: max(0, length - len(header))]))
+def map_ring(fd: int) -> memoryview:
+    mapping = memory.Mapping(fd, RING_SIZE + CAPACITY)
+    mapping.replace(RING_SIZE, fd, HEAD, CAPACITY)
+    return np.asarray(mapping).data
 
 
 class RingStream:
+    """Each ring's data is mapped twice in a row, so no frame is cut in two where it wraps.
+
+    A header starts on a cache line. The parser reads frames where they lie, in `incoming`.
+    """
+
     def __init__(self, sock: socket.socket, mine: memoryview, theirs: memoryview) -> None:
         self.sock = sock
-        self._mine, self._out = mine[:_HEAD].cast("q"), mine[_HEAD:]
-        self._theirs, self._in = theirs[:_HEAD].cast("q"), theirs[_HEAD:]
-        self._written = self._read = self._number = self._rung = 0
+        self.mine, self._out = mine[:HEAD].cast("q"), mine[HEAD:]
+        self.theirs, self.incoming = theirs[:HEAD].cast("q"), theirs[HEAD:]
+        self._number = self._rung = 0
+        self._limit = CAPACITY  # how far there was room to write, at the last look
         self.ended = False
         self._descriptors: dict[int, int] = {}
         fence, self._reorders = memory.Fence(), memory.REORDERS
@@ -45,87 +55,98 @@ class RingStream:
 
     def close(self) -> None:
         self.sock.close()
-        self._mine = self._theirs = memoryview(bytearray(_HEAD)).cast("q")
-        self._in = self._out = memoryview(b"")  # which unmaps the rings
-        self._written = self._read = 0
+        self.mine = self.theirs = memoryview(bytearray(limits.KIB)).cast("q")
+        self.incoming = self._out = memoryview(b"")  # which unmaps the rings
+        self._limit = 0
         while self._descriptors:
             os.close(self._descriptors.popitem()[1])
 
     # The stream
 
-    def sendmsg(self, buffers: Sequence[bytes | memoryview], *_: object) -> int:
-        written = self._written
-        room = CAPACITY - written + self._theirs[_READ]
-        if not (0 < room <= CAPACITY and self._out):
-            raise BlockingIOError
-        data = b"".join(buffers) if len(buffers[1]) < room - 64 else _clip(buffers, room)
+    def put(self, header: bytes, payload: bytes | memoryview) -> bool:
+        """Write a whole frame or nothing. It takes effect in one store. Call `notify` next."""
+        start = self.mine[WRITTEN] + 63 & -64
+        if (end := start + HEADER_SIZE + len(payload)) > self._limit and end > self._find_limit():
+            return False
+        at = start % CAPACITY + HEADER_SIZE
+        self._out[at - HEADER_SIZE : at] = header
+        self._out[at : at + len(payload)] = payload
         if self._reorders:
-            memory.full_barrier()  # the peer has read what this overwrites
-        start, count = written % CAPACITY, len(data)
-        if (over := start + count - CAPACITY) > 0:
-            self._out[start:], self._out[:over] = data[:-over], data[-over:]
-        else:
-            self._out[start : start + count] = data
-        self._written = written + count
-        self._publish(_WRITTEN, written + count)
-        if self._theirs[_ARMED]:
-            self.wake()
-        return count
+            memory.full_barrier()
+        self.mine[WRITTEN] = end
+        return True
+
+    def _find_limit(self) -> int:
+        if self._out:
+            self._limit = self.theirs[READ] + CAPACITY
+        if self._reorders:
+            memory.full_barrier()  # the peer has read what is overwritten next
+        return self._limit
+
+    def sendmsg(self, buffers: Sequence[bytes | memoryview], *_: object) -> int:
+        """Write as much as fits, but a header only whole."""
+        (header, payload), start = buffers, self.mine[WRITTEN]
+        start = start + 63 & -64 if header else start
+        if not max(1, len(header)) <= (room := self._find_limit() - start) <= CAPACITY:
+            return 0
+        data = b"".join((header, payload[: room - len(header)]))
+        self._out[start % CAPACITY :][: len(data)] = data
+        self._publish(WRITTEN, start + len(data))
+        self.notify()
+        return len(data)
 
     def recv_into(self, buffer: memoryview, /) -> int:
-        read = self._read
-        if not (count := self._theirs[_WRITTEN] - read):
+        read = self.mine[READ]
+        if not (count := min(self.unread(), len(buffer))):
             if self.ended:
                 return 0
             raise BlockingIOError
-        if not 0 < count <= CAPACITY:
-            raise ProtocolError("a ring in shared memory holds more than fits")
         if self._reorders:
             memory.full_barrier()
-        start, count = read % CAPACITY, count if count < len(buffer) else len(buffer)
-        if (over := start + count - CAPACITY) > 0:
-            buffer[: count - over], buffer[count - over : count] = self._in[start:], self._in[:over]
-        else:
-            buffer[:count] = self._in[start : start + count]
-        self._read = read + count
-        if count < CAPACITY // 4 and not (self._reorders or self._theirs[_BLOCKED]):
-            # If the peer fills the ring meanwhile, a later read will be a long one.
-            self._mine[_READ] = read + count
-        else:
-            self._publish(_READ, read + count)
-            if self._theirs[_BLOCKED]:
-                self.wake()
+        buffer[:count] = self.incoming[read % CAPACITY :][:count]
+        self._publish(READ, read + count)
+        return count
+
+    def unread(self) -> int:
+        if not 0 <= (count := self.theirs[WRITTEN] - self.mine[READ]) <= CAPACITY:
+            raise ProtocolError("a ring in shared memory holds more than fits")
         return count
 
     def _publish(self, word: int, value: int) -> None:
         if self._reorders:
             memory.full_barrier()
-        self._mine[word] = value
+        self.mine[word] = value
+        self.fence()
+
+    def fence(self) -> None:
+        """Keep later loads behind earlier stores."""
+        if self._reorders:
+            memory.full_barrier()
         self._acquire(False)
         self._release()
 
-    def has_input(self) -> bool:
-        return self._theirs[_WRITTEN] != self._read or self.ended
-
     def has_room(self) -> bool:
-        return self._written - self._theirs[_READ] < CAPACITY
+        return self.mine[WRITTEN] + 2 * HEADER_SIZE <= self.theirs[READ] + CAPACITY
 
     # Sleeping and waking
 
     def want_room(self, wanted: bool) -> None:
         """Have the peer ring the doorbell as it reads."""
-        self._publish(_BLOCKED, wanted)
+        self._publish(BLOCKED, wanted)
 
     def arm(self, armed: bool) -> None:
         self._number += 1
-        self._publish(_ARMED, self._number * armed)
+        self._publish(ARMED, self._number * armed)
 
-    def wake(self) -> None:
+    def notify(self) -> None:
         """Ring the peer's doorbell, if it is armed and has not been rung since."""
-        if (number := self._theirs[_ARMED]) and number != self._rung:
-            self._rung = number
-            with contextlib.suppress(OSError):  # the reading side reports a broken socket
+        self.fence()
+        if (number := self.theirs[ARMED]) and number != self._rung:
+            try:
                 self.sock.send(_DOORBELL, system.NO_SIGPIPE)
+            except OSError as error:  # the reading side reports a broken socket
+                system.pass_on_interruption(error)
+            self._rung = number
 
     def read_socket(self) -> None:
         """Take the doorbells and descriptors that have come, and notice the end."""
@@ -141,14 +162,18 @@ class RingStream:
             pass
         except OSError:  # a reset, because the peer closed with a doorbell unread
             self.ended = True
-        if self._mine[_ARMED]:
+        if self.mine[ARMED]:
             self.arm(True)
 
     # Descriptors
 
-    def give(self, key: int, fd: int) -> None:
-        with contextlib.suppress(OSError):  # the peer then finds none to take
+    def give(self, key: int, fd: int) -> bool:
+        """False if the kernel refuses, as when this user has too many descriptors in flight."""
+        try:
             system.send_descriptors(self.sock, key.to_bytes(8, "little"), [fd])
+        except OSError:
+            return False
+        return True
 
     def take(self, key: int, look: bool = True) -> int:
         """The descriptor that the peer gave under `key`, for the caller to close; or -1."""

@@ -25,18 +25,19 @@ import numpy as np
 from ringcomm.errors import ProtocolError
 from ringcomm.support import limits
 from ringcomm.support.arrays import EMPTY, Array
-from ringcomm.support.memory import Mapping, copy_bytes, create_shared_memory
+from ringcomm.support.memory import REORDERS, Mapping, copy_bytes, create_shared_memory
 from ringcomm.transport import cma
-from ringcomm.transport.frames import NOTHING, RELEASE, Frame, FrameWithMemory, Payload
-from ringcomm.transport.link import Link, Sink
+from ringcomm.transport.frames import RELEASE, Fields, Frame, Header, Payload, pack_header
+from ringcomm.transport.link import HEADER_SIZE, READ, WRITTEN, Link, Sink
 from ringcomm.transport.poller import Poller
-from ringcomm.transport.ring import CAPACITY, RingStream
+from ringcomm.transport.ring import BLOCKED, CAPACITY, RingStream
 
 log = logging.getLogger("ringcomm")
 _BLOCK = 128 * limits.KIB
 _BLOCKS = 64  # a set of blocks is a 64-bit mask
 _BLOCKS_PER_LINK = 24
-_SMALL = 8 * limits.KIB  # up to here the ring is quicker
+IN_RING = 8 * limits.KIB
+"""Up to this length, a payload is quicker through the ring than through the outbox."""
 _SKEW = 2048 + 16
 """Where in a page the blocks start. Large arrays start 16 bytes into theirs, and AMD's Zen 3 copies
 15 times slower when the target lies that little further into its page than the source."""
@@ -51,14 +52,14 @@ _RETURNED = 2
 """The blocks are the receiver's."""
 
 
-def _put(payload: memoryview, memory: memoryview, available: int) -> int:
+def _put(payload: Payload, memory: memoryview, available: int) -> int:
     """Copy `payload` to the lowest run of `available` blocks that it fits. Returns them, or 0."""
     length = len(payload)
     needed = (1 << -(-length // _BLOCK)) - 1
     while first := available & -available:
         if available & (blocks := first * needed) == blocks:
             start = (first.bit_length() - 1) * _BLOCK + _SKEW
-            copy_bytes(memory[start : start + length], payload)
+            copy_bytes(memory[start : start + length], memoryview(payload))
             return blocks
         available &= available + first  # drops the lowest run
     return 0
@@ -76,7 +77,7 @@ class Outbox:
         self.free = (1 << _BLOCKS) - 1
 
     def close(self) -> None:
-        self.memory = NOTHING  # unmaps, once the last view of it is gone
+        self.memory = EMPTY.data  # unmaps, once the last view of it is gone
         os.close(self.fd)
 
 
@@ -88,18 +89,23 @@ class SharedLink(Link):
     stream: RingStream
 
     def __init__(self, stream: RingStream, mine: Outbox, theirs: memoryview, pid: int) -> None:
-        super().__init__(stream, CAPACITY)
-        self.direct_limit = _SMALL
-        self.arm, self.has_input = stream.arm, stream.has_input
+        super().__init__(stream, 0)
+        self.interruptible, self._reorders = not REORDERS, REORDERS
+        self.arm, self.wake = stream.arm, stream.notify  # type: ignore[method-assign]
+        self._padding, self._wrap = HEADER_SIZE - 1, CAPACITY - 1
+        self._view_rings()
         self._shares_heap, self._heap_fd, self._heap = False, -1, EMPTY
         self._pid = pid  # 0 if the peer's memory cannot be read
         self._outbox = mine
-        self._theirs = theirs
+        self._their_outbox = theirs
         self._waiting: deque[Frame] = deque()
         self._lent = 0  # my blocks that the peer has
         self._urgent = 0  # those of them that it will give back promptly
         self._borrowed = 0  # its blocks that I have
-        self._recalled = False
+
+    def _view_rings(self) -> None:
+        stream = self.stream
+        self._mine, self._theirs, self._data = stream.mine, stream.theirs, stream.incoming
 
     # Polling: the poller watches the rings, and the socket only wakes it
 
@@ -112,19 +118,28 @@ class SharedLink(Link):
         self.stream.read_socket()
 
     def ready(self) -> bool:
-        return self.stream.has_input() or bool(self._queue and self.stream.has_room())
+        if self._theirs[WRITTEN] != self._mine[READ] or self.stream.ended:
+            return True
+        return self.stream.has_room() if self._queue else False
 
-    def poll(self) -> bool:
-        if self._queue and self.stream.has_room():
+    def poll(self, atomic: bool = False) -> bool:
+        if not atomic and self._queue and self.stream.has_room():
             self.writable()
-        elif not self.stream.has_input():
+        elif self._theirs[WRITTEN] == self._mine[READ] and (atomic or not self.stream.ended):
             return False
-        if not self.closed:
-            self.deliver(self.receive())
-        return True
+        before = self._mine[READ]
+        came = self.closed or self.receive(atomic)
+        # After a short read, a peer that has just found the ring full is noticed by a later one.
+        if self._theirs[BLOCKED] or self._mine[READ] - before > CAPACITY // 4:
+            self.stream.fence()
+            if self._theirs[BLOCKED]:
+                self.wake()
+        return came or not atomic
 
-    def wake(self) -> None:
-        self.stream.wake()
+    def _fill(self) -> None:
+        if self.stream.unread():
+            raise ProtocolError("a ring in shared memory holds part of a header")
+        raise EOFError if self.stream.ended else BlockingIOError
 
     def _want_write(self, wanted: bool) -> None:
         self.stream.want_room(wanted)
@@ -132,35 +147,49 @@ class SharedLink(Link):
 
     # Sending
 
-    def send(self, frame: Frame) -> bool:
-        if type(frame) is FrameWithMemory:
-            self.stream.give(frame.context, frame.fd)
-        if not self._waiting and (sent := self._try_send(frame)) is not None:
-            return sent
-        self._waiting.append(frame)
-        self.direct_limit = -1  # or a short frame would overtake it
-        return False
+    def put(self, header: bytes, payload: Payload) -> bool:
+        """As `RingStream.put`, if the frame is short and overtakes none."""
+        is_next = not (self._queue or self._waiting)
+        return is_next and len(payload) <= IN_RING and self.stream.put(header, payload)
 
-    def _try_send(self, frame: Frame) -> bool | None:
-        """As `send`, or `None` if the frame must wait for blocks."""
-        length = len(frame.payload)
-        blocks = flags = 0
-        if length > _SMALL and not self.closed:
-            if self._borrowed and (blocks := _put(frame.payload, self._theirs, self._borrowed)):
+    def send(
+        self, fields: Fields, payload: Payload = b"", frame: Frame | None = None
+    ) -> Frame | None:
+        kind, context, call, tag, fingerprint, credit = fields
+        length, flags, blocks = len(payload), 0, 0
+        if self._waiting and frame is not self._waiting[0]:
+            return self._wait(frame or Frame(fields, payload))
+        if length > IN_RING and not self.closed:
+            if self._borrowed and (blocks := _put(payload, self._their_outbox, self._borrowed)):
                 self._borrowed, flags = self._borrowed ^ blocks, _RETURNED
-            elif blocks := self._lend(frame.payload):
+            elif blocks := self._lend(payload):
                 flags = _URGENT if blocks & self._urgent else 0
             elif self._urgent:
-                return None
-        elif self._recalled and self._borrowed and not length:  # it saves a frame of its own
-            blocks, self._borrowed, flags = self._borrowed, 0, _RETURNED
-        header = frame.pack(flags, blocks)
-        if not blocks:
-            return self._write(header, frame)
-        self._write(header, Frame(frame.kind))
-        return True
+                return frame if self._waiting else self._wait(frame or Frame(fields, payload))
+        if self._waiting:
+            self._waiting.popleft()
+        header = pack_header(kind, flags, length, context, call, tag, fingerprint, credit, blocks)
+        if blocks:
+            self._send_header(header)
+            return None
+        if not self._queue and self.stream.put(header, payload):
+            self.wake()
+            return None
+        written = 0 if self._queue else self._write(header, payload)
+        if written == HEADER_SIZE + length:
+            return None
+        return self._enqueue(frame or Frame(fields, payload), header, written)
 
-    def _lend(self, payload: memoryview) -> int:
+    def _wait(self, frame: Frame) -> Frame:
+        self._waiting.append(frame)
+        return frame
+
+    def _send_header(self, header: bytes) -> None:
+        if self._queue or not self.stream.put(header, b""):
+            self._enqueue(Frame((RELEASE, 0, 0, 0, 0, 0), b""), header, 0)
+        self.wake()
+
+    def _lend(self, payload: Payload) -> int:
         """Copy `payload` to blocks of the outbox and return them, if this link may have them."""
         outbox, lent = self._outbox, self._lent.bit_count()
         if self._urgent and (lent >= _BLOCKS_PER_LINK or outbox.free.bit_count() < _BLOCKS // 2):
@@ -172,21 +201,31 @@ class SharedLink(Link):
             self._urgent |= blocks
         return blocks
 
-    def _in_blocks(self, flags: int, blocks: int, length: int) -> memoryview:
+    def _deliver_blocks(self, header: Header) -> None:
+        kind, flags, length, *_, blocks = header
         start = ((blocks & -blocks).bit_length() - 1) * _BLOCK + _SKEW
         if length > limits.FRAME or start + length > OUTBOX_SIZE:
             raise ProtocolError("a frame lies outside the shared memory")
         if flags & _RETURNED:
             self._take_back(blocks)
-            return self._outbox.memory[start : start + length]
-        self._borrowed |= blocks
-        self._recalled = bool(flags & _URGENT)
-        return self._theirs[start : start + length]
+        else:
+            self._borrowed |= blocks
+        if kind != RELEASE:
+            memory = self._outbox.memory if flags & _RETURNED else self._their_outbox
+            self._sink.deliver(self, header, memory[start : start + length], False)
+            self.half_taken = False
+        self._send_waiting()
+        if flags & _URGENT and self._borrowed:
+            blocks, self._borrowed = self._borrowed, 0
+            self._send_header(pack_header(RELEASE, _RETURNED, 0, 0, 0, 0, 0, 0, blocks))
 
     # The peer's other memory
 
-    def memory_of(self, frame: Frame) -> Array | None:
-        if (fd := self.stream.take(frame.context)) < 0:
+    def give(self, key: int, fd: int) -> bool:
+        return self.stream.give(key, fd)
+
+    def memory_of(self, key: int) -> Array | None:
+        if (fd := self.stream.take(key)) < 0:
             return None
         try:
             return map_whole(fd)
@@ -196,10 +235,8 @@ class SharedLink(Link):
             os.close(fd)
 
     def share_heap(self, fd: int) -> bool:
-        if not self._shares_heap:
-            self._shares_heap = True
-            self.stream.give(_HEAP, fd)
-        return True
+        self._shares_heap = self._shares_heap or self.give(_HEAP, fd)
+        return self._shares_heap
 
     def heap(self, length: int) -> Array | None:
         if self._heap_fd < 0 and (fd := self.stream.take(_HEAP)) >= 0:
@@ -221,14 +258,6 @@ class SharedLink(Link):
             self._pid = 0
             return False
 
-    def _release_blocks(self) -> None:
-        if self._waiting:
-            self._send_waiting()
-        if self._recalled:
-            if self._borrowed:
-                self._try_send(Frame(RELEASE))
-            self._recalled = False
-
     def _take_back(self, blocks: int) -> None:
         if blocks & ~self._lent:
             raise ProtocolError("a frame gives back shared memory that was not lent")
@@ -238,12 +267,12 @@ class SharedLink(Link):
 
     def _send_waiting(self) -> None:
         waiting = self._waiting
-        while waiting and (sent := self._try_send(waiting[0])) is not None:
-            frame = waiting.popleft()
-            if not waiting:
-                self.direct_limit = _SMALL
-            if sent:
+        while waiting:
+            frame = waiting[0]
+            if not self.send(frame.fields, frame.payload, frame):
                 frame.sent()
+            elif waiting and waiting[0] is frame:
+                return
 
     def close(self) -> None:
         """What is lent stays out of use: an evicted peer may yet wake, and write to it."""
@@ -251,6 +280,7 @@ class SharedLink(Link):
             self._poller.unwatch(self)
             super().close()
             self._waiting.clear()
-            self._theirs, self._heap = NOTHING, EMPTY
+            self._their_outbox, self._heap = EMPTY.data, EMPTY
+            self._view_rings()
             if self._heap_fd >= 0:
                 os.close(self._heap_fd)

@@ -8,19 +8,19 @@ if all could. Otherwise these ranks use the message executor for this communicat
 import logging
 import os
 from collections.abc import Generator, Sequence
-from typing import Any
+from functools import partial
 
 import numpy as np
 
 from ringcomm.algorithms.selection import MOST_RANKS_IN_SLOTS
+from ringcomm.engine.completion import Completion
 from ringcomm.engine.connection import Connection
-from ringcomm.engine.group import Group
-from ringcomm.engine.request import EngineRequest
+from ringcomm.engine.context import Context
 from ringcomm.errors import ProtocolError
 from ringcomm.support import limits, memory
 from ringcomm.support.arrays import EMPTY, Array
 from ringcomm.transport import cma, frames
-from ringcomm.transport.frames import Frame, FrameWithMemory, Payload
+from ringcomm.transport.frames import Payload
 
 log = logging.getLogger("ringcomm")
 _UNIT = 512 * limits.KIB
@@ -39,35 +39,28 @@ def _flag(side: int, rank: int) -> int:
     return _LINE * (1 + 2 * rank + side)
 
 
-class SlotVote(EngineRequest):
+class SlotVote(Completion):
     """Ends once it is known whether the slots are usable."""
 
-    __slots__ = ("_missing",)
-
     def __init__(self, missing: set[int]) -> None:
-        super().__init__()
         self._missing = missing
 
     def awaited(self) -> set[int]:
-        return set() if self.done else self._missing
+        return self._missing
 
 
 class SlotMemory:
-    def __init__(self, group: Group, ranks: Sequence[int]) -> None:
+    def __init__(self, context: Context, ranks: Sequence[int]) -> None:
         """For the `ranks` of the group on this host. Programs know each by its place in them."""
-        self.group, self.ranks = group, ranks
-        self.rank, self.size = ranks.index(group.rank), len(ranks)
-        self._others = [rank for rank in ranks if rank != group.rank]
-        self.slot_size = group.topology.slot_size
-        self.quietly = group.progress.quietly
+        self.context, self.ranks = context, ranks
+        self.rank, self.size = ranks.index(context.rank), len(ranks)
+        self._others = [rank for rank in ranks if rank != context.rank]
+        self.slot_size = context.topology.slot_size
+        self.quietly = context.progress.quietly
         self.usable: bool | None = None
-        self.owner: Any = None
-        """The call whose program is running, unless that was started inline."""
         self.side = self.barrier = 0
-        """Both count from 0 to 3: the barriers that the long slots are used for, and all of them.
-
-        The memory of sides 2 and 3 is that of 0 and 1.
-        """
+        """`barrier` counts every barrier, modulo 4. `side` counts only those that use the long
+        slots. The memory of sides 2 and 3 is that of 0 and 1."""
         self.slots: Sequence[Sequence[Array]] = ()
         """By side, then by rank."""
         self.short_slots: Sequence[Sequence[Array]] = ()
@@ -77,50 +70,59 @@ class SlotMemory:
         self.words = self.parked = EMPTY.data
         self.notes = 2 * [[_flag(side, rank) + 1 for rank in range(self.size)] for side in (0, 1)]
         """By side and rank, the index of two words that a program may publish with its flag."""
-        self.heap, self._shares_heap = group.endpoint.heap, False
+        self.heap, self._shares_heap = context.endpoint.heap, False
         self._mapping: Array | None = None
         self._fd, self._paid = -1, list[int]()
         self._missing, self._refusers = set(ranks), set[int]()
-        self._votes: list[SlotVote] = []
+        self._vote: SlotVote | None = None
         self._last = self._others[0]
 
     def wake_parked(self) -> None:
         for place, rank in enumerate(self.ranks):
-            if self.parked[place] and place != self.rank and self.group.peers[rank].links:
-                self.group.peers[rank].links[0].wake()
+            if self.parked[place] and place != self.rank and self.context.peers[rank].links:
+                self.context.peers[rank].links[0].wake()
 
     # Agreeing
 
     def ask(self) -> SlotVote:
         """For a call that needs the slots before it is known whether they are usable."""
-        self._votes.append(vote := SlotVote(self._missing))
-        if len(self._votes) == 1:
+        if not self._vote:
+            self._vote = SlotVote(self._missing)
             for rank in self.ranks:
-                self.group.peers[rank].dial()
-            self._vote()
-        return vote
+                self.context.peers[rank].dial()
+            self._cast()
+        return self._vote
 
-    def arrived(self, peer: Connection, frame: Frame, mapping: Array | None) -> None:
+    def arrived(self, peer: Connection, yes: bool, mapping: Array | None) -> None:
         """Take a SLOTS frame. The first rank's comes with the memory, if it could be mapped."""
-        if (rank := self.group.rank_of(peer.rank)) not in self._missing or rank == self.group.rank:
+        if (
+            rank := self.context.rank_of(peer.rank)
+        ) not in self._missing or rank == self.context.rank:
             raise ProtocolError("a vote on the slots is not expected")
         if rank == self.ranks[0]:
             self._mapping = mapping
-        self._count(rank, bool(frame.tag))
-        self._vote()
+        self._count(rank, yes)
+        self._cast()
 
-    def _vote(self) -> None:
+    def _cast(self) -> None:
         """Vote, once this rank needs the slots and has heard from the first."""
-        group, heard = self.group, self.rank == 0 or self.ranks[0] not in self._missing
-        if self._votes and heard and group.rank in self._missing:
+        context, heard = self.context, self.rank == 0 or self.ranks[0] not in self._missing
+        if self._vote and heard and context.rank in self._missing:
             reason = None if self._refusers else self._map()
             if reason:
-                log.warning("%s uses no slots, which is slower: %s", group.name(group.rank), reason)
+                log.warning(
+                    "%s uses no slots, which is slower: %s", context.name(context.rank), reason
+                )
             yes = not (self._refusers or reason)
             for rank in self._others:
-                frame = Frame(frames.SLOTS, group.id, tag=yes)
-                group.peers[rank].send(FrameWithMemory(frame, self._fd) if self._fd >= 0 else frame)
-            self._count(group.rank, yes)
+                context.peers[rank].when_linked(partial(self._tell, context.peers[rank], yes))
+            self._count(context.rank, yes)
+
+    def _tell(self, peer: Connection, yes: bool) -> None:
+        """If the descriptor cannot be passed, the peer finds no memory, and votes against."""
+        if self._fd >= 0:
+            peer.links[0].give(self.context.id, self._fd)
+        peer.signal(frames.SLOTS, self.context.id, tag=yes)
 
     def _map(self) -> str | None:
         """Why this rank cannot have the slots, if it cannot."""
@@ -137,7 +139,7 @@ class SlotMemory:
             except OSError as error:
                 return str(error)
         if self._mapping is None or len(self._mapping) != size:
-            return f"it could not map the memory of {self.group.name(self.ranks[0])}"
+            return f"it could not map the memory of {self.context.name(self.ranks[0])}"
         return None
 
     def _count(self, rank: int, yes: bool) -> None:
@@ -151,10 +153,8 @@ class SlotMemory:
             self._lay_out()
         self._let_go(everything=not self.usable)
         self.decided()
-        for vote in self._votes:
-            if not vote.done:
-                vote.finish()
-        self._votes.clear()
+        assert self._vote
+        self._vote.end()
 
     def decided(self) -> None:
         """Called once `usable` is known."""
@@ -200,11 +200,11 @@ class SlotMemory:
 
     def descriptor_of(self, data: Array) -> bytes:
         """By which the others can `read` these bytes, until this rank's call fails."""
-        return self.group.endpoint.descriptors.issue(data)
+        return self.context.endpoint.descriptors.issue(data)
 
     def read(self, rank: int, descriptor: Payload, target: Array, part: slice = cma.ALL) -> bool:
         """Fill that `part` of `target` by CMA. If that fails, it may be left holding anything."""
-        links = self.group.peers[self.ranks[rank]].links
+        links = self.context.peers[self.ranks[rank]].links
         if not links or self.words[self.notes[0][rank] + _FAILED]:
             return False
         return links[0].read(descriptor, target, part, True)
@@ -221,7 +221,7 @@ class SlotMemory:
         if (offset := heap.offset_of(array)) is None:
             return None
         if not self._shares_heap:
-            links = [self.group.peers[rank].links for rank in self._others]
+            links = [self.context.peers[rank].links for rank in self._others]
             self._shares_heap = all(each and each[0].share_heap(heap.fd) for each in links)
         return offset if self._shares_heap else None
 
@@ -230,7 +230,7 @@ class SlotMemory:
 
         If the link to it has ended, the program waits here until the cause of that fails the group.
         """
-        links = self.group.peers[self.ranks[rank]].links
+        links = self.context.peers[self.ranks[rank]].links
         while not links or (heap := links[0].heap(offset + nbytes)) is None:
             yield False
         return heap[offset : offset + nbytes]

@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 
 from ringcomm.algorithms.steps import Buffer, Span
 from ringcomm.algorithms.supersteps import Operand, Superstep
-from ringcomm.engine.plan import SHORT, Step, Steps
-from ringcomm.engine.schedule import Piece, Pieces
-from ringcomm.engine.slot_memory import SHORT_SLOT, SlotMemory
+from ringcomm.engine.schedule import Extent, Extents
+from ringcomm.engine.slots.executor import SHORT, Pause, Steps
+from ringcomm.engine.slots.memory import SHORT_SLOT, SlotMemory
 from ringcomm.engine.stats import Traffic
 from ringcomm.reductions import Kernel, Reduction
 from ringcomm.support.arrays import EMPTY, Array
@@ -33,7 +33,7 @@ class Variant(NamedTuple):
     """Supersteps for every rank, and where their chunks lie."""
 
     supersteps: Callable[[int], Sequence[Superstep]]
-    places: Mapping[Buffer, Pieces]
+    places: Mapping[Buffer, Extents]
 
 
 @dataclass(slots=True)
@@ -42,7 +42,7 @@ class _CompiledStep:
     """The views of the slots, by side or by barrier. They come before those of the arrays."""
     puts: list[tuple[int, int]]
     actions: list[Action]
-    barrier: Step
+    barrier: Pause
     """False where the actions read arrays in place, and the barrier was passed beforehand."""
 
     def run(self, slots: SlotMemory, own: Sequence[Array]) -> Steps:
@@ -85,9 +85,9 @@ class SuperstepProgram:
         self._slots, self._staged, self._shared = slots, staged, shared
         self._reduction, self._divisor = reduction, divisor
         self._dtype = reduction.dtype if reduction else EMPTY.dtype
-        segment_size = slots.group.endpoint.settings.segment_size
+        segment_size = slots.context.endpoint.settings.segment_size
         steps = staged.supersteps(slots.rank)
-        longest = max(piece.size for pieces in staged.places.values() for piece in pieces)
+        longest = max(extent.size for extents in staged.places.values() for extent in extents)
         needed = longest * max(step.width for step in steps) * self._dtype.itemsize
         is_short = needed <= SHORT_SLOT and not shared
         room = SHORT_SLOT if is_short else slots.slot_size
@@ -164,7 +164,7 @@ class SuperstepProgram:
         assert self._shared
         theirs = [EMPTY] * (2 * slots.size)
         for (rank, buffer), offset in zip(self._read, offsets, strict=True):
-            size = max(piece.start + piece.size for piece in self._shared.places[buffer])
+            size = max(extent.start + extent.size for extent in self._shared.places[buffer])
             array = yield from slots.array_of(rank, offset, size * self._dtype.itemsize)
             theirs[2 * rank + buffer] = array.view(self._dtype)
         return theirs
@@ -180,11 +180,11 @@ class SuperstepProgram:
 
     # Compiling
 
-    def _compile(self, variant: Variant, steps: Sequence[Superstep], barrier: Step) -> list[_Run]:
+    def _compile(self, variant: Variant, steps: Sequence[Superstep], barrier: Pause) -> list[_Run]:
         """`barrier` is what each step yields. Those that have none read arrays in place."""
         in_place = not barrier
         segment = max(1, self._room // max(step.width for step in steps))
-        sizes = {piece.size for pieces in variant.places.values() for piece in pieces}
+        sizes = {extent.size for extents in variant.places.values() for extent in extents}
         if max(sizes) > segment:  # it takes several barriers anyway, so the copies matter more
             segment = min(segment, LONGEST_COPY // self._dtype.itemsize)
         # A segment is cut differently from the one before only where some chunk ends.
@@ -231,7 +231,7 @@ class _StepBuilder:
     def __init__(
         self,
         slots: SlotMemory,
-        places: Mapping[Buffer, Pieces],
+        places: Mapping[Buffer, Extents],
         dtype: Any,
         segment: int,
         offset: int,
@@ -240,30 +240,32 @@ class _StepBuilder:
         self._segment, self._offset = segment, offset
         self.cuts: list[tuple[int, int, int]] = []
 
-    def _length(self, piece: Piece) -> int:
-        return max(0, min(piece.size - self._offset, self._segment))
+    def _length(self, extent: Extent) -> int:
+        return max(0, min(extent.size - self._offset, self._segment))
 
     def has_lone(self) -> bool:
-        return any(self._length(piece) == 1 for each in self._places.values() for piece in each)
+        return any(self._length(extent) == 1 for each in self._places.values() for extent in each)
 
     def uses_whole_arrays(self) -> bool:
-        pieces = [piece for each in self._places.values() for piece in each]
-        return all(not piece.start and piece.size <= self._segment for piece in pieces)
+        extents = [extent for each in self._places.values() for extent in each]
+        return all(not extent.start and extent.size <= self._segment for extent in extents)
 
     def step(
-        self, step: Superstep, barrier: Step, kernels: tuple[Kernel | None, Kernel | None]
+        self, step: Superstep, barrier: Pause, kernels: tuple[Kernel | None, Kernel | None]
     ) -> _CompiledStep:
         """Views of the arrays get negative numbers here, which `finish` replaces."""
         me, in_place, in_slots = self._slots.rank, not barrier, list[tuple[int, int, int]]()
 
         def view(source: Operand) -> int:
             rank, (buffer, chunk, _) = source
-            piece = self._places[buffer][chunk]
+            extent = self._places[buffer][chunk]
             if rank is None or (in_place and rank != me):
-                array = piece.array if rank is None else 2 + 2 * rank + buffer
-                return ~_index(self.cuts, (array, piece.start, piece.start + self._length(piece)))
+                array = extent.array if rank is None else 2 + 2 * rank + buffer
+                return ~_index(
+                    self.cuts, (array, extent.start, extent.start + self._length(extent))
+                )
             place = 0 if in_place else chunk % step.width
-            return _index(in_slots, (rank, place, self._length(piece)))
+            return _index(in_slots, (rank, place, self._length(extent)))
 
         def is_empty(span: Span) -> bool:
             return not self._length(self._places[span.buffer][span.first])

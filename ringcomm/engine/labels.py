@@ -10,13 +10,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ringcomm.engine import Call, Fault
+from ringcomm.engine.faults import MisfitError
 from ringcomm.errors import ProtocolError
 from ringcomm.support import arrays
 from ringcomm.support.arrays import EMPTY, Array, Layout
 
 HEAD = struct.Struct("<QQ")
 """The length of the layout, and that of the rest. A blank label has no layout."""
+PADDED = 64
+"""A shorter heading is padded to this length, which aligns the data behind it."""
 
 
 class Heading(NamedTuple):
@@ -33,7 +35,8 @@ class Heading(NamedTuple):
 def heading(dtype: arrays.Dtype, shape: arrays.Shape, room: int) -> Heading:
     layout = Layout(arrays.portable(dtype), shape)
     description, nbytes = layout.encode(), layout.nbytes
-    length, free = len(description), room - HEAD.size - len(description)
+    length, description = len(description), description.ljust(PADDED - HEAD.size, b"\0")
+    free = room - HEAD.size - len(description)
     if free < 0:
         return Heading(HEAD.pack(length, length + nbytes), description, False)
     return Heading(HEAD.pack(length, nbytes * (nbytes > free)) + description, b"", nbytes <= free)
@@ -50,31 +53,16 @@ def write_label(label: memoryview, piece: Array) -> Array:
     return np.concatenate((np.frombuffer(spilled, np.uint8), data)) if spilled else data
 
 
-def check_fit(call: Call, chunk: int, out: Layout, piece: Layout) -> None:
-    """Fail the group if the `out` that this rank gave for a piece cannot take it."""
+def check_fit(chunk: int, out: Layout, piece: Layout) -> None:
     if out != piece:
-        group = call.group
-        text = (
-            f"{group.name(group.rank)} gave an out of {out} for piece"
-            f" {chunk} of {call.describe()}, but that piece is {piece}"
-        )
-        group.fail(fault := Fault("mismatch", (group.rank,), text))
-        raise fault.error()
-
-
-def is_expected(label: memoryview, target: Array | None) -> bool:
-    """Whether the rest of the piece with that label is exactly what `target`'s memory takes."""
-    if target is None or not target.flags.c_contiguous:
-        return False
-    text, spilled, inline = heading(target.dtype, target.shape, len(label))
-    return not (spilled or inline) and label[: len(text)].tobytes() == text
+        raise MisfitError(chunk, out, piece)
 
 
 class Arrival:
     """A piece on its way in. `rest` is the room for what did not fit its label."""
 
-    def __init__(self, call: Call, label: memoryview, target: Array | None, chunk: int) -> None:
-        self._call, self._target, self._chunk = call, target, chunk
+    def __init__(self, label: memoryview, target: Array | None, chunk: int) -> None:
+        self._target, self._chunk = target, chunk
         self._array: Array | None = None
         if target is not None and target.flags.c_contiguous:
             text, spilled, inline = heading(target.dtype, target.shape, len(label))
@@ -91,7 +79,7 @@ class Arrival:
             return
         self.rest = self._make_room(label[HEAD.size : start])
         if not remaining:
-            _fill(self.rest, label[start : start + len(self.rest)])
+            _fill(self.rest, label[max(start, PADDED) :][: len(self.rest)])
             self.rest = EMPTY
         elif remaining != len(self.rest):
             raise ProtocolError("a piece's label contradicts itself")
@@ -99,7 +87,7 @@ class Arrival:
     def _make_room(self, description: memoryview) -> Array:
         layout, target = Layout.decode(description.tobytes()), self._target
         if target is not None:
-            check_fit(self._call, self._chunk, Layout.of(target), layout)
+            check_fit(self._chunk, Layout.of(target), layout)
         direct = target is not None and target.flags.c_contiguous
         self._array = target if target is not None and direct else layout.allocate()
         return arrays.raw(self._array)

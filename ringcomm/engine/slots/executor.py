@@ -16,65 +16,73 @@ watches the flags, and the rank's peers ring its doorbell if it sleeps.
 """
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any, Final, Literal, Protocol
 
-from ringcomm.engine.connection import INLINE_SPIN
-from ringcomm.engine.faults import Fault, describe_exception
-from ringcomm.engine.group import Group
-from ringcomm.engine.plan import Steps
+from ringcomm.engine.call import Call
+from ringcomm.engine.completion import Completion
+from ringcomm.engine.context import Context
 from ringcomm.engine.progress import SLICE
-from ringcomm.engine.request import EngineRequest
-from ringcomm.engine.slot_memory import SlotMemory
-from ringcomm.engine.transfer import Owner
-from ringcomm.engine.waiting import Waiter
-from ringcomm.support import memory, system
+from ringcomm.engine.slots.memory import SlotMemory
+from ringcomm.engine.stats import Traffic
+from ringcomm.support import gil, memory, system
 from ringcomm.support.system import monotonic
 
 _TRIES = range(200)
 """How often a flag is read before the first look at the clock: for about 5 microseconds."""
+SHORT: Final = "short"
+Pause = bool | Literal["short"]
+Steps = Iterator[Pause]
+"""A running program. It yields True for a barrier, or `SHORT` for one that only its short slots
+need, and False wherever it may be interrupted."""
 
 
-class SlotTransfer(EngineRequest):
-    __slots__ = ("flag", "owner", "slots", "steps")
+class Program(Protocol):
+    traffic: Traffic
 
-    def __init__(self, slots: "Slots", owner: Owner, steps: Steps, flag: int) -> None:
-        self.done, self.fault, self.wake = False, None, None
+    def run(self, slots: SlotMemory, work: Any, /) -> Steps: ...
+
+
+def flag_of(fingerprint: int) -> int:
+    """A call's flag, before its number is mixed in. The low two bits are left free."""
+    return fingerprint >> 5 << 3 | 4
+
+
+class SlotTransfer(Completion):
+    def __init__(self, slots: "Slots", owner: Call, steps: Steps, flag: int) -> None:
         self.slots, self.owner, self.steps, self.flag = slots, owner, steps, flag
 
-    def stop(self, fault: Fault) -> None:
-        if not self.done:
-            self.steps = iter(())
-            self.owner.transfer_ended(self)
-            super().stop(fault)
+    def end(self) -> None:
+        self.steps = iter(())
+        super().end()
 
     def awaited(self) -> set[int]:
-        return self.slots.absent()
+        return set() if self.ended else self.slots.absent()
 
 
 class Slots(SlotMemory):
-    def __init__(self, group: Group, ranks: Sequence[int], inline: bool) -> None:
-        """Without `inline`, as when calls are traced, every program runs as part of a `Call`."""
-        super().__init__(group, ranks)
-        self._inline, self.idle = inline, False
+    def __init__(self, context: Context, ranks: Sequence[int]) -> None:
+        super().__init__(context, ranks)
+        self.idle = False
         """Whether a call may run at once: the memory is there, and no earlier call needs it."""
-        self._queue: dict[Owner, deque[SlotTransfer]] = {}
-        self._single: set[Owner] = set()  # those that give their place up with their first transfer
+        self._queue: dict[Call, deque[SlotTransfer]] = {}
         self._waiting_for = 0  # the flag of the barrier that this rank is in, or 0
         self._awaited: Sequence[tuple[int, int]] = ()  # the flags of the others in it
         fence, self._reorders = memory.Fence(), memory.REORDERS
         self._acquire, self._release = fence.acquire, fence.release
-        self._tries = () if group.topology.oversubscribed else _TRIES
-        self._watched = False
+        is_alone = context.progress.spins and not context.topology.oversubscribed
+        self._tries = _TRIES if is_alone else ()
+        self._watched = self._is_hurried = False
 
-    def advance(self, steps: Steps, flag: int, waiter: Waiter | None) -> bool:
-        """Run a program from where it stands. False if it must wait, or has had its time.
-
-        It spins at a barrier only on behalf of a `waiter`.
-        """
+    def advance(self, steps: Steps, flag: int, spin: float) -> bool:
+        """Run a program from where it stands. False if it must wait, or has had its time."""
         words, until = self.words, 0.0
         for step in steps:
             if not step:
-                if step is None or monotonic() > (until := until or monotonic() + SLICE):
+                if not until:
+                    until, self._is_hurried = monotonic() + SLICE, True
+                    gil.hurry(self)
+                elif monotonic() > until:
                     return False
                 continue
             if step is True:
@@ -83,26 +91,32 @@ class Slots(SlotMemory):
             if self._reorders:
                 memory.full_barrier()
             words[mine] = expected = flag | count
-            self._acquire(False)
+            self._acquire(False)  # on x86, this keeps the loads below behind that store
             self._release()
+            if self._reorders:
+                memory.full_barrier()
             if words[0] or words[1]:  # a byte for each rank that is parked
                 self.wake_parked()
             for word, _ in theirs:
-                if words[word] != expected and not self._spin(word, expected, waiter):
+                if words[word] != expected and not self._spin(word, expected, spin):
                     self._waiting_for, self._awaited = expected, theirs
                     return False
             if self._reorders:
                 memory.full_barrier()
+        if self._is_hurried:
+            self._relax()
         return True
 
-    def _spin(self, word: int, expected: int, waiter: Waiter | None) -> bool:
-        if not (waiter and waiter.may_spin(self.group.progress)):
-            return False
+    def _relax(self) -> None:
+        self._is_hurried = False
+        gil.relax(self)
+
+    def _spin(self, word: int, expected: int, spin: float) -> bool:
         words = self.words
         for _ in self._tries:
             if words[word] == expected:
                 return True
-        limit = monotonic() + INLINE_SPIN
+        limit = monotonic() + min(spin, self.context.progress.longest_spin)
         while monotonic() < limit:
             system.yield_cpu()
             if words[word] == expected:
@@ -111,32 +125,32 @@ class Slots(SlotMemory):
 
     # The queue
 
-    def reserve(self, owner: Owner, single: bool) -> None:
-        """Give a call its place. It keeps that until it ends or, if `single`, its transfer does."""
-        self._queue[owner], self.idle = deque(), False
-        if single:
-            self._single.add(owner)
+    def reserve(self, call: Call) -> None:
+        """Give a call its place, which it keeps until it ends. Its body waits for the vote."""
+        self._queue[call], call.slots, self.idle = deque(), self, False
+        if self.usable is None:
+            call.after(vote := self.ask())
+            if gone := [rank for rank in vote.awaited() if self.context.peers[rank].gone]:
+                call.on_departure(min(gone))
 
-    def enqueue(self, owner: Owner, steps: Steps, flag: int) -> SlotTransfer:
+    def enqueue(self, owner: Call, steps: Steps, flag: int) -> SlotTransfer:
         transfer = SlotTransfer(self, owner, steps, flag)
         self._queue.get(owner, deque()).append(transfer)  # it has no place if the group has ended
         owner.add(transfer)
         return transfer
 
-    def begin(self, transfer: SlotTransfer, waiter: Waiter | None) -> None:
+    def begin(self, transfer: SlotTransfer, spin: float) -> None:
         """Run `transfer` now, if it is the first."""
-        if self._first() is transfer and not self.group.halted:
-            self._run(waiter)
+        if self._first() is transfer and not self.context.halted:
+            self._run(transfer, spin)
 
-    def release(self, owner: Owner) -> None:
+    def release(self, owner: Call) -> None:
         if self._queue.pop(owner, None) is not None:
-            self._single.discard(owner)
             self.park()
 
     def decided(self) -> None:
-        if not self.usable:
-            self._queue.clear()
-            self._single.clear()
+        while self._queue and not self.usable:
+            self._queue.popitem()[0].slots = None
         self.park()
 
     def _first(self) -> SlotTransfer | None:
@@ -144,44 +158,35 @@ class Slots(SlotMemory):
             return transfers[0] if transfers else None
         return None
 
-    def _run(self, waiter: Waiter | None) -> None:
+    def _run(self, transfer: SlotTransfer, spin: float) -> None:
         """Go on with the first transfer, whose barrier has been passed if it was in one."""
-        transfer = self._first()
-        assert transfer
-        self.owner = owner = transfer.owner
         self._waiting_for = 0
         try:
-            ended = self.advance(transfer.steps, transfer.flag, waiter)
-        except Exception as error:  # such as no memory for a result
-            self.group.abort(f"failed in {owner.describe()}: {describe_exception(error)}")
-            return
-        except BaseException:
+            ended = self.advance(transfer.steps, transfer.flag, spin)
+        except BaseException as error:  # such as no memory for a result
             self.retract()
+            transfer.owner.give_up(error)
+            if isinstance(error, Exception):
+                return
             raise
-        finally:
-            self.owner = None
-        if ended and not transfer.done:
-            self._queue[owner].popleft()
-            if owner in self._single:
-                self._single.remove(owner)
-                del self._queue[owner]
-            owner.transfer_ended(transfer)
-            transfer.finish()
+        if ended and not transfer.ended:
+            self._queue[transfer.owner].popleft()
+            transfer.end()
         self.park()
 
     def park(self) -> None:
         """Leave the first transfer to the poller, if there is one."""
-        group = self.group
-        self.idle = self._inline and bool(self.usable) and not (self._queue or group.halted)
-        transfer = None if group.halted else self._first()
+        context = self.context
+        self.idle = context.is_plain and bool(self.usable) and not self._queue
+        transfer = None if context.halted else self._first()
         if transfer:
             self._watched = True
-            group.progress.poller.watch(self)
-            if gone := [rank for rank in self.absent() if group.peers[rank].gone]:
+            context.progress.poller.watch(self)
+            if gone := [rank for rank in self.absent() if context.peers[rank].gone]:
                 transfer.owner.on_departure(min(gone))
         elif self._watched:
             self._watched = False
-            group.progress.poller.unwatch(self)
+            context.progress.poller.unwatch(self)
 
     # While a transfer is parked
 
@@ -201,33 +206,35 @@ class Slots(SlotMemory):
         return not self.absent() or self._mismatched_rank() is not None
 
     def poll(self) -> bool:
-        group, transfer = self.group, self._first()
-        if group.halted or not transfer:
+        context, transfer = self.context, self._first()
+        if context.halted or not transfer:
             self.park()
             return False
-        if self.absent():
+        if absent := self.absent():
             if (rank := self._mismatched_rank()) is not None:
-                group.halt(transfer.owner.id, rank)
-            self._last = min(self.absent(), default=self._last)
+                context.halt(transfer.owner.id, rank)
+            self._last = min(absent)
             return rank is not None
         if self._waiting_for:
             transfer.owner.waited_for(self._last)
             if self._reorders:
                 memory.full_barrier()
-        self._run(None)
+        self._run(transfer, 0.0)
         return True
 
     def arm(self, armed: bool) -> None:
         self.parked[self.rank] = armed
         self._acquire(False)
         self._release()
+        if self._reorders:
+            memory.full_barrier()
 
     def catch_up(self) -> None:
         """Before the communicator fails: a barrier that all ranks had reached still counts.
 
         Not if this rank is the lost one, since its engine may have been interrupted halfway.
         """
-        endpoint = self.group.endpoint
+        endpoint = self.context.endpoint
         if self._waiting_for and not (self.absent() or endpoint.rank in endpoint.losses):
             self.poll()
 
@@ -246,7 +253,7 @@ class Slots(SlotMemory):
         if self._waiting_for:
             self.retract()
         self._queue.clear()
-        self._single.clear()
         self._waiting_for = 0
+        self._relax()
         self.park()
         super().close()

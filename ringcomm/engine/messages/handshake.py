@@ -16,7 +16,12 @@ from typing import Protocol
 
 import numpy as np
 
-from ringcomm.engine import Call, Communicator, Envelope, Transfer
+from ringcomm.engine.completion import ENDED, Completion
+from ringcomm.engine.context import Context
+from ringcomm.engine.messages.envelope import Envelope
+from ringcomm.engine.messages.mailbox import Mailbox
+from ringcomm.engine.stats import Counters
+from ringcomm.engine.transfer import Transfer, stream
 from ringcomm.support import arrays
 from ringcomm.support.arrays import Array
 
@@ -27,8 +32,8 @@ _PARTS = BODY, DESTINATION, ANSWER, SENDER_READY, RECEIVER_READY, ACKNOWLEDGEMEN
 class Fetching(Protocol):
     """An envelope's route, once a receive has begun to bring the message to this rank's GPU."""
 
-    async def download(self, call: Call) -> Array | None:
-        """The bytes, moved to host memory; `None` if they follow as a stream after all."""
+    def download(self, envelope: Envelope) -> Completion:
+        """Ends once the bytes are in the envelope, or are known to follow as its stream."""
 
 
 def nothing() -> Array:
@@ -36,17 +41,17 @@ def nothing() -> Array:
     return np.zeros(2, np.uint64)
 
 
-def reserve(comm: Communicator) -> int:
-    """The first of the stream numbers for one message."""
-    return comm.execute(lambda: min(comm.unique_id() for _ in _PARTS))
+def reserve(context: Context) -> int:
+    """The first of the stream numbers for one message. Call this inside the engine."""
+    return min(context.unique_id() for _ in _PARTS)
 
 
 class Handshake:
     """One end of the exchange about one message."""
 
-    def __init__(self, comm: Communicator, call: Call, partner: int, stream: int) -> None:
-        self._comm, self._counters = comm, call.counters
-        self.partner, self._stream = partner, stream
+    def __init__(self, context: Context, counters: Counters, partner: int, number: int) -> None:
+        self._context, self._counters = context, counters
+        self.partner, self._number = partner, number
 
     def send(self, part: int, data: Array) -> Transfer:
         return self._open(part, data, send=True)
@@ -55,24 +60,24 @@ class Handshake:
         return self._open(part, room, send=False)
 
     def _open(self, part: int, array: Array, *, send: bool) -> Transfer:
-        number, row = self._stream + part, arrays.raw(array)
-        return self._comm.stream(number, self.partner, row, self._counters, send=send)
+        number, row = self._number + part, arrays.raw(array)
+        return stream(self._context, number, self.partner, row, self._counters, send=send)
 
 
 def ask(
-    comm: Communicator, call: Call, envelope: Envelope, destination: Array
+    mailbox: Mailbox, envelope: Envelope, counters: Counters, destination: Array
 ) -> tuple[Handshake, Transfer, Array]:
     """Send the destination. Returns the handshake, the transfer of the answer, and its room."""
-    handshake = Handshake(comm, call, comm.messages.sender_of(envelope), envelope.stream)
+    handshake = Handshake(mailbox.context, counters, mailbox.sender_of(envelope), envelope.number)
     envelope.route, answer = None, nothing()
     handshake.send(DESTINATION, destination)
     return handshake, handshake.receive(ANSWER, answer), answer
 
 
-async def bring_to_host(comm: Communicator, call: Call, envelope: Envelope) -> None:
-    """See that the bytes are in the envelope, or else follow as its stream."""
+def bring_to_host(mailbox: Mailbox, envelope: Envelope, counters: Counters) -> Completion:
+    """Ends once the bytes are in the envelope, or else follow as its stream."""
     if envelope.route == ON_GPU:
-        ask(comm, call, envelope, nothing())
-    else:  # an earlier receive began to fetch it, and gave up
-        fetching: Fetching = envelope.route
-        envelope.data, envelope.route = await fetching.download(call), None
+        ask(mailbox, envelope, counters, nothing())
+        return ENDED
+    fetching: Fetching = envelope.route  # an earlier receive began to fetch it, and gave up
+    return fetching.download(envelope)

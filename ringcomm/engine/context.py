@@ -1,16 +1,21 @@
-"""The ranks of a communicator, and whether they can still communicate."""
+"""The ranks of a communicator, whether they can still communicate, and what is under way."""
 
 from collections.abc import Callable, Mapping, Sequence
 from enum import Enum, auto
+from typing import Any, Protocol
 
-from ringcomm.algorithms.selection import Topology
+from ringcomm.algorithms.selection import Medium, Topology
 from ringcomm.engine.connection import Connection
 from ringcomm.engine.endpoint import Endpoint
 from ringcomm.engine.faults import Fault
+from ringcomm.engine.matching import Matching
 from ringcomm.engine.progress import locked
+from ringcomm.engine.schedule import Sizes
+from ringcomm.engine.stats import Stats
+from ringcomm.support import limits
 
 
-class GroupState(Enum):
+class ContextState(Enum):
     UNOPENED = auto()
     """A peer has mentioned its context id, but this rank has not yet made it."""
     OPEN = auto()
@@ -24,15 +29,15 @@ class GroupState(Enum):
     CLOSED = auto()
 
 
-_FINAL = {GroupState.FAILED, GroupState.CLOSED}
-TRANSITIONS: dict[GroupState, set[GroupState]] = {
-    GroupState.UNOPENED: {GroupState.OPEN, *_FINAL},
-    GroupState.OPEN: {GroupState.HALTED, GroupState.LOSS_PENDING, *_FINAL},
-    GroupState.HALTED: _FINAL,
-    GroupState.LOSS_PENDING: {GroupState.LOSS_PENDING, GroupState.LOSS_ACCEPTED, *_FINAL},
-    GroupState.LOSS_ACCEPTED: {GroupState.LOSS_PENDING, *_FINAL},
-    GroupState.FAILED: set(),
-    GroupState.CLOSED: set(),
+_FINAL = {ContextState.FAILED, ContextState.CLOSED}
+TRANSITIONS: dict[ContextState, set[ContextState]] = {
+    ContextState.UNOPENED: {ContextState.OPEN, *_FINAL},
+    ContextState.OPEN: {ContextState.HALTED, ContextState.LOSS_PENDING, *_FINAL},
+    ContextState.HALTED: _FINAL,
+    ContextState.LOSS_PENDING: {ContextState.LOSS_PENDING, ContextState.LOSS_ACCEPTED, *_FINAL},
+    ContextState.LOSS_ACCEPTED: {ContextState.LOSS_PENDING, *_FINAL},
+    ContextState.FAILED: set(),
+    ContextState.CLOSED: set(),
 }
 
 # Call numbers below UNIQUE count the collectives without a key. Those from UNIQUE belong to one
@@ -40,6 +45,16 @@ TRANSITIONS: dict[GroupState, set[GroupState]] = {
 UNIQUE, KEYED = 1 << 62, 1 << 63
 MESSAGE_STREAM = 1 << 45
 """Set in a unique number whose stream is the data of a point-to-point message."""
+SYNCHRONOUS = 1 << 44
+"""Set in such a number if the sender waits to hear that a receive has matched the message."""
+_STAGED = 64 * limits.KIB
+
+
+class Tracer(Protocol):
+    """Sees the `Request`s of users' calls. It is called inside the engine, and may refuse one."""
+
+    def began(self, request: Any) -> None: ...
+    def ended(self, request: Any, error: BaseException | None) -> None: ...
 
 
 class Peers(dict[int, Connection]):
@@ -53,20 +68,28 @@ class Peers(dict[int, Connection]):
         return connection
 
 
-class Group:
-    """The part of a `Communicator` that its calls and executors see."""
+class Context:
+    """The part of a `Communicator` that its requests and executors see."""
 
     rank: int
     size: int
     topology: Topology
     peers: Peers
 
-    def __init__(self, endpoint: Endpoint, id: int) -> None:
+    def __init__(self, endpoint: Endpoint, id: int, tracer: Tracer | None) -> None:
         self.endpoint, self.progress, self.id = endpoint, endpoint.progress, id
-        self.timeout = endpoint.settings.timeout
+        self.timeout, self.strict = endpoint.settings.timeout, endpoint.settings.strict
+        self.tracer, self.counters, self.matching = tracer, Stats(), Matching(endpoint)
+        self.requests: dict[Any, None] = {}
+        """The `Request`s that have not ended, oldest first."""
+        self.streams: dict[int, Any] = {}
+        """By number, each `Transfer` between two ranks that goes on by itself."""
+        self.is_plain = False
+        """Whether calls may end inline, since the state is OPEN and nothing traces them."""
+        self._unique = 0
         self.members: Sequence[int] = ()
         """Their ranks in the whole job."""
-        self.state = GroupState.UNOPENED
+        self.state = ContextState.UNOPENED
         self.halted = False
         """No collective may complete any more: the state is past OPEN."""
         self.fault: Fault | None = None
@@ -79,13 +102,15 @@ class Group:
         """By rank, what a call that names a lost member raises."""
         self.at_end: list[Callable[[Fault], None]] = []
         """Called inside the engine, in order, at the first fault."""
-        self._ranks: Mapping[int, int] | range = {}
+        self.ranks: Mapping[int, int] | range = {}
+        """By rank in the job, each member's rank here."""
 
-    def change(self, state: GroupState, fault: Fault | None = None) -> bool:
+    def change(self, state: ContextState, fault: Fault | None = None) -> bool:
         """Enter `state`, if `TRANSITIONS` allows that. A loss or an end comes with a `fault`."""
         if state not in TRANSITIONS[self.state]:
             return False
-        self.state, self.halted = state, state is not GroupState.OPEN
+        self.state, self.halted = state, state is not ContextState.OPEN
+        self.is_plain = not (self.halted or self.tracer)
         self.fault, self.message_fault = (
             self.fault or fault,
             fault and (self.message_fault or fault),
@@ -101,8 +126,12 @@ class Group:
         """Stop whatever cannot go on after the latest fault."""
 
     @property
+    def is_closed(self) -> bool:
+        return self.state is ContextState.CLOSED
+
+    @property
     def takes_messages(self) -> bool:
-        return not (self.final_fault or self.state is GroupState.HALTED)
+        return not (self.final_fault or self.state is ContextState.HALTED)
 
     def carries(self, call: int) -> bool:
         """Whether the frames of the call or stream with that number are still sent and taken."""
@@ -114,20 +143,20 @@ class Group:
         """`members` is a `range` for the whole job, which then costs no memory for each rank."""
         endpoint = self.endpoint
         if isinstance(members, range):
-            self._ranks, self.topology = members, endpoint.settings.topology
+            self.ranks, self.topology = members, endpoint.settings.topology
         else:
-            self._ranks = {member: rank for rank, member in enumerate(members)}
+            self.ranks = {member: rank for rank, member in enumerate(members)}
             self.topology = Topology.of([endpoint.settings.places[each] for each in members])
         self.members, self.peers = members, Peers(endpoint, members)
-        self.rank, self.size = self._ranks[endpoint.rank], len(members)
-        self.change(GroupState.OPEN)
+        self.rank, self.size = self.ranks[endpoint.rank], len(members)
+        self.change(ContextState.OPEN)
         for loss in endpoint.losses.values():
             self.lose(loss)
 
     def rank_of(self, member: int) -> int | None:
         """The rank here of a rank of the job, if it is a member."""
         try:
-            return self._ranks[member]
+            return self.ranks[member]
         except LookupError:
             return None
 
@@ -135,9 +164,28 @@ class Group:
         member = self.members[rank]
         return f"rank {rank}" if member == rank else f"rank {rank} (rank {member} of the job)"
 
+    def unique_id(self) -> int:
+        """A call number that no other rank will use. Successive ones differ by one."""
+        with self.progress.lock:
+            self._unique += 1
+            return UNIQUE | self.rank << 46 | self._unique
+
+    def sizes(self, nbytes: int | None = 0, trips: int = 1) -> Sizes:
+        """How to cut a transfer of `nbytes` in all, which is `None` if it only makes one hop."""
+        settings, topology = self.endpoint.settings, self.topology
+        segment = settings.segment_size or topology.segment_size(nbytes, settings.streams, trips)
+        inline = limits.FRAME if topology.medium is Medium.MEMORY else _STAGED
+        return Sizes(segment, topology.window(segment) * settings.streams, inline + 1)
+
+    def departure(self, rank: int, needed_for: str) -> Fault:
+        """The fault of a call that needs `rank`, which has left."""
+        text = f"{self.name(rank)} has left, but is needed for {needed_for}"
+        # A rank that leaves after a loss is not the first cause.
+        return self.message_fault or self.lost.get(rank) or Fault("lost", (rank,), text)
+
     def halt(self, call: int, sender: int) -> None:
         """The rank `sender` has made another call than this rank's number `call`."""
-        if self.change(GroupState.HALTED):
+        if self.change(ContextState.HALTED):
             self.endpoint.observer.disagreement(self.id, call, sender)
 
     @locked
@@ -151,12 +199,12 @@ class Group:
         """As `fail`, but this also ends the messages that would go on after a loss."""
         if not self.final_fault:
             self.announce(fault)
-            self.change(GroupState.FAILED, fault)
+            self.change(ContextState.FAILED, fault)
 
     @locked
     def announce(self, fault: Fault) -> None:
         """Fail the group on the other ranks."""
-        self.endpoint.announce(fault, self.id, self._ranks)
+        self.endpoint.announce(fault, self.id, self.ranks)
 
     def abort(self, reason: str) -> None:
         """Fail the group, and take the blame. `reason` follows this rank's name."""
@@ -169,13 +217,13 @@ class Group:
         fault = Fault(loss.kind, (rank,), f"{self.name(rank)} {loss.text}")
         self.lost[rank] = fault._replace(kind="lost")
         if rank == self.rank:
-            self.change(GroupState.FAILED, fault)
-        elif not self.change(GroupState.LOSS_PENDING, fault):
+            self.change(ContextState.FAILED, fault)
+        elif not self.change(ContextState.LOSS_PENDING, fault):
             self.fail(fault)  # a halted rank has dropped messages, which the others must know
 
     def accept_losses(self) -> list[int]:
         with self.progress.lock:
             if self.final_fault:
                 raise self.final_fault.error()
-            self.change(GroupState.LOSS_ACCEPTED)
+            self.change(ContextState.LOSS_ACCEPTED)
             return sorted(self.lost)

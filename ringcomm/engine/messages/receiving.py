@@ -1,0 +1,390 @@
+"""Receiving a message: post the receive, and let the link's parser fill it."""
+
+import hashlib
+from collections import deque
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any, Self
+
+import numpy as np
+
+from ringcomm.engine.call import Call
+from ringcomm.engine.completion import ENDED, Completion
+from ringcomm.engine.copying import Copy
+from ringcomm.engine.faults import Fault
+from ringcomm.engine.messages import handshake
+from ringcomm.engine.messages.envelope import OBJECT, Envelope, describe, seen
+from ringcomm.engine.messages.mailbox import Mailbox, Posted, Queues
+from ringcomm.engine.messages.sending import SHORT, Content, Message, Outgoing, put, transmit
+from ringcomm.engine.request import ANY, Status
+from ringcomm.engine.signature import Signature, Site
+from ringcomm.engine.transfer import Transfer
+from ringcomm.support import arrays
+from ringcomm.support.arrays import EMPTY, Array, Layout
+from ringcomm.transport.link import Link
+
+_ANY_ARRAY = -1
+_FEW_LINKS = 4
+"""A receive from any rank spins on the links themselves if there are no more than this."""
+
+
+class Receive(Message, Posted):
+    """Its value is the array or the encoded object, or else `out`."""
+
+    fingerprint = _ANY_ARRAY
+    target: Array | None = None
+    out: Any = None
+    with_sender = False
+    """Whether its value is a pair, with the sender's rank first."""
+    takes_shorter = False
+    """Whether a shorter row of the same dtype may fill the start of `target`."""
+    envelope: Envelope | None = None
+    """The message, unless that went straight from its link into `data`."""
+    data: Any = None
+    _is_direct = False
+    _links: Sequence[Link] = ()
+
+    def __init__(self, mailbox: Mailbox, name: str, src: int, tag: int) -> None:
+        self.mailbox, self.context, self.name = mailbox, (context := mailbox.context), name
+        self.counters, self.partner = context.counters[name], src
+        self.pattern = ANY if src == ANY else context.members[src], tag
+
+    def into(self, target: Array, out: Any) -> None:
+        self.target, self.out = target, out
+        _, self.fingerprint, trailer, self._nbytes = describe(target.dtype, target.shape)
+        self._length = self._nbytes + len(trailer)
+
+    @property
+    def signature(self) -> Signature:
+        src, tag = "" if self.partner == ANY else f"src={self.partner}, ", self.pattern[1]
+        return Signature(f"{self.name}({src}tag={None if tag == ANY else tag})")
+
+    @property
+    def status(self) -> Status | None:
+        if not self.ended or self.fault or self.sender < 0:
+            return None
+        is_object, whole = self.fingerprint == OBJECT, self.envelope and self.envelope.layout
+        nbytes = whole.nbytes if whole else len(self.data) if is_object else self.data.nbytes
+        return Status(self.context.ranks[self.sender], self.tag, is_object, nbytes)
+
+    # Beginning
+
+    def begin(self, site: Site | None, timeout: float | None, spin: float) -> None:
+        context = self.context
+        progress = context.progress
+        with progress.lock:
+            self.site, self.started = site, (now := progress.clock())
+            if (now > progress.poll_due or not context.is_plain) and self.is_refused(timeout):
+                return
+            self.admit(timeout)
+            self.post()
+            if spin:
+                self.listen(now, spin)
+
+    def as_part_of(self, call: Call) -> Self:
+        """For a receive that a body makes. It is then `posted`, or else it will `read`."""
+        self.site, self.started, self.shield = call.site, call.started, False
+        call.undo.append(lambda: self.abandon(RuntimeError("its call was given up")))
+        return self
+
+    def posted(self) -> Self:
+        if self.context.fault and (fault := self.refusal()):
+            self.stop(fault)
+        else:
+            self.post()
+        return self
+
+    def refusal(self) -> Fault | None:
+        """What a lost rank had sent is received before its loss is raised."""
+        is_there = self.partner in self.context.lost and self.pattern in self.mailbox.unexpected
+        return None if is_there else super().refusal()
+
+    def post(self, queues: Queues | None = None) -> None:
+        """Take the oldest message that fits, or else the next place among the receives."""
+        mailbox, pattern = self.mailbox, self.pattern
+        if mailbox.unexpected and pattern in mailbox.unexpected:
+            return self.run(self._take_oldest)
+        if queues is None:
+            queues = mailbox.wild if ANY in pattern else mailbox.named
+        self.order = mailbox.clock = mailbox.clock + 1
+        self.queues = queues
+        if pattern in queues:
+            queues[pattern].append(self)
+        else:
+            queues[pattern] = deque((self,))
+        if self.partner != ANY:
+            self._links = self.context.peers[self.partner].links
+        elif len(connections := self.context.endpoint.connections) <= _FEW_LINKS:
+            self._links = [link for peer in connections.values() for link in peer.links]
+        if not self._links or (self.partner == ANY and mailbox.last_to_leave(ANY) is not None):
+            self.run(self._expect)
+        return None
+
+    def _take_oldest(self) -> None:
+        envelope = self.mailbox.unexpected.oldest(self.pattern)
+        assert envelope
+        self.takes(envelope)
+
+    def _expect(self) -> None:
+        context = self.context
+        if (last := self.mailbox.last_to_leave(self.partner)) is not None:
+            self.stop(context.departure(last, self.describe()))
+        elif self.partner != ANY:
+            context.peers[self.partner].dial()
+
+    # Waiting for the message
+
+    def listen(self, since: float, spin: float) -> None:
+        progress, links = self.context.progress, self._links
+        with progress.lock:
+            if not (self.queues and links and progress.spins) or self.outgoing:
+                return
+            if self.shield and links[0].interruptible and links[-1].interruptible:
+                self.mailbox.listener = self.order
+                if progress.listen(links, since, spin, True) and self.sender >= 0:
+                    self.conclude()
+            else:
+                self.run(partial(self._listen, since, spin))
+
+    def _listen(self, since: float, spin: float) -> None:
+        listen = self.context.progress.listen
+        while not self.ended and listen(self._links, since, spin, False):
+            pass
+
+    def mend(self, error: BaseException) -> None:
+        if any(link.half_taken for link in self._links):  # a trace function raises at any line
+            self.context.progress.crash(error)
+        elif self.sender >= 0 and not (self.ended or self.envelope):
+            self.conclude()
+
+    def is_unmatched(self) -> bool:
+        return self.queues is not None
+
+    def is_moving(self) -> bool:
+        return bool(
+            self.envelope or self.outgoing or (self.out is not None and self._nbytes > SHORT)
+        )
+
+    def awaited(self) -> set[int]:
+        ranks = super().awaited() | (self.outgoing.awaited() if self.outgoing else set())
+        return ranks | {self.partner} if self.queues and self.partner != ANY else ranks
+
+    # Taking it
+
+    def fill(self, fingerprint: int, payload: memoryview) -> int:
+        if self.outgoing:
+            return -1
+        if (target := self.target) is not None:
+            if fingerprint != self.fingerprint or len(payload) != self._length:
+                return -1
+            target[...], self.data = np.ndarray(target.shape, target.dtype, payload), target
+            return self._nbytes
+        if fingerprint == self.fingerprint:
+            self.data = payload.tobytes()
+            return len(payload)
+        if self.fingerprint == _ANY_ARRAY and (known := seen.get(fingerprint)):
+            (dtype, shape), _, trailer, nbytes = known
+            if nbytes and len(payload) == nbytes + len(trailer):
+                self.data = arrays.to_numpy(np.ndarray(shape, dtype, payload).copy())
+                return nbytes
+        return -1
+
+    def conclude(self) -> None:
+        sender, value = self.context.ranks[self.sender], self.data if self.out is None else self.out
+        self.value = (sender, value) if self.with_sender else value
+        self.waited_for(sender)
+        self.end()
+
+    def takes(self, envelope: Envelope) -> bool:
+        sender, layout = self.mailbox.sender_of(envelope), envelope.layout
+        wanted = None if self.target is None else Layout.of(self.target)
+        if self.takes_shorter and self.target is not None and len(layout.shape) == 1:
+            start = self.target[: layout.shape[0]]
+            self.target, wanted = (start, layout) if Layout.of(start) == layout else (None, wanted)
+        if envelope.is_object != (self.fingerprint == OBJECT) or wanted not in (None, layout):
+            theirs = "send_object" if envelope.is_object else f"send({layout})"
+            text = (
+                f"{self.context.name(sender)} called {theirs}, which does not fit {self.describe()}"
+                f"{f' with an out of {wanted}' if wanted else ''}; the message is still there to"
+                " be received"
+            )
+            self.stop(Fault("mismatch", (sender,), text))
+            return False
+        self.mailbox.claim(envelope, self.counters)
+        self.read(envelope)
+        return True
+
+    def read(self, envelope: Envelope) -> None:
+        """Bring in a message that has been claimed for this receive."""
+        self.envelope, self.sender, self.tag = envelope, envelope.sender, envelope.tag
+        if self.is_detached and envelope.data is None:
+            self.pin()
+        self.follow(self._bring(envelope))
+
+    def _bring(self, envelope: Envelope) -> Iterator[Completion]:
+        target, layout = self.target, envelope.layout
+        if envelope.route:
+            yield handshake.bring_to_host(self.mailbox, envelope, self.counters)
+        if envelope.data is None:
+            self._is_direct = target is not None and self._may_fill(target)
+            try:
+                room = target if target is not None and self._is_direct else layout.allocate()
+            except MemoryError as error:
+                self.error = error
+                return self.stop(self.fault_of(error))
+            self.mailbox.start_stream(envelope, room, self.counters)
+        yield envelope.body or ENDED
+        yield self.outgoing or ENDED
+        assert envelope.data is not None
+        if envelope.is_object:
+            self.data = envelope.data.data
+        elif target is None:
+            array = np.ndarray(layout.shape, layout.dtype, envelope.data if layout.nbytes else None)
+            self.data = arrays.to_numpy(array)
+        elif layout.nbytes and not self._is_direct:
+            source: Array = np.ndarray(target.shape, target.dtype, envelope.data)
+            yield Copy(self.context.progress, target, source)
+        return self.conclude()
+
+    def _may_fill(self, target: Array) -> bool:
+        return target.flags.c_contiguous
+
+    def undo(self) -> None:
+        """The message goes back to its place, even if all of it had been received."""
+        super().undo()
+        self.mailbox.withdraw(self)
+        if isinstance(self.waiting, Copy):
+            self.waiting.end()
+        if self.sender < 0:
+            return
+        sender, envelope, self.sender = self.sender, self.envelope, -1
+        if not envelope:
+            is_object = self.fingerprint == OBJECT
+            array = np.frombuffer(self.data, np.uint8) if is_object else self.data
+            row = arrays.raw(array).copy()
+            envelope = Envelope(sender, self.tag, Layout.of(array), is_object, row)
+            envelope.arrival = self.arrival
+        elif self._is_direct and isinstance(body := envelope.body, Transfer) and not body.fault:
+            envelope.data = (EMPTY if envelope.data is None else envelope.data).copy()
+            body.rebind(envelope.data)
+        self.mailbox.put_back(envelope)
+
+
+class Claim(Receive):
+    """Ends as soon as it has matched. Its value is the envelope, whose data has not been read."""
+
+    def fill(self, fingerprint: int, payload: memoryview) -> int:
+        return -1
+
+    def _bring(self, envelope: Envelope) -> Iterator[Completion]:
+        self.data = envelope
+        self.conclude()
+        return iter(())
+
+    def hand_to(self, receive: Receive) -> None:
+        """Have `receive` read the message. If that is given up, it puts the message back."""
+        assert self.envelope
+        self.sender = -1
+        receive.read(self.envelope)
+
+
+class Probe(Receive):
+    """Its value is the `Status` of the oldest message that fits, which stays queued."""
+
+    waits = True
+
+    @property
+    def signature(self) -> Signature:
+        given = {"src": self.partner, "tag": self.pattern[1]}
+        return Signature.of("probe", **{name: n for name, n in given.items() if n != ANY})
+
+    def post(self, queues: Queues | None = None) -> None:
+        mailbox = self.mailbox
+        if not self.waits and self.pattern not in mailbox.unexpected:
+            self.run(mailbox.progress.poll)
+        if self.context.fault and (fault := self.refusal()):
+            self.run(partial(self.stop, fault))
+        elif self.waits or self.pattern in mailbox.unexpected:
+            super().post(mailbox.probes)
+        else:
+            self.end()
+
+    def listen(self, since: float, spin: float) -> None:
+        """No probe takes its message in one step, so it is left to polling."""
+
+    def takes(self, envelope: Envelope) -> bool:
+        sender = self.mailbox.sender_of(envelope)
+        self.value = Status(sender, envelope.tag, envelope.is_object, envelope.layout.nbytes)
+        self.waited_for(sender)
+        self.end()
+        return False
+
+
+class Exchange(Receive):
+    """A `sendrecv`: a receive that first sends, and ends once both halves have."""
+
+    dst: int = None  # type: ignore[assignment]
+    """`None` if it only receives."""
+    content: Content
+    _has_sent = False
+
+    @property
+    def signature(self) -> Signature:
+        return Signature(f"sendrecv(dst={self.dst}, src={self.partner}, tag={self.pattern[1]})")
+
+    def refusal(self) -> Fault | None:
+        context = self.context
+        return context.message_fault or context.lost.get(self.dst) or super().refusal()
+
+    def post(self, queues: Queues | None = None) -> None:
+        context = self.context
+        if self.dst is None:
+            return Receive.post(self)
+        self._has_sent = (
+            context.is_plain
+            and not context.strict
+            and put(self.mailbox, self.dst, self.pattern[1], self.content, self.counters)
+        )
+        if not self._has_sent:
+            self.run(self._transmit)
+        return None if self.ended else Receive.post(self)
+
+    def _transmit(self) -> None:
+        """After a loss, the repeat of an interrupted call takes over that call's send."""
+        context, mailbox, dst, tag = self.context, self.mailbox, self.dst, self.pattern[1]
+        earlier = mailbox.half_done.get((dst, tag))
+        if earlier and earlier[0][0] == self._identity():
+            rest: Completion | None = earlier.popleft()[1]
+        elif context.peers[dst].gone:
+            return self.stop(context.departure(dst, self.describe()))
+        else:
+            rest = transmit(mailbox, dst, tag, self.content, context.strict, self.counters)
+        self._has_sent = True
+        if isinstance(outgoing := rest, Outgoing) and (outgoing.fault or not outgoing.ended):
+            self.outgoing = outgoing
+            outgoing.then(lambda: self.stop(outgoing.fault) if outgoing.fault else None)
+        return None
+
+    def _identity(self) -> object:
+        data, fingerprint, _, payload = self.content
+        sent = arrays.raw(data).data if payload is None else payload
+        return self.partner, fingerprint, hashlib.blake2b(sent).digest()
+
+    def _may_fill(self, target: Array) -> bool:
+        is_read = self.outgoing and np.may_share_memory(target, self.content[0])
+        return target.flags.c_contiguous and not is_read
+
+    def _cancel(self) -> bool:
+        """A send cannot be withdrawn."""
+        return self.dst is None and super()._cancel()
+
+    def stop(self, fault: Fault) -> None:
+        context = self.context
+        is_loss = not context.final_fault and fault in (
+            context.message_fault,
+            *context.lost.values(),
+        )
+        if self._has_sent and is_loss and not self.ended and self.dst not in context.lost:
+            sent = self.mailbox.half_done.setdefault((self.dst, self.pattern[1]), deque())
+            sent.append((self._identity(), self.outgoing or ENDED))
+        super().stop(fault)

@@ -1,0 +1,53 @@
+"""Lists, tuples and dicts of arrays and scalars, which some collectives take as one call."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from ringcomm.support import limits
+
+CONTAINERS = list, tuple, Mapping
+Skeleton = int | tuple[Callable[[Any], Any], Any, list["Skeleton"]]
+"""The number of a leaf; or how to make a container, its keys if it has any, and its items."""
+
+
+def flatten(
+    x: Any, leaves: list[Any], describe: Callable[[Any], str], depth: int = 0
+) -> tuple[str, Skeleton]:
+    """Add what `x` holds to `leaves`. Returns a description, and a skeleton for `rebuild`.
+
+    Keys are taken in sorted order, so that all ranks agree. Neither result refers to `x`, which
+    its owner may go on to change.
+    """
+    if depth > limits.NESTING:
+        raise ValueError(f"x nests more than {limits.NESTING} deep, or contains itself")
+    is_mapping, texts, found = type(x) is dict or isinstance(x, Mapping), [], {}
+    for name in sorted(x, key=repr) if is_mapping else range(len(x)):
+        if type(item := x[name]) is not float and type(item) is not int and is_container(item):
+            text, found[name] = flatten(item, leaves, describe, depth + 1)
+        else:
+            text, found[name] = describe(item), len(leaves)
+            leaves.append(item)
+        texts.append(f"{name!r}: {text}" if is_mapping else text)
+    if is_mapping:
+        return f"{{{', '.join(texts)}}}", (dict, [*x], [found[name] for name in x])
+    make = list if isinstance(x, list) else getattr(type(x), "_make", tuple)
+    return f"[{', '.join(texts)}]", (make, None, [*found.values()])
+
+
+def rebuild(skeleton: Any, leaves: Sequence[Any]) -> Any:
+    """New containers like those that were flattened, which hold `leaves`."""
+    make, names, items = skeleton
+    values = [leaves[item] if type(item) is int else rebuild(item, leaves) for item in items]
+    return make(values if names is None else zip(names, values, strict=True))
+
+
+def is_container(x: object) -> bool:
+    return isinstance(x, CONTAINERS)
+
+
+def named_items(x: Any) -> tuple[tuple[Any, ...] | None, list[Any]]:
+    """For one that does not nest: its sorted keys, if it is a dict, and its items in that order."""
+    if isinstance(x, Mapping):
+        names = tuple(sorted(x, key=repr))
+        return names, [x[name] for name in names]
+    return None, list(x) if isinstance(x, list | tuple) else [x]
