@@ -35,7 +35,7 @@ from ringcomm.rendezvous.generation import Generation
 from ringcomm.rendezvous.joining import Hosting, JoinOptions
 from ringcomm.support.limits import WORLD_SIZE
 from ringcomm.transport.address import Address
-from ringcomm.world import WorldInfo
+from ringcomm.world import Late, WorldInfo
 
 REFUSALS = TypeError, ValueError
 """What a bad argument raises."""
@@ -112,7 +112,7 @@ class GroupBase:
         name: str,
         config: Configuration,
         serve: bool,
-        late: bool,
+        late: Late,
     ) -> Self:
         """The group that `connect` was asked for."""
         group = object.__new__(cls)
@@ -124,21 +124,27 @@ class GroupBase:
             check_range("world_size", world_size, 1, WORLD_SIZE)
         if rank is not None:
             check_range("rank", rank, 0, (world_size or WORLD_SIZE) - 1)
+        if isinstance(late, str) and late != "auto":
+            raise ConfigurationError(f'late must be True, False or "auto", not {late!r}')
+        late = late if late == "auto" else bool(late)
         if address is None:
             given = {"rank": rank, "world_size": world_size, "late": late or None}
             changes = {field: value for field, value in given.items() if value is not None}
             world = WorldInfo.from_env()
             if world.world_size == 1 and not world.rendezvous:
                 world.master_port = port
-                if rank is None and (late or (world_size or 1) > 1):
+                if rank is None and (late is True or (world_size or 1) > 1):
                     raise ConfigurationError("there is no launcher, so give an address to meet at")
             group._options = JoinOptions.of(dataclasses.replace(world, **changes), port, name)  # type: ignore[arg-type]
-        elif world_size is None and not late:
+        elif world_size is None and late is not True:
             raise ConfigurationError("with an address, give world_size too; or join with late=True")
         else:
             hosting = Hosting.YES if serve else Hosting.NO
-            where = Address.parse(address, port)
-            group._options = JoinOptions(where, hosting, name, rank, world_size, late)
+            where, *others = Address.parse_all(address, port)
+            if serve and others:
+                raise ConfigurationError("serve=True hosts one server, so give it one address")
+            place = rank, world_size, late
+            group._options = JoinOptions(where, hosting, name, *place, standbys=(*others,))
         return group
 
     # What a group knows
@@ -185,7 +191,8 @@ class GroupBase:
     @property
     def address(self) -> str:
         """Of the rendezvous server: what a late joiner or `ringcomm status` needs."""
-        return str(self._backend._member.address)
+        member = self._backend._member
+        return ",".join(map(str, (member.address, *member.standbys)))
 
     @property
     def generation(self) -> int:

@@ -11,6 +11,7 @@ from ringcomm.operations.windows import Accumulate
 from ringcomm.store import Store
 from ringcomm.support.coroutines import as_coroutine_function
 from ringcomm.window import Window
+from ringcomm.world import Late
 
 
 class ProcessGroup(AwaitedMethods):
@@ -145,13 +146,14 @@ def connect(
     name: str = "default",
     config: Configuration = None,
     serve: bool = False,
-    late: bool = False,
+    late: Late = False,
 ) -> ProcessGroup:
     """A group to `await`, or to enter with `async with`.
 
     With no `address` this reads the launcher's environment, and with no launcher it is a world of
     one. With an address and no `rank`, ranks are given out by arrival. `serve` hosts the rendezvous
     in this process, `name` separates jobs on one server, and `late` waits for a running job's next
-    `regroup`.
+    `regroup`. `late="auto"` does so if that job is running, and otherwise founds it with the first
+    `world_size` callers. An address `"a:29503,b:29503"` names several servers of one state.
     """
     return ProcessGroup._unconnected(address, rank, world_size, name, config, serve, late)

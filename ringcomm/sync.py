@@ -14,6 +14,7 @@ from ringcomm.config import Configuration
 from ringcomm.engine import complete
 from ringcomm.operations.windows import Accumulate
 from ringcomm.window import BlockingWindow
+from ringcomm.world import Late
 
 __all__ = ["ProcessGroup", "connect"]
 
@@ -157,7 +158,7 @@ def connect(
     name: str = "default",
     config: Configuration = None,
     serve: bool = False,
-    late: bool = False,
+    late: Late = False,
 ) -> ProcessGroup:
     """As `ringcomm.connect`, but returns the group connected. Use `with`, or `close` it."""
     group = ProcessGroup._unconnected(address, rank, world_size, name, config, serve, late)

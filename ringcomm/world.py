@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import islice, takewhile
-from typing import Any, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from ringcomm.config import DEFAULT_PORT
 from ringcomm.config.checks import check_range, parse_flag, parse_setting
@@ -15,6 +15,7 @@ from ringcomm.support import limits, processes
 _LOOPBACK = "127.0.0.1"
 _UNKNOWN_LAUNCHER = "set RANK, WORLD_SIZE and MASTER_ADDR in each process of this launcher"
 _Fields = dict[str, Any]
+Late = bool | Literal["auto"]
 _OPEN_MPI = [f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")]
 _OWN_OR_TORCHRUN = "RINGCOMM_ADDRESS", "TORCHELASTIC_RUN_ID"
 _HYDRA = "MPI_LOCALNRANKS", "MPI_LOCALRANKID", "PMI_RANK", "PMI_SIZE"
@@ -53,12 +54,20 @@ class WorldInfo:
     master_port: int = DEFAULT_PORT
     rendezvous: str | None = field(default=None, kw_only=True)
     """The address of a server that someone else hosts, such as `ringcomm run`."""
-    late: bool = field(default=False, kw_only=True)
+    late: Late = field(default=False, kw_only=True)
     """This process replaces a lost rank, and so waits for the job's next regroup."""
     launch_id: str | None = field(default=None, kw_only=True)
     """Identifies this job on rank 0's host, when the launcher reserves no port for it."""
     worker_id: str | None = field(default=None, kw_only=True)
     """What `ringcomm run` calls this process when it asks the server about it."""
+    name: str | None = field(default=None, kw_only=True)
+    """The `--name` of `ringcomm run`, which sets this launch apart on a server that is shared."""
+
+    def full_name(self, name: str) -> str:
+        """What the server calls the job that a rank of this launch calls `name`."""
+        if not self.name:
+            return name
+        return self.name if name == "default" else f"{self.name}/{name}"
 
     @classmethod
     def from_env(cls) -> Self:
@@ -80,6 +89,7 @@ class WorldInfo:
             rendezvous=_text("RINGCOMM_ADDRESS"),
             late=parse_setting("RINGCOMM_LATE", _text("RINGCOMM_LATE") or "0", parse_flag),
             worker_id=_text("RINGCOMM_WORKER_ID"),
+            name=_text("RINGCOMM_NAME"),
         )
 
     def to_env(self) -> dict[str, str]:
@@ -92,8 +102,9 @@ class WorldInfo:
             "MASTER_ADDR": self.master_addr,
             "MASTER_PORT": str(self.master_port),
             "RINGCOMM_ADDRESS": self.rendezvous or "",
-            "RINGCOMM_LATE": str(int(self.late)),
+            "RINGCOMM_LATE": str(int(self.late is True)),
             "RINGCOMM_WORKER_ID": self.worker_id or "",
+            "RINGCOMM_NAME": self.name or "",
         }
 
     def validate(self) -> None:

@@ -96,6 +96,12 @@ def _spellings(name: str) -> tuple[str, str]:
     help="MASTER_PORT. By default a free port, or 29500 with several nodes.",
 )
 @click.option(
+    "--rendezvous",
+    metavar="ADDRESS",
+    help="Use this `ringcomm serve` and host none, so that node 0 too may be lost and return.",
+)
+@click.option("--name", metavar="NAME", help="The job's name on that server.")
+@click.option(
     "--trace",
     type=click.Path(dir_okay=False, writable=True, path_type=Path),
     metavar="FILE",
@@ -120,6 +126,8 @@ def command(
     node_rank: int | None,
     master_addr: str | None,
     master_port: int | None,
+    rendezvous: str | None,
+    name: str | None,
     trace: Path | None,
     replace_gloo: bool,
     script: str,
@@ -130,11 +138,19 @@ def command(
     When a rank fails, the others are stopped, the first cause is shown, and its exit code becomes
     this command's. Everything after SCRIPT is passed to it.
     """
-    if nnodes > 1 and (node_rank is None or not master_addr):
-        raise click.UsageError("--nnodes needs --node-rank and --master-addr")
+    if nnodes > 1 and (node_rank is None or not (master_addr or rendezvous)):
+        raise click.UsageError("--nnodes needs --node-rank and --master-addr, or --rendezvous")
+    if rendezvous and not name:
+        raise click.UsageError("--rendezvous needs --name, since that server may have other jobs")
+    if name and len(name) > 256:
+        raise click.UsageError("--name takes at most 256 characters")
+    if rendezvous and trace and nnodes > 1:
+        raise click.UsageError("--trace gathers on node 0's own server, so not with --rendezvous")
     if (node_rank or 0) >= nnodes:
         raise click.UsageError(f"--node-rank must be less than --nnodes, which is {nnodes}")
-    layout = NodeLayout(per_node, nnodes, node_rank or 0, master_addr, master_port)
+    layout = NodeLayout(
+        per_node, nnodes, node_rank or 0, master_addr, master_port, rendezvous, name
+    )
     if layout.world_size > limits.WORLD_SIZE:
         raise click.UsageError(f"a job has at most {limits.WORLD_SIZE} ranks")
     if (min_ranks or 0) > layout.world_size:

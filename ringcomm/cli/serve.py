@@ -1,11 +1,10 @@
 """`ringcomm serve`: a rendezvous server that outlives any rank."""
 
-import ssl
 import time
 
 import click
 
-from ringcomm.config import DEFAULT_PORT, BackendConfig, Tls
+from ringcomm.config import DEFAULT_PORT, BackendConfig, TlsFiles
 from ringcomm.rendezvous.server import RendezvousServer
 from ringcomm.support import processes
 
@@ -22,34 +21,39 @@ _FILE = click.Path(exists=True, dir_okay=False)
     show_default=True,
     help="0 takes any free port.",
 )
+@click.option(
+    "--state",
+    metavar="FILE|URL",
+    help="Keep the jobs in this SQLite file, or in etcd://HOST:PORT[,HOST:PORT...]/PREFIX.",
+)
 @click.option("--insecure", is_flag=True, help="Listen beyond loopback without a token.")
 @click.option("--tls-cert", type=_FILE, help="Encrypt, with this PEM certificate chain.")
 @click.option("--tls-key", type=_FILE, help="Its private key, unless that is in the same file.")
 def command(
-    host: str, port: int, insecure: bool, tls_cert: str | None, tls_key: str | None
+    host: str,
+    port: int,
+    state: str | None,
+    insecure: bool,
+    tls_cert: str | None,
+    tls_key: str | None,
 ) -> None:
     """Host a rendezvous for any number of jobs.
 
     Prints its address, and runs until it is interrupted. Ranks must prove the token in
-    RINGCOMM_TOKEN, if that is set.
+    RINGCOMM_TOKEN, if that is set. With --state the jobs outlast it: start it again on the same
+    address, or run several on one prefix in etcd and give the ranks all their addresses.
     """
     if tls_key and not tls_cert:
         raise click.UsageError("--tls-key needs --tls-cert")
     config = BackendConfig(insecure=insecure or None)
-    tls = _load_tls(tls_cert, tls_key) if tls_cert else None
+    files = TlsFiles.from_environment()._replace(cert=tls_cert, key=tls_key)
+    tls = files.load() if tls_cert else config.tls
     received: list[int] = []
     processes.raise_descriptor_limit()
-    server = RendezvousServer(host, port, token=config.token, tls=tls, insecure=config.insecure)
+    server = RendezvousServer(
+        host, port, token=config.token, tls=tls, insecure=config.insecure, state=state
+    )
     with processes.handling(processes.stop_signals(), received.append), server:
         click.echo(f"listening on {server.address}")
         while not received:
             time.sleep(0.1)
-
-
-def _load_tls(cert: str, key: str | None) -> Tls:
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    try:
-        context.load_cert_chain(cert, key)
-    except OSError as error:
-        raise click.UsageError(f"cannot load a PEM certificate and its key: {error}") from None
-    return Tls(server=context, client=ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT))

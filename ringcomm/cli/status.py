@@ -3,16 +3,15 @@
 import asyncio
 import contextlib
 import json
-import ssl
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import click
 
-from ringcomm.config import BackendConfig, Tls
+from ringcomm.config import BackendConfig, TlsFiles
 from ringcomm.errors import RendezvousError, name_ranks, printable
 from ringcomm.rendezvous import diagnosis
-from ringcomm.rendezvous.client import SocketClient
+from ringcomm.rendezvous.socket_client import SocketClient
 from ringcomm.transport.address import Address
 from ringcomm.transport.channel import Message
 from ringcomm.transport.handshake import Credentials
@@ -36,8 +35,9 @@ def command(address: str, as_json: bool, watch: bool, tls_ca: str | None) -> Non
     ADDRESS is the rendezvous server's host:port. Its token is read from RINGCOMM_TOKEN.
     """
     config = BackendConfig()
-    credentials = Credentials(config.token, _trust(tls_ca) if tls_ca else None)
-    where = Address.parse(address, config.tcp_port)
+    tls = TlsFiles.from_environment()._replace(ca=tls_ca).load() if tls_ca else config.tls
+    credentials = Credentials(config.token, tls)
+    where = Address.parse_all(address, config.tcp_port)
 
     def show(jobs: list[Message]) -> None:
         if watch and not as_json:
@@ -48,19 +48,15 @@ def command(address: str, as_json: bool, watch: bool, tls_ca: str | None) -> Non
         asyncio.run(_ask(where, credentials, show, watch))
 
 
-def _trust(path: str) -> Tls:
-    try:
-        client = ssl.create_default_context(cafile=path)
-    except OSError as error:
-        raise click.UsageError(f"cannot load PEM certificates: {error}") from None
-    return Tls(server=ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), client=client)
-
-
 async def _ask(
-    address: Address, credentials: Credentials, show: Callable[[list[Message]], None], watch: bool
+    addresses: list[Address],
+    credentials: Credentials,
+    show: Callable[[list[Message]], None],
+    watch: bool,
 ) -> None:
+    address, *others = addresses
     try:
-        client = await SocketClient.dial(address, credentials, _HEARTBEAT_TIMEOUT)
+        client = await SocketClient.dial(address, credentials, _HEARTBEAT_TIMEOUT, standbys=others)
     except OSError as error:
         why = str(error) or "timed out"
         raise RendezvousError(f"no rendezvous server answers at {address} ({why})") from None

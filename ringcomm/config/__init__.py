@@ -3,5 +3,6 @@
 from ringcomm.config.backend import Backend
 from ringcomm.config.checks import check_range
 from ringcomm.config.gpu import NcclConfig, RcclConfig
-from ringcomm.config.group import BackendConfig, Configuration, Tls, resolve
+from ringcomm.config.group import BackendConfig, Configuration, resolve
 from ringcomm.config.tcp import DEFAULT_PORT, TcpConfig
+from ringcomm.config.tls import Tls, TlsFiles

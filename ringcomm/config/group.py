@@ -2,7 +2,6 @@
 
 import copy
 import os
-import ssl
 from dataclasses import dataclass, field, fields
 from typing import Any, Self
 
@@ -19,6 +18,7 @@ from ringcomm.config.checks import (
 )
 from ringcomm.config.gpu import GpuConfig, NcclConfig, RcclConfig
 from ringcomm.config.tcp import DEFAULT_PORT, SETTINGS, TcpConfig
+from ringcomm.config.tls import Tls
 from ringcomm.errors import ConfigurationError
 from ringcomm.support import limits
 
@@ -47,14 +47,6 @@ def _from_environment(parsers: Parsers) -> dict[str, object]:
     }
 
 
-@dataclass(frozen=True)
-class Tls:
-    """Encrypts TCP connections. Every rank both accepts and dials, so it takes both contexts."""
-
-    server: ssl.SSLContext
-    client: ssl.SSLContext
-
-
 @dataclass(init=False)
 class BackendConfig:
     """A group's settings. A field that is not given comes from `RINGCOMM_<FIELD>`, if set."""
@@ -71,6 +63,7 @@ class BackendConfig:
     insecure: bool = False
     """Allows listening beyond loopback without a token."""
     tls: Tls | None = None
+    """By default from `RINGCOMM_TLS_CERT`, `RINGCOMM_TLS_KEY` and `RINGCOMM_TLS_CA`."""
     deterministic: bool = False
     """Makes every reduction the left fold in rank order, bit for bit."""
     early_limit: int = 64 * limits.MIB
@@ -88,6 +81,7 @@ class BackendConfig:
         self.parameters = {}
         self.update(**_from_environment(_VARIABLES), parameters=_from_environment(_TCP_PARAMETERS))
         self.update(**given)
+        self.tls = Tls.from_environment() if self.tls is None else self.tls
 
     @classmethod
     def tcp(cls, **given: Any) -> Self:

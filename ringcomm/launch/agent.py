@@ -8,12 +8,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ringcomm.errors import printable
-from ringcomm.launch import agent_registry, supervisor
-from ringcomm.launch.agent_registry import Failure, JobStatus, NodeStatus
+from ringcomm.launch import supervisor
 from ringcomm.launch.console import Console
 from ringcomm.launch.registry_client import NodeLayout, RegistryClient
 from ringcomm.launch.supervisor import RankProcess, Supervisor, base_environment
 from ringcomm.launch.trace import TraceSession
+from ringcomm.rendezvous.agents import Failure, JobStatus, NodeStatus
 from ringcomm.support import processes
 from ringcomm.world import WorldInfo
 
@@ -68,19 +68,21 @@ class Agent:
     def run(self) -> int:
         """Returns the exit code."""
         processes.raise_descriptor_limit()
-        if self._layout.node:
+        if self._layout.node and not self._layout.rendezvous:
             self._console.log(f"looking for node 0 at {self._layout.master_addr}")
         with (
             self._trace or contextlib.nullcontext() as traces,
-            RegistryClient(self._layout, traces) as self._registry,
+            RegistryClient(self._layout, traces, self._console.log) as self._registry,
             processes.handling(processes.stop_signals(), self._signals.append),
             self._trace.recording(self._registry.rpc) if self._trace else contextlib.nullcontext(),
             Supervisor(self._console) as self._supervisor,
             processes.handling(processes.warning_signals(), self._supervisor.signal_all),
         ):
             self._report()
+            if self._status.started:
+                self._console.log("the job is running; this node's ranks join at its next regroup")
             for rank in self._layout.ranks:
-                self._start(rank, late=False)
+                self._start(rank, late=self._status.started)
             if cause := self._watch():
                 self._stop_ranks(cause)
         if cause:
@@ -101,7 +103,7 @@ class Agent:
         self._launched += 1
         world = self._worlds[rank] = self._registry.world(rank)
         world.late = late
-        world.worker_id = agent_registry.worker_id(self._layout.node, self._launched)
+        world.worker_id = self._registry.worker_id(self._launched)
         variables = {"RINGCOMM_TOKEN": self._registry.token or "", **world.to_env()}
         if self._trace:
             variables |= self._trace.variables_for(rank)

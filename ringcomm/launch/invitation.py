@@ -12,6 +12,7 @@ from ringcomm.rendezvous.server import RendezvousServer
 from ringcomm.support import limits
 from ringcomm.transport.address import is_wildcard
 from ringcomm.transport.interface import is_literal
+from ringcomm.world import Late
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class Invitation:
     world_size: int
     config: BackendConfig
 
-    def connect(self, rank: int | None = None, *, late: bool = False) -> ProcessGroup:
+    def connect(self, rank: int | None = None, *, late: Late = False) -> ProcessGroup:
         """As `ringcomm.connect`. Without a `rank`, ranks are given out by arrival."""
         return connect(
             self.address, rank=rank, world_size=self.world_size, config=self.config, late=late
@@ -36,10 +37,10 @@ def invite(
     """Host a rendezvous at an address that the workers can dial, and invite them to it."""
     check_range("world_size", world_size, 1, limits.WORLD_SIZE)
     config = resolve(config)
-    if config.tls:
+    if config.tls and not config.tls.files:
         raise ConfigurationError("TLS contexts cannot be sent to workers: use RendezvousServer")
     if is_literal(host) and is_wildcard(host):
         raise ConfigurationError(f"workers cannot dial {host}: give an address of this host")
     config.token = config.token or secrets.token_hex(32)
-    with RendezvousServer(host, port, token=config.token) as server:
+    with RendezvousServer(host, port, token=config.token, tls=config.tls) as server:
         yield Invitation(server.address, world_size, config)

@@ -1,22 +1,28 @@
-"""An agent's connection to the agent registry. On node 0, it also hosts the server."""
+"""An agent's session with the rendezvous server. Node 0 hosts that server, unless one is given."""
 
 import asyncio
 import contextlib
 import secrets
 import time
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
 from ringcomm.config import BackendConfig, TcpConfig
 from ringcomm.errors import ConfigurationError, RendezvousError
-from ringcomm.launch.agent_registry import AgentRegistry, Failure, JobStatus, NodeStatus
-from ringcomm.launch.trace import LogCollector
-from ringcomm.rendezvous import joining
+from ringcomm.launch.trace import LogCollector, TraceUpload
+from ringcomm.rendezvous import agents, joining
+from ringcomm.rendezvous.agents import Failure, JobStatus, NodeStatus
+from ringcomm.rendezvous.commands import ClientCommand, Replies
+from ringcomm.rendezvous.member import Member
 from ringcomm.rendezvous.port_mapper import PortMapper
+from ringcomm.rendezvous.state import ServerState
 from ringcomm.support import system
 from ringcomm.transport.address import Address, is_wildcard
+from ringcomm.transport.channel import Channel, Message
 from ringcomm.transport.handshake import Credentials
+from ringcomm.transport.listener import Listener, bind_first_free
 from ringcomm.transport.service import ServiceLoop
 from ringcomm.world import WorldInfo
 
@@ -24,6 +30,8 @@ T = TypeVar("T")
 _TORCHRUN_PORT = 29500
 _LINGER = 10.0
 """Seconds that node 0 waits for the other agents to learn how the job ended."""
+_ANSWER_SECONDS = 0.25
+"""An agent waits no longer for the server, since it must go on passing on its ranks' output."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +41,9 @@ class NodeLayout:
     node: int = 0
     master_addr: str | None = None
     master_port: int | None = None
+    rendezvous: str | None = None
+    """The addresses of a server that no node hosts."""
+    name: str | None = None
 
     @property
     def world_size(self) -> int:
@@ -43,16 +54,42 @@ class NodeLayout:
         return range(self.node * self.per_node, (self.node + 1) * self.per_node)
 
 
+class _TracingState(ServerState):
+    """Node 0's server also takes the other nodes' traces."""
+
+    verbs = ServerState.verbs | {"trace": TraceUpload}
+
+    def __init__(self, wildcard: str | None, traces: LogCollector | None) -> None:
+        super().__init__(wildcard)
+        self.traces = traces
+
+    def serve(self, member: Member, command: ClientCommand) -> Replies:
+        if not isinstance(command, TraceUpload):
+            yield from super().serve(member, command)
+        elif self.traces:
+            yield self.traces.receive(command)
+        else:
+            yield command.refuse("node 0 was started without --trace")
+
+
 class RegistryClient:
     """A context manager, entered once this node can reach the server."""
 
-    def __init__(self, layout: NodeLayout, traces: LogCollector | None) -> None:
-        self._layout, self._traces = layout, traces
+    def __init__(
+        self, layout: NodeLayout, traces: LogCollector | None, log: Callable[[str], None]
+    ) -> None:
+        self._layout, self._traces, self._log = layout, traces, log
         self._config = config = BackendConfig()
         config.validate()
         self._host = Address.parse(layout.master_addr or "127.0.0.1", 0).host
-        self.token = config.token or (secrets.token_hex(32) if layout.nodes == 1 else None)
-        self._credentials = Credentials(self.token, None, config.insecure)
+        is_private = layout.nodes == 1 and not layout.rendezvous
+        self.token = config.token or (secrets.token_hex(32) if is_private else None)
+        self._credentials = Credentials(self.token, config.tls, config.insecure)
+        self._contact: Message | None = None
+        self._asking: Future[Any] | None = None
+        self._asked = self._answered = NodeStatus(layout.per_node, True, None)
+        """The report that `_asking` carries, and the one that `_status` answers."""
+        self._is_alone = False
         self._resources = contextlib.AsyncExitStack()
 
     def __enter__(self) -> Self:
@@ -77,14 +114,56 @@ class RegistryClient:
         config, ports = self._config, TcpConfig.from_backend_config(self._config).ports
         port_mapper = PortMapper(f"the job with --master-port {self._port}", self._host, ports)
         deadline = asyncio.get_running_loop().time() + config.timeout
-        if self._layout.node:
-            self._address = await port_mapper.look_up(config.timeout)
+        if rendezvous := self._layout.rendezvous:
+            self._addresses = Address.parse_all(rendezvous, config.tcp_port)
+        elif self._layout.node:
+            self._addresses = [await port_mapper.look_up(config.timeout)]
         else:
-            self._address = await self._host_server(port_mapper, ports)
+            self._addresses = [await self._host_server(port_mapper, ports)]
+        first, *others = self._addresses
         self._client = await joining.reach(
-            self._address, self._credentials, config.heartbeat_timeout, deadline
+            first, self._credentials, config.heartbeat_timeout, deadline, standbys=others
         )
         self._resources.push_async_callback(self._client.close)
+        if rendezvous or self._layout.node:
+            self._listen(self._client.local_ip, ports)
+        self._status = await self._register(deadline)
+
+    def _listen(self, ip: str, ports: range | None) -> None:
+        """Only so that the server finds the port closed at once, should this process be killed."""
+
+        async def drop(channel: Channel, message: Message) -> bool:
+            return False
+
+        self._credentials.check_may_listen(ip)
+        sock = bind_first_free(ip, ports or [0])
+        self._resources.push_async_callback(Listener(sock, self._credentials, drop).close)
+        known_as = TcpConfig.from_backend_config(self._config).advertise or ip
+        port = sock.getsockname()[1]
+        self._contact = {"host": system.host_identity(), "ip": known_as, "port": port}
+
+    async def _register(self, deadline: float) -> JobStatus:
+        """Take this node's place, which its last launcher may hold until that is found lost."""
+        said = None
+        while True:
+            try:
+                return await self._report(self._asked)
+            except RendezvousError as error:
+                if self._client.lost:
+                    raise
+                if not self._client.worth_retrying or asyncio.get_running_loop().time() > deadline:
+                    raise ConfigurationError(str(error)) from None
+                if said != (said := str(error)):
+                    self._log(f"{error}; waiting")
+            await asyncio.sleep(_ANSWER_SECONDS)
+
+    async def _report(self, report: NodeStatus) -> JobStatus:
+        layout = self._layout
+        place = {"name": layout.name or "", "node": layout.node, "contact": self._contact}
+        shape = [layout.nodes, layout.per_node]
+        return JobStatus.decode(
+            await self._client.request("agent", shape=shape, report=report, **place)
+        )
 
     async def _host_server(self, port_mapper: PortMapper, ports: range | None) -> Address:
         single_node = self._layout.nodes == 1
@@ -92,10 +171,9 @@ class RegistryClient:
             "127.0.0.1" if single_node else self._host, ports, self._credentials
         )
         wildcard = server.address.host if is_wildcard(server.address.host) else None
-        registry = AgentRegistry(wildcard, self._layout.nodes, self._layout.per_node, self._traces)
-        server.state = registry
+        server.state = state = _TracingState(wildcard, self._traces)
         self._resources.push_async_callback(server.close)
-        self._resources.push_async_callback(_wait_for_agents, registry)
+        self._resources.push_async_callback(_wait_for_agents, state)
         if not single_node:
             await port_mapper.publish(server.address)
             self._resources.push_async_callback(port_mapper.close)
@@ -104,26 +182,49 @@ class RegistryClient:
     def world(self, rank: int) -> WorldInfo:
         layout = self._layout
         place = rank, layout.world_size, rank - layout.ranks.start, layout.per_node
-        return WorldInfo(*place, self._host, self._port, rendezvous=str(self._address))
+        servers = ",".join(map(str, self._addresses))
+        return WorldInfo(*place, self._host, self._port, rendezvous=servers, name=layout.name)
+
+    def worker_id(self, serial: int) -> str:
+        return agents.worker_id(self._client.session[0], serial)
 
     def rpc(self, verb: str, /, **fields: Any) -> Any:
         return self._call(self._client.request(verb, **fields))
 
     def exchange(self, report: NodeStatus) -> JobStatus:
-        layout = self._layout
-        fields = {"node": layout.node, "shape": [layout.nodes, layout.per_node], "report": report}
+        """While the server is away, this is its last answer, with this node's news worked in."""
         try:
-            return JobStatus.decode(self.rpc("agent", **fields))
+            if self._asking and self._asking.done():
+                self._collect(self._asking)
+            if not self._asking:
+                self._asking, self._asked = self._thread.submit(self._report(report)), report
+                if wait([self._asking], _ANSWER_SECONDS).done:
+                    return self._collect(self._asking)
         except RendezvousError as error:
-            if not self._client.lost:
-                raise ConfigurationError(str(error)) from None
-            cause = Failure(f"node 0's launcher was lost: {error}", 1)
-            return JobStatus(0, False, cause, True, False, [], [])
+            if not self._layout.rendezvous:
+                cause = Failure(f"node 0's launcher was lost: {error}", 1)
+                return JobStatus(0, False, cause, True, False, [], [])
+            if not self._is_alone:
+                self._log(f"{error}; this node's ranks go on, and none is replaced")
+            self._is_alone = True
+        status = self._status
+        return status._replace(
+            alive=status.alive - self._answered.alive + report.alive,
+            busy=report.busy or not self._is_alone,
+            cause=status.cause or report.cause,
+            started=status.started or self._is_alone,
+            running=status.running and not self._is_alone,
+        )
+
+    def _collect(self, asking: Future[JobStatus]) -> JobStatus:
+        self._asking = None
+        self._status, self._answered = asking.result(), self._asked
+        return self._status
 
 
-async def _wait_for_agents(registry: AgentRegistry) -> None:
-    start, traces = time.monotonic(), registry.traces
-    while registry.agents_connected():
+async def _wait_for_agents(state: _TracingState) -> None:
+    start, traces = time.monotonic(), state.traces
+    while state.agents.connected():
         if time.monotonic() > max(start, traces.last_received if traces else 0) + _LINGER:
             return
         await asyncio.sleep(0.005)

@@ -51,7 +51,7 @@ def spawn(
     call = task.encode((fn, args, config, registered.inherited))
     environment = base_environment(world_size, {"RINGCOMM_TOKEN": config.token})
     with (
-        RendezvousServer(token=config.token) as server,
+        RendezvousServer(token=config.token, tls=config.tls) as server,
         system.reserved_port() as port,
         Supervisor(Console(world_size)) as supervisor,
     ):
@@ -70,7 +70,7 @@ def _check(fn: object, world_size: int, config: BackendConfig, timeout: float | 
     check_range("world_size", world_size, 1, limits.LOCAL_RANKS)
     if timeout is not None:
         check_seconds("timeout", timeout)
-    if config.tls:
+    if config.tls and not config.tls.files:
         raise ConfigurationError("spawn cannot hand TLS contexts to its ranks, which stay local")
 
 

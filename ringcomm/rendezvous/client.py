@@ -1,25 +1,31 @@
-"""A rank's connection to the rendezvous server: requests, notices and heartbeats."""
+"""A rank's session with the rendezvous server: requests, notices and heartbeats.
+
+The session outlasts its connection. `sessions` describes how the two ends resume it.
+"""
 
 import asyncio
+import contextlib
 import itertools
-import math
-import os
+import logging
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 from ringcomm.errors import (
-    AuthenticationError,
+    DistributedError,
     PeerLostError,
     ProtocolError,
     RendezvousError,
     printable,
 )
-from ringcomm.rendezvous import watchdog, wire
+from ringcomm.rendezvous import wire
 from ringcomm.support import limits
 from ringcomm.support.liveness import ProcessWatch
 from ringcomm.transport.address import Address
-from ringcomm.transport.channel import Channel, Message
-from ringcomm.transport.handshake import Credentials
-from ringcomm.transport.service import Tasks, run_to_end
+from ringcomm.transport.channel import Message
+from ringcomm.transport.service import Tasks
+
+log = logging.getLogger("ringcomm")
+_FIRST_PAUSE, _LAST_PAUSE = 0.005, 0.2
 
 
 class NoticeHandler(Protocol):
@@ -28,30 +34,163 @@ class NoticeHandler(Protocol):
     def server_lost(self, reason: str) -> None: ...
 
 
-class Client:
-    """The protocol, over any connection. Lives on one loop."""
+class Connection(wire.ControlConnection, Protocol):
+    async def receive(self) -> Message:
+        """Raises `OSError` once the connection has ended."""
 
-    def __init__(
-        self, connection: wire.ControlConnection, address: Address, heartbeat_timeout: float
-    ) -> None:
-        self.address = address
+
+class Client:
+    """The protocol, over the connections that a subclass makes. Lives on one loop."""
+
+    def __init__(self, addresses: Sequence[Address], heartbeat_timeout: float) -> None:
+        """`addresses` are those of the servers of one state, of which one is active."""
+        self._addresses, self._heartbeat_timeout = addresses, heartbeat_timeout
+        self.address = addresses[0]
+        """Of the server that last answered."""
         self.lost: str | None = None
-        """Why there is no connection any more."""
+        """Why the session is over."""
         self.worth_retrying = False
         """Whether the server went away, in which case another may take its place."""
-        self._connection, self._heartbeat_timeout = connection, heartbeat_timeout
+        self.durable = False
+        """Whether the server's state outlasts it."""
+        self.session: list[Any] = []
+        """The member's id and key."""
+        self._connection: Connection | None = None
+        self._reader: asyncio.Task[Any] | None = None
+        self._diallers: dict[asyncio.Task[Any], None] = {}
+        self._troubles: dict[Address, Exception] = {}
+        self._opened: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._requests: dict[int, asyncio.Future[Any]] = {}
+        self._kept: dict[int, Message] = {}
+        """What may have to be sent again: the unanswered and the unacknowledged."""
         self._ids = itertools.count(1)
+        self._received = 0
         self.heard = 0
         """How many messages have come from the server."""
-        self._silence = 0.0
+        self._silence = self._quiet = 0.0
+        """Seconds without a sign that the server runs; and without a message from it."""
+        self._patience = 1
+        self._refusal_is_final = False
         self._neighbour: ProcessWatch | None = None
         """The server's process, if it is another one on this host."""
         self._excluded_as: int | None = None
         self._handler: NoticeHandler | None = None
         self._notices: list[Message] = []
         self.tasks = Tasks()
+
+    # Connections
+
+    def _connect(self, address: Address) -> contextlib.AbstractAsyncContextManager[Connection]:
+        raise NotImplementedError
+
+    def _describe(self, connection: Connection) -> Message:
+        """More fields for the hello."""
+        return {}
+
+    def _welcomed(self, connection: Connection, welcome: Message) -> None:
+        """The session goes on over `connection`."""
+
+    async def open(self) -> None:
+        """Begin the session. Raises `OSError` once each server has been tried in vain."""
+        self._start_dialling()
+        await self._opened
         self.tasks.start(self._send_heartbeats)
+
+    @property
+    def is_connected(self) -> bool:
+        return self._connection is not None
+
+    def _start_dialling(self) -> None:
+        """Try all servers at once, since one that is frozen takes a connection and says nothing."""
+        if not (self._diallers or self.lost):
+            self._troubles = {}
+            for address in self._addresses:
+                if task := self.tasks.start(self._keep_dialling, address):
+                    self._diallers[task] = None
+
+    def _stop_dialling(self) -> None:
+        diallers, self._diallers = self._diallers, {}
+        for task in diallers:
+            if task is not asyncio.current_task():
+                task.cancel()
+
+    async def _keep_dialling(self, address: Address) -> None:
+        """Once a server has welcomed this client, the same task reads from it."""
+        pause = _FIRST_PAUSE
+        while asyncio.current_task() in self._diallers:
+            try:
+                async with (
+                    asyncio.timeout(limits.HANDSHAKE_SECONDS) as handshake,
+                    self._connect(address) as connection,
+                ):
+                    welcome = await self._greet(connection)
+                    handshake.reschedule(None)
+                    self._resume(address, connection, welcome)
+                    await self._read(connection)
+                    return
+            except (OSError, DistributedError) as error:
+                self._failed_to_dial(address, error)
+            if not self.lost:
+                await asyncio.sleep(pause)
+                pause = min(2 * pause, _LAST_PAUSE)
+
+    def _failed_to_dial(self, address: Address, error: Exception) -> None:
+        self._troubles[address] = error
+        is_refusal = isinstance(error, DistributedError)
+        if not self._opened.done() and (is_refusal or len(self._troubles) == len(self._addresses)):
+            self._opened.set_exception(error)
+            self._stop_dialling()
+        elif self._refusal_is_final and (is_refusal or isinstance(error, ConnectionRefusedError)):
+            self.server_gone(f"is gone: {error}")
+
+    async def _greet(self, connection: Connection) -> Message:
+        hello = {"do": "hello", "heartbeat_timeout": self._heartbeat_timeout}
+        resuming = {"session": self.session, "ack": self._received} if self.session else {}
+        connection.send(hello | resuming | self._describe(connection))
+        match answer := await connection.receive():
+            case {"notice": "welcome", "session": [_, _], "received": int(), "answered": list()}:
+                return answer
+            case {"notice": "standby"}:
+                raise ConnectionError("it is standing by")
+            case {"notice": "closed", "text": str(text)}:
+                self.server_gone(text)
+                raise ConnectionError(text)
+        raise ProtocolError("a message from the server cannot be read")
+
+    def _resume(self, address: Address, connection: Connection, welcome: Message) -> None:
+        self._stop_dialling()
+        self._hang_up()
+        if self.session:
+            log.info("resumed the session with the rendezvous server at %s", address)
+        self._connection, self._reader = connection, asyncio.current_task()
+        self.address, self.session = address, welcome["session"]
+        self.durable = bool(welcome.get("durable"))
+        self._silence = self._quiet = 0.0
+        answered = set(welcome["answered"])
+        for id, message in self._kept.items():
+            if id > welcome["received"] and id not in answered:
+                self._transmit(message)
+        self._welcomed(connection, welcome)
+        if not self._opened.done():
+            self._opened.set_result(None)
+
+    async def _read(self, connection: Connection) -> None:
+        try:
+            while self._connection is connection:
+                self.receive(await connection.receive())
+        except OSError as error:
+            log.info("reconnecting to the rendezvous server at %s: %s", self.address, error)
+            self._hang_up()
+            self._start_dialling()
+        except ProtocolError as error:
+            self.server_gone(f"is gone: {error}")
+
+    def _hang_up(self) -> None:
+        if self._reader and self._reader is not asyncio.current_task():
+            self._reader.cancel()
+        self._connection = self._reader = self._neighbour = None
+
+    # Messages
 
     def set_handler(self, handler: NoticeHandler | None) -> None:
         """Notices are queued while there is no handler, as between a roster and its generation."""
@@ -61,16 +200,23 @@ class Client:
         if handler and self.lost:
             handler.server_lost(self.lost)
 
-    def send(self, verb: str, **fields: Any) -> None:
+    def _transmit(self, message: Message) -> None:
+        if self._connection:
+            self._connection.send(message | {"ack": self._received})
+
+    def send(self, verb: str, /, **fields: Any) -> int:
+        """Returns the message's number."""
+        id = next(self._ids)
         if not self.lost:
-            self._connection.send({"do": verb, **fields})
+            self._kept[id] = message = {"do": verb, "id": id, **fields}
+            self._transmit(message)
+        return id
 
     async def request(self, do: str, /, **fields: Any) -> Any:
         if self.lost:
             raise self._error()
-        id = next(self._ids)
+        id = self.send(do, **fields)
         self._requests[id] = future = asyncio.get_running_loop().create_future()
-        self._connection.send({"do": do, "id": id, **fields})
         try:
             return await future
         finally:
@@ -87,10 +233,23 @@ class Client:
             timer.cancel()
 
     def receive(self, message: Message) -> None:
-        self._silence, self.heard = 0.0, self.heard + 1
+        self._silence = self._quiet = 0.0
+        self.heard += 1
+        self._stop_dialling()
+        if type(number := message.get("n")) is int:
+            if number <= self._received:
+                return
+            self._received = number
         match message:
-            case {"notice": "heartbeat"}:
-                pass
+            case {"notice": "heartbeat", "received": int(received)}:
+                self._patience = 1
+                self._kept = {
+                    id: kept
+                    for id, kept in self._kept.items()
+                    if id > received or id in self._requests
+                }
+            case {"notice": "closed", "text": str(text)}:
+                self.server_gone(text)
             case {"notice": "ping"}:
                 self.send("pong")
             case {"notice": str(kind)}:
@@ -102,6 +261,7 @@ class Client:
                     self._excluded_as = message["rank"]
                     self.lose(f"rank {message['rank']} {message['text']}")
             case {"id": int(id)}:
+                self._kept.pop(id, None)
                 future = self._requests.pop(id, None)
                 if future and not future.done():
                     self._settle(future, message)
@@ -124,18 +284,29 @@ class Client:
                 future.set_result(reply.get("value"))
 
     async def _send_heartbeats(self) -> None:
+        interval = wire.heartbeat_interval(self._heartbeat_timeout)
         while not self.lost:
             heard = self.heard
-            passed = await wire.tick(wire.heartbeat_interval(self._heartbeat_timeout))
+            passed = await wire.tick(interval)
             self._silence += passed  # read only now: a message may have reset it meanwhile
+            self._quiet += passed
             if self._neighbour and self.heard != heard:
                 self._neighbour.reset()
             elif self._neighbour and self._neighbour.has_run():
                 self._silence = 0.0
-            self.send("heartbeat")
+            self._transmit({"do": "heartbeat"})
             if self._silence > self._heartbeat_timeout:
-                self.send("abandon")  # if the server wakes, it learns that it was at fault
-                self.server_gone(f"has not answered for {self._heartbeat_timeout:g} s")
+                self._transmit({"do": "abandon"})  # if the server wakes, it learns of its fault
+                trouble = self._troubles.get(self.address) if self._diallers else None
+                why = f" ({trouble})" if str(trouble or "") else ""
+                self.server_gone(f"has not answered for {self._heartbeat_timeout:g} s{why}")
+            elif self._quiet > 2.5 * interval * self._patience and not self._diallers:
+                # The connection may be dead at one end only. Or it carries a long message, which
+                # would start again on a new one, so each time it gets twice as long.
+                self._patience *= 2
+                self._start_dialling()
+
+    # The end
 
     def server_gone(self, how: str) -> None:
         self.worth_retrying = True
@@ -145,7 +316,9 @@ class Client:
         if self.lost:
             return
         self.lost = printable(reason)
-        self._connection.close()
+        self._kept.clear()
+        self._stop_dialling()
+        self._hang_up()
         self.set_handler(self._handler)
         while self._requests:
             future = self._requests.popitem()[1]
@@ -159,103 +332,6 @@ class Client:
 
     async def close(self) -> None:
         self._handler = None
+        self._transmit({"do": "quit"})
         self.lose("this rank has left its job")
         await self.tasks.close()
-
-
-class SocketClient(Client):
-    def __init__(self, channel: Channel, address: Address, heartbeat_timeout: float) -> None:
-        queue = wire.SendQueue(channel)
-        super().__init__(queue, address, heartbeat_timeout)
-        self._channel = channel
-        self.local_ip: str = channel.sock.getsockname()[0]
-        self.server_ip: str = channel.sock.getpeername()[0]
-        self.wildcard: str | None = None
-        """The server's listening address, if that is every address of its host."""
-        self._watchdog = watchdog.Watchdog()
-        self._watchdog_request: Message | None = None
-        self._watchdog_channel: Channel | None = None
-        self.tasks.start(queue.drain)
-        self.tasks.start(self._read)
-
-    @classmethod
-    async def dial(
-        cls,
-        address: Address,
-        credentials: Credentials,
-        heartbeat_timeout: float,
-        *,
-        is_rank: bool = False,
-    ) -> "SocketClient":
-        """Try once. Raises `OSError` if it is worth trying again, or else `RendezvousError`.
-
-        A rank and its server watch each other's processes, as either may hold the GIL for long.
-        """
-        async with asyncio.timeout(limits.HANDSHAKE_SECONDS):
-            channel = await Channel.dial(address, wire.tune)
-            client: SocketClient | None = None
-            try:
-                await _introduce(channel, address, credentials)
-                client = cls(channel, address, heartbeat_timeout)
-                await client._greet(credentials, is_rank and heartbeat_timeout < math.inf)
-            except BaseException as error:
-                if not client:
-                    channel.close()
-                    raise
-                await client.close()
-                if isinstance(error, RendezvousError):
-                    raise ConnectionResetError(str(error)) from None
-                raise
-        return client
-
-    async def _greet(self, credentials: Credentials, watched: bool) -> None:
-        hello: Message = {"heartbeat_timeout": self._heartbeat_timeout}
-        if watched:
-            port = self._channel.sock.getsockname()[1]
-            hello["process"] = watchdog.process_table(), os.getpid(), port
-        self.wildcard = (await self.request("hello", **hello))["wildcard"]
-        if self._watchdog_request:
-            address = self.address._replace(host=self.server_ip)
-            self._watchdog_channel = channel = await Channel.dial(address, wire.tune)
-            await _introduce(channel, self.address, credentials)
-            await channel.send(self._watchdog_request)
-            await channel.receive(limits.KIB)
-            self._watchdog.add(channel, wire.heartbeat_interval(self._heartbeat_timeout))
-            self.tasks.start(watchdog.listen, channel, self._server_runs)
-
-    def _server_runs(self) -> None:
-        self._silence = 0.0
-
-    def receive(self, message: Message) -> None:
-        match message:
-            case {"notice": "watch", "pid": int(pid)}:
-                self._neighbour = ProcessWatch(pid)
-            case {"notice": "watch", "member": member}:
-                self._watchdog_request = {"do": "watchdog", "member": member}
-            case _:
-                super().receive(message)
-
-    async def _read(self) -> None:
-        try:
-            while not self.lost:
-                self.receive(await self._channel.receive())
-        except (OSError, ProtocolError) as error:
-            self.server_gone(f"is gone: {error}")
-
-    async def close(self) -> None:
-        try:
-            await run_to_end(super().close())
-        finally:
-            self._channel.close()
-            self._watchdog.close()
-            if self._watchdog_channel:
-                self._watchdog_channel.close()
-
-
-async def _introduce(channel: Channel, address: Address, credentials: Credentials) -> None:
-    try:
-        await credentials.introduce(channel, address.host)
-    except AuthenticationError as error:
-        raise AuthenticationError(f"the server at {address} refused this rank: {error}") from None
-    except ProtocolError as error:
-        raise RendezvousError(f"cannot use {address} as a rendezvous server: {error}") from None

@@ -12,7 +12,11 @@ from ringcomm.transport.channel import Message
 class Reply(NamedTuple):
     member: int
     message: Message | None
-    """`None` closes the member's connection."""
+    """`None` ends the member's session."""
+
+
+class Repeatable(Reply):
+    """It need not be stored: it changed nothing, and its cause recurs if a restart loses it."""
 
 
 Replies = Iterator[Reply]
@@ -30,9 +34,18 @@ class Connect(Command):
     member: int
     seed: bytes
     """Random bytes. A job that this member starts derives its generations' nonces from them."""
+    heartbeat_timeout: float = 30.0
 
 
 class Disconnect(Command):
+    """The member's session is over, though it has not left: it has died, or broken the protocol."""
+
+    member: int
+
+
+class Unreachable(Command):
+    """The member has no connection, and the server cannot tell whether it lives."""
+
     member: int
 
 
@@ -56,15 +69,21 @@ class ClientCommand(Command):
     member: int
     id: int
 
+    @property
+    def repeatable(self) -> bool:
+        """Whether it does no harm to carry the request out twice."""
+        return isinstance(self, AgentReport | GetStatus | Probe | Survey)
+
     def answer(self, value: Any = None) -> Reply:
-        return Reply(self.member, {"id": self.id, "value": value})
+        kind = Repeatable if self.repeatable else Reply
+        return kind(self.member, {"id": self.id, "value": value})
 
     def refuse(self, reason: str, **more: Any) -> Reply:
         return Reply(self.member, {"id": self.id, "error": reason, **more})
 
 
-class Hello(ClientCommand):
-    heartbeat_timeout: int | float
+class Quit(ClientCommand):
+    """The client closes its connection, and will not resume."""
 
 
 class Heartbeat(ClientCommand):
@@ -80,7 +99,8 @@ class Join(ClientCommand):
     info: dict[str, Any]
     rank: int | None = None
     size: int | None = None
-    late: bool = False
+    late: bool | str = False
+    """With `"auto"`, late if the job is running, and else as one of its first ranks."""
 
 
 class Expire(ClientCommand):
@@ -107,6 +127,10 @@ class StoreAccess(ClientCommand):
     value: int | bytes | None = None
     expected: int | bytes | None = None
 
+    @property
+    def repeatable(self) -> bool:
+        return self.verb == "get"
+
 
 class CancelGet(ClientCommand):
     request: int
@@ -115,6 +139,17 @@ class CancelGet(ClientCommand):
 class Report(ClientCommand):
     number: int
     report: dict[str, Any]
+
+
+class AgentReport(ClientCommand):
+    """From one node's `ringcomm run`."""
+
+    name: str
+    node: int
+    shape: list[int]
+    report: list[Any]
+    contact: dict[str, Any] | None = None
+    """Where the agent listens, so that the server can tell its death from a reset."""
 
 
 class InGeneration(ClientCommand):
@@ -153,7 +188,8 @@ class Survey(InGeneration):
 
 
 VERBS: dict[str, type[ClientCommand]] = {
-    "hello": Hello,
+    "agent": AgentReport,
+    "quit": Quit,
     "heartbeat": Heartbeat,
     "join": Join,
     "expire": Expire,

@@ -6,8 +6,9 @@ side of a partition goes on.
 
 import hashlib
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 from ringcomm.engine import WORLD
 from ringcomm.errors import name_ranks
@@ -50,6 +51,7 @@ class Job:
         self.present: dict[Member, None] = {}
         """The same, without those that are gone."""
         self.late: list[Member] = []
+        self.roster = b""
         self.store = KeyValueStore()
         self._claimed: dict[int, Member | None] = {}
         """By the rank that each joined as. `None` where one left before generation 0."""
@@ -64,6 +66,35 @@ class Job:
         self._surveyed = 0
         self._leavers: list[Member] = []
         """Announced at the next tick. By then most ranks of a job that is ending have gone too."""
+
+    def save(self) -> dict[str, Any]:
+        """What must outlast the server. Clients repeat the requests that were still unanswered."""
+        claimed = self._claimed.items()
+        return {
+            "seed": self._seed,
+            "generation": self.generation,
+            "roster": self.roster,
+            "members": [member.save() for member in self.members],
+            "claimed": [[rank, each.rank] for rank, each in claimed if each and not each.gone],
+            "failed": sorted(self._failed),
+            "lost": sorted(self._lost),
+            "gone": sorted(self._gone),
+            "leavers": [member.rank for member in self._leavers],
+        }
+
+    @classmethod
+    def restore(
+        cls, name: str, saved: dict[str, Any], member: Callable[[Message], Member], surveyed: int
+    ) -> Self:
+        """`surveyed` is above the number of any survey that an earlier server made."""
+        job = cls(name, len(saved["members"]), saved["seed"])
+        job.generation, job.roster, job._surveyed = saved["generation"], saved["roster"], surveyed
+        job.members = members = [member(each) for each in saved["members"]]
+        job.present = {each: None for each in members if not each.gone}
+        job._claimed = {first: members[rank] for first, rank in saved["claimed"]}
+        job._failed, job._lost, job._gone = (set(saved[k]) for k in ("failed", "lost", "gone"))
+        job._leavers = [members[rank] for rank in saved["leavers"]]
+        return job
 
     def _notify_all(self, notice: str, **fields: Any) -> Replies:
         for member in self.present:
@@ -90,7 +121,10 @@ class Job:
         self.present[member] = None
         if (rank := _rank_of(member)) is not None:
             self._claimed[rank] = member
-        if len(self.members) == self.size:
+
+    def try_start(self) -> Replies:
+        """Begin the first generation, if all its ranks have joined."""
+        if self.generation < 0 and len(self.members) == self.size:
             anonymous = (each for each in self.members if _rank_of(each) is None)
             ranked = [self.holder(rank) or next(anonymous) for rank in range(self.size)]
             self._claimed = dict(enumerate(ranked))
@@ -134,9 +168,13 @@ class Job:
         self.members, self.present, self.size = members, dict.fromkeys(members), len(members)
         self._regrouping = None
         self._failed, self._lost, self._gone, self._leavers = set(), set(), set(), []
+        for member in members:
+            assert member.pending
+            member.info = member.pending.info
+        self.roster = roster.encode([m.info for m in members], [m.rank for m in members])
         answer = {
             "generation": self.generation,
-            "roster": roster.encode([m.info for m in members], [m.rank for m in members]),
+            "roster": self.roster,
             "waiting": len(self.late),
             "nonce": hashlib.blake2b(b"%d" % self.generation, key=self._seed).digest()[:16],
         }
@@ -251,6 +289,9 @@ class Job:
             yield from self.answer_probes(member)
         else:
             yield member.notify("ping")
+
+    def is_probed(self, member: Member) -> bool:
+        return member in self._probes
 
     def answer_probes(self, member: Member, most: int | None = None) -> Replies:
         waiting = self._probes.pop(member, [])

@@ -11,16 +11,16 @@ from functools import partial
 
 from ringcomm.errors import AuthenticationError, RendezvousError
 from ringcomm.rendezvous import wire
-from ringcomm.rendezvous.client import SocketClient
 from ringcomm.rendezvous.port_mapper import PortMapper
 from ringcomm.rendezvous.server import SocketServer
+from ringcomm.rendezvous.socket_client import SocketClient
 from ringcomm.support import limits
 from ringcomm.transport import interface
 from ringcomm.transport.address import Address
 from ringcomm.transport.channel import Channel, race
 from ringcomm.transport.handshake import Credentials
 from ringcomm.transport.listener import bind_first_free
-from ringcomm.world import WorldInfo
+from ringcomm.world import Late, WorldInfo
 
 _PROBE_SECONDS = 2.0
 _current: Counter[tuple[str | None, str]] = Counter()
@@ -43,7 +43,7 @@ class JoinOptions:
     name: str
     rank: int | None
     world_size: int | None
-    late: bool = False
+    late: Late = False
     launch_id: str | None = None
     """If given, the server takes any port, which the other ranks look up with a port mapper."""
     worker_id: str | None = None
@@ -51,28 +51,33 @@ class JoinOptions:
     """If given, this process hosts the server on any port, and tells the others through this."""
     other_hosts: tuple[str, ...] = ()
     """More names and addresses of a running server's host. The first to answer is used."""
+    standbys: tuple[Address, ...] = ()
+    """The other servers of the same state."""
 
     @classmethod
     def of(cls, world: WorldInfo, default_port: int, name: str = "default") -> "JoinOptions":
         world.validate()
-        launch_id = None
+        launch_id, standbys = None, list[Address]()
         if world.rendezvous:
-            address, hosting = Address.parse(world.rendezvous, default_port), Hosting.NO
+            address, *standbys = Address.parse_all(world.rendezvous, default_port)
+            hosting, name = Hosting.NO, world.full_name(name)
         elif world.world_size == 1:
             address, hosting = Address("127.0.0.1", 0), Hosting.YES
         else:
             address = Address.parse(world.master_addr, 0)._replace(port=world.master_port)
             if address.host == "localhost" and world.local_world_size == world.world_size:
                 address = address._replace(host="127.0.0.1")  # no other host needs to get in
-            hosting = Hosting.NO if world.rank or world.late else Hosting.UNLESS_RUNNING
+            hosting = Hosting.NO if world.rank or world.late is True else Hosting.UNLESS_RUNNING
             launch_id = world.launch_id
         place = world.rank, world.world_size, world.late
-        return cls(address, hosting, name, *place, launch_id, world.worker_id)
+        return cls(
+            address, hosting, name, *place, launch_id, world.worker_id, standbys=(*standbys,)
+        )
 
     def port_mapper(self, ports: range | None) -> PortMapper:
         """A script that connects again gets a new server, so its jobs are numbered in the name."""
         key = self.launch_id, self.name
-        if not self.late:  # a late joiner returns to the job that it was last in
+        if self.late is not True:  # a late joiner returns to the job that it was last in
             _current[key] = _next[key]
         name = f"job {self.launch_id}/{self.name}/{_current[key]}"
         return PortMapper(name, self.address.host, ports)
@@ -141,23 +146,26 @@ async def reach(
     deadline: float,
     *,
     is_rank: bool = False,
+    standbys: Sequence[Address] = (),
 ) -> SocketClient:
     """Keep dialling until `deadline`, in the loop's time: ranks may start before their server."""
     pause, trouble = 0.005, "no answer"
     try:
         async with asyncio.timeout_at(deadline):
-            await address.wait_for_name(deadline - asyncio.get_running_loop().time())
+            if not standbys:
+                await address.wait_for_name(deadline - asyncio.get_running_loop().time())
             while True:
                 try:
                     return await SocketClient.dial(
-                        address, credentials, heartbeat_timeout, is_rank=is_rank
+                        address, credentials, heartbeat_timeout, is_rank=is_rank, standbys=standbys
                     )
                 except OSError as error:
                     trouble = str(error) or trouble
                 await asyncio.sleep(pause)
                 pause = min(2 * pause, 0.2)
     except TimeoutError:
+        where = ",".join(map(str, (address, *standbys)))
         raise RendezvousError(
-            f"Timed out: no rendezvous server answers at {address} ({trouble});"
+            f"Timed out: no rendezvous server answers at {where} ({trouble});"
             " if rank 0 is to host it, then rank 0 is missing"
         ) from None

@@ -1,5 +1,7 @@
 """A job's key-value store, as the server holds it. Values are integers or opaque bytes."""
 
+from collections.abc import Iterator
+
 from ringcomm.errors import ProtocolError
 from ringcomm.rendezvous.commands import Replies, StoreAccess
 from ringcomm.support import limits
@@ -17,6 +19,16 @@ class KeyValueStore:
         """The gets that wait, by key."""
         self._gets: dict[int, dict[int, StoreAccess]] = {}
         """The same, by member and request id."""
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def value(self, key: str) -> Value | None:
+        return self._values.get(key)
+
+    def restore(self, key: str, value: Value) -> None:
+        self._values[key] = value
+        self._size += _charge(key, value)
 
     def access(self, request: StoreAccess) -> Replies:
         key = request.key

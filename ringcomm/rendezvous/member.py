@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any
+from typing import Any, Self
 
 from ringcomm.errors import ProtocolError
-from ringcomm.rendezvous.commands import Join, Regroup, Reply
+from ringcomm.rendezvous.commands import Join, Regroup, Repeatable, Reply
 from ringcomm.transport.channel import Message
 
 
@@ -30,6 +30,7 @@ TRANSITIONS = {
     LEFT: set(),
     LOST: set(),
 }
+_STORED = "id", "seed", "info", "rank", "outlived", "heartbeat_timeout", "wrote_to", "secondary"
 
 
 @dataclass(eq=False)
@@ -40,7 +41,7 @@ class Member:
     pending: Join | Regroup | None = None
     """The request that a roster will answer, in the three states that wait for one."""
     info: Message = field(default_factory=dict)
-    """What the other ranks are told about it."""
+    """What the other ranks are told about it. The listeners that it names are open."""
     rank: int | None = None
     """In the last generation that it was part of."""
     outlived: bool = False
@@ -61,8 +62,20 @@ class Member:
         if state not in TRANSITIONS[self.state]:
             raise ProtocolError(f"a member that is {self.state.name} cannot become {state.name}")
         self.state, self.pending = state, pending
-        if pending:
+        if isinstance(pending, Join):
             self.info = pending.info
 
     def notify(self, notice: str, **fields: Any) -> Reply:
-        return Reply(self.id, {"notice": notice, **fields})
+        kind = Repeatable if notice in ("heartbeat", "ping", "survey") else Reply
+        return kind(self.id, {"notice": notice, **fields})
+
+    def save(self) -> dict[str, Any]:
+        """A wait for a roster is left out, since the client repeats that request."""
+        state = self.state if self.gone else CONNECTED if self.rank is None else ACTIVE
+        saved = {name: getattr(self, name) for name in _STORED}
+        return saved | {"state": state.name, "silence": self.silence if self.gone else 0.0}
+
+    @classmethod
+    def restore(cls, saved: dict[str, Any]) -> Self:
+        fields: dict[str, Any] = saved | {"state": MemberState[saved["state"]]}
+        return cls(**fields)

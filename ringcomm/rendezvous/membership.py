@@ -9,11 +9,12 @@ from typing import Any
 from ringcomm.config import BackendConfig, TcpConfig
 from ringcomm.errors import DistributedError, RendezvousError
 from ringcomm.rendezvous import joining, wire
-from ringcomm.rendezvous.client import Client, SocketClient
+from ringcomm.rendezvous.client import Client
 from ringcomm.rendezvous.generation import Generation, rank_info
 from ringcomm.rendezvous.joining import Hosting, JoinOptions
 from ringcomm.rendezvous.port_mapper import PortMapper
 from ringcomm.rendezvous.server import SocketServer
+from ringcomm.rendezvous.socket_client import SocketClient
 from ringcomm.support import exits
 from ringcomm.transport import interface
 from ringcomm.transport.address import Address, is_loopback, is_wildcard
@@ -30,6 +31,7 @@ class Membership:
     generation: Generation
     address: Address
     """Of the rendezvous server."""
+    standbys: Sequence[Address] = ()
     linger = math.inf
     """The most seconds that a server hosted here outlasts this rank, for the sake of the others."""
 
@@ -63,7 +65,7 @@ class Membership:
         loop = asyncio.get_running_loop()
         deadline = loop.time() + self.config.timeout
         self._name, self._worker_id = options.name, options.worker_id
-        self.address = await self._locate(options)
+        self.address, self.standbys = await self._locate(options), options.standbys
         earlier: RendezvousError | None = None
         while True:
             try:
@@ -73,13 +75,14 @@ class Membership:
                     self.config.heartbeat_timeout,
                     deadline,
                     is_rank=True,
+                    standbys=self.standbys,
                 )
             except RendezvousError as error:
                 raise earlier or error from None
             try:
                 request = {"name": options.name, "rank": options.rank, "size": options.world_size}
                 await self._enter_generation(
-                    "join", deadline - loop.time(), late=bool(options.late), **request
+                    "join", deadline - loop.time(), late=options.late, **request
                 )
                 options.count_join()
                 return
@@ -197,7 +200,9 @@ class Membership:
                         wrote_to=self.generation.engine.unacknowledged(),
                         secondary=exits.is_secondary(error),
                     )
-                    await asyncio.wait_for(request, _QUICK_EXIT)
+                    # Unless the server hears of it, the others are told that this rank is lost.
+                    may_resume = self.client.durable or not self.client.is_connected
+                    await asyncio.wait_for(request, timeout if may_resume else _QUICK_EXIT)
 
     async def _await_other_ranks(self, server: SocketServer, timeout: float) -> None:
         """The rank that hosts the server may finish first, while the others still need it."""

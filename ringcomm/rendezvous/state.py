@@ -4,6 +4,7 @@ from typing import Any
 
 from ringcomm.errors import FAULTS, ProtocolError
 from ringcomm.rendezvous import commands
+from ringcomm.rendezvous.agents import AgentRegistry
 from ringcomm.rendezvous.commands import ClientCommand, Command, Join, Replies, Reply
 from ringcomm.rendezvous.job import Job, StatusQuery
 from ringcomm.rendezvous.member import (
@@ -18,6 +19,8 @@ from ringcomm.rendezvous.member import (
 )
 from ringcomm.support import limits
 
+_DIED = "was lost: it has died, or dropped its connection to the rendezvous"
+
 
 class ServerState:
     verbs = commands.VERBS
@@ -25,31 +28,53 @@ class ServerState:
 
     def __init__(self, wildcard: str | None = None) -> None:
         """`wildcard` is the address listened on, if that is every address of the host."""
-        self._wildcard = wildcard
+        self.wildcard = wildcard
         self.members: dict[int, Member] = {}
         self.jobs: dict[str, list[Job]] = {}
-        """By name, oldest first. A name is free again as soon as its ranks begin to leave."""
+        """By name: the job that is running, and then the one whose ranks gather to follow it."""
+        self.agents = AgentRegistry(self.running)
+        self.touched: list[Job] = []
+        """The jobs whose membership or failures the last command may have changed."""
         self._job_of: dict[Member, Job] = {}
         self._changed: dict[Job, None] = {}
         """The jobs whose membership the command under way has touched."""
 
     def apply(self, command: Command) -> list[Reply]:
         """Raises `ProtocolError`, and changes nothing, for a command that no client would send."""
+        self.touched = []
         replies = list(self._execute(command))
         while self._changed:
-            replies += self._advance(self._changed.popitem()[0])
+            self.touched.append(job := self._changed.popitem()[0])
+            replies += self._advance(job)
         return replies
+
+    def running(self, name: str) -> Job | None:
+        """One name is one job: the next of a name begins only when this one has ended."""
+        return next((job for job in self.jobs.get(name, ()) if job.generation >= 0), None)
+
+    def _gathering(self, name: str) -> Job | None:
+        return next((job for job in self.jobs.get(name, ()) if job.generation < 0), None)
+
+    def job_of(self, id: int) -> Job | None:
+        return self._job_of.get(self.members[id]) if id in self.members else None
+
+    def adopt(self, job: Job) -> None:
+        """Take up a job from a stored state."""
+        self.jobs[job.name] = [job]
+        self._job_of |= dict.fromkeys(job.present, job)
 
     def _execute(self, command: Command) -> Replies:
         match command:
             case ClientCommand(member=id) if member := self.members.get(id):
                 yield from self.serve(member, command)
                 member.silence = 0.0
-            case commands.Connect(id, seed):
-                self.members[id] = Member(id, seed)
+            case commands.Connect(id, seed, heartbeat_timeout):
+                self.members[id] = Member(id, seed, heartbeat_timeout=heartbeat_timeout)
             case commands.Disconnect(id) if member := self.members.get(id):
-                loss = "was lost: it has died, or dropped its connection to the rendezvous"
-                yield from self._remove(member, loss)
+                yield from self._evict(member, _DIED)
+            case commands.Unreachable(id) if job := self.job_of(id):
+                if job.is_probed(self.members[id]):  # so a peer's link to it has ended too
+                    yield from self._evict(self.members[id], _DIED)
             case commands.Alive(id) if member := self.members.get(id):
                 member.silence = 0.0
             case commands.Tick(seconds):
@@ -63,13 +88,15 @@ class ServerState:
         match command:
             case commands.Heartbeat():
                 yield member.notify("heartbeat")
-            case commands.Hello() if command.heartbeat_timeout > 0:
-                member.heartbeat_timeout = command.heartbeat_timeout
-                yield command.answer({"wildcard": self._wildcard})
-            case Join() if member.state is CONNECTED:
+            case commands.Quit():
+                yield from self._remove(member, _DIED)
+            case commands.AgentReport():
+                yield self.agents.receive(member, command)
+            case Join(late=bool() | "auto") if member.state is CONNECTED:
                 yield from self._join(member, command)
+                self.agents.joined(member, command)
             case commands.Expire():
-                awaited = job.awaited_by(member) if job and member.pending else "the job"
+                awaited = self._awaited_by(job, member) if job and member.pending else "the job"
                 yield from self._refuse(member, f"Timed out waiting for {awaited}")
             case commands.Leave():
                 member.wrote_to = command.wrote_to
@@ -116,6 +143,7 @@ class ServerState:
                 and _are_ranks(ranks, job)
                 and (len(ranks) == 1 or context is not None)
             ):
+                self.touched.append(job)
                 yield from job.fail(context, command.fault)
             case commands.Vote() if _are_ranks(command.ranks or [], job):
                 yield from job.vote(command)
@@ -125,24 +153,36 @@ class ServerState:
                 raise ProtocolError("a request cannot be read")
 
     def _join(self, member: Member, join: Join) -> Replies:
-        jobs = self.jobs.get(join.name, [])
-        if join.late:
-            member.change(LATE, join)
-        elif not (join.size and 0 <= (join.rank or 0) < join.size <= limits.WORLD_SIZE):
+        may_found = join.late is not True
+        if may_found and not (join.size and 0 <= (join.rank or 0) < join.size <= limits.WORLD_SIZE):
             raise ProtocolError("a request to join cannot be read")
-        elif objection := _objection(jobs, join.rank, join.size):
+        running, job = self.running(join.name), self._gathering(join.name)
+        if not may_found or (join.late and running):
+            member.change(LATE, join)
+            if job := running or job:
+                yield from self._add(job, member)
+        elif objection := _objection(running, job, join):
             yield join.refuse(f"cannot join job {join.name!r}: {objection}")
-            return
         else:
             member.change(JOINING, join)
-            if not jobs or jobs[-1].generation >= 0:
-                jobs = self.jobs[join.name] = [*jobs, Job(join.name, join.size, member.seed)]
+            if not job:
+                job = Job(join.name, join.size or 0, member.seed)
+                self.jobs.setdefault(join.name, []).append(job)
                 for waiting in self.members.values():  # a late joiner may come before its job
                     match waiting.pending:
                         case Join(late=True, name=join.name) if waiting not in self._job_of:
-                            yield from self._add(jobs[-1], waiting)
-        if jobs:
-            yield from self._add(jobs[-1], member)
+                            yield from self._add(job, waiting)
+            yield from self._add(job, member)
+            if not running:
+                yield from job.try_start()
+
+    def _awaited_by(self, job: Job, member: Member) -> str:
+        if member.state is JOINING and (running := self.running(job.name)):
+            return (
+                f"the running job {job.name!r} to end, with {len(running.present)} ranks still in"
+                ' it; to join that job instead, pass late="auto"'
+            )
+        return job.awaited_by(member)
 
     def _add(self, job: Job, member: Member) -> Replies:
         self._job_of[member], self._changed[job] = job, None
@@ -158,9 +198,14 @@ class ServerState:
             else:
                 self._job_of[member].withdraw(member)
 
+    def _evict(self, member: Member, loss: str) -> Replies:
+        yield member.notify("evicted", text=loss)
+        yield from self._remove(member, loss)
+
     def _remove(self, member: Member, loss: str | None) -> Replies:
         member.change(LOST if loss else LEFT)
         del self.members[member.id]
+        self.agents.note_removal()
         yield Reply(member.id, None)
         yield from self._detach(member, loss)
 
@@ -178,11 +223,23 @@ class ServerState:
         yield from job.try_regroup()
         self._changed.pop(job, None)
         if not job.present:
-            self.jobs[job.name].remove(job)
-            if not self.jobs[job.name]:
-                del self.jobs[job.name]
-            for late in job.late:
-                del self._job_of[late]
+            yield from self._end(job)
+
+    def _end(self, job: Job) -> Replies:
+        """The next job of its name may begin. Late joiners turn to that, or may found one."""
+        self.jobs[job.name].remove(job)
+        if not self.jobs[job.name]:
+            del self.jobs[job.name]
+        if (following := self._gathering(job.name)) and not self.running(job.name):
+            yield from following.try_start()
+        for late in job.late:
+            del self._job_of[late]
+            join = late.pending
+            assert isinstance(join, Join)
+            if join.late == "auto" or following:
+                late.change(CONNECTED)
+                yield from self._join(late, join)
+            else:
                 yield from self._refuse(late, f"job {job.name!r} ended without a regroup")
 
     def _tick(self, seconds: float) -> Replies:
@@ -193,8 +250,7 @@ class ServerState:
                     f"was lost: it sent no heartbeat for {member.heartbeat_timeout:g} s,"
                     " so it is frozen or its host is cut off"
                 )
-                yield member.notify("evicted", text=text)
-                yield from self._remove(member, text)
+                yield from self._evict(member, text)
         for jobs in self.jobs.values():
             for job in jobs:
                 yield from job.tick(seconds)
@@ -203,26 +259,28 @@ class ServerState:
         """Tell those who wait what they were waiting for. Another server may take over."""
         for member in self.members.values():
             if member.pending and (job := self._job_of.get(member)):
-                reason = f"the server closed while waiting for {job.awaited_by(member)}"
+                reason = f"the server closed while waiting for {self._awaited_by(job, member)}"
                 yield member.pending.refuse(reason, retry=True)
-            yield Reply(member.id, None)
 
 
 def _are_ranks(ranks: list[Any], job: Job) -> bool:
     return all(type(rank) is int and 0 <= rank < job.size for rank in ranks)
 
 
-def _objection(jobs: list[Job], rank: int | None, size: int) -> str | None:
-    for job in jobs:
-        if rank is not None and (holder := job.holder(rank)):
+def _objection(running: Job | None, gathering: Job | None, join: Join) -> str | None:
+    for job in filter(None, (running, gathering)):
+        if join.rank is not None and (holder := job.holder(join.rank)):
             owner = f"pid {holder.info.get('pid')} on {holder.info.get('hostname')}"
-            return f"duplicate rank {rank}, already taken by {owner}; give each job its own name="
-    if jobs and jobs[-1].generation < 0 and jobs[-1].size != size:
+            return (
+                f"duplicate rank {join.rank}, already taken by {owner}; give each job its own name="
+            )
+    if gathering and gathering.size != join.size:
         return (
-            f"this rank's world size is {size}, but that of the ranks before it is {jobs[-1].size}"
+            f"this rank's world size is {join.size}, but that of the ranks before it is"
+            f" {gathering.size}"
         )
-    if jobs and jobs[-1].generation >= 0 and len(jobs[-1].present) == jobs[-1].size:
-        return (
-            f"it is running with its full world size of {jobs[-1].size}; late=True joins it later"
-        )
+    if gathering and len(gathering.members) == gathering.size:
+        return "it is running, and all ranks of the next job of that name are waiting already"
+    if running and not gathering and len(running.present) == running.size:
+        return f"it is running with its full world size of {running.size}; late=True joins it later"
     return None

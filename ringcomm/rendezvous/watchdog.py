@@ -104,8 +104,8 @@ class ClientWatch:
         self._remote: dict[int, Channel | None] = {}
         """The members on other hosts, each with its second connection once that is open."""
 
-    def add(self, id: int, channel: Channel, hello: Message) -> Message | None:
-        """Returns the notice that tells the client how the two processes watch each other."""
+    def offer(self, channel: Channel, hello: Message) -> int | str | None:
+        """How the two are to watch each other: by this process's id, or by `"watchdog"`."""
         ip, port = channel.sock.getpeername()[:2]
         # Hosts that were cloned from one snapshot share a table, but not an address.
         here = self._table if is_loopback(ip) or ip == channel.sock.getsockname()[0] else None
@@ -113,15 +113,20 @@ class ClientWatch:
             case [str(table), pid, _] if (table, pid) == (here, os.getpid()):
                 return None
             # Another port shows a proxy, which can fail while both processes run.
-            case [str(table), int(pid), own_port] if (table, own_port) == (here, port):
-                self._neighbours[id] = ProcessWatch(pid)
-                return {"notice": "watch", "pid": os.getpid()}
+            case [str(table), int(), own_port] if (table, own_port) == (here, port):
+                return os.getpid()
             case [_, _, _]:
-                self._remote[id] = None
-                if len(self._remote) == _MANY_REMOTE:
-                    processes.raise_descriptor_limit()
-                return {"notice": "watch", "member": id}
+                return "watchdog"
         return None
+
+    def add(self, id: int, offer: int | str | None, hello: Message) -> None:
+        self.remove(id)
+        if isinstance(offer, int):
+            self._neighbours[id] = ProcessWatch(hello["process"][1])
+        elif offer:
+            self._remote[id] = None
+            if len(self._remote) == _MANY_REMOTE:
+                processes.raise_descriptor_limit()
 
     def remove(self, id: int) -> None:
         self._neighbours.pop(id, None)

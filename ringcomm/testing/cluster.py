@@ -9,8 +9,9 @@ from typing import Any
 from ringcomm.config import BackendConfig
 from ringcomm.engine import Request
 from ringcomm.group import ProcessGroup
+from ringcomm.testing.control import SimulatedServer
 from ringcomm.testing.network import Host, Network, Node
-from ringcomm.testing.rank import SimulatedBackend, SimulatedServer
+from ringcomm.testing.rank import SimulatedBackend
 
 RankProgram = Callable[[ProcessGroup], Awaitable[Any]]
 
@@ -90,10 +91,15 @@ class Process:
 
 class Cluster:
     def __init__(
-        self, network: Network, bandwidth: float, config: BackendConfig, faults: list[ScriptedFault]
+        self,
+        network: Network,
+        bandwidth: float,
+        config: BackendConfig,
+        faults: list[ScriptedFault],
+        durable: bool,
     ) -> None:
         self.network, self._bandwidth, self._config = network, bandwidth, config
-        self.server = SimulatedServer(network, Node(-1, Host("server", bandwidth)), config)
+        self.server = SimulatedServer(network, Node(-1, Host("server", bandwidth)), config, durable)
         self.processes: dict[int, Process] = {}
         self.failed: list[Process] = []
         """In the order that they raised."""

@@ -61,6 +61,7 @@ class Simulation:
         self._config = resolve(config)
         self._per_host, self._numbered = ranks_per_host, ranks
         self._faults: list[ScriptedFault] = []
+        self._durable = False
 
     # Scripting faults
 
@@ -73,6 +74,27 @@ class Simulation:
     ) -> None:
         """End the rendezvous server, when `rank` gets that far."""
         self._add("kill_server", rank, at, nth, after, lambda c: c.server.node.kill())
+
+    def restart_server(
+        self,
+        seconds: Seconds = 0,
+        *,
+        rank: int = 0,
+        at: str | None = None,
+        nth: int = 1,
+        after: Seconds = 0,
+    ) -> None:
+        """Kill the server when `rank` gets that far, and start it again `seconds` later.
+
+        In a run with this fault the server stores its state, as with `ringcomm serve --state`.
+        """
+        lasts = self._draw("seconds", seconds)
+        self._add("restart_server", rank, at, nth, after, lambda c: c.server.restart(lasts))
+        self._durable = True
+
+    def reset(self, rank: int, *, at: str | None = None, nth: int = 1, after: Seconds = 0) -> None:
+        """Reset `rank`'s connection to the server. What was in flight on it is dropped."""
+        self._add("reset", rank, at, nth, after, lambda c: c.server.reset(c.processes[rank].node))
 
     def partition(
         self,
@@ -189,7 +211,7 @@ class Simulation:
 
     async def _run(self) -> tuple[Cluster, list[str]]:
         network = Network(random.Random(f"network {self.seed}"), self._latency, self._jitter)
-        cluster = Cluster(network, self._bandwidth, self._config, self._faults)
+        cluster = Cluster(network, self._bandwidth, self._config, self._faults, self._durable)
         for rank in range(self.ranks):
             cluster.add(rank, rank // self._per_host).start(self._program, rank, self.ranks)
         try:

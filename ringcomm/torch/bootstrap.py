@@ -27,6 +27,7 @@ from ringcomm.torch import private
 from ringcomm.torch.errors import StoreTimeoutError
 from ringcomm.transport import interface
 from ringcomm.transport.address import Address, is_loopback
+from ringcomm.world import WorldInfo
 
 _NONCE = "ringcomm/nonce"
 _JOB = "torch"
@@ -53,8 +54,10 @@ def launcher_options(rank: int | None, size: int | None) -> JoinOptions:
     if not (address := os.environ.get("RINGCOMM_ADDRESS")):
         raise ConfigurationError("RINGCOMM_LATE is set but RINGCOMM_ADDRESS is not")
     name = f"{_JOB}/{os.environ.get('MASTER_PORT')}"  # ranks may split into several default groups
-    where = Address.parse(address, DEFAULT_PORT)
-    return JoinOptions(where, Hosting.NO, name, rank, size, rank is None, worker_id=_worker_id())
+    name = WorldInfo(name=os.environ.get("RINGCOMM_NAME")).full_name(name)
+    where, *others = Address.parse_all(address, DEFAULT_PORT)
+    place = rank, size, rank is None
+    return JoinOptions(where, Hosting.NO, name, *place, worker_id=_worker_id(), standbys=(*others,))
 
 
 def _worker_id() -> str | None:

@@ -30,6 +30,12 @@ class Address(NamedTuple):
             raise ConfigurationError(f"{text!r} is not an address: write 'host:port'")
         return cls(host, int(port))
 
+    @classmethod
+    def parse_all(cls, text: str, default_port: int) -> "list[Address]":
+        """The distinct addresses of `a:29503,b:29503`."""
+        parts = [part.strip() for part in text.split(",")] if isinstance(text, str) else [text]
+        return list(dict.fromkeys(cls.parse(part, default_port) for part in parts))
+
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 

@@ -20,7 +20,7 @@ from ringcomm.support import users
 from ringcomm.transport.address import is_loopback
 from ringcomm.transport.channel import Channel
 
-WIRE_VERSION = 3
+WIRE_VERSION = 4
 _MAGIC = b"RINGCOMM"
 _GREETING = struct.Struct("<8sH?32s")
 _REFUSED = bytes(32)
@@ -33,6 +33,10 @@ class Credentials:
     insecure: bool = False
 
     def check_may_listen(self, ip: str) -> None:
+        if self.tls and self.tls.files and not self.tls.files.cert:
+            raise ConfigurationError(
+                "listening with TLS needs a certificate: set RINGCOMM_TLS_CERT too"
+            )
         if not (self.token or self.insecure or is_loopback(ip)):
             raise ConfigurationError(
                 f"listening on {ip} lets other machines in, so it needs a token: set RINGCOMM_TOKEN"

@@ -74,11 +74,15 @@ class Tasks:
         self._running: dict[asyncio.Task[Any], None] = {}  # ordered, so that simulations replay
         self._closed = False
 
-    def start(self, function: Callable[..., Coroutine[Any, Any, Any]], *args: Any) -> None:
-        if not self._closed:
-            task = self._loop.create_task(function(*args))
-            self._running[task] = None
-            task.add_done_callback(self._running.pop)
+    def start(
+        self, function: Callable[..., Coroutine[Any, Any, Any]], *args: Any
+    ) -> asyncio.Task[Any] | None:
+        if self._closed:
+            return None
+        task = self._loop.create_task(function(*args))
+        self._running[task] = None
+        task.add_done_callback(self._running.pop)
+        return task
 
     def start_threadsafe(
         self, function: Callable[..., Coroutine[Any, Any, Any]], *args: Any

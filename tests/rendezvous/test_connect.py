@@ -21,7 +21,7 @@ from ringcomm import (
     WorldInfo,
     connect,
 )
-from ringcomm.rendezvous.client import SocketClient
+from ringcomm.rendezvous.socket_client import SocketClient
 from ringcomm.support import system
 from ringcomm.transport.interface import is_mine
 from tests.ranks import config

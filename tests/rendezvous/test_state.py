@@ -17,7 +17,8 @@ from tests.transport.test_fuzz import distort
 def plausible_request(rng, member, job):
     info, name = {"pid": 1, "hosts_server": rng.random() < 0.2}, rng.choice("ab")
     if member.state is MemberState.CONNECTED:
-        place = {"size": 2, "rank": rng.choice([None, None, 0, 1]), "late": rng.random() < 0.3}
+        late = rng.choice([False, False, False, True, "auto"])
+        place = {"size": 2, "rank": rng.choice([None, None, 0, 1]), "late": late}
         return {"do": "join", "name": name, "info": info, **place}
     if member.pending:
         verb = rng.choice(["heartbeat"] * 10 + ["status", "expire", "leave", "abandon"])
@@ -39,7 +40,6 @@ def plausible_request(rng, member, job):
         {"do": "report", "number": rng.randint(1, 3), "report": {}},
         {"do": "store", "verb": verb, "key": name, "value": rng.choice([1, b"v"]), "expected": 1},
         {"do": "cancel", "request": 1},
-        {"do": "hello", "heartbeat_timeout": 5},
         {"do": rng.choice(["status"] * 5 + ["leave", "abandon", "expire"]), "wrote_to": [0]},
     ]
     return rng.choice(requests)
