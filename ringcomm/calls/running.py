@@ -11,7 +11,6 @@ from ringcomm.base import REFUSALS, GroupBase, explain_refusal, route
 from ringcomm.calls.order import Order, Ordered
 from ringcomm.engine import (
     BLOCKING,
-    FORKED,
     ON_LOOP,
     SPIN,
     Operation,
@@ -49,14 +48,6 @@ def _prepare(
         raise
 
 
-def _make(
-    group: GroupBase, operation: Message[T], timeout: float | None, args: Arguments
-) -> Request[T]:
-    if timeout is not None:
-        check_timeout(timeout)
-    return operation(group._comm or group._open, *args)
-
-
 class Blocking(GroupBase):
     """Each of these methods must be called straight from the user's, and returned from that."""
 
@@ -71,7 +62,8 @@ class Blocking(GroupBase):
     def _message(self, operation: Message[T], timeout: Any, *args: Any) -> T:
         if "torch" in modules:
             operation = route(self, operation, args)
-        request, frame = _make(self, operation, timeout, args), _getframe(2)
+        timeout, frame = timeout if timeout is None else check_timeout(timeout), _getframe(2)
+        request = operation(self._comm or self._open, *args)
         return request.complete((frame.f_code, frame.f_lasti), timeout)
 
 
@@ -156,7 +148,8 @@ class Awaiting(GroupBase):
                     order.start_through(number - 1)
                 order.started = number
                 order.unstarted.popleft()
-                request = _make(self, operation, timeout, args)
+                timeout = timeout if timeout is None else check_timeout(timeout)
+                request = operation(self._comm or self._open, *args)
                 request.shield = False
                 request.begin(site, timeout, 0.0 if order.unstarted else SPIN)
             finally:
@@ -181,8 +174,6 @@ class Starting:
 
     def __init__(self, group: GroupBase, order: Order | None) -> None:
         self._group, self._order = group, order
-        if group._open.fault is FORKED:
-            raise FORKED.error()
 
     def _collective(
         self, operation: Collective[T], key: Any, timeout: Any, *args: Any
@@ -208,5 +199,6 @@ class Starting:
         order, frame = self._order, _getframe(2)
         if order:
             order.start_through(order.made)
-        request = _make(self._group, operation, timeout, args)
+        group, timeout = self._group, timeout if timeout is None else check_timeout(timeout)
+        request = operation(group._comm or group._open, *args)
         return request.start((frame.f_code, frame.f_lasti), timeout)

@@ -82,11 +82,14 @@ class Call(Request[Any]):
             self.site, self.started, self.id = site, context.progress.clock(), context.unique_id()
             if fault := self.hindrance():
                 self.fault, self.ended = fault, True
+                self.keep_error()
                 return
             self.admit(timeout)
             if context.tracer:
                 context.tracer.began(self)
             context.progress.shielded(self.resume)
+            if self.is_detached:
+                self.detach()
 
     def after(self, earlier: Completion) -> None:
         """Have the body, which has not begun, wait for `earlier` first."""
@@ -228,7 +231,14 @@ class Call(Request[Any]):
         self._running, self._waiting = None, ENDED
         if self.slots:
             self.slots.release(self)
+        self.keep_error()
         super().end()
+
+    def detach(self) -> None:
+        super().detach()
+        self.keep_error()
+        if self.errand:
+            self.context.progress.submit(self.attend)
 
     # What happens to it
 

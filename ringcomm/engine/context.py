@@ -149,6 +149,7 @@ class Context:
             self.topology = Topology.of([endpoint.settings.places[each] for each in members])
         self.members, self.peers = members, Peers(endpoint, members)
         self.rank, self.size = self.ranks[endpoint.rank], len(members)
+        self.all_ranks = range(self.size)
         self.change(ContextState.OPEN)
         for loss in endpoint.losses.values():
             self.lose(loss)

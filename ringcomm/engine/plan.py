@@ -23,6 +23,7 @@ from ringcomm.engine.slots.executor import Program, Steps, flag_of
 from ringcomm.engine.transfer import Segment, Transfer
 from ringcomm.errors import DistributedError
 from ringcomm.support.arrays import Array
+from ringcomm.support.system import monotonic
 
 T = TypeVar("T")
 Prepared = tuple["Plan", Any, Any, Callable[[Any], T] | None]
@@ -148,8 +149,10 @@ class Plan:
             raise refuse_nesting()
         try:
             if call := self.start(prepared, key, timeout, site, BRIEF_SPIN):
-                call.detach()
+                progress.enter(call.detach)
         except DistributedError:
+            if progress.inherited:
+                raise
             ended.fault = self.comm.fault
         except BaseException as error:
             self._interrupted(call, error, site)
@@ -301,10 +304,10 @@ class SlotsPlan(Plan):
         site: Site | None,
         spin: float,
     ) -> Call | None:
-        comm, counters = self.comm, self.counters
+        comm = self.comm
         progress, slots = comm.progress, comm.slots
         with progress.lock:
-            if (since := progress.clock()) > progress.poll_due:
+            if (since := monotonic()) > progress.poll_due:
                 progress.poll_now()
             if not (slots and slots.idle):
                 if comm.wants_slots(self.is_small):
@@ -313,25 +316,28 @@ class SlotsPlan(Plan):
             program = self.program
             try:
                 comm.count = id = comm.count + 1
-                comm.history.append(record := (id, self.signature, None, site, since))
-                counters.runs[program.traffic] += 1
-                steps, flag = program.run(slots, prepared[1]), self.flag ^ id << 3
-                if not slots.advance(steps, flag, spin):
-                    return self._go_on(record, prepared, timeout, partial(_park, steps, flag))
+                comm.history.append((id, self.signature, None, site, since))
+                steps = program.run(slots, prepared[1])
+                if not slots.advance(steps, self.flag ^ id << 3, spin):
+                    body = partial(_park, program, steps, self.flag ^ id << 3)
+                    return self._go_on(comm.history[-1], prepared, timeout, body)
             except MisfitError as error:
                 slots.retract()
-                comm.fail(fault := misfit(comm, Record(*record).describe(), error))
+                comm.fail(fault := misfit(comm, Record(*comm.history[-1]).describe(), error))
                 raise fault.error() from None
             except BaseException as error:
                 slots.retract()
                 progress.crash(error)
                 raise
+            counters = self.counters
+            counters.runs[program.traffic] += 1
             counters.calls += 1
-            counters.seconds += progress.clock() - since
+            counters.seconds += monotonic() - since
             return None
 
 
-async def _park(steps: Steps, flag: int, call: Call) -> None:
+async def _park(program: Program, steps: Steps, flag: int, call: Call) -> None:
+    call.counters.runs[program.traffic] += 1
     transfer = call.slots.enqueue(call, steps, flag)
     call.slots.park()
     await call.until(transfer)

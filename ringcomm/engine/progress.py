@@ -162,8 +162,11 @@ class Progress:
         """Spin on `links` alone, which is quicker than polling everything. True if frames came."""
         while True:
             for link in links:
-                if link.ready() and ((came := link.poll(atomic)) or atomic):
-                    return came
+                if link.await_frame() if self.yield_after else link.ready():
+                    if atomic:
+                        return link.receive(True)
+                    if link.poll():
+                        return True
             waited = monotonic() - since
             if waited > spin or waited > self.longest_spin or self._deferred:
                 return False

@@ -4,12 +4,12 @@ import asyncio
 import logging
 import math
 from collections.abc import Callable, Generator, Iterable
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 from ringcomm.engine.completion import Completion
 from ringcomm.engine.context import Context
-from ringcomm.engine.faults import Fault, giving_up
+from ringcomm.engine.faults import FORKED, Fault, giving_up
 from ringcomm.engine.progress import SPIN, refuse_nesting
 from ringcomm.engine.signature import Record, Signature, Site
 from ringcomm.engine.stats import Counters
@@ -60,7 +60,9 @@ class Request(Completion, Generic[T]):
     partner: int | None = None
     """The other rank of a point-to-point call, or `ANY`. It is `None` for a collective."""
     started = 0.0
-    timeout = math.inf
+    given_timeout: float | None = math.inf
+    waited_on = -1
+    """The rank that all its time is charged to, if there is one."""
     value: Any = None
     finish: Callable[[Any], Any] | None = None
     """Makes the result from `value`, on the thread that first asks for it. It sends nothing."""
@@ -94,7 +96,7 @@ class Request(Completion, Generic[T]):
                 raise self.timed_out(timeout).error()
         elif not self.ended:
             self.join(math.inf)
-        return self.result()
+        return self.result() if self.fault or self.finish else self.value  # type: ignore[no-any-return]
 
     def __await__(self) -> Generator[Any, None, T]:
         if not self.ended:
@@ -123,7 +125,7 @@ class Request(Completion, Generic[T]):
 
     def result(self) -> T:
         """The result of a call that is done. Raises its error, or else `InvalidStateError`."""
-        if (self.fault or self.finish or not self.ended) and (error := self.exception()):
+        if error := self.exception():
             raise error
         return self.value  # type: ignore[no-any-return]
 
@@ -131,10 +133,10 @@ class Request(Completion, Generic[T]):
         """The error of a call that is done, if it has one. Otherwise as `result`."""
         if not self.ended:
             raise asyncio.InvalidStateError("the request is not done: wait for it first")
-        if self._unread:
-            self._unread.error = None
-        if self.fault and not self.error:
-            self.error = self.fault.error()
+        if self.fault:
+            self.error = self.error or self.fault.error()
+            if self._unread:
+                self._unread.error = None
         elif self.finish and not self.error:
             self._conclude()
         return self.error
@@ -184,58 +186,45 @@ class Request(Completion, Generic[T]):
 
     def complete(self, site: Site | None, timeout: float | None) -> T:
         """Begin, and block for the result. The caller must return that with no further line."""
-        if self.context.progress.is_inside():
+        progress = self.context.progress
+        if progress.is_inside():
             raise refuse_nesting()
         try:
             self.begin(site, timeout, SPIN)
             if not self.ended:
-                self.context.progress.block(self, math.inf, self.shield)
-            return self.result()
+                progress.block(self, math.inf, True)
+            return self.result() if self.fault or self.finish else self.value  # type: ignore[no-any-return]
         except BaseException as error:
             self.interrupted(error)
             raise
 
     def start(self, site: Site | None, timeout: float | None) -> Self:
         """Begin, and leave it to go on by itself."""
-        if self.context.progress.is_inside():
-            raise refuse_nesting()
+        if self.context.progress.is_inside() or self.context.fault is FORKED:
+            raise FORKED.error() if self.context.fault is FORKED else refuse_nesting()
         try:
+            self.is_detached = True
             self.begin(site, timeout, 0.0)
-            if not self.ended or self.fault:
-                self.detach()
             return self
         except BaseException as error:
             self.interrupted(error)
             raise
 
     def begin(self, site: Site | None, timeout: float | None, spin: float) -> None:
-        """Take its place in the order, and spin that long for its end."""
+        """Take its place in the order. Then spin that long for its end, or else `detach` it."""
         raise NotImplementedError
-
-    def detach(self) -> None:
-        """No caller may come back for a while, so the engine must see it through."""
-        progress = self.context.progress
-        with progress.lock:
-            self.is_detached = True
-            if self.deadline < progress.first_deadline:
-                progress.first_deadline = self.deadline
-            if self.fault:
-                self._keep_error()
-            elif self.is_moving():
-                self.pin()
-            if self.errand:
-                progress.submit(self.attend)
 
     def join(self, until: float) -> bool:
         """Make progress on this thread until the call ends. False if `until` came first."""
         progress = self.context.progress
         if progress.is_inside():
             raise refuse_nesting()
-        if until and not (self.ended or progress.poller.real_time):
+        if not progress.spins and until and not (self.ended or progress.poller.real_time):
             raise RuntimeError("a simulated rank cannot block: await the request")
         try:
             if until == math.inf:
-                self.listen(monotonic(), SPIN)
+                with progress.lock:
+                    self.listen(monotonic(), SPIN)
             if not self.ended:
                 progress.block(self, until, True)
         except BaseException as error:
@@ -270,41 +259,58 @@ class Request(Completion, Generic[T]):
     def expire_in(self, seconds: float) -> None:
         """Give a point-to-point call a deadline, if it has none."""
         if self.partner is not None and self.timeout == math.inf:
-            self.timeout, self.deadline = seconds, self.context.progress.clock() + seconds
-            self.detach()
+            now = self.context.progress.clock()
+            self.given_timeout, self.timeout = now - self.started + seconds, seconds
+            self.deadline = now + seconds
+            self.context.progress.enter(self.detach)
 
     # Inside the engine
 
     def admit(self, timeout: float | None) -> None:
         """From now on the engine knows of the request, which has its `started`."""
-        self.timeout = timeout = self.context.timeout if timeout is None else timeout
-        self.deadline = self.started + timeout
-        self.context.requests[self] = None
+        self.given_timeout, self.context.requests[self] = timeout, None
+
+    @cached_property
+    def timeout(self) -> float:
+        return self.context.timeout if self.given_timeout is None else self.given_timeout
+
+    @cached_property
+    def deadline(self) -> float:  # type: ignore[override]
+        return self.started + self.timeout
+
+    def detach(self) -> None:
+        """No caller may come back for a while, so the engine must see it through."""
+        progress, given, self.is_detached = self.context.progress, self.given_timeout, True
+        deadline = self.started + (self.context.timeout if given is None else given)
+        if deadline < progress.first_deadline:
+            progress.first_deadline = deadline
+        if self.is_moving():
+            self.pin()
 
     def pin(self) -> None:
         if not (self._is_pinned or self.ended):
             self._is_pinned = True
             self.context.progress.pin(1)
+            self.at_end(partial(self.context.progress.pin, -1))
 
     def end(self) -> None:
         context = self.context
         if context.requests.pop(self, self) is None:
-            self.counters.calls += 1
-            self.counters.seconds += context.progress.clock() - self.started
+            counters, seconds = self.counters, context.progress.clock() - self.started
+            counters.calls += 1
+            counters.seconds += seconds
+            if self.waited_on >= 0:
+                counters.waited[self.waited_on] += seconds
             if context.tracer:
                 context.tracer.ended(self, self.error or (self.fault and self.fault.error()))
-        if self._is_pinned:
-            self._is_pinned = False
-            context.progress.pin(-1)
-        if self.fault and self.is_detached:
-            self._keep_error()
         if self.wakers:
             super().end()
         self.ended = True
 
-    def _keep_error(self) -> None:
+    def keep_error(self) -> None:
         """The fault of a whole group needs no report, since every later call raises it."""
-        if self.fault and not (self.context.fault or self._is_cancelled or self._unread):
+        is_alone = self.is_detached and not (self.context.fault or self._is_cancelled)
+        if self.fault and is_alone and not self._unread:
             self._unread = _Unread(str(self.error or self.fault.error()))
 
     def attend(self) -> None:
@@ -340,7 +346,7 @@ class Request(Completion, Generic[T]):
         return Signature("a call")
 
     def listen(self, since: float, spin: float) -> None:
-        """Spin on what this request alone needs, if there is such a thing."""
+        """Inside the engine, spin on what this request alone needs, if there is such a thing."""
 
     def mend(self, error: BaseException) -> None:
         """`error` may have interrupted `listen`."""

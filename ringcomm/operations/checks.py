@@ -18,8 +18,9 @@ def check_integer(name: str, value: Any) -> int:
 
 
 def check_rank(comm: Communicator, name: str, rank: Any) -> int:
-    checked = rank if type(rank) is int else check_integer(name, rank)
-    if not 0 <= checked < comm.size:
+    if type(rank) is int and rank in comm.all_ranks:
+        return rank
+    if not 0 <= (checked := check_integer(name, rank)) < comm.size:
         raise ValueError(f"{name}={rank} is not a rank of this group of {comm.size}")
     return checked
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from ringcomm.support import limits
 
-CONTAINERS = list, tuple, Mapping
+CONTAINERS = dict, list, tuple, Mapping
 Skeleton = int | tuple[Callable[[Any], Any], Any, list["Skeleton"]]
 """The number of a leaf; or how to make a container, its keys if it has any, and its items."""
 

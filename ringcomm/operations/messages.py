@@ -25,48 +25,56 @@ from ringcomm.support import arrays, objects
 _TAGS = 1 << 63
 
 
-def check_tag(tag: Any) -> int:
-    checked = tag if type(tag) is int else check_integer("tag", tag)
-    if not 0 <= checked < _TAGS:
+def _check(comm: Communicator, name: str, rank: Any, tag: Any) -> tuple[int, int]:
+    """A receive's tag may be `None`."""
+    if type(rank) is type(tag) is int and rank in comm.all_ranks and not tag >> 63:
+        return rank, tag
+    return check_rank(comm, name, rank), _check_tag(tag, name == "src")
+
+
+def _check_tag(tag: Any, may_be_any: bool = True) -> int:
+    if tag is None and may_be_any:
+        return ANY
+    if not 0 <= (checked := tag if type(tag) is int else check_integer("tag", tag)) < _TAGS:
         raise ValueError(f"tag must be from 0 to 2**63 - 1, not {tag}")
     return checked
 
 
 def send(comm: Communicator, x: Any, dst: int, tag: int = 0, sync: bool = False) -> Send:
-    content, dst = array_content(arrays.view(x)), check_rank(comm, "dst", dst)
-    return Send(comm.mailbox, "send", dst, check_tag(tag), content, sync)
+    dst, tag = _check(comm, "dst", dst, tag)
+    return Send(comm.mailbox, "send", dst, tag, array_content(x), sync)
 
 
 def send_object(comm: Communicator, obj: Any, dst: int, tag: int = 0, sync: bool = False) -> Send:
-    content, dst = object_content(objects.dumps(obj)), check_rank(comm, "dst", dst)
-    return Send(comm.mailbox, "send_object", dst, check_tag(tag), content, sync)
+    dst, tag = _check(comm, "dst", dst, tag)
+    return Send(comm.mailbox, "send_object", dst, tag, object_content(objects.dumps(obj)), sync)
 
 
 def recv(comm: Communicator, src: int, tag: int | None = 0, out: Any = None) -> Receive:
-    src, tag = check_rank(comm, "src", src), ANY if tag is None else check_tag(tag)
+    src, tag = _check(comm, "src", src, tag)
     receive = Receive(comm.mailbox, "recv", src, tag)
     if out is not None:
-        receive.into(arrays.view(out, writable=True), out)
+        receive.into(out)
     return receive
 
 
 def recv_any(comm: Communicator, tag: int | None = 0, out: Any = None) -> Receive:
-    receive = Receive(comm.mailbox, "recv_any", ANY, ANY if tag is None else check_tag(tag))
+    receive = Receive(comm.mailbox, "recv_any", ANY, _check_tag(tag))
     receive.with_sender = True
     if out is not None:
-        receive.into(arrays.view(out, writable=True), out)
+        receive.into(out)
     return receive
 
 
 def recv_object(comm: Communicator, src: int, tag: int | None = 0) -> Receive:
-    src, tag = check_rank(comm, "src", src), ANY if tag is None else check_tag(tag)
+    src, tag = _check(comm, "src", src, tag)
     receive = Receive(comm.mailbox, "recv_object", src, tag)
     receive.fingerprint, receive.finish = OBJECT, objects.loads
     return receive
 
 
 def recv_any_object(comm: Communicator, tag: int | None = 0) -> Receive:
-    receive = Receive(comm.mailbox, "recv_any_object", ANY, ANY if tag is None else check_tag(tag))
+    receive = Receive(comm.mailbox, "recv_any_object", ANY, _check_tag(tag))
     receive.fingerprint, receive.with_sender, receive.finish = OBJECT, True, _load_pair
     return receive
 
@@ -79,7 +87,7 @@ def probe(
     comm: Communicator, src: int | None = None, tag: int | None = None, wait: bool = True
 ) -> Probe:
     src = ANY if src is None else check_rank(comm, "src", src)
-    request = Probe(comm.mailbox, "probe", src, ANY if tag is None else check_tag(tag))
+    request = Probe(comm.mailbox, "probe", src, _check_tag(tag))
     request.waits = wait
     return request
 
@@ -87,18 +95,19 @@ def probe(
 def sendrecv(
     comm: Communicator, x: Any, dst: int | None, src: int | None, tag: int = 0, out: Any = None
 ) -> Request[Any]:
-    tag = check_tag(tag)
-    if src is None:
-        if dst is None:
-            signature = Signature(f"sendrecv(dst=None, src=None, tag={tag})")
-            return Call(comm, signature, comm.counters["sendrecv"], _nothing, comm.rank)
-        dst = check_rank(comm, "dst", dst)
-        return Send(comm.mailbox, "sendrecv", dst, tag, array_content(arrays.view(x)), False)
-    request = Exchange(comm.mailbox, "sendrecv", check_rank(comm, "src", src), tag)
     if dst is not None:
-        request.dst, request.content = check_rank(comm, "dst", dst), array_content(arrays.view(x))
+        dst, tag = _check(comm, "dst", dst, tag)
+    if src is None and dst is not None:
+        return Send(comm.mailbox, "sendrecv", dst, tag, array_content(x), False)
+    if src is None:
+        signature = Signature(f"sendrecv(dst=None, src=None, tag={_check_tag(tag)})")
+        return Call(comm, signature, comm.counters["sendrecv"], _nothing, comm.rank)
+    src, tag = _check(comm, "src", src, tag)
+    request = Exchange(comm.mailbox, "sendrecv", src, tag)
+    if dst is not None:
+        request.dst, request.content = dst, array_content(x)
     if out is not None:
-        request.into(arrays.view(out, writable=True), out)
+        request.into(out)
     elif type(x) is not np.ndarray:
         request.finish = partial(arrays.like, x)
     return request

@@ -9,7 +9,7 @@ import functools
 import itertools
 import operator
 import struct
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -37,7 +37,10 @@ _FLOAT_CELL, _INT_CELL = struct.Struct("=dq"), struct.Struct("=qq")
 """A number, and then its kind."""
 _CELL, _LIMIT = _INT_CELL.size, 1 << 63
 _ADVICE = "does not fit in 64 bits: use floats, or all_reduce_object"
+_SEQUENCES = list, tuple
 _BYTE = np.dtype(np.uint8)
+_Cells = tuple[list[Any], list[Any]]
+"""The gathered words, as floats and as integers."""
 _FOLDS: dict[ReduceOp, Function] = {
     ReduceOp.SUM: operator.add,
     ReduceOp.AVG: operator.add,
@@ -75,8 +78,8 @@ class _Numbers:
         self._longest = comm.size - (collective == "exscan")
         self._fold = _FOLDS[self.op] if self.op else None
         is_plain = self.op in (*_COUNTING[:2], ReduceOp.MIN, ReduceOp.MAX) and not self._is_scan
-        self._fold_floats = self._fold if is_plain else None
-        """Set if, when all the numbers are floats, the result is nothing but this fold of them."""
+        self._fold_plainly = self._fold if is_plain else None
+        """Set if the result of floats or of ints is nothing but this fold of them."""
         choice = select("all_gather", comm.topology, self.nbytes, name=name, keyed=keyed)
         self._sign = functools.partial(
             Signature.of, collective, op=op, root=root, algorithm=choice.name
@@ -92,29 +95,30 @@ class _Numbers:
     def _plan_for(self, described: str) -> Plan:
         return self.plan.signed(self._sign(described))
 
-    def values(self, row: Array, index: int = 0) -> tuple[list[Any], int]:
+    def values(self, cells: _Cells, index: int = 0) -> tuple[list[Any], int]:
         """Each rank's number `index` as the widest of their kinds, and that kind."""
-        words, start, step = row.data.cast("q"), 2 * index, self._step
-        kinds = words[start + 1 :: step].tolist()
+        (floats, ints), start, step = cells, 2 * index, self._step
+        if not any(kinds := ints[start + 1 :: step]):
+            return floats[start::step], _FLOAT
         if (widest := min(kinds)) == max(kinds) == _INT:
-            return words[start::step].tolist(), _INT
-        floats = row.data.cast("d")[start::step].tolist()
-        if not any(kinds):
-            return floats, _FLOAT
+            return ints[start::step], _INT
         if _TOO_LARGE in kinds:
             raise OverflowError(f"the int that rank {kinds.index(_TOO_LARGE)} gave {_ADVICE}")
-        cells = zip(floats, words[start::step].tolist(), kinds, strict=True)
+        mixed = zip(floats[start::step], ints[start::step], kinds, strict=True)
         exact = [
             x if kind == _FLOAT else n % (2 * _LIMIT) if kind == _UNSIGNED else n
-            for x, n, kind in cells
+            for x, n, kind in mixed
         ]
         return [*map((float, int, int, bool)[widest], exact)], widest
 
-    def fold(self, row: Array, index: int, leaf: Any, function: Any) -> Any:
+    def fold(self, cells: _Cells, index: int, leaf: Any, function: Any) -> Any:
         """The result for `leaf`, this rank's number `index`. `function` may be the user's op."""
-        (values, kind), op = self.values(row, index), self.op
-        if kind == _FLOAT and self._fold_floats:
-            result = functools.reduce(self._fold_floats, values)
+        (values, kind), op = self.values(cells, index), self.op
+        if kind == _FLOAT and self._fold_plainly:
+            result = functools.reduce(self._fold_plainly, values)
+        elif kind == _INT and self._fold_plainly:
+            if not -_LIMIT <= (result := functools.reduce(self._fold_plainly, values)) < _LIMIT:
+                raise OverflowError(f"the {op} of the ranks' ints {_ADVICE}")
         elif op is None or self._fold is None:
             values = values[: self._folded]
             result = functools.reduce(function, values) if values else custom.identity(function)
@@ -129,7 +133,7 @@ class _Numbers:
                 result = functools.reduce(self._fold, values[: self._folded])
                 result = result / self._folded if op is ReduceOp.AVG else result
                 result = int(result) if kind == _INT else result
-        return _like_number(leaf, result) if isinstance(leaf, np.generic) else result
+        return result if type(leaf) is float or type(leaf) is int else _like_number(leaf, result)
 
     def _check_results(self, fold: Function, values: Sequence[int], is_unsigned: bool) -> None:
         """Those of all ranks, so that all raise."""
@@ -139,8 +143,10 @@ class _Numbers:
                 raise OverflowError(f"the {self.op} of the ranks' ints {_ADVICE}")
 
 
-def _like_number(leaf: np.generic, result: Any) -> Any:
-    """`result` as numpy's scalar: of the type of `leaf`, if that can hold it."""
+def _like_number(leaf: Any, result: Any) -> Any:
+    """For numpy's scalar, `result` as another: of the type of `leaf`, if that can hold it."""
+    if not isinstance(leaf, np.generic):
+        return result
     if isinstance(leaf, np.floating) and isinstance(result, int | float):
         return np.float64(result)
     if isinstance(leaf, np.integer) and type(result) is int:
@@ -148,6 +154,11 @@ def _like_number(leaf: np.generic, result: Any) -> Any:
         if limits.min <= result <= limits.max:
             return type(leaf)(result)
     return np.array(result)[()] if isinstance(result, int | float) else result
+
+
+def _read(row: Array) -> _Cells:
+    words = row.data
+    return words.cast("d").tolist(), words.cast("q").tolist()
 
 
 def _pack(number: Any) -> bytes:
@@ -180,7 +191,7 @@ def of_number(
     numbers: _Numbers = comm.plans[_Numbers, collective, 1, given, root, algorithm, keyed]
 
     def finish(row: Array) -> Any:
-        result = numbers.fold(row, 0, x, op)
+        result = numbers.fold(_read(row), 0, x, op)
         return result if numbers.has_result else None
 
     row = np.empty(numbers.nbytes, _BYTE)
@@ -202,7 +213,7 @@ def gather_number(
     numbers: _Numbers = comm.plans[_Numbers, collective, 1, None, root, name, keyed]
 
     def finish(row: Array) -> Any:
-        values, kind = numbers.values(row)
+        values, kind = numbers.values(_read(row))
         if target is None:
             return np.array(values, _DTYPES[kind]) if numbers.has_result else None
         np.copyto(target, np.array(values, _DTYPES[kind]), "safe")
@@ -226,9 +237,9 @@ def prepare(
 
     The numbers go first, which also compares the ranks' calls. The arrays are further phases.
     """
-    if isinstance(x, NUMBERS):
-        return of_number(comm, keyed, x, collective, op, root, algorithm)
-    if isinstance(x, SCALARS):
+    if not isinstance(x, CONTAINERS):
+        if isinstance(x, NUMBERS):
+            return of_number(comm, keyed, x, collective, op, root, algorithm)
         return *of_arrays(np.array(x), None)[:3], functools.partial(_like_scalar, x)
     leaves: list[Any] = []
     described, skeleton = flatten(x, leaves, _describe)
@@ -253,13 +264,13 @@ def prepare(
     count = 1 << (len(places) - 1).bit_length() if places else 1  # so that lengths share plans
     numbers: _Numbers = comm.plans[_Numbers, collective, count, given, root, algorithm, keyed]
     plan, row = numbers.plan_for(described), np.empty(numbers.nbytes, _BYTE)
-    cells = b"".join([_pack(leaves[place]) for place in places]).ljust(count * _CELL, b"\0")
-    gathered = np.frombuffer(cells, _BYTE), row
+    mine = b"".join([_pack(leaves[place]) for place in places]).ljust(count * _CELL, b"\0")
+    gathered = np.frombuffer(mine, _BYTE), row
 
-    def finish(reduced: Sequence[Any]) -> Any:
-        results = leaves.copy()
+    def finish(reduced: Any) -> Any:
+        results, cells = leaves.copy(), _read(row)
         for index, place in enumerate(places):
-            results[place] = numbers.fold(row, index, leaves[place], op)
+            results[place] = numbers.fold(cells, index, leaves[place], op)
         for place, result in zip(others, reduced, strict=True):
             results[place] = _like_scalar(leaves[place], result)
         return rebuild(skeleton, results) if numbers.has_result else None
@@ -303,7 +314,7 @@ def is_flat(x: Any) -> bool:
     """Whether `x` is an array, or a container of nothing but arrays."""
     if not isinstance(x, CONTAINERS):
         return not isinstance(x, SCALARS)
-    for item in x.values() if isinstance(x, Mapping) else x:
+    for item in x if isinstance(x, _SEQUENCES) else x.values():
         if isinstance(item, METRICS):
             return False
     return True

@@ -101,20 +101,14 @@ class _Reducing:
         self, op: Op, x: Any, source: Array, target: Array | None, result: Any
     ) -> Prepared[Any]:
         """Reduce `source` into `target`, which is `None` on a rank that gets no result."""
-        plan = self.plan if x is source else with_labels(self.plan, x)
-        dtype, into = self.dtype, source if target is None else target
-        apart = into is source or are_apart(into, source)
-        if apart and dtype is not None and source.flags.c_contiguous and into.flags.c_contiguous:
-            if source.dtype is dtype is into.dtype:
-                return (
-                    plan,
-                    (source.ravel(), EMPTY if target is None else into.ravel()),
-                    result,
-                    None,
-                )
-            if source.dtype.isnative and into.dtype.isnative:
-                rows = numbers(source, dtype), EMPTY if target is None else numbers(into, dtype)
-                return plan, rows, result, None
+        plan, dtype = self.plan if x is source else with_labels(self.plan, x), self.dtype
+        apart = target is source or target is None or are_apart(target, source)
+        if apart and dtype is not None and source.flags.c_contiguous:
+            if source.dtype is dtype and target is source:
+                return plan, (row := source.ravel(), row), result, None
+            if source.dtype.isnative and (target is None or is_direct(target)):
+                into = EMPTY if target is None else numbers(target, dtype)
+                return plan, (numbers(source, dtype), into), result, None
         return plan.composed, _work(self, op, x, source, target, apart), result, None
 
 
@@ -192,21 +186,21 @@ def all_reduce(
         if not metrics.is_flat(x) and _returns_new(x, out):
             fused.check_compress(compress)
 
-            def again(x: Any, out: Any) -> Prepared[Any]:
+            def again(x: Any, out: Any) -> Any:
                 return all_reduce(comm, keyed, x, op, out, compress, deterministic, algorithm)
 
             return metrics.prepare(comm, keyed, x, again, "all_reduce", op, None, algorithm)
         if compress is not None or isinstance(x, CONTAINERS):
             options = fused.Options(reductions.resolve(op), compress, deterministic, algorithm)
             return fused.all_reduce(comm, keyed, x, out, options)
-    in_place = out is None or out is x
-    source = arrays.view(x, writable=in_place)
+    source = arrays.view(x, writable=(in_place := out is None or out is x))
     dtype, shape, given = source.dtype, source.shape, op if type(op) is str else custom.describe(op)
-    target = source if in_place else check_out(out, dtype, shape)
     plan: _Reducing = comm.plans[
         _Reducing, "all_reduce", dtype, shape, given, algorithm, deterministic, keyed, in_place
     ]
-    return plan.bind(op, x, source, target, x if in_place else out)
+    if in_place:
+        return plan.bind(op, x, source, source, x)
+    return plan.bind(op, x, source, check_out(out, dtype, shape), out)
 
 
 def reduce(

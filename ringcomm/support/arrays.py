@@ -51,6 +51,8 @@ def view(x: Any, *, writable: bool = False) -> Array:
     Raises `TypeError` if `x` carries more than its numbers, such as a unit, and `ValueError` if
     it is too large for any rank to receive.
     """
+    if type(x) is _NDARRAY and x.flags.carray and not x.dtype.flags:
+        return x
     array: Array = x if type(x) is _NDARRAY else _adapt(x, writable)
     if writable and not array.flags.writeable:
         raise _read_only(x)

@@ -18,11 +18,6 @@ from typing import Any
 HAS_MEMFD = sys.platform == "linux" and hasattr(os, "posix_fallocate")
 REORDERS = platform.machine().lower() not in ("x86_64", "amd64")
 """Whether the processor may reorder two stores or two loads, as Arm may and x86 may not."""
-Fence = threading.Lock
-"""On x86, acquiring one is an atomic instruction, which keeps later loads behind earlier stores.
-
-Acquire it without blocking, since an exception may have come between the last acquire and release.
-"""
 _FIXED = 0x10  # MAP_FIXED
 LONGEST_COPY = 512 * 1024
 """The bytes to copy at once; `copy_bytes` says why."""
@@ -35,6 +30,16 @@ def full_barrier() -> None:
     Python has no fence, but Linux's scheduler is documented to make a full one.
     """
     os.sched_yield()
+
+
+def new_fence() -> tuple[Callable[[bool], object], Callable[[], object]]:
+    """Two functions. `first(False)` and then `second()` keep later loads behind earlier stores.
+
+    On x86 taking a lock does that, as any atomic instruction does. It is taken without blocking,
+    since an exception may have come between the last two calls. On Arm a lock is not enough.
+    """
+    lock = threading.Lock()
+    return lock.acquire, (lambda: (full_barrier(), lock.release())) if REORDERS else lock.release
 
 
 def copy_bytes(target: memoryview, source: memoryview) -> None:

@@ -23,6 +23,10 @@ from ringcomm.transport.streams import Stream
 HEADER_SIZE = frames.HEADER.size
 WRITTEN, READ = 0, 16
 """The places of two counters: where the bytes that have come end, and how far they are parsed."""
+ARMED, BLOCKED = 32, 33
+"""In a ring, those of two more words: its owner sleeps, and it waits for room."""
+IN_RING = 8 * limits.KIB
+"""Up to this length, a payload is quicker through a ring than through the outbox."""
 _WRITE_BUDGET = limits.MIB
 
 
@@ -45,7 +49,7 @@ class Sink(Protocol):
 class Link:
     transport = "tcp"
     interruptible = False
-    """Whether a signal handler may raise at any point of `put`, or of `poll(atomic=True)`."""
+    """Whether a signal handler may raise at any point of `put`, or of `receive(atomic=True)`."""
     _sink: Sink
     _poller: Poller
 
@@ -54,10 +58,12 @@ class Link:
         self.closed = self.placed = self.parsing = self._reorders = False
         self.half_taken = False
         """Set by the sink as it takes a frame in one step, until the parser has passed it."""
-        self._queue: deque[Frame] = deque()
+        self.queue: deque[Frame] = deque()
+        self.waiting: deque[Frame] = deque()
+        """Within a host, the frames that wait for room in the outbox, and those behind them."""
         self._data = self._room = _allocate(buffer_size + HEADER_SIZE)
         """The staging buffer, and the part that the next read may fill."""
-        self._mine: Any = [0] * (READ + 1)
+        self._mine: Any = [0] * (BLOCKED + 1)
         self._theirs: Any = self._mine
         self._padding, self._wrap = 0, -1
         self._scratch = _allocate(0)
@@ -75,7 +81,7 @@ class Link:
     def close(self) -> None:
         if not self.closed:
             self.closed = True
-            self._queue.clear()
+            self.queue.clear()
             self._arriving = None
             self._poller.remove(self)
             self.stream.close()
@@ -88,7 +94,7 @@ class Link:
         """`None` if the frame has left already. Otherwise it is queued as `frame`, or a new one."""
         kind, context, call, tag, fingerprint, credit = fields
         header = pack_header(kind, 0, len(payload), context, call, tag, fingerprint, credit, 0)
-        written = 0 if self._queue else self._write(header, payload)
+        written = 0 if self.queue else self._write(header, payload)
         if written == HEADER_SIZE + len(payload):
             return None
         return self._enqueue(frame or Frame(fields, payload), header, written)
@@ -102,8 +108,8 @@ class Link:
 
     def _enqueue(self, frame: Frame, header: bytes, written: int) -> Frame:
         _skip(frame, header, written)
-        self._queue.append(frame)
-        if len(self._queue) == 1 and not self.closed:
+        self.queue.append(frame)
+        if len(self.queue) == 1 and not self.closed:
             self._want_write(True)
         return frame
 
@@ -111,7 +117,7 @@ class Link:
         self._poller.want_write(self, wanted)
 
     def writable(self) -> None:
-        queue, budget = self._queue, _WRITE_BUDGET
+        queue, budget = self.queue, _WRITE_BUDGET
         while queue and budget > 0:
             frame = queue[0]
             budget -= len(frame.payload) + limits.KIB
@@ -130,41 +136,45 @@ class Link:
 
         With `atomic` it is only the first frame, and only if the sink takes that in one step.
         """
-        mine, data, padding = self._mine, self._data, self._padding
+        mine, theirs, padding = self._mine, self._theirs, self._padding
         try:
             if self._arriving:
                 if atomic:
                     return False
                 self._receive_payload()
-            elif self._theirs[WRITTEN] - mine[READ] < HEADER_SIZE:
+            elif theirs[WRITTEN] - mine[READ] < HEADER_SIZE:
                 self._fill()
-            end, self.parsing = self._theirs[WRITTEN], True
-            if self._reorders:
+            data, end, self.parsing = self._data, theirs[WRITTEN], True
+            if reorders := self._reorders:
                 full_barrier()
-            while end - (start := mine[READ] + padding & ~padding) >= HEADER_SIZE:
+            while (start := mine[READ] + padding & ~padding) + HEADER_SIZE <= end:
                 header = unpack_header(data, at := start & self._wrap)
-                at, start, length = at + HEADER_SIZE, start + HEADER_SIZE, header[2]
-                if length <= end - start and not header[8]:
-                    if not self._sink.deliver(self, header, data[at : at + length], atomic):
+                at, start = at + HEADER_SIZE, start + HEADER_SIZE
+                if (stop := start + header[2]) <= end and not header[8]:
+                    if not self._sink.deliver(self, header, data[at : at + header[2]], atomic):
                         return False
-                    if self._reorders:
+                    if reorders:
                         full_barrier()  # the payload has been read before the peer may overwrite it
-                    mine[READ], self.half_taken = start + length, False
+                    mine[READ], self.half_taken = stop, False
+                    if atomic:
+                        if theirs[BLOCKED]:
+                            self.wake()
+                        return True
                 elif atomic:
                     return False
                 elif header[8]:
-                    if self._reorders:
+                    if reorders:
                         full_barrier()
                     mine[READ] = start
                     self._deliver_blocks(header)
                 else:
                     self._await_payload(header, data[at : at + end - start])
-                    if self._reorders:
+                    if reorders:
                         full_barrier()
                     mine[READ] = end
                     self._receive_payload()
-                if atomic or self.closed:
-                    return True
+                if self.closed:
+                    break
         except BlockingIOError:
             return False
         except (EOFError, OSError, ProtocolError) as error:
@@ -177,8 +187,8 @@ class Link:
             self.parsing = False
         return True
 
-    def poll(self, atomic: bool = False) -> bool:
-        """As `receive`, for a caller that spins on this link alone."""
+    def poll(self) -> bool:
+        """As `receive`, with whatever else the link has to do. False if there was nothing."""
         came = self.receive()
         while not self.closed and self._buffered and self._buffered() and self.receive():
             pass
@@ -250,8 +260,12 @@ class Link:
         """Whether `poll` may find work. It needs no lock."""
         return True
 
+    def await_frame(self) -> bool:
+        """As `ready`, but it looks for a few microseconds."""
+        return True
+
     def put(self, header: bytes, payload: Payload) -> bool:
-        """Send a whole frame by one store, or else nothing. Call `wake` next."""
+        """Send a short frame by one store, or else nothing. None may be queued. Then `wake`."""
         return False
 
     def wake(self) -> None:

@@ -17,13 +17,11 @@ import numpy as np
 
 from ringcomm.errors import ProtocolError
 from ringcomm.support import limits, memory, system
-from ringcomm.transport.link import HEADER_SIZE, READ, WRITTEN
+from ringcomm.transport.link import ARMED, BLOCKED, HEADER_SIZE, READ, WRITTEN
 
 CAPACITY = 64 * limits.KIB
 HEAD = mmap.PAGESIZE
 RING_SIZE = HEAD + CAPACITY
-# The other words, on a cache line of their own. `WRITTEN` and `READ` count bytes since the start.
-ARMED, BLOCKED = 32, 33
 _DOORBELL = bytes(8)
 
 
@@ -47,8 +45,7 @@ class RingStream:
         self._limit = CAPACITY  # how far there was room to write, at the last look
         self.ended = False
         self._descriptors: dict[int, int] = {}
-        fence, self._reorders = memory.Fence(), memory.REORDERS
-        self._acquire, self._release = fence.acquire, fence.release
+        self._reorders, (self._acquire, self._release) = memory.REORDERS, memory.new_fence()
 
     def fileno(self) -> int:
         return self.sock.fileno()
@@ -65,15 +62,14 @@ class RingStream:
 
     def put(self, header: bytes, payload: bytes | memoryview) -> bool:
         """Write a whole frame or nothing. It takes effect in one store. Call `notify` next."""
-        start = self.mine[WRITTEN] + 63 & -64
-        if (end := start + HEADER_SIZE + len(payload)) > self._limit and end > self._find_limit():
+        mine, frame = self.mine, header + payload
+        start = mine[WRITTEN] + 63 & -64
+        if (end := start + len(frame)) > self._limit and end > self._find_limit():
             return False
-        at = start % CAPACITY + HEADER_SIZE
-        self._out[at - HEADER_SIZE : at] = header
-        self._out[at : at + len(payload)] = payload
+        self._out[(at := start % CAPACITY) : at + end - start] = frame
         if self._reorders:
             memory.full_barrier()
-        self.mine[WRITTEN] = end
+        mine[WRITTEN] = end
         return True
 
     def _find_limit(self) -> int:
@@ -120,8 +116,6 @@ class RingStream:
 
     def fence(self) -> None:
         """Keep later loads behind earlier stores."""
-        if self._reorders:
-            memory.full_barrier()
         self._acquire(False)
         self._release()
 
@@ -140,7 +134,8 @@ class RingStream:
 
     def notify(self) -> None:
         """Ring the peer's doorbell, if it is armed and has not been rung since."""
-        self.fence()
+        self._acquire(False)
+        self._release()
         if (number := self.theirs[ARMED]) and number != self._rung:
             try:
                 self.sock.send(_DOORBELL, system.NO_SIGPIPE)

@@ -17,7 +17,6 @@ through the ring, so no peer holds up another.
 import errno
 import logging
 import os
-from collections import deque
 from typing import Any
 
 import numpy as np
@@ -28,21 +27,20 @@ from ringcomm.support.arrays import EMPTY, Array
 from ringcomm.support.memory import REORDERS, Mapping, copy_bytes, create_shared_memory
 from ringcomm.transport import cma
 from ringcomm.transport.frames import RELEASE, Fields, Frame, Header, Payload, pack_header
-from ringcomm.transport.link import HEADER_SIZE, READ, WRITTEN, Link, Sink
+from ringcomm.transport.link import BLOCKED, HEADER_SIZE, IN_RING, READ, WRITTEN, Link, Sink
 from ringcomm.transport.poller import Poller
-from ringcomm.transport.ring import BLOCKED, CAPACITY, RingStream
+from ringcomm.transport.ring import CAPACITY, RingStream
 
 log = logging.getLogger("ringcomm")
 _BLOCK = 128 * limits.KIB
 _BLOCKS = 64  # a set of blocks is a 64-bit mask
 _BLOCKS_PER_LINK = 24
-IN_RING = 8 * limits.KIB
-"""Up to this length, a payload is quicker through the ring than through the outbox."""
 _SKEW = 2048 + 16
 """Where in a page the blocks start. Large arrays start 16 bytes into theirs, and AMD's Zen 3 copies
 15 times slower when the target lies that little further into its page than the source."""
 OUTBOX_SIZE = _BLOCK * _BLOCKS + 4 * limits.KIB
 
+_TRIES = range(100)
 _HEAP = (1 << 64) - 1
 """The key under which the heap's descriptor is passed. Other keys are context ids."""
 
@@ -93,12 +91,12 @@ class SharedLink(Link):
         self.interruptible, self._reorders = not REORDERS, REORDERS
         self.arm, self.wake = stream.arm, stream.notify  # type: ignore[method-assign]
         self._padding, self._wrap = HEADER_SIZE - 1, CAPACITY - 1
+        self.put = stream.put  # type: ignore[method-assign]
         self._view_rings()
         self._shares_heap, self._heap_fd, self._heap = False, -1, EMPTY
         self._pid = pid  # 0 if the peer's memory cannot be read
         self._outbox = mine
         self._their_outbox = theirs
-        self._waiting: deque[Frame] = deque()
         self._lent = 0  # my blocks that the peer has
         self._urgent = 0  # those of them that it will give back promptly
         self._borrowed = 0  # its blocks that I have
@@ -120,21 +118,29 @@ class SharedLink(Link):
     def ready(self) -> bool:
         if self._theirs[WRITTEN] != self._mine[READ] or self.stream.ended:
             return True
-        return self.stream.has_room() if self._queue else False
+        return self.stream.has_room() if self.queue else False
 
-    def poll(self, atomic: bool = False) -> bool:
-        if not atomic and self._queue and self.stream.has_room():
+    def await_frame(self) -> bool:
+        theirs, read = self._theirs, self._mine[READ]
+        for _ in _TRIES:
+            if theirs[WRITTEN] != read:
+                return True
+        return self.ready()
+
+    def poll(self) -> bool:
+        if self.queue and self.stream.has_room():
             self.writable()
-        elif self._theirs[WRITTEN] == self._mine[READ] and (atomic or not self.stream.ended):
+        elif self._theirs[WRITTEN] == self._mine[READ] and not self.stream.ended:
             return False
         before = self._mine[READ]
-        came = self.closed or self.receive(atomic)
+        if not self.closed:
+            self.receive()
         # After a short read, a peer that has just found the ring full is noticed by a later one.
         if self._theirs[BLOCKED] or self._mine[READ] - before > CAPACITY // 4:
             self.stream.fence()
             if self._theirs[BLOCKED]:
                 self.wake()
-        return came or not atomic
+        return True
 
     def _fill(self) -> None:
         if self.stream.unread():
@@ -147,17 +153,12 @@ class SharedLink(Link):
 
     # Sending
 
-    def put(self, header: bytes, payload: Payload) -> bool:
-        """As `RingStream.put`, if the frame is short and overtakes none."""
-        is_next = not (self._queue or self._waiting)
-        return is_next and len(payload) <= IN_RING and self.stream.put(header, payload)
-
     def send(
         self, fields: Fields, payload: Payload = b"", frame: Frame | None = None
     ) -> Frame | None:
         kind, context, call, tag, fingerprint, credit = fields
         length, flags, blocks = len(payload), 0, 0
-        if self._waiting and frame is not self._waiting[0]:
+        if self.waiting and frame is not self.waiting[0]:
             return self._wait(frame or Frame(fields, payload))
         if length > IN_RING and not self.closed:
             if self._borrowed and (blocks := _put(payload, self._their_outbox, self._borrowed)):
@@ -165,27 +166,27 @@ class SharedLink(Link):
             elif blocks := self._lend(payload):
                 flags = _URGENT if blocks & self._urgent else 0
             elif self._urgent:
-                return frame if self._waiting else self._wait(frame or Frame(fields, payload))
-        if self._waiting:
-            self._waiting.popleft()
+                return frame if self.waiting else self._wait(frame or Frame(fields, payload))
+        if self.waiting:
+            self.waiting.popleft()
         header = pack_header(kind, flags, length, context, call, tag, fingerprint, credit, blocks)
         if blocks:
             self._send_header(header)
             return None
-        if not self._queue and self.stream.put(header, payload):
+        if not self.queue and self.stream.put(header, payload):
             self.wake()
             return None
-        written = 0 if self._queue else self._write(header, payload)
+        written = 0 if self.queue else self._write(header, payload)
         if written == HEADER_SIZE + length:
             return None
         return self._enqueue(frame or Frame(fields, payload), header, written)
 
     def _wait(self, frame: Frame) -> Frame:
-        self._waiting.append(frame)
+        self.waiting.append(frame)
         return frame
 
     def _send_header(self, header: bytes) -> None:
-        if self._queue or not self.stream.put(header, b""):
+        if self.queue or not self.stream.put(header, b""):
             self._enqueue(Frame((RELEASE, 0, 0, 0, 0, 0), b""), header, 0)
         self.wake()
 
@@ -266,7 +267,7 @@ class SharedLink(Link):
         self._outbox.free |= blocks
 
     def _send_waiting(self) -> None:
-        waiting = self._waiting
+        waiting = self.waiting
         while waiting:
             frame = waiting[0]
             if not self.send(frame.fields, frame.payload, frame):
@@ -279,7 +280,7 @@ class SharedLink(Link):
         if not self.closed:
             self._poller.unwatch(self)
             super().close()
-            self._waiting.clear()
+            self.waiting.clear()
             self._their_outbox, self._heap = EMPTY.data, EMPTY
             self._view_rings()
             if self._heap_fd >= 0:

@@ -32,13 +32,23 @@ class Description(NamedTuple):
     trailer: bytes
     """The layout and then its length, which end the payload of a message's first frame."""
     nbytes: int
+    has_buffer: bool
+    """Whether such an array can be seen as a `memoryview` of bytes."""
 
 
 @lru_cache(_REMEMBERED)
 def describe(dtype: Dtype, shape: Shape) -> Description:
+    """Raises as `arrays.view` does for a dtype that cannot be sent."""
+    arrays.view(np.ndarray(0, dtype))
     layout = Layout(arrays.portable(dtype), shape)
     trailer = (encoded := layout.encode()) + _LENGTH.pack(len(encoded))
-    return Description(layout, digest(encoded.hex()) or 1, trailer, layout.nbytes)
+    has_buffer = (
+        dtype.isbuiltin == 1
+        and dtype.kind in "biuf"
+        and dtype.char not in "eg"
+        and layout.nbytes > 0
+    )
+    return Description(layout, digest(encoded.hex()) or 1, trailer, layout.nbytes, has_buffer)
 
 
 seen: dict[int, Description] = {}

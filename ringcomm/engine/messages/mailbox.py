@@ -30,21 +30,19 @@ class Posted(Request[Any], Chain):
     pattern: tuple[int, int]
     queues: Queues | None = None
     """Where it waits, while it does."""
-    order = arrival = 0
+    order = 0
+    """When it was posted, by the mailbox's clock; and then when `fill` gave it its message."""
     sender = -1
     """The rank in the job whose message it has, and `tag` is then that message's."""
     tag: int
 
-    def fill(self, fingerprint: int, payload: memoryview) -> int:
-        """Copy a whole message from its link, and return its length; or -1 if it cannot."""
-        return -1
+    def fill(self, sender: int, fingerprint: int, payload: memoryview) -> bool:
+        """Make a whole message, straight from its link, the value of this receive, if it can be."""
+        return False
 
     def takes(self, envelope: Envelope) -> bool:
         """Go on with a message; or else end, and leave the message to others."""
         raise NotImplementedError
-
-    def conclude(self) -> None:
-        """End with the message that it has."""
 
 
 class Match(Completion):
@@ -94,34 +92,32 @@ class Mailbox:
     ) -> bool:
         """Put a whole message straight into its posted receive, if it has one that takes it so.
 
-        With `atomic` that must be the listener, whose caller then has to `conclude` it.
+        With `atomic` that must be the listener, whose caller then has to `end` it.
         """
-        _, _, cost, _, _, tag, fingerprint, credit, _ = header
-        sender, cost = peer.rank, cost + OVERHEAD
+        _, _, length, _, _, tag, fingerprint, credit, _ = header
+        sender, owed = peer.rank, peer.owed + length + OVERHEAD
         queue = self._oldest_posted(sender, tag) if self.wild else self.named.get((sender, tag))
         if not queue:
             return False
         receive = queue[0]
-        if atomic and (
-            receive.order != self.listener or peer.blocked or peer.owed + cost >= peer.repay_at
-        ):
+        if atomic and (receive.order != self.listener or owed >= peer.repay_at or peer.blocked):
             return False
-        if sender not in self.context.ranks or (nbytes := receive.fill(fingerprint, payload)) < 0:
+        if not receive.fill(sender, fingerprint, payload):
             return False
         link.half_taken = True
-        del queue[0]
-        if not queue:
+        if receive is queue[-1]:
             del receive.queues[receive.pattern]  # type: ignore[union-attr]
+        else:
+            del queue[0]
         receive.queues, receive.sender, receive.tag = None, sender, tag
-        receive.arrival = self.clock = self.clock + 1
-        receive.counters.received[self.context.ranks[sender]] += nbytes
-        peer.owed += cost
+        receive.order = self.clock = self.clock + 1
+        peer.owed = owed
         if atomic:
             peer.credit += credit
             peer.frames_heard += 1
         else:
             peer.owe(0)
-            receive.conclude()
+            receive.end()
         return True
 
     def _oldest_posted(self, sender: int, tag: int) -> "deque[Posted] | None":

@@ -13,7 +13,7 @@ from ringcomm.engine.completion import ENDED, Completion
 from ringcomm.engine.copying import Copy
 from ringcomm.engine.faults import Fault
 from ringcomm.engine.messages import handshake
-from ringcomm.engine.messages.envelope import OBJECT, Envelope, describe, seen
+from ringcomm.engine.messages.envelope import OBJECT, Description, Envelope, describe, seen
 from ringcomm.engine.messages.mailbox import Mailbox, Posted, Queues
 from ringcomm.engine.messages.sending import SHORT, Content, Message, Outgoing, put, transmit
 from ringcomm.engine.request import ANY, Status
@@ -23,6 +23,7 @@ from ringcomm.support import arrays
 from ringcomm.support.arrays import EMPTY, Array, Layout
 from ringcomm.transport.link import Link
 
+_NDARRAY = np.ndarray
 _ANY_ARRAY = -1
 _FEW_LINKS = 4
 """A receive from any rank spins on the links themselves if there are no more than this."""
@@ -41,7 +42,8 @@ class Receive(Message, Posted):
     envelope: Envelope | None = None
     """The message, unless that went straight from its link into `data`."""
     data: Any = None
-    _is_direct = False
+    _wanted: Description | None = None
+    _is_direct = _is_plain = False
     _links: Sequence[Link] = ()
 
     def __init__(self, mailbox: Mailbox, name: str, src: int, tag: int) -> None:
@@ -49,10 +51,13 @@ class Receive(Message, Posted):
         self.counters, self.partner = context.counters[name], src
         self.pattern = ANY if src == ANY else context.members[src], tag
 
-    def into(self, target: Array, out: Any) -> None:
-        self.target, self.out = target, out
-        _, self.fingerprint, trailer, self._nbytes = describe(target.dtype, target.shape)
-        self._length = self._nbytes + len(trailer)
+    def into(self, out: Any, result: Any = None) -> None:
+        """Receive into the array `out`, and return that or else `result`."""
+        is_plain = type(out) is _NDARRAY and out.flags.carray
+        self.target = target = out if is_plain else arrays.view(out, writable=True)
+        self.out = out if result is None else result
+        self._wanted = wanted = describe(target.dtype, target.shape)
+        self._is_plain = is_plain and wanted.has_buffer
 
     @property
     def signature(self) -> Signature:
@@ -64,7 +69,7 @@ class Receive(Message, Posted):
         if not self.ended or self.fault or self.sender < 0:
             return None
         is_object, whole = self.fingerprint == OBJECT, self.envelope and self.envelope.layout
-        nbytes = whole.nbytes if whole else len(self.data) if is_object else self.data.nbytes
+        nbytes = whole.nbytes if whole else len(self.data) if is_object else self._filled().nbytes
         return Status(self.context.ranks[self.sender], self.tag, is_object, nbytes)
 
     # Beginning
@@ -74,12 +79,14 @@ class Receive(Message, Posted):
         progress = context.progress
         with progress.lock:
             self.site, self.started = site, (now := progress.clock())
-            if (now > progress.poll_due or not context.is_plain) and self.is_refused(timeout):
+            if (now > progress.poll_due or not context.is_plain) and self.is_refused(now, timeout):
                 return
-            self.admit(timeout)
+            self.given_timeout, context.requests[self] = timeout, None
             self.post()
             if spin:
                 self.listen(now, spin)
+            elif self.is_detached:
+                self.detach()
 
     def as_part_of(self, call: Call) -> Self:
         """For a receive that a body makes. It is then `posted`, or else it will `read`."""
@@ -101,24 +108,27 @@ class Receive(Message, Posted):
 
     def post(self, queues: Queues | None = None) -> None:
         """Take the oldest message that fits, or else the next place among the receives."""
-        mailbox, pattern = self.mailbox, self.pattern
+        mailbox, pattern, is_named = self.mailbox, self.pattern, self.partner != ANY
         if mailbox.unexpected and pattern in mailbox.unexpected:
             return self.run(self._take_oldest)
         if queues is None:
-            queues = mailbox.wild if ANY in pattern else mailbox.named
+            queues = mailbox.named if is_named and pattern[1] != ANY else mailbox.wild
         self.order = mailbox.clock = mailbox.clock + 1
         self.queues = queues
         if pattern in queues:
             queues[pattern].append(self)
         else:
             queues[pattern] = deque((self,))
-        if self.partner != ANY:
-            self._links = self.context.peers[self.partner].links
-        elif len(connections := self.context.endpoint.connections) <= _FEW_LINKS:
-            self._links = [link for peer in connections.values() for link in peer.links]
-        if not self._links or (self.partner == ANY and mailbox.last_to_leave(ANY) is not None):
-            self.run(self._expect)
-        return None
+        links = self.context.peers[self.partner].links if is_named else self._all_links()
+        self._links = links
+        return None if links else self.run(self._expect)
+
+    def _all_links(self) -> list[Link]:
+        """If they are few, and one of them is to a rank that may send to this group."""
+        peers, ranks = self.context.endpoint.connections, self.context.ranks
+        if len(peers) > _FEW_LINKS:
+            return []
+        return [link for peer in peers.values() if peer.rank in ranks for link in peer.links]
 
     def _take_oldest(self) -> None:
         envelope = self.mailbox.unexpected.oldest(self.pattern)
@@ -136,15 +146,14 @@ class Receive(Message, Posted):
 
     def listen(self, since: float, spin: float) -> None:
         progress, links = self.context.progress, self._links
-        with progress.lock:
-            if not (self.queues and links and progress.spins) or self.outgoing:
-                return
-            if self.shield and links[0].interruptible and links[-1].interruptible:
-                self.mailbox.listener = self.order
-                if progress.listen(links, since, spin, True) and self.sender >= 0:
-                    self.conclude()
-            else:
-                self.run(partial(self._listen, since, spin))
+        if not (self.queues and links and progress.spins) or self.outgoing:
+            return
+        if self.shield and links[0].interruptible and links[-1].interruptible:
+            self.mailbox.listener = self.order
+            if progress.listen(links, since, spin, True) and self.sender >= 0:
+                self.end()
+        else:
+            self.run(partial(self._listen, since, spin))
 
     def _listen(self, since: float, spin: float) -> None:
         listen = self.context.progress.listen
@@ -155,15 +164,14 @@ class Receive(Message, Posted):
         if any(link.half_taken for link in self._links):  # a trace function raises at any line
             self.context.progress.crash(error)
         elif self.sender >= 0 and not (self.ended or self.envelope):
-            self.conclude()
+            self.end()
 
     def is_unmatched(self) -> bool:
         return self.queues is not None
 
     def is_moving(self) -> bool:
-        return bool(
-            self.envelope or self.outgoing or (self.out is not None and self._nbytes > SHORT)
-        )
+        is_long = self._wanted is not None and self._wanted.nbytes > SHORT
+        return is_long or self.envelope is not None or self.outgoing is not None
 
     def awaited(self) -> set[int]:
         ranks = super().awaited() | (self.outgoing.awaited() if self.outgoing else set())
@@ -171,28 +179,41 @@ class Receive(Message, Posted):
 
     # Taking it
 
-    def fill(self, fingerprint: int, payload: memoryview) -> int:
+    def fill(self, sender: int, fingerprint: int, payload: memoryview) -> bool:
         if self.outgoing:
-            return -1
-        if (target := self.target) is not None:
-            if fingerprint != self.fingerprint or len(payload) != self._length:
-                return -1
-            target[...], self.data = np.ndarray(target.shape, target.dtype, payload), target
-            return self._nbytes
-        if fingerprint == self.fingerprint:
-            self.data = payload.tobytes()
-            return len(payload)
-        if self.fingerprint == _ANY_ARRAY and (known := seen.get(fingerprint)):
-            (dtype, shape), _, trailer, nbytes = known
-            if nbytes and len(payload) == nbytes + len(trailer):
-                self.data = arrays.to_numpy(np.ndarray(shape, dtype, payload).copy())
-                return nbytes
-        return -1
+            return False
+        if (rank := self.partner) == ANY and (rank := self.context.rank_of(sender)) is None:  # type: ignore[assignment]
+            return False
+        if wanted := self._wanted:
+            (_, shape), expected, trailer, nbytes, _ = wanted
+            if fingerprint != expected or len(payload) != nbytes + len(trailer):
+                return False
+            value = self.out
+            target: Any = self.target
+            if self._is_plain:
+                target.data.cast("B")[:] = payload[:nbytes]
+            else:
+                target[...] = np.ndarray(shape, target.dtype, payload)
+        elif self.fingerprint == OBJECT:
+            if fingerprint != OBJECT:
+                return False
+            value, nbytes = payload.tobytes(), len(payload)
+        elif known := seen.get(fingerprint):
+            (dtype, shape), _, trailer, nbytes, _ = known
+            if not nbytes or len(payload) != nbytes + len(trailer):
+                return False
+            value = np.ndarray(shape, dtype, payload).copy()
+            value = arrays.to_numpy(value) if dtype.names else value
+        else:
+            return False
+        self.data, self.waited_on = value, rank
+        self.value = (rank, value) if self.with_sender else value
+        self.counters.received[rank] += nbytes
+        return True
 
-    def conclude(self) -> None:
-        sender, value = self.context.ranks[self.sender], self.data if self.out is None else self.out
-        self.value = (sender, value) if self.with_sender else value
-        self.waited_for(sender)
+    def _conclude_with(self, data: Any) -> None:
+        rank, value = self.context.ranks[self.sender], data if self.out is None else self.out
+        self.value, self.waited_on = (rank, value) if self.with_sender else value, rank
         self.end()
 
     def takes(self, envelope: Envelope) -> bool:
@@ -236,18 +257,23 @@ class Receive(Message, Posted):
         yield envelope.body or ENDED
         yield self.outgoing or ENDED
         assert envelope.data is not None
+        data: Any = None
         if envelope.is_object:
-            self.data = envelope.data.data
+            data = envelope.data.data
         elif target is None:
             array = np.ndarray(layout.shape, layout.dtype, envelope.data if layout.nbytes else None)
-            self.data = arrays.to_numpy(array)
+            data = arrays.to_numpy(array)
         elif layout.nbytes and not self._is_direct:
             source: Array = np.ndarray(target.shape, target.dtype, envelope.data)
             yield Copy(self.context.progress, target, source)
-        return self.conclude()
+        return self._conclude_with(data)
 
     def _may_fill(self, target: Array) -> bool:
         return target.flags.c_contiguous
+
+    def _filled(self) -> Any:
+        """The array that `fill` has put its message in."""
+        return self.data if self.target is None else self.target
 
     def undo(self) -> None:
         """The message goes back to its place, even if all of it had been received."""
@@ -260,10 +286,10 @@ class Receive(Message, Posted):
         sender, envelope, self.sender = self.sender, self.envelope, -1
         if not envelope:
             is_object = self.fingerprint == OBJECT
-            array = np.frombuffer(self.data, np.uint8) if is_object else self.data
+            array = np.frombuffer(self.data, np.uint8) if is_object else self._filled()
             row = arrays.raw(array).copy()
             envelope = Envelope(sender, self.tag, Layout.of(array), is_object, row)
-            envelope.arrival = self.arrival
+            envelope.arrival = self.order
         elif self._is_direct and isinstance(body := envelope.body, Transfer) and not body.fault:
             envelope.data = (EMPTY if envelope.data is None else envelope.data).copy()
             body.rebind(envelope.data)
@@ -273,12 +299,11 @@ class Receive(Message, Posted):
 class Claim(Receive):
     """Ends as soon as it has matched. Its value is the envelope, whose data has not been read."""
 
-    def fill(self, fingerprint: int, payload: memoryview) -> int:
-        return -1
+    def fill(self, sender: int, fingerprint: int, payload: memoryview) -> bool:
+        return False
 
     def _bring(self, envelope: Envelope) -> Iterator[Completion]:
-        self.data = envelope
-        self.conclude()
+        self._conclude_with(envelope)
         return iter(())
 
     def hand_to(self, receive: Receive) -> None:
@@ -315,7 +340,7 @@ class Probe(Receive):
     def takes(self, envelope: Envelope) -> bool:
         sender = self.mailbox.sender_of(envelope)
         self.value = Status(sender, envelope.tag, envelope.is_object, envelope.layout.nbytes)
-        self.waited_for(sender)
+        self.waited_on = sender
         self.end()
         return False
 
@@ -337,17 +362,15 @@ class Exchange(Receive):
         return context.message_fault or context.lost.get(self.dst) or super().refusal()
 
     def post(self, queues: Queues | None = None) -> None:
-        context = self.context
-        if self.dst is None:
-            return Receive.post(self)
-        self._has_sent = (
-            context.is_plain
-            and not context.strict
-            and put(self.mailbox, self.dst, self.pattern[1], self.content, self.counters)
-        )
-        if not self._has_sent:
+        context, dst = self.context, self.dst
+        is_plain = dst is not None and context.is_plain and not context.strict
+        if is_plain and put(context, dst, self.pattern[1], self.content, self.counters):
+            self._has_sent = True
+        elif dst is not None:
             self.run(self._transmit)
-        return None if self.ended else Receive.post(self)
+            if self.ended:
+                return
+        Receive.post(self)
 
     def _transmit(self) -> None:
         """After a loss, the repeat of an interrupted call takes over that call's send."""

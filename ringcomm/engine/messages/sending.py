@@ -8,7 +8,7 @@ import numpy as np
 
 from ringcomm.engine.completion import Chain, Completion
 from ringcomm.engine.connection import OVERHEAD
-from ringcomm.engine.context import MESSAGE_STREAM, SYNCHRONOUS, UNIQUE
+from ringcomm.engine.context import MESSAGE_STREAM, SYNCHRONOUS, UNIQUE, Context
 from ringcomm.engine.copying import Copy
 from ringcomm.engine.faults import Fault
 from ringcomm.engine.messages.envelope import OBJECT, Envelope, describe
@@ -20,42 +20,46 @@ from ringcomm.engine.transfer import Transfer, stream
 from ringcomm.support import arrays, limits
 from ringcomm.support.arrays import Array, Layout
 from ringcomm.transport.frames import ENVELOPE, MESSAGE, pack_header
+from ringcomm.transport.link import IN_RING
 
 SHORT = 256 * limits.KIB
 """Up to this size, a copy into the envelope's frame is cheaper than a stream."""
 _COPIED_TWICE = 4 * limits.KIB
 """Up to this size, `tobytes` is quicker than a view of the bytes."""
 
+_NDARRAY = np.ndarray
 Content = tuple[Any, int, int, bytes | None]
 """An array or an encoded object, its fingerprint, its length, and its payload if it is short."""
 
 
-def array_content(array: Array) -> Content:
-    _, fingerprint, trailer, nbytes = describe(array.dtype, array.shape)
+def array_content(x: Any) -> Content:
+    array = x if type(x) is _NDARRAY else arrays.view(x)
+    _, fingerprint, trailer, nbytes, _ = describe(array.dtype, array.shape)
     if nbytes <= _COPIED_TWICE:
         return array, fingerprint, nbytes, array.tobytes() + trailer
     payload = b"".join((arrays.raw(array).data, trailer)) if nbytes <= SHORT else None
-    return array, fingerprint, nbytes, payload
+    return arrays.view(array), fingerprint, nbytes, payload
 
 
 def object_content(data: bytes | memoryview) -> Content:
     return data, OBJECT, len(data), bytes(data) if len(data) <= SHORT else None
 
 
-def put(mailbox: Mailbox, dst: int, tag: int, content: Content, counters: Counters) -> bool:
+def put(context: Context, dst: int, tag: int, content: Content, counters: Counters) -> bool:
     """Send a short message by one store to shared memory, or else do nothing."""
     _, fingerprint, nbytes, payload = content
-    context = mailbox.context
     peer = context.peers[dst]
-    if payload is None or not peer.links or (length := len(payload)) + OVERHEAD > peer.credit:
-        return False
-    header = pack_header(MESSAGE, 0, length, context.id, 0, tag, fingerprint, peer.owed, 0)
-    if not (link := peer.links[0]).put(header, payload):
-        return False
-    peer.credit, peer.owed = peer.credit - length - OVERHEAD, 0
-    counters.sent[dst] += nbytes
-    link.wake()
-    return True
+    for link in peer.links:
+        if payload is None or (length := len(payload)) > IN_RING or link.queue or link.waiting:
+            break
+        header = pack_header(MESSAGE, 0, length, context.id, 0, tag, fingerprint, peer.owed, 0)
+        if (credit := peer.credit - length - OVERHEAD) < 0 or not link.put(header, payload):
+            break
+        peer.credit, peer.owed = credit, 0
+        link.wake()
+        counters.sent[dst] += nbytes
+        return True
+    return False
 
 
 def transmit(
@@ -158,13 +162,14 @@ class Message(Request[Any], Chain):
         progress = self.context.progress
         progress.shielded(step) if self.shield else progress.enter(step)
 
-    def is_refused(self, timeout: float | None) -> bool:
+    def is_refused(self, now: float, timeout: float | None) -> bool:
         """The part of `begin` that is seldom needed: polling, tracing, and a group's fault."""
-        context = self.context
-        if self.started > context.progress.poll_due:
+        context, self.started = self.context, now
+        if now > context.progress.poll_due:
             self.run(context.progress.poll_now)
         if context.fault and (fault := self.refusal()):
             self.fault, self.ended = fault, True
+            self.keep_error()
         elif context.tracer:
             self.id = context.unique_id()
             self.admit(timeout)
@@ -173,9 +178,6 @@ class Message(Request[Any], Chain):
 
     def refusal(self) -> Fault | None:
         return self.context.message_fault or self.context.lost.get(self.partner)
-
-    def waited_for(self, rank: int) -> None:
-        self.counters.waited[rank] += self.context.progress.clock() - self.started
 
     def undo(self) -> None:
         """Leave the caller's arrays alone from now on. Safe to call twice."""
@@ -186,6 +188,7 @@ class Message(Request[Any], Chain):
         if not self.ended:
             self.fault = fault
             self.undo()
+            self.keep_error()
             super().stop(fault)
 
     def abandon(self, error: BaseException) -> None:
@@ -223,18 +226,17 @@ class Send(Message):
         context, counters = self.context, self.counters
         progress = context.progress
         with progress.lock:
-            self.site, self.started = site, (now := progress.clock())
-            if (now > progress.poll_due or not context.is_plain) and self.is_refused(timeout):
-                return
+            now, self.site = progress.clock(), site
             if (
                 context.is_plain
+                and now < progress.poll_due
                 and not self.sync
-                and put(self.mailbox, self.partner, self.tag, self.content, counters)
+                and put(context, self.partner, self.tag, self.content, counters)
             ):
                 self.ended = True
                 counters.calls += 1
                 counters.seconds += progress.clock() - now
-            else:
+            elif not self.is_refused(now, timeout):
                 self.run(partial(self._transmit, timeout))
 
     def _transmit(self, timeout: float | None) -> None:
@@ -246,9 +248,7 @@ class Send(Message):
         del self.content
         if not outgoing:
             return self.end()
-        self.outgoing = outgoing
-        return self.follow(self._rest(outgoing))
-
-    def _rest(self, outgoing: Outgoing) -> Iterator[Completion]:
-        yield outgoing
-        self.waited_for(self.partner)
+        self.outgoing, self.waited_on = outgoing, dst
+        if self.is_detached:
+            self.detach()
+        return self.follow(iter([outgoing]))

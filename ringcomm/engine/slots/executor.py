@@ -68,10 +68,9 @@ class Slots(SlotMemory):
         self._queue: dict[Call, deque[SlotTransfer]] = {}
         self._waiting_for = 0  # the flag of the barrier that this rank is in, or 0
         self._awaited: Sequence[tuple[int, int]] = ()  # the flags of the others in it
-        fence, self._reorders = memory.Fence(), memory.REORDERS
-        self._acquire, self._release = fence.acquire, fence.release
+        self._reorders, (self._acquire, self._release) = memory.REORDERS, memory.new_fence()
         is_alone = context.progress.spins and not context.topology.oversubscribed
-        self._tries = _TRIES if is_alone else ()
+        self._tries = _TRIES if is_alone else range(1)
         self._watched = self._is_hurried = False
 
     def advance(self, steps: Steps, flag: int, spin: float) -> bool:
@@ -91,16 +90,18 @@ class Slots(SlotMemory):
             if self._reorders:
                 memory.full_barrier()
             words[mine] = expected = flag | count
-            self._acquire(False)  # on x86, this keeps the loads below behind that store
+            self._acquire(False)
             self._release()
-            if self._reorders:
-                memory.full_barrier()
             if words[0] or words[1]:  # a byte for each rank that is parked
                 self.wake_parked()
             for word, _ in theirs:
-                if words[word] != expected and not self._spin(word, expected, spin):
-                    self._waiting_for, self._awaited = expected, theirs
-                    return False
+                for _ in self._tries:
+                    if words[word] == expected:
+                        break
+                else:
+                    if not self._spin(word, expected, spin):
+                        self._waiting_for, self._awaited = expected, theirs
+                        return False
             if self._reorders:
                 memory.full_barrier()
         if self._is_hurried:
@@ -113,9 +114,6 @@ class Slots(SlotMemory):
 
     def _spin(self, word: int, expected: int, spin: float) -> bool:
         words = self.words
-        for _ in self._tries:
-            if words[word] == expected:
-                return True
         limit = monotonic() + min(spin, self.context.progress.longest_spin)
         while monotonic() < limit:
             system.yield_cpu()
@@ -226,8 +224,6 @@ class Slots(SlotMemory):
         self.parked[self.rank] = armed
         self._acquire(False)
         self._release()
-        if self._reorders:
-            memory.full_barrier()
 
     def catch_up(self) -> None:
         """Before the communicator fails: a barrier that all ranks had reached still counts.

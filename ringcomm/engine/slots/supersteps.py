@@ -45,8 +45,8 @@ class _CompiledStep:
     barrier: Pause
     """False where the actions read arrays in place, and the barrier was passed beforehand."""
 
-    def run(self, slots: SlotMemory, own: Sequence[Array]) -> Steps:
-        views = (*self.in_slots[slots.barrier if self.barrier is SHORT else slots.side], *own)
+    def run(self, slots: SlotMemory, own: tuple[Array, ...]) -> Steps:
+        views = self.in_slots[slots.barrier if self.barrier is SHORT else slots.side] + own
         for into, source in self.puts:
             views[into][...] = views[source]
         yield self.barrier
@@ -66,10 +66,17 @@ class _Run(NamedTuple):
     steps: list[_CompiledStep]
 
 
+def _cut(arrays: Sequence[Array], cuts: list[tuple[int, int, int]], at: int) -> tuple[Array, ...]:
+    return tuple([arrays[n][a + at : b + at] for n, a, b in cuts])
+
+
 def _run_once(
-    step: _CompiledStep, cuts: list[tuple[int, slice]], slots: SlotMemory, arrays: Sequence[Array]
+    step: _CompiledStep, cuts: list[tuple[int, slice]], slots: SlotMemory, arrays: Any
 ) -> Steps:
-    return step.run(slots, [arrays[n][cut] for n, cut in cuts])
+    own: tuple[Array, ...] = ()
+    for number, cut in cuts:
+        own += (arrays[number][cut],)
+    return step.run(slots, own)
 
 
 class SuperstepProgram:
@@ -96,7 +103,7 @@ class SuperstepProgram:
         self._interruptible = sum(len(run.offsets) for run in self._runs) > 1
         self._in_place: list[list[_Run]] = []
         self.traffic = self._count_traffic()
-        self._stage: Callable[[SlotMemory, Sequence[Any]], Steps] = self._run_staged
+        self._stage: Callable[[SlotMemory, Any], Steps] = self._run_staged
         match self._runs:
             case [_Run(_, None, [step])]:  # one step on whole arrays needs no loop around it
                 self._stage = step.run
@@ -117,10 +124,10 @@ class SuperstepProgram:
 
     # Running
 
-    def _run_staged(self, slots: SlotMemory, arrays: Sequence[Any]) -> Steps:
+    def _run_staged(self, slots: SlotMemory, arrays: tuple[Array, ...]) -> Steps:
         for offsets, cuts, steps in self._runs:
             for at in offsets:
-                own = arrays if cuts is None else [arrays[n][a + at : b + at] for n, a, b in cuts]
+                own = arrays if cuts is None else _cut(arrays, cuts, at)
                 for step in steps:
                     yield from step.run(slots, own)
                 if self._interruptible:
@@ -173,9 +180,7 @@ class SuperstepProgram:
         for runs in self._in_place:
             for offsets, cuts, (step,) in runs:
                 for at in offsets:
-                    yield from step.run(
-                        slots, [arrays[n][a + at : b + at] for n, a, b in cuts or ()]
-                    )
+                    yield from step.run(slots, _cut(arrays, cuts or [], at))
             yield True
 
     # Compiling
