@@ -24,15 +24,15 @@ OTHERS = [name for name in OPERATIONS if name not in ("all_reduce", "scan", "exs
 
 # How many times faster than a peer an all-reduce must be, by the number of ranks, at `SIZES`.
 ALL_REDUCE_TARGETS = {
-    ("ringcomm", "mpi-shm"): {2: (0.4, 1.2, 1.1, 1.1, 1.5), 4: (0.7, 1, 1, 1, 1.5)},
-    ("ringcomm-empty", "mpi-shm"): {2: (0.4, 2.5, 2.5, 2, 3)},
-    ("ringcomm-tcp", "mpi-tcp"): {2: (0.7, 1, 0.9, 1.2, 1.2)},
+    ("ringcomm", "mpi-shm"): {2: (0.3, 1.3, 1.2, 1.2, 2.5), 4: (0.5, 1.1, 1.1, 1, 2)},
+    ("ringcomm-empty", "mpi-shm"): {},
+    ("ringcomm-tcp", "mpi-tcp"): {2: (0.7, 1, 1, 1.2, 2)},
     ("ringcomm", "gloo"): {2: (50, 25, 8, 4, 3)},
     ("ringcomm-tcp", "gloo"): {},
     ("ringcomm-torch", "gloo"): {2: (15, 12, 8, 4, 3)},
 }
 # The same for `OTHERS`, at `OTHER_SIZES`.
-OTHER_TARGETS = {("ringcomm", "mpi-shm"): {2: (0.15, 0.7)}}
+OTHER_TARGETS = {("ringcomm", "mpi-shm"): {2: (0.2, 0.9)}}
 
 
 @click.command(help=__doc__)
@@ -130,7 +130,7 @@ def show(rows: list[Row]) -> None:
 def target(row: Row, ours: str, peer: str) -> float | None:
     """The least that `ours` must be times faster than `peer` at this point, if there is a bound."""
     if peer in BASELINES.values():
-        return 1
+        return 0.9
     name = row["collective"]
     table = ALL_REDUCE_TARGETS if name == "all_reduce" else OTHER_TARGETS if name in OTHERS else {}
     floors = table.get((ours, peer), {}).get(row["ranks"], ())

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import ringcomm
 from bench.namespaces import INTERFACE, Host
 from ringcomm.support import system
 
@@ -146,3 +147,30 @@ def mpirun(library: str, count: int) -> list[str]:
     command = [str(PROGRAMS / "mpirun"), "-n", str(count), "--allow-run-as-root"]
     command += ["--oversubscribe", "--bind-to", "none"]
     return command + [word for setting in settings.items() for word in ("--mca", *setting)]
+
+
+def under_mpirun(module: str, *arguments: str) -> Any:
+    """Run `module` on two ranks that share memory, and return the JSON that they print."""
+    command = [*mpirun("mpi-shm", 2), sys.executable, "-m", module, *arguments]
+    return json.loads(
+        subprocess.check_output(command, cwd=REPOSITORY, env=os.environ | ENVIRONMENT)
+    )
+
+
+@contextlib.contextmanager
+def beside_mpi() -> Iterator[tuple[Any, ringcomm.sync.ProcessGroup]]:
+    """In a rank of `under_mpirun`: mpi4py's module, and a group of the same two processes."""
+    import mpi4py
+
+    mpi4py.rc.thread_level = "funneled"  # the default, "multiple", makes it take locks
+    from mpi4py import MPI
+
+    world = MPI.COMM_WORLD
+    with contextlib.ExitStack() as stack:
+        server = None if world.rank else stack.enter_context(ringcomm.RendezvousServer())
+        address = world.bcast(server and str(server.address))
+        stack.callback(world.Barrier)  # the server outlives its ranks
+        yield (
+            MPI,
+            stack.enter_context(ringcomm.sync.connect(address, rank=world.rank, world_size=2)),
+        )

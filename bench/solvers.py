@@ -3,11 +3,9 @@
 Both libraries run in the same two processes, in turns, and every run's result is checked.
 """
 
-import contextlib
 import json
 import os
 import statistics
-import subprocess
 import sys
 import time
 from typing import Any
@@ -115,20 +113,12 @@ CASES = {
 
 def _be_a_rank(rounds: int) -> None:
     """Rank 0 prints each case's median seconds a step, by library."""
-    import mpi4py
-
-    mpi4py.rc.thread_level = "funneled"  # the default, "multiple", makes it take locks
-    from mpi4py import MPI
-
-    world, medians = MPI.COMM_WORLD, {}
-    with contextlib.ExitStack() as stack:
-        server = None if world.rank else stack.enter_context(ringcomm.RendezvousServer())
-        address = world.bcast(server and str(server.address))
-        stack.callback(world.Barrier)  # the server outlives its ranks
-        group = stack.enter_context(ringcomm.sync.connect(address, rank=world.rank, world_size=2))
+    medians = {}
+    with pool.beside_mpi() as (mpi, group):
+        world = mpi.COMM_WORLD
         for name, (kind, size) in CASES.items():
             problem = kind(world.rank, size)
-            runs = {"ringcomm": (problem.on_ringcomm, group), "mpi4py": (problem.on_mpi4py, MPI)}
+            runs = {"ringcomm": (problem.on_ringcomm, group), "mpi4py": (problem.on_mpi4py, mpi)}
             seconds: dict[str, list[float]] = {library: [] for library in runs}
             for _ in range(1 + rounds):
                 for library, (run, handle) in runs.items():
@@ -151,9 +141,7 @@ def main(rounds: int, keep: bool) -> None:
     if "OMPI_COMM_WORLD_RANK" in os.environ:
         _be_a_rank(rounds)
         return
-    program = sys.executable, "-m", "bench.solvers", "--rounds", str(rounds)
-    command, environment = [*pool.mpirun("mpi-shm", 2), *program], os.environ | pool.ENVIRONMENT
-    times = json.loads(subprocess.check_output(command, cwd=pool.REPOSITORY, env=environment))
+    times = pool.under_mpirun("bench.solvers", "--rounds", str(rounds))
     report.table(
         "A step at 2 ranks",
         ["program", "ringcomm", "mpi4py", "times faster (target)"],
@@ -161,7 +149,7 @@ def main(rounds: int, keep: bool) -> None:
             [
                 name,
                 *map(format_time, it.values()),
-                Target(0.7).beside(it["mpi4py"] / it["ringcomm"]),
+                Target(0.9 if "256" in name else 0.7).beside(it["mpi4py"] / it["ringcomm"]),
             ]
             for name, it in times.items()
         ),

@@ -21,6 +21,7 @@ from ringcomm.engine.messages.envelope import OBJECT, Envelope
 from ringcomm.engine.messages.receiving import Claim, Exchange, Probe, Receive
 from ringcomm.engine.messages.sending import (
     Send,
+    Skipped,
     array_content,
     object_content,
     send_envelope,

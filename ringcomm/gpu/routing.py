@@ -15,6 +15,7 @@ from ringcomm.engine import (
     Request,
     Send,
     Signature,
+    Skipped,
 )
 from ringcomm.gpu import collectives, hardware, messages, scatter, staging, tensors
 from ringcomm.gpu.bridge import Bridge, excluded
@@ -62,7 +63,7 @@ def _prepare(generation: Generation, invocation: Invocation) -> Any:
     if isinstance(on_host, Request):
         if name == "sendrecv":
             messages.check_exchange(invocation)
-        if isinstance(on_host, Call):  # it skips both its halves
+        if isinstance(on_host, Skipped):
             return on_host
         half: Any = messages.send if isinstance(on_host, Send) else messages.receive
         route = partial(half, on_host)

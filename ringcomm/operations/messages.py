@@ -8,14 +8,13 @@ import numpy as np
 from ringcomm.engine import (
     ANY,
     OBJECT,
-    Call,
     Communicator,
     Exchange,
     Probe,
     Receive,
     Request,
     Send,
-    Signature,
+    Skipped,
     array_content,
     object_content,
 )
@@ -23,6 +22,7 @@ from ringcomm.operations.checks import check_integer, check_rank
 from ringcomm.support import arrays, objects
 
 _TAGS = 1 << 63
+_NOTHING = object_content(b"")
 
 
 def _check(comm: Communicator, name: str, rank: Any, tag: Any) -> tuple[int, int]:
@@ -100,8 +100,7 @@ def sendrecv(
     if src is None and dst is not None:
         return Send(comm.mailbox, "sendrecv", dst, tag, array_content(x), False)
     if src is None:
-        signature = Signature(f"sendrecv(dst=None, src=None, tag={_check_tag(tag)})")
-        return Call(comm, signature, comm.counters["sendrecv"], _nothing, comm.rank)
+        return Skipped(comm.mailbox, "sendrecv", comm.rank, _check_tag(tag), _NOTHING, False)
     src, tag = _check(comm, "src", src, tag)
     request = Exchange(comm.mailbox, "sendrecv", src, tag)
     if dst is not None:
@@ -111,7 +110,3 @@ def sendrecv(
     elif type(x) is not np.ndarray:
         request.finish = partial(arrays.like, x)
     return request
-
-
-async def _nothing(call: Call) -> None:
-    """The body of a `sendrecv` that skips both its halves."""

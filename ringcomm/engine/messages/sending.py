@@ -252,3 +252,14 @@ class Send(Message):
         if self.is_detached:
             self.detach()
         return self.follow(iter([outgoing]))
+
+
+class Skipped(Send):
+    """A `sendrecv` with neither half, as a rank at the edge of a grid makes."""
+
+    @property
+    def signature(self) -> Signature:
+        return Signature(f"sendrecv(dst=None, src=None, tag={self.tag})")
+
+    def begin(self, site: Site | None, timeout: float | None, spin: float) -> None:
+        self.site, self.ended, self.fault = site, True, self.context.message_fault

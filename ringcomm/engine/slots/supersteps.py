@@ -135,6 +135,7 @@ class SuperstepProgram:
 
     def _run_either(self, slots: SlotMemory, arrays: Sequence[Any]) -> Steps:
         """Each rank notes beside its flag where its input and output lie, if they are shared."""
+        yield False  # which tells the executor that this is a long one
         words, notes = slots.words, slots.notes[slots.side]
         mine = self._locate(slots, arrays) if slots.heap.ranges else self._unshared
         if mine is self._unshared:
