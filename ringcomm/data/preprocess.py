@@ -99,7 +99,7 @@ class _Encoded(NamedTuple):
     def report(self) -> tuple[Any, ...]:
         """All but the tokens."""
         tables = [(column.lengths, column.sequences_per_document) for column in self.columns]
-        return self.number, self.first, tables, self.skipped, self.size, self.source
+        return self.number, self.first, tables, tuple(self.skipped), self.size, self.source
 
 
 def tokenize_corpus(
