@@ -76,8 +76,9 @@ class Envelope:
             length = int.from_bytes(payload[-_LENGTH.size :], "little") + _LENGTH.size
             if length > len(payload):
                 raise ProtocolError("a message's envelope cannot be read")
-            layout = Layout.decode(payload[-length : -_LENGTH.size].tobytes())
-            rest = payload[:-length]
+            known, rest = seen.get(fingerprint), payload[:-length]
+            encoded = payload[-length : -_LENGTH.size]
+            layout = known.layout if known else Layout.decode(encoded.tobytes())
         envelope = cls(sender, tag, layout, fingerprint == OBJECT, None)
         envelope.number, envelope.is_synchronous = number, bool(number & SYNCHRONOUS)
         if kind == ENVELOPE:
@@ -98,8 +99,12 @@ class Envelope:
         return (self.sender, self.tag), (self.sender, ANY), (ANY, self.tag), (ANY, ANY)
 
 
-class Unexpected(dict[tuple[int, int], OrderedDict[Envelope, None]]):
-    """Each envelope is listed under every pattern that it fits, so no search looks at others."""
+class Unexpected(dict[tuple[int, int], dict[Envelope, None]]):
+    """Each envelope is listed under every pattern that it fits, so no search looks at others.
+
+    A queue of one is a plain dict, since with a tag for each message an `OrderedDict` would take
+    more memory than the sender has paid for.
+    """
 
     def __init__(self) -> None:
         self._unsorted: set[tuple[int, int]] = set()
@@ -107,8 +112,11 @@ class Unexpected(dict[tuple[int, int], OrderedDict[Envelope, None]]):
     def add(self, envelope: Envelope, named_only: bool) -> None:
         for pattern in envelope.patterns()[: 2 if named_only else 4]:
             if (queue := self.get(pattern)) is None:
-                queue = self[pattern] = OrderedDict()
-            elif envelope.arrival < next(reversed(queue)).arrival:  # it has been put back
+                self[pattern] = {envelope: None}
+                continue
+            if not isinstance(queue, OrderedDict):
+                queue = self[pattern] = OrderedDict(queue)
+            if envelope.arrival < next(reversed(queue)).arrival:  # it has been put back
                 if envelope.arrival < next(iter(queue)).arrival:
                     queue[envelope] = None
                     queue.move_to_end(envelope, last=False)
