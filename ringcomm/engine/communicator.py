@@ -10,6 +10,7 @@ from ringcomm.engine.call import Call
 from ringcomm.engine.completion import Completion
 from ringcomm.engine.connection import Connection
 from ringcomm.engine.context import Context, ContextState, Tracer
+from ringcomm.engine.copying import Copy
 from ringcomm.engine.endpoint import Endpoint
 from ringcomm.engine.faults import FORKED, Fault, closed, giving_up
 from ringcomm.engine.keys import Keys
@@ -150,6 +151,14 @@ class Communicator(Context):
         """Call `function` inside the engine, as another thread must to act on a completion."""
         with self.progress.lock:
             return function(*args)
+
+    def claim(self, change: int) -> None:
+        """Between `claim(1)` and `claim(-1)` the engine's thread makes progress, whoever waits."""
+        self.progress.claim(change)
+
+    def start_copy(self, target: Array, source: Array) -> Copy:
+        """Call this inside the engine."""
+        return Copy(self.progress, target, source)
 
     def finish(self, completion: Completion, fault: Fault | None = None) -> None:
         """From any thread, end a completion that the engine does not know of."""

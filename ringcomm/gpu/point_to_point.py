@@ -173,7 +173,7 @@ class End(Completion):
     def start(self, protocol: Iterator[Completion]) -> None:
         self.manager.active[self] = None
         self.comm.mailbox.track(self)
-        self.comm.progress.claim(1)
+        self.comm.claim(1)
         self._protocol = protocol
         self._resume()
 
@@ -187,7 +187,7 @@ class End(Completion):
         if self.change(EndState.DONE):
             del self.manager.active[self]
             self.comm.mailbox.untrack(self)
-            self.comm.progress.claim(-1)
+            self.comm.claim(-1)
             self._protocol = iter(())
             self.manager.lock.release(self)
             super().end()

@@ -186,7 +186,7 @@ class WindowState:
         dtype = array.reduction.dtype
         row = np.empty(array.length, dtype) if target is None else numbers(target, dtype)
         transfers = self._request(exposure, array, row, accumulate=False)
-        own = Copy(self.comm.progress, row[array.slices[self.comm.rank]], array.shard)
+        own = self.comm.start_copy(row[array.slices[self.comm.rank]], array.shard)
         return _Pull(row, transfers, own)
 
     def scatter_accumulate(self, comm: Communicator, name: str, x: Any) -> Call:

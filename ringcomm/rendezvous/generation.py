@@ -272,7 +272,7 @@ class Generation:
         if error:
             text = f"left the group on {describe_exception(error)}"
             engine.lose(Fault("aborted", (self.rank,), text))
-        engine.progress.claim(1)  # for good, since the engine is about to close
+        engine.world.claim(1)  # for good, since the engine is about to close
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(timeout):
                 await self.retire(engine.all_communicators())
