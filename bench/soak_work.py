@@ -187,7 +187,7 @@ class Worker:
                     await half(peer)
         if lost:
             comm = group._comm
-            left = comm.execute(lambda: [*comm.calls, *comm.matching.unexpected])
+            left = comm.execute(lambda: [*comm.requests, *comm.matching.unexpected])
             assert not left, f"calls or frames have leaked: {left}"
             self.report("outlived", sum(self.received.values()))
 

@@ -1,4 +1,4 @@
-"""A call that was handed to a task keeps its place ahead of those that its creator makes next."""
+"""Calls match in the order in which they were made. Collectives come from one task at a time."""
 
 import asyncio
 
@@ -17,10 +17,10 @@ async def test_collectives_keep_their_order_whichever_ranks_yield_in_between(bac
         first = asyncio.create_task(group.all_reduce(np.array(1)))
         unawaited = group.barrier()
         second = asyncio.create_task(group.all_reduce(np.array(10)))
+        unawaited.close()
         if group.rank:
             await asyncio.sleep(0)
         third = await group.all_reduce(np.array(100))
-        unawaited.close()
         return await first, await second, third
 
     assert await on_ranks(2, body, backend=backend) == [(2, 20, 200)] * 2
@@ -63,12 +63,12 @@ async def test_so_do_calls_that_a_task_was_handed_inside_a_wrapper(wrap, after_a
     assert await on_ranks(2, body) == [None, list(range(10))]
 
 
-async def test_a_bare_coroutine_starts_when_it_is_first_awaited():
+async def test_bare_coroutines_match_as_they_were_made_and_not_as_they_are_awaited():
     async def body(group):
-        made = [group.all_reduce(np.array(n)) for n in ((1, 10) if group.rank else (10, 1))]
+        made = [group.all_reduce(np.array(n)) for n in (1, 10)]
         return [await call for call in (made if group.rank else made[::-1])]
 
-    assert await on_ranks(2, body) == [[2, 20]] * 2
+    assert await on_ranks(2, body) == [[20, 2], [2, 20]]
 
 
 async def test_a_loop_of_small_sends_can_be_timed_out():
@@ -125,12 +125,12 @@ async def test_an_epoch_ends_after_a_contribution_that_was_handed_to_a_task():
 
 
 @backends
-async def test_a_call_that_was_kept_for_a_while_has_its_place_once_it_is_a_task(backend):
+async def test_a_call_that_was_kept_for_a_while_has_the_place_at_which_it_was_made(backend):
     async def body(group):
         if group.rank:
             return [await group.recv_object(0) for _ in range(302)]
-        kept = group.send_object(300, 1)
-        for number in range(300):
+        kept = group.send_object(0, 1)
+        for number in range(1, 301):
             await group.send_object(number, 1)
         task = asyncio.create_task(kept)
         await group.send_object(301, 1)

@@ -4,6 +4,7 @@ import asyncio
 import gc
 import inspect
 import math
+import re
 import threading
 import time
 
@@ -12,21 +13,40 @@ import pytest
 
 import ringcomm
 from ringcomm import CollectiveTimeoutError, NotInitializedError, PeerLostError
+from ringcomm.calls.awaited import AwaitedMethods
+from ringcomm.calls.blocking import BlockingMethods
+from ringcomm.calls.started import Starter
 from ringcomm.testing import Simulation, local_groups
 from tests.operations.cases import both_transports
 from tests.ranks import config, on_ranks
 
+GROUPS = ringcomm.ProcessGroup, ringcomm.sync.ProcessGroup
 
-def test_start_has_every_operation_of_both_groups():
-    def operations(kind):
-        methods = {
-            name: each for name, each in vars(kind).items() if hasattr(each, "__signature__")
-        }
-        return {name: inspect.signature(each) for name, each in methods.items()}
 
-    started = operations(ringcomm.request.Starter)
-    assert started == operations(ringcomm.ProcessGroup) == operations(ringcomm.sync.ProcessGroup)
-    assert {"all_reduce", "sendrecv"} < started.keys()
+def methods(kind):
+    return {name: each for name, each in vars(kind).items() if name[0] != "_"}
+
+
+def arguments(method):
+    return str(inspect.signature(method).replace(return_annotation=inspect.Signature.empty))
+
+
+def test_the_three_forms_have_the_same_signatures():
+    def parameters(kind):
+        return {name: arguments(each) for name, each in methods(kind).items()}
+
+    assert parameters(Starter) == parameters(AwaitedMethods) == parameters(BlockingMethods)
+    assert {"all_reduce", "sendrecv"} < parameters(Starter).keys()
+    for name in "new_group", "split", "window", "commit", "regroup", "close":
+        assert len({arguments(getattr(kind, name)) for kind in GROUPS}) == 1
+
+
+@pytest.mark.parametrize("kind", [Starter, AwaitedMethods, BlockingMethods, *GROUPS])
+def test_each_method_says_what_it_raises(kind):
+    calls = {name: each for name, each in methods(kind).items() if inspect.isroutine(each)}
+    docs = {name: each.__doc__ or "" for name, each in calls.items()}
+    assert len(docs) > 5
+    assert [n for n, doc in docs.items() if not re.search(r"Error`|raises nothing", doc)] == []
 
 
 async def in_order(group):
@@ -93,7 +113,7 @@ def test_a_simulated_rank_can_die_at_a_started_call(nth):
 
 def compute_meanwhile(group):
     """The calls have several phases, and no ringcomm code is called until their results are in."""
-    assert "ringcomm-background" not in [thread.name for thread in threading.enumerate()]
+    assert "ringcomm-worker" not in [thread.name for thread in threading.enumerate()]
     parts = [np.ones(300_000, np.float32) for _ in range(8)]
     time.sleep(0.05 * group.rank)
     requests = [group.start.all_reduce(parts, compress="bf16"), group.start.all_reduce(1.5)]
@@ -143,14 +163,15 @@ async def test_bad_arguments_raise_at_the_call_and_other_errors_from_the_request
             with pytest.raises((ValueError, TypeError), match=next(iter(bad))):
                 group.start.all_reduce(1.0, **bad)
         request = group.start.all_reduce(2**63)
-        with pytest.raises(RuntimeError, match="behind tasks"):
+        with pytest.raises(OverflowError):
             request.wait()
         with pytest.raises(OverflowError):
             await request
         await ahead
-        group.start.all_reduce(2**64)
+        await group.send_object(1, 0)
+        group.start.recv(0)
         gc.collect()
-    assert caplog.text.count("never waited for: the int that rank 0 gave") == 1
+    assert caplog.text.count("never waited for: rank 0 called send_object") == 1
 
 
 def test_a_call_that_means_to_wait_for_ever_logs_no_stall(caplog):

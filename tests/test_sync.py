@@ -88,7 +88,7 @@ def test_the_engine_thread_dozes_while_a_caller_blocks_and_takes_over_afterwards
 
     def dozes(engine):
         with engine.progress.lock:  # it may have gone to sleep on the links before the caller came
-            engine.progress.interrupt()
+            engine.progress.poller.wake()
         time.sleep(0.1)
         return engine.progress._thread_waits
 

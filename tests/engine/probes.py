@@ -7,9 +7,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from ringcomm.engine import transfer
-from ringcomm.engine.program import SuperstepProgram
-from ringcomm.operations.pieces import PieceProgram
+from ringcomm.engine import PieceProgram, SuperstepProgram, Transfer
 from ringcomm.support import memory
 from ringcomm.transport.shared import SharedLink
 from tests.processes import TIMEOUT, hear
@@ -35,7 +33,7 @@ def watch(owner, name, before):
 
 def at_each_segment(action):
     """Call `action` with its number, inside the engine, as either executor starts a segment."""
-    watch(transfer.Segment, "__init__", lambda _, owner, *rest: action(owner.started))
+    watch(Transfer, "_next", lambda transfer: action(transfer._begun))
     pieces = (PieceProgram, "_stream"), (PieceProgram, "_read_in_place")
     for owner, name in (SuperstepProgram, "_run_staged"), *pieces:
 
@@ -81,7 +79,7 @@ def show_books(group, line):
 
 
 def _account(peer):
-    account = Counter(credit=peer.credit, owed=peer._owed)
+    account = Counter(credit=peer.credit, owed=peer.owed)
     account["left over"] = len(peer._awaiting_cts)
     for link in peer.links:
         if isinstance(link, SharedLink):

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import math
 import tracemalloc
 
 import numpy as np
@@ -95,7 +96,7 @@ async def test_cancelled_receives_put_their_messages_back_in_order():
     async def body(group):
         tasks = [asyncio.create_task(group.recv(0)) for _ in range(300)]
         await asyncio.sleep(0.05)
-        group._waiter.due = float("inf")  # so that the receives do not run between the sends
+        group._comm.progress.pause_due = math.inf  # so that no receive runs between the sends
         for n in range(200):
             await group.send(np.array(n), 0)
         for task in tasks[::2] + tasks[::-2]:
@@ -109,7 +110,6 @@ async def test_cancelled_receives_put_their_messages_back_in_order():
 @pytest.fixture
 def few_keys(monkeypatch):
     monkeypatch.setattr(keys, "REMEMBERED", 8)
-    monkeypatch.setattr(keys, "_RECENT", 2)
 
 
 @pytest.mark.usefixtures("few_keys")
@@ -120,7 +120,7 @@ async def test_old_keys_are_forgotten_and_can_be_used_again():
             assert await group.all_reduce(np.array(n), key=str(n % 30)) == 2 * n
             if not n % 30:
                 made.append(await group.new_group([0, 1], key="subgroup"))
-        return len(group._comm._keys._uses), len({each._comm.id for each in made})
+        return len(group._comm.keys._uses), len({each._comm.id for each in made})
 
     assert await on_ranks(2, body) == [(8, 3)] * 2
 

@@ -13,8 +13,7 @@ from ringcomm.engine.dispatch import Dispatcher
 from ringcomm.engine.matching import Matching
 from ringcomm.testing import local_groups
 from ringcomm.transport import frames
-from ringcomm.transport.frames import HEADER, RELEASE, Frame
-from ringcomm.transport.link import Link
+from ringcomm.transport.shared import _RETURNED
 from tests.engine.probes import SEGMENT, assert_books_balance, inputs, midway, show_books, watch
 from tests.processes import (
     MODES,
@@ -63,9 +62,9 @@ def test_ranks_that_are_late_and_differ_in_settings_hold_no_more_than_the_limit(
     async def body(group, line):
         most, rng = Counter(), np.random.default_rng(group.rank)
 
-        def note(matching, key, frame):
+        def note(matching, key, header, payload):
             held = [each for call in matching.unexpected.values() for each in call.items()]
-            total = sum(len(f.payload) for k, f in [*held, (key, frame)] if k[1] == key[1])
+            total = len(payload) + sum(len(data) for k, (_, data) in held if k[1] == key[1])
             most[key[1]] = max(most[key[1]], total)
 
         watch(Matching, "hold", note)
@@ -145,7 +144,8 @@ async def test_a_group_that_fails_before_this_rank_has_opened_it_keeps_no_frame(
         engine, unopened = groups[0]._generation.engine, 12345
         with engine.progress.lock:
             peer = engine.connection(1)
-            Dispatcher(engine, peer).deliver(peer.links[0], Frame(frames.RTS, unopened, 1), False)
+            header = frames.RTS, 0, 0, unopened, 1, 0, 0, 0, 0
+            Dispatcher(engine, peer).deliver(peer.links[0], header, memoryview(b""), False)
             assert engine.find(unopened).matching.unexpected
             engine.find(unopened).fail(Fault("aborted", (1,), "rank 1 cancelled"))
             assert not engine.find(unopened).matching.unexpected
@@ -157,16 +157,13 @@ def test_credit_and_blocks_are_all_back_after_traffic_both_ways(mode, size, segm
     async def body(group, line):
         seen, rng = set(), np.random.default_rng(size)
 
-        def note_header(link, header, frame):
-            if len(header) < HEADER.size:  # the rest of one that has been noted
-                return
-            kind, _, length, *_, credit, blocks = HEADER.unpack(header)
-            if credit and kind != frames.CREDIT:
+        def note(dispatcher, link, header, payload, atomic):
+            if header[7] and header[0] != frames.CREDIT:
                 seen.add("credit in passing")
-            if blocks and not length:
-                seen.add("blocks alone" if kind == RELEASE else "blocks in passing")
+            if header[1] & _RETURNED:
+                seen.add("blocks in passing")
 
-        watch(Link, "_write", note_header)
+        watch(Dispatcher, "deliver", note)
         right, left = (group.rank + 1) % size, (group.rank - 1) % size
         for seed, count in enumerate([*rng.integers(1, 1 << rng.integers(4, 19, 12)), 3 << 20]):
             xs = inputs(seed, size, count)
@@ -181,8 +178,22 @@ def test_credit_and_blocks_are_all_back_after_traffic_both_ways(mode, size, segm
         show_books(group, line)
         return seen
 
-    with Job(mode, segment_size=segment, early_limit=8 << 20, single_copy=False) as job:
+    with Job(mode, segment_size=segment, early_limit=8 << 20) as job:
         assert_books_balance(job, ranks := job.ranks(size, body))
         seen = set().union(*hear(ranks))
         assert "credit in passing" in seen
         assert mode.backend == "tcp" or segment < 1 << 20 or "blocks in passing" in seen
+
+
+async def test_failing_many_calls_that_wait_for_credit_copies_no_payload():
+    async with local_groups(2, config=config(early_limit=0)) as groups:
+        await each(groups, lambda group: group.barrier())
+        x, waiting = np.ones(200_000, np.float32), groups[0]._comm.peers[1]._awaiting_cts
+        calls = [failure(groups[0].broadcast, x, key=str(n)) for n in range(50)]
+        calls = [asyncio.create_task(call) for call in calls]
+        while len(waiting) < len(calls):
+            await asyncio.sleep(0.001)
+        queued = [frame for frame, _ in waiting.values()]
+        calls[0].cancel()
+        assert_blames(await asyncio.gather(*calls[1:]), AbortedError, [0])
+        assert sum(len(frame.payload) for frame in queued) < x.nbytes

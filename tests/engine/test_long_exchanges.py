@@ -8,8 +8,7 @@ import numpy as np
 import pytest
 
 from ringcomm import AbortedError, MismatchError, PeerLostError
-from ringcomm.engine import connection
-from ringcomm.engine.point_to_point import Messages
+from ringcomm.engine import Receive, connection
 from ringcomm.transport import frames
 from tests.engine.probes import (
     SEGMENT,
@@ -103,17 +102,14 @@ def test_results_equal_numpys_whoever_is_late(mode, early_limit):
 
 @shared_modes
 @pytest.mark.parametrize("early_limit", [64 << 20, 400_000])
-def test_long_messages_keep_their_order_whether_or_not_they_are_taken_inline(
-    mode, early_limit, monkeypatch
-):
+def test_long_messages_keep_their_order_whether_or_not_their_receives_come_first(mode, early_limit):
     async def body(group, line):
-        rng, inline, original = np.random.default_rng(0), [], Messages._receive_at_once
-        Messages._receive_at_once = lambda *args: inline.append(original(*args)) or inline[-1]
-        own = np.random.default_rng(group.rank + 1)
+        rng, own, queued = np.random.default_rng(0), np.random.default_rng(group.rank + 1), []
+        watch(Receive, "post", lambda each: queued.append(each.pattern in each.mailbox.unexpected))
         watch(connection.Connection, "send", dawdle)
         for step in range(600):
             # Which way a message goes is a matter of timing, so go on until both have been taken.
-            if step >= 60 and await done(group.all_reduce(len(set(inline)), "max")) == 2:
+            if step >= 30 and await done(group.all_reduce(len(set(queued)), "max")) == 2:
                 break
             xs = [rng.random(rng.integers(33_000, 140_000)) for _ in range(rng.integers(1, 3))]
             misfit = rng.random() < 0.2
@@ -128,13 +124,12 @@ def test_long_messages_keep_their_order_whether_or_not_they_are_taken_inline(
                     assert isinstance(error, MismatchError)
                 assert np.array_equal(await done(group.recv(step % 2, out=np.empty_like(x))), x)
         show_books(group, line)
-        return set(inline)
+        return set(queued)
 
-    def dawdle(_, frame, *__):
-        if frame.kind == frames.EAGER:
+    def dawdle(_, fields, *__):
+        if fields[0] == frames.EAGER:
             time.sleep(0.002)  # so that the envelope is read before its segment is written
 
-    monkeypatch.setattr(connection, "INLINE_SPIN", 0.05)
     with Job(mode, early_limit=early_limit) as job:
         assert_books_balance(job, ranks := job.ranks(2, body))
         assert set.union(*hear(ranks)) == {True, False}

@@ -13,7 +13,9 @@ import pytest
 
 from ringcomm import MismatchError, PeerLostError
 from ringcomm.algorithms.selection import Topology
-from ringcomm.engine import connection, program, progress, slot_memory, slots
+from ringcomm.engine import progress
+from ringcomm.engine.slots import executor, supersteps
+from ringcomm.engine.slots import memory as slot_memory
 from ringcomm.operations import planning
 from ringcomm.support import memory
 from ringcomm.testing import local_groups
@@ -122,8 +124,9 @@ def test_no_wake_up_is_lost_and_no_slot_overwritten_when_ranks_race_to_sleep(
                 assert (y == step + (rank - 1) % size).all()
         return "done"
 
-    for module, name in (progress, "_SPIN"), (slots, "INLINE_SPIN"), (connection, "INLINE_SPIN"):
-        monkeypatch.setattr(module, name, 0)
+    for name in "SPIN", "BRIEF_SPIN", "_POLLING":
+        monkeypatch.setattr(progress, name, 0)
+    monkeypatch.setattr(executor, "_TRIES", ())
     monkeypatch.setattr(progress, "_STAND_BY", 600)  # or the engine's thread would hide a loss
     with Job(mode) as job:
         assert hear(job.ranks(size, body)) == ["done"] * size
@@ -150,7 +153,7 @@ def test_a_signal_handlers_call_cannot_overwrite_a_slot_that_is_yet_to_be_read()
         if group.rank:
             return await failure(lambda: [group.all_reduce(np.ones(3)) for _ in range(2)])
         signal.signal(signal.SIGUSR1, lambda *_: group.all_reduce(np.full(3, 7.0)))
-        watch(program._CompiledStep, "run", lambda *_: signal.raise_signal(signal.SIGUSR1))
+        watch(supersteps._CompiledStep, "run", lambda *_: signal.raise_signal(signal.SIGUSR1))
         with pytest.raises(RuntimeError, match="in the middle of another"):
             group.all_reduce(np.ones(3))
         return None
@@ -223,7 +226,7 @@ def test_a_barrier_that_a_rank_passed_before_it_died_still_counts(mode):
             line.hear()
             await done(group.all_reduce(np.ones(3)))
             die()
-        watch(slots.Slots, "park", functools.cache(lambda _: (line.say(), time.sleep(0.3))))
+        watch(executor.Slots, "park", functools.cache(lambda _: (line.say(), time.sleep(0.3))))
         return (await done(group.all_reduce(np.ones(3)))).tolist(), await failure(group.barrier)
 
     with Job(mode) as job:
@@ -248,6 +251,7 @@ async def test_ranks_on_different_executors_are_a_mismatch(warm):
 
 async def test_past_the_cap_all_ranks_use_messages_and_closing_gives_it_back(monkeypatch, caplog):
     async def total(group):
+        await group.all_reduce(np.ones(1 << 16))  # long enough to ask for the slots at once
         pieces = await group.all_gather_v(np.ones(group.rank))
         return int(await group.all_reduce(np.array(len(pieces[1])))), group._comm.uses_slots
 

@@ -178,15 +178,15 @@ async def test_a_rank_that_changes_gpu_gets_another_communicator(cards):
 
 @pytest.mark.parametrize("again", [gpu, torch.as_tensor])
 async def test_a_receive_that_is_cancelled_as_it_ends_loses_no_message(cards, monkeypatch, again):
-    async def cancel():
+    async def cancel(_):
         raise asyncio.CancelledError
 
     async with local_groups(2, config=config(timeout=5)) as (sender, receiver):
         await send(sender, gpu([7]))
         with monkeypatch.context() as patch:
-            patch.setattr(receiver._waiter, "due", 0)
+            patch.setattr(receiver._comm.progress, "pause_due", 0)
             patch.setattr("ringcomm.engine.waiting.SLICE", -1)
-            patch.setattr(receiver._waiter, "pause", cancel)
+            patch.setattr("ringcomm.calls.running.pause", cancel)
             with pytest.raises(asyncio.CancelledError):
                 await recv(receiver, gpu([0]))
         assert stand_in.carried(cards, 0, 1) == [8]

@@ -6,8 +6,11 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from ringcomm.engine import ENDED, Call, Copy
+from ringcomm.engine.progress import Progress
 from ringcomm.rendezvous.membership import Membership
 from ringcomm.support import system
+from tests.ranks import on_ranks
 
 try:
     import torch
@@ -189,3 +192,19 @@ def same(got, expected, kind=None):
         assert got.tobytes() == expected.tobytes()
     else:
         assert np.array_equal(got, expected), (got, expected)
+
+
+async def count_turns(monkeypatch, body):
+    """How often a rank stops copying or converting, so that other work can run, in the mean."""
+    turns, defer = [], Progress.defer
+
+    def note(progress, work):
+        if isinstance(work, Copy) or (isinstance(work, Call) and work._waiting is ENDED):
+            turns.append(work)
+        defer(progress, work)
+
+    monkeypatch.setattr(Progress, "defer", note)
+    monkeypatch.setattr(Copy.resume, "__defaults__", (0,))
+    monkeypatch.setattr("ringcomm.engine.call.STEP", 0)
+    await on_ranks(2, body)
+    return len(turns) / 2

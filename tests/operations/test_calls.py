@@ -100,7 +100,7 @@ async def test_a_dtype_whose_description_outgrows_its_label():
 
 X = np.ones(4)
 BAD_CALLS = [
-    (TypeError, "not int", lambda g: g.broadcast(3)),
+    (TypeError, "broadcast_object", lambda g: g.broadcast([X, 3])),
     (TypeError, "not NoneType", lambda g: g.all_reduce([1.0, None])),
     (TypeError, "fixed size", lambda g: g.all_gather(np.array([None]))),
     (TypeError, "cannot reduce", lambda g: g.all_reduce(np.array(["a"]))),

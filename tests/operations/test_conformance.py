@@ -1,16 +1,13 @@
 """Every collective and algorithm against numpy, on random dtypes, ops, shapes and layouts."""
 
 from types import SimpleNamespace
-from unittest.mock import Mock
 
 import numpy as np
 import pytest
 
 from ringcomm import spawn
 from ringcomm.algorithms.registry import ALGORITHMS
-from ringcomm.algorithms.selection import Topology
 from ringcomm.testing import local_groups
-from ringcomm.transport import cma
 from tests.engine.probes import needs_single_copy
 from tests.operations.cases import (
     NUMERIC,
@@ -181,16 +178,6 @@ async def test_every_algorithm_agrees_with_numpy(size, hosts, settings, monkeypa
 
 
 @needs_single_copy
-@pytest.mark.parametrize("size", [2, 3, 5])
-async def test_so_they_do_with_cma_for_all_but_the_least_messages(size, monkeypatch):
-    monkeypatch.setattr(Topology, "cma_from", 16)
-    monkeypatch.setattr(cma, "read", read := Mock(wraps=cma.read))
-    settings = {"backend": "cpu", "segment_size": 256}
-    async with local_groups(size, config=config(**settings)) as groups:
-        await check_all(groups, settings, seed=size * 1000, repeats=3)
-    assert read.call_count > 100
-
-
 @pytest.mark.parametrize(("size", "backend"), [(2, "cpu"), (3, "tcp")])
 def test_so_they_do_between_processes(size, backend):
     """Only there does a waiting rank poll its links, which is another path through the engine."""

@@ -7,6 +7,7 @@ import pytest
 
 import ringcomm
 from ringcomm import CollectiveTimeoutError, MismatchError, PeerLostError, Status
+from ringcomm.support import objects
 from ringcomm.testing import Simulation, local_groups
 from tests.operations.cases import both_transports, same
 from tests.ranks import config, on_ranks
@@ -80,7 +81,7 @@ async def test_an_interrupted_sendrecv_sends_once_and_loses_nothing():
         for waited_for in 2, 1:
             with pytest.raises(CollectiveTimeoutError) as caught:
                 await a.sendrecv(x, 1, 2, out=out, timeout=0.05 if waited_for == 2 else 0.5)
-            assert caught.value.ranks == [waited_for]
+            assert caught.value.ranks == [1, 2][:waited_for]
             if waited_for == 2:
                 sending = asyncio.create_task(c.send(np.ones(3), 0))
                 await a.probe(2)
@@ -104,8 +105,9 @@ async def test_probe_shows_the_oldest_such_message_and_leaves_it(backend):
             pass
         assert not waiting.done()
         await b.send_object({"a": 1}, 0, 4)
-        assert await waiting == Status(src=1, tag=4, is_object=True) == await a.probe(1)
-        assert await a.probe() == Status(2, 9, False) == await a.probe(2, 9)
+        found = Status(src=1, tag=4, is_object=True, nbytes=len(objects.dumps({"a": 1})))
+        assert await waiting == found == await a.probe(1)
+        assert await a.probe() == Status(2, 9, False, 800_000) == await a.probe(2, 9)
         with pytest.raises(CollectiveTimeoutError, match=r"rank 2 in probe\(src=2, tag=4\)"):
             await a.probe(2, 4, timeout=0.01)
         assert await a.recv_any_object(4) == (1, {"a": 1})

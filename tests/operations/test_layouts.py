@@ -7,7 +7,9 @@ import tracemalloc
 import numpy as np
 import pytest
 
+from ringcomm.engine import copying
 from ringcomm.operations import conversion
+from tests.operations.cases import count_turns
 from tests.ranks import on_ranks
 
 SHAPE = 1100, 3, 350
@@ -29,7 +31,7 @@ def test_tiles_cover_an_array_exactly_once(seed):
     shape = rng.integers(1, 60, size=rng.integers(1, 5))
     source = rng.random(shape).transpose(rng.permutation(len(shape)))[:: rng.choice([1, -1, 2])]
     target = np.zeros(source.shape, order=rng.choice(["C", "F"]))
-    for into, part in conversion._tiles(target, source):
+    for into, part in copying._tiles(target, source):
         into += part
     assert np.array_equal(target, source)
 
@@ -96,18 +98,14 @@ CONVERSIONS = {
 
 @pytest.mark.parametrize("call", CONVERSIONS.values(), ids=CONVERSIONS)
 async def test_other_tasks_run_between_the_pieces_of_a_copy(call, monkeypatch):
-    pauses = []
+    async def body(group):
+        return await call(group, np.ones(4 << 20, "f2"))
 
-    async def note(self):
-        pauses.append(self)
-
-    monkeypatch.setattr("ringcomm.engine.waiting.LoopWaiter.pause", note)
-    await on_ranks(2, lambda group: call(group, np.ones(4 << 20, "f2")))
-    assert len(pauses) >= 16  # one for each MiB on each rank
+    assert await count_turns(monkeypatch, body) >= 8  # one for each MiB
 
 
 async def test_arrays_that_are_all_in_fortran_order_are_not_copied(monkeypatch):
-    monkeypatch.delattr(conversion, "_tiles")
+    monkeypatch.delattr(copying, "_tiles")
 
     async def body(group):
         x = await group.all_reduce(np.asfortranarray(data(group.rank)))
@@ -118,10 +116,7 @@ async def test_arrays_that_are_all_in_fortran_order_are_not_copied(monkeypatch):
 
 @pytest.mark.parametrize("cancelled", [False, True])
 async def test_a_send_keeps_its_place_while_it_converts(cancelled, monkeypatch):
-    async def always_pause(self):
-        await asyncio.sleep(0)
-
-    monkeypatch.setattr("ringcomm.engine.waiting.LoopWaiter.pause", always_pause)
+    monkeypatch.setattr(copying.Copy.resume, "__defaults__", (0,))  # a tile at a time
 
     async def body(group):
         if group.rank:

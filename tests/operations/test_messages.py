@@ -142,9 +142,9 @@ async def test_what_was_sent_before_closing_arrives(backend, count, streams):
 async def test_unexpected_data_is_bounded_while_other_messages_flow(backend, count, monkeypatch):
     arrived, deliver = [], Dispatcher.deliver
 
-    def counting(dispatcher, link, frame, placed):
-        arrived.append(len(frame.payload) * (dispatcher._peer.rank == 0))
-        deliver(dispatcher, link, frame, placed)
+    def counting(dispatcher, link, header, payload, atomic):
+        arrived.append(len(payload) * (dispatcher._peer.rank == 0))
+        return deliver(dispatcher, link, header, payload, atomic)
 
     monkeypatch.setattr(Dispatcher, "deliver", counting)
     limit, total = 1 << 20, 3 * (1 << 20) // (8 * count)

@@ -21,7 +21,7 @@ SCALARS = [
     [2**40 + 1, -3, 5],
     [False, True, True],
     [1 + 2j, 3j, -1 + 0j],
-    *(list(np.array([1, 100, 3], dtype)) for dtype in ("f8", "f4", "f2", "i1", "u8", "?")),
+    *(list(np.array([1, 40, 3], dtype)) for dtype in ("f8", "f4", "f2", "i1", "u8", "?")),
 ]
 
 
@@ -32,8 +32,10 @@ def exactly(got, expected):
 async def check_scalars(group):
     rank = group.rank
     for values in SCALARS:
-        x, kind, array = values[rank], type(values[0]), np.array(values)
         for op, ufunc in UFUNCS.items():
+            x, kind, array = values[rank], type(values[0]), np.array(values)
+            if array.dtype == bool and op in ("sum", "product"):  # they count
+                kind, array = int if kind is bool else np.int64, array.astype(np.int64)
             prefixes = list(map(kind, ufunc.accumulate(array, dtype=array.dtype)))
             exactly(await group.all_reduce(x, op), prefixes[-1])
             exactly(await group.reduce(x, 1, op), prefixes[-1] if rank == 1 else None)
@@ -144,8 +146,9 @@ async def test_objects_are_folded_from_the_left(backend):
         assert await group.all_reduce_object((abs(rank - 1.2), rank), min) == (abs(1 - 1.2), 1)
         with pytest.raises(TypeError, match="unsupported operand"):
             await group.all_reduce_object(None)
-        with pytest.raises(TypeError, match="must be a function"):
-            await group.all_reduce_object(1, "sum")
+        assert await group.all_reduce_object(mine, "sum") == [0, 1, 2]
+        with pytest.raises(ValueError, match="unknown op"):
+            await group.all_reduce_object(1, "summ")
         assert await group.all_reduce_object(Counter(a=1, b=rank)) == Counter(a=3, b=3)
         with pytest.raises(MismatchError, match="op=max"):
             await group.all_reduce_object(1, min if rank else max)

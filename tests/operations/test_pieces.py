@@ -1,10 +1,11 @@
-"""The short cuts of the collectives whose pieces carry a label."""
+"""The collectives whose pieces carry a label."""
 
 import numpy as np
 import pytest
 from numpy.lib.stride_tricks import as_strided
 
 from ringcomm import MismatchError
+from tests.operations.cases import count_turns
 from tests.ranks import on_ranks
 
 VIEWS = {
@@ -41,7 +42,7 @@ async def test_pieces_arrive_whole_on_either_side_of_a_labels_room():
 
 
 LENGTHS = 4, 2000, 20_000, 40_000, 300_000
-"""Of float64: in the label, in one segment, in several, read by CMA at once, and in parts."""
+"""Of float64: in the label, in one segment, in several, and longer than a slot."""
 
 
 @pytest.mark.parametrize("usual", LENGTHS)
@@ -58,8 +59,6 @@ async def test_a_rank_whose_layouts_repeat_follows_the_others_when_theirs_change
             pieces, wanted = [piece(me, n) for n in everyone], [piece(n, me) for n in everyone]
             if step == 1 and me == 2:
                 shared[:], pieces = pieces, shared
-            elif step == 0 and me != 2:
-                del shared  # a rank with a shared array runs the general program
             await group.all_to_all(pieces, out=(out := [0 * each for each in wanted]))
             assert all(map(np.array_equal, out, wanted))
             await group.scatter(pieces, 1, out=(mine := 0 * wanted[1]))
@@ -94,16 +93,9 @@ async def test_an_out_of_the_right_length_must_still_fit_the_piece(out):
 
 
 async def test_other_tasks_run_while_pieces_that_overlap_out_are_copied(monkeypatch):
-    pauses = []
-
-    async def note(self):
-        pauses.append(self)
-
     async def body(group):
         x = np.full((2, 4 << 20), group.rank, np.uint8)
         await group.all_to_all(x, out=x)
         assert (x.T == [0, 1]).all()
 
-    monkeypatch.setattr("ringcomm.engine.waiting.LoopWaiter.pause", note)
-    await on_ranks(2, body)
-    assert len(pauses) >= 16  # one for each MiB on each rank
+    assert await count_turns(monkeypatch, body) >= 8  # one for each MiB

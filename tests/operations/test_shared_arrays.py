@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from ringcomm import AbortedError, PeerLostError
-from ringcomm.engine.program import SuperstepProgram
+from ringcomm.engine import SuperstepProgram
 from ringcomm.rendezvous.generation import Generation
 from ringcomm.testing import Simulation, local_groups
 from ringcomm.transport.ring import RingStream
@@ -135,7 +135,7 @@ def test_nor_is_one_that_is_reused_after_ctrl_c_has_hit_a_call_that_began_inline
         _, [(flag, _)], count, _ = slots.barriers[slots.barrier]
         while slots.words[flag] & 3 != count:  # the reader comes first
             time.sleep(0.001)
-        group._comm._admit = Mock(side_effect=KeyboardInterrupt)
+        group._comm.admit = Mock(side_effect=KeyboardInterrupt)
         with pytest.raises(KeyboardInterrupt):
             group.broadcast(x)
         x[:] = -1
@@ -164,7 +164,7 @@ async def test_a_reader_whose_link_has_ended_waits_to_hear_why(
             return asyncio.create_task(getattr(groups[rank], name)(arrays[rank], root))
 
         if not heap_is_shared:
-            monkeypatch.setattr(RingStream, "give", lambda *_: sock.shutdown(socket.SHUT_RDWR))
+            monkeypatch.setattr(RingStream, "give", lambda *_: not sock.shutdown(socket.SHUT_RDWR))
         calls = [start(rank) for rank in ([1] if heap_is_shared else [0, 1])]
         await asyncio.sleep(0.1)
         if heap_is_shared:

@@ -72,7 +72,7 @@ def test_no_message_is_missing_doubled_or_reordered(seed):
         await asyncio.sleep(0.1)
         assert group.accept_losses() == [3, 4]
         assert await group.probe(wait=False) is None
-        assert not group._comm.calls
+        assert not group._comm.requests
 
     simulation.run(program)
 

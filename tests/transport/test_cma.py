@@ -3,23 +3,18 @@
 import asyncio
 import ctypes
 import errno
-import itertools
 import logging
 import os
-from collections import Counter
 
 import numpy as np
 import pytest
 
 from ringcomm import AbortedError, PeerLostError, ProtocolError
-from ringcomm.algorithms.selection import choose
-from ringcomm.engine import SlotMemory
-from ringcomm.engine.dispatch import Dispatcher
+from ringcomm.engine.slots.memory import SlotMemory
 from ringcomm.support import memory
 from ringcomm.testing import local_groups
-from ringcomm.transport import cma, frames
+from ringcomm.transport import cma
 from ringcomm.transport.cma import Descriptors
-from ringcomm.transport.frames import Frame
 from tests.engine.probes import (
     assert_books_balance,
     inputs,
@@ -41,58 +36,50 @@ from tests.ranks import config, each
 
 pytestmark = needs_single_copy
 ONE_SEGMENT = 500_000
-"""Floats that get one descriptor. A broadcast needs a key for that, or it runs in the slots."""
+"""Floats that are too many for a slot, and that one read takes."""
 
 
-def count_kinds():
-    heard = Counter()
-    watch(Dispatcher, "deliver", lambda _, link, frame, placed: heard.update([frame.kind]))
-    return heard
+@pytest.fixture(autouse=True)
+def _for_every_long_piece(monkeypatch):
+    monkeypatch.setattr("ringcomm.engine.slots.pieces._CMA_FROM", 0)
 
 
-GUARD, PAYLOAD = range(2)
-"""The reads that use a descriptor."""
-
-
-def before_read(number, action):
-    """Call `action` when this rank has its first descriptor, and is about to make that read."""
-    reads = itertools.count()
-    watch(memory, "read_process", lambda *_: next(reads) == number and action())
+def count_reads():
+    reads = []
+    watch(memory, "read_process", lambda _, parts: reads.append(parts[0][2]))
+    return reads
 
 
 async def moves(group):
-    """In the slots, and then as messages."""
     rank, size = group.rank, group.world_size
-    xs = inputs(size, size, 2_500_003)
+    xs = inputs(size, size, 1_500_003)
     pieces = [row[: len(row) * n // (size - 1)] for n, row in enumerate(xs)]
-    for key in None, "k":
-        assert np.array_equal(await done(group.broadcast(xs[rank].copy(), 1, key=key)), xs[1])
-        assert np.array_equal(await done(group.all_gather(xs[rank], key=key)), xs)
-        mine = await done(group.scatter(None if rank else pieces, key=key))
-        assert np.array_equal(mine, pieces[rank])
-        gathered = await done(group.gather_v(pieces[rank], key=key))
-        assert rank or all(map(np.array_equal, gathered, pieces))
-        swapped = await done(group.all_to_all([xs[rank] + n for n in range(size)], key=key))
-        assert np.array_equal(swapped, xs + rank)
+    assert np.array_equal(await done(group.scatter(None if rank else pieces)), pieces[rank])
+    gathered = await done(group.gather_v(pieces[rank]))
+    assert rank or all(map(np.array_equal, gathered, pieces))
+    assert all(map(np.array_equal, await done(group.all_gather_v(pieces[rank])), pieces))
+    swapped = await done(group.all_to_all([xs[rank] + n for n in range(size)]))
+    assert np.array_equal(swapped, xs + rank)
 
 
 @shared_modes
 @pytest.mark.parametrize("size", [2, 3])
 def test_large_moves_are_read_where_they_lie(mode, size):
     async def body(group, line):
-        heard = count_kinds()
+        await done(group.barrier())
+        reads = count_reads()
         await moves(group)
+        read = sum(reads)
+        received = sum(peer["bytes_received"] for peer in group.stats()["peers"].values())
         show_books(group, line)
-        return heard
+        return read / received
 
     with Job(mode) as job:
         assert_books_balance(job, ranks := job.ranks(size, body))
-        for heard in hear(ranks):
-            assert heard[frames.FIN] > 5
-            assert not heard[frames.DATA]
+        assert hear(ranks) == pytest.approx([1] * size, abs=0.001)
 
 
-@pytest.mark.parametrize("length", [100_000, 400_000])
+@pytest.mark.parametrize("length", [300_000, 500_000])
 @pytest.mark.parametrize("failing", [None, 0, 5])
 async def test_the_slots_read_long_pieces_or_else_all_send_them(failing, length, monkeypatch):
     xs, read, original = inputs(0, 9, length).reshape(3, 3, -1), [], memory.read_process
@@ -142,11 +129,12 @@ def test_a_piece_that_is_reused_after_a_cancellation_never_becomes_a_result(late
 
 
 @pytest.mark.parametrize("reason", ["setting", "yama", "filter"])
-def test_one_rank_that_cannot_read_keeps_all_to_the_outbox(reason, tmp_path, monkeypatch):
+def test_one_rank_that_cannot_read_keeps_all_to_the_slots(reason, tmp_path, monkeypatch):
     async def body(group, line):
-        heard = count_kinds()
+        await done(group.barrier())
+        reads = count_reads()
         await moves(group)
-        return heard[frames.RTS]
+        return len(reads)
 
     def barred(*_):
         ctypes.set_errno(errno.ENOSYS)
@@ -167,59 +155,21 @@ def test_one_rank_that_cannot_read_keeps_all_to_the_outbox(reason, tmp_path, mon
 def test_when_the_kernel_refuses_after_all_the_data_is_sent_and_that_is_logged_once():
     async def body(group, line):
         await moves(group)
-        heard, warnings, user = count_kinds(), [], os.geteuid()
+        reads, warnings, user = count_reads(), [], os.geteuid()
         logging.getLogger("ringcomm").addFilter(warnings.append)
         os.seteuid(user or 65534)  # root may read any process
         ctypes.CDLL(None).prctl(4, *map(ctypes.c_ulong, (0, 0, 0, 0)))  # PR_SET_DUMPABLE
         await done(group.barrier())
-        heard.clear()
         await moves(group)
         os.seteuid(user)
         show_books(group, line)
-        return heard, [record.getMessage() for record in warnings]
+        return len(reads), [record.getMessage() for record in warnings]
 
     with Job(MODES[3]) as job:
         assert_books_balance(job, ranks := job.ranks(2, body))
-        for heard, (warning,) in hear(ranks):
-            assert heard[frames.DATA] > 5
-            assert not heard[frames.FIN]
+        for reads, (warning,) in hear(ranks):
+            assert reads == 1
             assert "single_copy=False" in warning
-
-
-@pytest.mark.parametrize("victim", ["this", "another"])
-@pytest.mark.parametrize("read", [GUARD, PAYLOAD])
-def test_an_array_that_is_reused_after_a_cancellation_is_never_taken_for_the_payload(victim, read):
-    """The reader has its descriptor before the cancellation, and cannot hear of it as it reads."""
-
-    async def body(group, line):
-        other, x = await group.new_group([0, 1]), np.full(ONE_SEGMENT, 1 - group.rank, np.float32)
-        if group.rank:
-            before_read(read, lambda: (line.say(), line.hear()))
-            heard = count_kinds()
-            (outcome,) = await asyncio.gather(group.broadcast(x, key="k"), return_exceptions=True)
-            return outcome, heard[frames.DATA], x.any()
-        calls = {"this": asyncio.create_task(group.broadcast(x, key="k"))}
-        if victim == "another":
-            calls[victim] = asyncio.create_task(other.broadcast(x := x.copy(), key="k"))
-        await asyncio.to_thread(line.hear)
-        calls[victim].cancel()
-        await asyncio.wait([calls[victim]])
-        x[:] = -1
-        line.say()
-        await asyncio.wait(calls.values())
-        return None
-
-    with Job(MODES[2]) as job:
-        sender, reader = job.ranks(2, body)
-        for rank, following in (reader, sender), (sender, reader):
-            rank.hear()
-            following.say()
-        outcome, sent_after_all, was_read = reader.hear()
-        if victim == "this":
-            assert_blames([outcome], AbortedError, [0])
-            assert was_read == (read == PAYLOAD)
-        else:
-            assert (outcome.min(), outcome.max(), sent_after_all) == (1, 1, 1)
 
 
 @shared_modes
@@ -228,8 +178,8 @@ def test_a_rank_that_is_killed_with_a_descriptor_outstanding_is_named(mode, vict
     async def body(group, line):
         await done(group.barrier())
         if group.rank:
-            before_read(PAYLOAD, die if victim else lambda: (line.say(), line.hear()))
-        return await failure(group.broadcast, np.ones(ONE_SEGMENT, np.float32), key="k")
+            watch(memory, "read_process", lambda *_: die() if victim else (line.say(), line.hear()))
+        return await failure(group.scatter, np.ones((2, ONE_SEGMENT), np.float32))
 
     with Job(mode) as job:
         sender, reader = ranks = job.ranks(2, body)
@@ -238,32 +188,6 @@ def test_a_rank_that_is_killed_with_a_descriptor_outstanding_is_named(mode, vict
             sender.kill()
             reader.say()
         assert_blames([ranks[1 - victim].hear()], PeerLostError, [victim])
-
-
-async def test_failing_many_calls_copies_no_payload_and_revokes_once(monkeypatch):
-    async with local_groups(2, config=config()) as groups:
-        await each(groups, lambda group: group.barrier())
-        x, copied = np.ones(ONE_SEGMENT, np.float32), []
-        calls = [asyncio.create_task(failure(groups[0].broadcast, x, key="k")) for _ in range(50)]
-        while len(groups[0]._comm.peers[1]._awaiting_cts) < len(calls):
-            await asyncio.sleep(0.001)
-        engine, copy_payload = groups[0]._generation.engine, Frame.copy_payload
-        guard = engine.descriptors._guard[0]
-        monkeypatch.setattr(
-            Frame, "copy_payload", lambda f: (copied.append(len(f.payload)), copy_payload(f))
-        )
-        calls[0].cancel()
-        assert_blames(await asyncio.gather(*calls[1:]), AbortedError, [0])
-        assert sum(copied) < x.nbytes
-        assert engine.descriptors._guard[0] == guard + 1
-
-
-@pytest.mark.parametrize("single_copy", [True, False])
-async def test_all_read_a_large_broadcast_from_its_root_if_they_can(single_copy):
-    async with local_groups(3, config=config(single_copy=single_copy)) as (group, *_):
-        topology = group._comm.topology
-        assert choose("broadcast", topology, (1 << 20) - 1).name == "tree"
-        assert (choose("broadcast", topology, 1 << 20).name == "linear") is single_copy
 
 
 def test_a_descriptor_holds_until_it_is_revoked():

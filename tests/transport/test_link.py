@@ -5,7 +5,6 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 
-from ringcomm.transport.frames import Frame
 from ringcomm.transport.link import Link
 
 LENGTHS = [0, 1, 63, 64, 65, 0, 300, 5000, 2]
@@ -16,17 +15,17 @@ class Pipe:
     """Moves at most `step` bytes a call."""
 
     def __init__(self, step, data=b""):
-        self.tag, self.data, self.ended = step, bytearray(data), False
+        self.step, self.data, self.ended = step, bytearray(data), False
 
     def sendmsg(self, buffers, *_):
-        taken = b"".join(buffers)[: self.tag]
+        taken = b"".join(buffers)[: self.step]
         self.data += taken
         return len(taken)
 
     def recv_into(self, buffer):
         if not (self.data or self.ended):
             raise BlockingIOError
-        count = min(self.tag, len(buffer), len(self.data))
+        count = min(self.step, len(buffer), len(self.data))
         buffer[:count] = self.data[:count]
         del self.data[:count]
         return count
@@ -39,15 +38,16 @@ class Sink:
     def __init__(self, places=False):
         self.places, self.rooms, self.frames, self.ends = places, [], [], []
 
-    def place(self, frame, length):
+    def place(self, header):
         if self.places:
-            self.rooms.append(bytearray(length))
+            self.rooms.append(bytearray(header[2]))
             return memoryview(self.rooms[-1])
         return None
 
-    def deliver(self, link, f, placed):
-        payload = bytes(self.rooms[-1] if placed else f.payload)
-        self.frames.append((f.kind, f.context, f.call, f.tag, f.fingerprint, payload))
+    def deliver(self, link, header, payload, atomic):
+        payload = bytes(self.rooms[-1] if link.placed else payload)
+        self.frames.append((header[0], *header[3:7], payload))
+        return True
 
     def disconnected(self, link, error):
         self.ends.append(error)
@@ -60,13 +60,12 @@ def opened(pipe, sink, buffer_size=256):
 
 
 def encode(frames, step=10**6):
-    pipe, sender, waiting = Pipe(step), Mock(), 0
+    pipe, on_sent, waiting = Pipe(step), Mock(), 0
     link = opened(pipe, Sink())
     for *numbers, payload in frames:
-        frame = Frame(*numbers, memoryview(payload))
-        if not link.send(frame):
-            frame.sender, waiting = sender, waiting + 1
-    while sender.sent.call_count < waiting:
+        if frame := link.send((*numbers, 0), payload):
+            frame.on_sent, waiting = on_sent, waiting + 1
+    while on_sent.call_count < waiting:
         link.writable()
     return bytes(pipe.data)
 
@@ -124,3 +123,12 @@ def test_a_truncated_frame_is_not_delivered(cut):
     link.stream.ended = True
     link.readable()
     assert (sink.frames, sink.ends, link.closed) == ([], [None], True)
+
+
+def test_a_watchdogs_error_is_not_taken_for_the_sockets():
+    link = opened(stream := Mock(spec=["sendmsg", "recv_into"]), Sink())
+    stream.sendmsg.side_effect = stream.recv_into.side_effect = TimeoutError("watchdog")
+    with pytest.raises(TimeoutError, match="watchdog"):
+        link.send((*FRAMES[1][:-1], 0), b"data")
+    with pytest.raises(TimeoutError, match="watchdog"):
+        link.poll()
