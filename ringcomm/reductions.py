@@ -157,6 +157,13 @@ class Reduction(NamedTuple):
     dtype: Dtype
     """What the kernels see. 16-bit floats are handled as their bits."""
     half: Half | None = None
+    wide: bool = False
+    """For a sum of 16-bit floats: the kernel's first operand and its result are float32."""
+
+    @property
+    def folds(self) -> bool:
+        """Whether each step would round to 16 bits, so that all operands should meet in `fold`."""
+        return bool(self.half) and self.op not in (ReduceOp.MIN, ReduceOp.MAX)
 
     def kernel(self, *, portable: bool, lone: bool = True) -> Kernel:
         """A `portable` kernel gives the same bits in every process, NaN payloads included.
@@ -165,7 +172,7 @@ class Reduction(NamedTuple):
         """
         ufunc = _UFUNCS[self.op]
         if self.half:
-            return self.half.kernel(ufunc, portable)
+            return self.half.add_wide if self.wide else self.half.kernel(ufunc, portable)
         if portable and self.dtype.char in ("fdgFDG" if lone else "gFDG"):
             return partial(_out_of_place, ufunc)
         if self.op in (ReduceOp.MIN, ReduceOp.MAX):
@@ -173,7 +180,7 @@ class Reduction(NamedTuple):
         return ufunc
 
     def fold(
-        self, operands: Sequence[Array], out: Array, divisor: int = 0, *, portable: bool = True
+        self, operands: Sequence[Array], out: Array, divisor: float = 0, *, portable: bool = True
     ) -> None:
         """For 16-bit floats: the left fold in float32, divided by any `divisor`, rounded once.
 
@@ -182,7 +189,7 @@ class Reduction(NamedTuple):
         assert self.half
         self.half.fold(_UFUNCS[self.op], operands, out, divisor, portable)
 
-    def divide(self, values: Array, count: int) -> None:
+    def divide(self, values: Array, count: float) -> None:
         if self.half:
             self.half.fold(np.add, [values], values, count)
         else:

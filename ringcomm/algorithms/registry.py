@@ -9,9 +9,11 @@ all-reduce, all-gather or reduce-scatter has a number of ranks that is not a pow
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import cache, partial
 
 from ringcomm.algorithms import (
     chain,
+    direct,
     dissemination,
     double_tree,
     fold,
@@ -54,6 +56,8 @@ class Algorithm:
     order: Order = Order.ANY
     redundant: bool = False
     """Several ranks compute the same element, so their kernels must agree bit for bit."""
+    folds: bool = False
+    """It reduces by `Fold`, so it is for 16-bit floats only."""
 
 
 def _one(team: Team) -> int:
@@ -135,3 +139,14 @@ _add(recursive_doubling.exscan, _one, "1 + log(n-1)", "S(1 + log(n-1))", Order.R
 _add(dissemination.barrier, _one, "log n", "0")
 _add(tree.barrier, _one, "2 log n", "0")
 _add(linear.barrier, _one, "2", "0")
+
+
+@cache
+def folding(collective: str, spread: bool, by_host: bool) -> Algorithm:
+    """The algorithm for 16-bit floats, which cannot be asked for by name."""
+    if collective.endswith("scan"):
+        rounds = partial(direct.prefixes, collective == "scan")
+        return Algorithm(collective, "direct", rounds, _one, "1", "S(n-1)", folds=True)
+    how = direct.Direct(collective, spread, by_host)
+    traffic = "as the ring" if spread else "S(n-1)"
+    return Algorithm(collective, "direct", how.rounds, how.chunks, "2", traffic, folds=True)

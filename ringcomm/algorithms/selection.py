@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from enum import Enum
 from typing import NamedTuple
 
-from ringcomm.algorithms.registry import ALGORITHMS, Algorithm, Order
+from ringcomm.algorithms.registry import ALGORITHMS, Algorithm, Order, folding
 from ringcomm.support.limits import KIB, MIB
 
 SLOTS = "slots"
@@ -217,15 +217,38 @@ _IN_ORDER: dict[str, Ranges] = {
 }
 
 
+def _spreads(collective: str, topology: Topology, nbytes: int) -> bool:
+    """Whether to spread the folds over the ranks, which takes many more messages."""
+    if not topology.one_host:
+        return nbytes > 4 * KIB
+    if not topology.oversubscribed:
+        return nbytes > 32 * KIB
+    return collective == "all_reduce" and nbytes > len(topology.hosts) * 128 * KIB
+
+
+def must_widen(collective: str, topology: Topology, name: str | None, keyed: bool) -> bool:
+    """Whether 16-bit floats must travel as float32, because ranks pass partial results on."""
+    in_slots = topology.has_slots and not keyed
+    passes_on = name not in (SLOTS, None) or (collective.endswith("scan") and not in_slots)
+    return passes_on and len(topology.hosts) > 2
+
+
 def choose(
     collective: str,
     topology: Topology,
     nbytes: int,
     order: Order = Order.ANY,
     name: str | None = None,
+    folds: bool = False,
 ) -> Algorithm:
-    """The algorithm called `name`, or else the fastest that keeps to `order`."""
+    """The algorithm called `name`, or else the fastest that keeps to `order`.
+
+    If the reduction `folds`, no partial result may be passed on. Two ranks never have one.
+    """
     known = ALGORITHMS[collective]
+    if name is None and folds and len(topology.hosts) > 2:
+        by_host = topology.medium is Medium.CLUSTER and order is Order.ANY
+        return folding(collective, _spreads(collective, topology, nbytes), by_host)
     if name is None:
         best = known[_look_up(_crossovers(collective, topology), nbytes)]
         return best if best.order >= order else known[_look_up(_IN_ORDER[collective], nbytes)]
@@ -260,17 +283,18 @@ def select(
     order: Order = Order.ANY,
     name: str | None = None,
     keyed: bool = False,
+    folds: bool = False,
 ) -> Choice:
     """As `choose`, with the executor too. Only calls in the order can use the slots."""
     if topology.has_slots and not keyed and name in (SLOTS, None):
         # The slots fold from the left, and so do the messages that a subgroup may begin with.
-        folds = collective in _IN_ORDER and len(topology.hosts) > 2 and nbytes <= SMALL
-        order = Order.LEFT_FOLD if folds else order
-        return Choice(SLOTS, True, choose(collective, topology, nbytes, order))
+        alike = collective in _IN_ORDER and len(topology.hosts) > 2 and nbytes <= SMALL
+        order = Order.LEFT_FOLD if alike else order
+        return Choice(SLOTS, True, choose(collective, topology, nbytes, order, None, folds))
     local = topology.has_local_slots and collective in _TWO_LEVELS and order is Order.ANY
     if local and not keyed and name in (SLOTS, None):
-        return Choice(SLOTS, False, choose(collective, topology, nbytes), two_levels=True)
-    algorithm = choose(collective, topology, nbytes, order, name)
+        return Choice(SLOTS, False, choose(collective, topology, nbytes, folds=folds), True)
+    algorithm = choose(collective, topology, nbytes, order, name, folds)
     return Choice(algorithm.name, False, algorithm)
 
 

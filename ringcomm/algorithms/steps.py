@@ -87,6 +87,25 @@ class Copy(NamedTuple):
     into: Span
 
 
-Step = Send | Recv | Combine | Copy
+class Collect(NamedTuple):
+    """Receive a peer's operand for a chunk, and hold it for a `Fold` in a later round."""
+
+    peer: int
+    chunk: int
+
+
+class Fold(NamedTuple):
+    """For 16-bit floats: `into` becomes the left fold of `operands`, rounded once."""
+
+    into: Span
+    operands: Sequence[Span | int]
+    """This rank's own, and the peers whose operands it has collected."""
+    scale: int = 1
+    partial: bool = False
+    """For an average, a partial fold divides by `scale`, so that it cannot overflow. The fold of
+    such partial results then divides by that much less."""
+
+
+Step = Send | Recv | Combine | Copy | Collect | Fold
 Round = Sequence[Step]
 Rounds = Iterator[Round]

@@ -6,7 +6,18 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
 
-from ringcomm.algorithms.steps import Buffer, Combine, Copy, Recv, Round, Send, Span, Step
+from ringcomm.algorithms.steps import (
+    Buffer,
+    Collect,
+    Combine,
+    Copy,
+    Fold,
+    Recv,
+    Round,
+    Send,
+    Span,
+    Step,
+)
 from ringcomm.reductions import Kernel, Reduction
 from ringcomm.support import limits
 from ringcomm.support.arrays import EMPTY, Dtype
@@ -69,7 +80,8 @@ class Move:
 
 class Stage(NamedTuple):
     sends: list[Move]
-    copies: list[tuple[Extent, Extent]]
+    local: list[tuple[Sequence[Extent], Extent, float | None]]
+    """Operands, where their fold goes, and its divisor. With `None` for that, it is a copy."""
     receives: list[Move]
 
 
@@ -99,7 +111,8 @@ class Schedule:
     reduction: Reduction | None
     kernel: Kernel | None
     averaged: Extents
-    """Results that are divided by the number of ranks as each segment ends."""
+    """Results that are divided by `divisor` as each segment ends."""
+    divisor: float
 
     def check_root(self, collective: str, root: int, rank: int, size: int) -> None:
         """Add an empty message against the flow of data, between the root and the next rank.
@@ -129,6 +142,7 @@ def build(
     reduction: Reduction | None = None,
     redundant: bool = False,
     averaged: Extents = (),
+    divisor: float = 0,
     separate: bool = False,
     ordinals: Counter[tuple[int, bool]] | None = None,
 ) -> Schedule:
@@ -137,10 +151,14 @@ def build(
     Neighbouring chunks that fit one segment travel as one message. Empty ones are still sent, since
     they carry the call's fingerprint. With `separate=True`, chunks are not merged, because each has
     its own array, and empty ones are skipped. Rounds that are built in parts share `ordinals`.
+
+    An average has a `divisor`. Unless `averaged` names its results, each is reduced in one step,
+    which then divides too.
     """
     dtype = reduction.dtype if reduction else EMPTY.dtype
     segment = max(1, sizes.segment // dtype.itemsize)
     builder = _ScheduleBuilder([list(steps) for steps in rounds], places, segment, separate)
+    builder.divisor = divisor
     if ordinals is not None:
         builder.ordinals = ordinals
     stages = [stage for stage in map(builder.stage, builder.rounds) if any(stage)]
@@ -148,6 +166,9 @@ def build(
     lone = any((m.size - 1) % segment == 0 for stage in stages for m in stage.receives)
     is_short = longest * dtype.itemsize < sizes.inline_below
     affordable = _SCRATCH_BYTES // max(1, builder.scratch * dtype.itemsize)
+    kernel = reduction.kernel(portable=redundant, lone=lone) if reduction else None
+    if reduction and reduction.folds and divisor and not averaged:
+        kernel = lambda a, b, out: reduction.fold((a, b), out, divisor, portable=redundant)  # noqa: E731
     return Schedule(
         stages,
         dtype,
@@ -156,10 +177,11 @@ def build(
         window=max(2, min(sizes.window, affordable)),
         runs_inline=longest <= segment and is_short,
         # Even an empty reduction needs the array, for its dtype.
-        scratch=builder.scratch or int(bool(reduction and builder.places[Buffer.SCRATCH])),
+        scratch=builder.scratch or int(bool(reduction and builder.uses_scratch())),
         reduction=reduction,
-        kernel=reduction.kernel(portable=redundant, lone=lone) if reduction else None,
+        kernel=kernel,
         averaged=averaged,
+        divisor=divisor,
     )
 
 
@@ -175,6 +197,8 @@ class _ScheduleBuilder:
         self.places: dict[Buffer, Extents | Mapping[int, Extent]] = dict(places)
         self.ordinals: Counter[tuple[int, bool]] = Counter()
         self.longest = self.scratch = 0
+        self.divisor: float = 0
+        self._collected: dict[tuple[int, int], Extent] = {}
         if Buffer.SCRATCH not in places:
             self.places[Buffer.SCRATCH] = self._make_scratch(places[Buffer.OUTPUT])
 
@@ -187,11 +211,15 @@ class _ScheduleBuilder:
             if isinstance(span, Span) and span.buffer is Buffer.SCRATCH
             for chunk in span.chunks
         }
-        extents = {}
-        for chunk in sorted(named):
-            extents[chunk] = Extent(SCRATCH, self.scratch, like[chunk].size)
-            self.scratch += min(like[chunk].size, self.segment)
-        return extents
+        return {chunk: self._reserve(like[chunk].size) for chunk in sorted(named)}
+
+    def _reserve(self, size: int) -> Extent:
+        extent = Extent(SCRATCH, self.scratch, size)
+        self.scratch += min(size, self.segment)
+        return extent
+
+    def uses_scratch(self) -> bool:
+        return bool(self.places[Buffer.SCRATCH] or self._collected)
 
     def stage(self, steps: Round) -> Stage:
         stage = Stage([], [], [])
@@ -209,8 +237,22 @@ class _ScheduleBuilder:
                         move.mine, move.mine_first = operand, mine_first
                         stage.receives.append(move)
                 case Copy(source, into):
-                    stage.copies.extend((a, b) for a, b in self._cut(source, into) if a != b)
+                    stage.local.extend(([a], b, None) for a, b in self._cut(source, into) if a != b)
+                case Collect(peer, chunk):
+                    held = self._reserve(self.places[Buffer.INPUT][chunk].size)
+                    self._collected[peer, chunk] = held
+                    stage.receives.append(self._move(peer, False, held))
+                case Fold(into, operands, scale, partial):
+                    ((result,),) = self._cut(into)
+                    extents = [self._operand(each, into.first) for each in operands]
+                    divisor = self.divisor and (scale if partial else self.divisor / scale)
+                    stage.local.append((extents, result, divisor))
         return stage
+
+    def _operand(self, which: Span | int, chunk: int) -> Extent:
+        if isinstance(which, Span):
+            return self.places[which.buffer][chunk]
+        return self._collected[which, chunk]
 
     def _cut(self, *spans: Span) -> Iterator[Sequence[Extent]]:
         """For each message that `spans` make, its extent of each span."""

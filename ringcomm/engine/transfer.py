@@ -63,7 +63,7 @@ class Segment:
         """Run stages until one has to wait. The segment has ended if `waits` is then empty."""
         context, views, call, waits = self.context, self.views, self.call, self.waits
         offset, longest, matching = self.offset, self.schedule.segment_size, context.matching
-        for sends, copies, receives in self._stages:
+        for sends, local, receives in self._stages:
             for move in sends:
                 if (size := move.size - offset) > 0 or not offset:
                     end = move.start + (size if size < longest else longest)
@@ -75,10 +75,16 @@ class Segment:
                     ):
                         frame.on_sent, waits[frame] = self._done_with, move.peer
                         frame.payload = bytes(frame.payload) if move.snapshot else frame.payload
-            for (source, start, size), (into, to, _) in copies:
-                if (size := min(size - offset, longest)) > 0:
+            for operands, (into, to, size), divisor in local:
+                if (size := min(size - offset, longest)) <= 0:
+                    continue
+                if divisor is None:
+                    source, start, _ = operands[0]
                     part = views[source][start : start + size].data.cast("B")
                     copy_bytes(views[into][to : to + size].data.cast("B"), part)
+                elif reduction := self.schedule.reduction:
+                    rows = [views[array][start : start + size] for array, start, _ in operands]
+                    reduction.fold(rows, views[into][to : to + size], divisor, portable=False)
             for move in receives:
                 if (size := move.size - offset) > 0 or not offset:
                     size = size if size < longest else longest
@@ -91,7 +97,7 @@ class Segment:
         for array, start, size in self.schedule.averaged:
             assert self.schedule.reduction
             values = views[array][start : start + max(0, min(size - offset, longest))]
-            context.progress.quietly(self.schedule.reduction.divide, values, context.size)
+            context.progress.quietly(self.schedule.reduction.divide, values, self.schedule.divisor)
 
     def listen(self, since: float, spin: float) -> bool:
         """Spin on the link that the oldest wait is for. True if frames came, and more may."""
@@ -123,7 +129,7 @@ class Segment:
             peer.signal(CTS, *header[3:6])
             return False
         mine = into = self.views[move.array][move.start : move.start + size]
-        if len(payload) != into.nbytes:
+        if len(payload) != size * schedule.dtype.itemsize:
             raise ProtocolError("a frame has the wrong length for its call", ranks=[peer.rank])
         if move.mine and schedule.kernel:
             array, start, _ = move.mine

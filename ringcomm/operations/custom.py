@@ -98,7 +98,7 @@ def _exchange(
         if isinstance(step, Send):
             moves.append(Send(step.peer, span))
             rows.append(arrays.raw(held[step.source]))
-        elif not isinstance(step, Copy):
+        elif isinstance(step, Recv | Combine):
             moves.append(Recv(step.peer, span))
             rows.append(arrays.raw(next(incoming)))
     places = {Buffer.OUTPUT: apart(0, [len(row) for row in rows])}

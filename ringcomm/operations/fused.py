@@ -15,7 +15,7 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from ringcomm.algorithms.registry import Order
-from ringcomm.algorithms.selection import select
+from ringcomm.algorithms.selection import must_widen, select
 from ringcomm.engine import Call, Communicator, Completion, Plan, Prepared, Signature, digest
 from ringcomm.operations import two_level
 from ringcomm.operations.barriers import plan_barrier
@@ -119,8 +119,9 @@ def _plan(
         raise ValueError("a custom op takes one array, uncompressed")
     check_compress(compress)
     if compress and deterministic:
-        raise ValueError("compress rounds at every step, so it cannot be deterministic")
-    precisions = [Precision.of(op, s.dtype, deterministic, bool(compress)) for s in sources]
+        raise ValueError("compress rounds each rank's values, so it cannot be deterministic")
+    widen = must_widen("all_reduce", comm.topology, name, keyed)
+    precisions = [Precision.of(op, s.dtype, widen, bool(compress)) for s in sources]
     if compress and sources and not any(each.dtype.type is np.float32 for each in sources):
         raise ValueError(
             f"compress='bf16' is for float32, not {arrays.dtype_name(sources[0].dtype)}"
@@ -139,8 +140,9 @@ def _plan(
     for precision, parts in filled:
         size, reduction = sum(stop - start for _, start, stop in parts), precision.carried
         nbytes = size * reduction.dtype.itemsize
-        choice = select("all_reduce", comm.topology, nbytes, order, name, keyed)
-        whole = Collective(choice, size, 0, True, reduction)
+        choice = select("all_reduce", comm.topology, nbytes, order, name, keyed, reduction.folds)
+        divisor = comm.size if op is ReduceOp.AVG else 0
+        whole = Collective(choice, size, 0, True, reduction, divisor=divisor)
         # Several buckets are under way at once, which one in two levels cannot be.
         plan = (
             two_level.plan(comm, signature, whole)

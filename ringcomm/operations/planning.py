@@ -22,7 +22,7 @@ from ringcomm.engine import (
     SuperstepProgram,
     Variant,
 )
-from ringcomm.reductions import ReduceOp, Reduction
+from ringcomm.reductions import Reduction
 from ringcomm.support import limits
 
 _SHARED_FROM = 512 * limits.KIB
@@ -47,8 +47,8 @@ class Collective(NamedTuple):
     keyed: bool = False
     ranks: tuple[int, ...] | None = None
     """The ranks that take part, if not all do. `root` is then a place among them."""
-    partial: bool = False
-    """The result is to be reduced further, so an average is not yet divided."""
+    divisor: float = 0
+    """For an average, what this rank's result is divided by."""
 
     @property
     def algorithm(self) -> Algorithm:
@@ -79,11 +79,6 @@ class Collective(NamedTuple):
         target = (engine.single if collective == "reduce_scatter" else engine.adjacent)(1, sizes)
         return {Buffer.INPUT: source, Buffer.OUTPUT: source if self.in_place else target}
 
-    def _averages(self) -> bool:
-        """The operation itself divides the result of a scan."""
-        is_average = bool(self.reduction and self.reduction.op is ReduceOp.AVG)
-        return is_average and not (self.algorithm.collective.endswith("scan") or self.partial)
-
     def _schedule(self, hosts: tuple[int, ...], me: int, sizes: Sizes) -> Schedule:
         algorithm, root = self.algorithm, self.root
         ranks: Sequence[int] = self.ranks or range(len(hosts))
@@ -91,7 +86,8 @@ class Collective(NamedTuple):
         team = Team(tuple(hosts[each] for each in ranks) if self.ranks else hosts, root)
         places = self._places(algorithm.chunks(team))
         averaged: Extents = ()
-        if self._averages() and (collective != "reduce" or rank == root):
+        folds = self.reduction and self.reduction.folds and (algorithm.folds or team.size == 2)
+        if self.divisor and not folds and (collective != "reduce" or rank == root):
             averaged = places[Buffer.OUTPUT]
             averaged = [averaged[rank]] if collective == "reduce_scatter" else averaged
         schedule = engine.build_schedule(
@@ -101,6 +97,7 @@ class Collective(NamedTuple):
             reduction=self.reduction,
             redundant=algorithm.redundant,
             averaged=averaged,
+            divisor=self.divisor if folds or averaged else 0,
         )
         schedule.check_root(collective, root, rank, team.size)
         if self.keyed and collective in ONE_WAY:
@@ -124,7 +121,7 @@ class Collective(NamedTuple):
         shared = variant(True) if nbytes >= least else None
         staged = variant(is_two_shot(size, nbytes, bool(reduction and reduction.half)))
         assert comm.slots
-        return SuperstepProgram(comm.slots, staged, shared, reduction, comm.size * self._averages())
+        return SuperstepProgram(comm.slots, staged, shared, reduction, self.divisor)
 
 
 _FEW = 16

@@ -10,7 +10,7 @@ from ringcomm.engine import Call
 from ringcomm.operations.conversion import copied
 from ringcomm.reductions import ReduceOp, Reduction
 from ringcomm.support.arrays import Array, Dtype
-from ringcomm.support.half import BFLOAT16, FLOAT16
+from ringcomm.support.half import BFLOAT16
 
 _FLOAT32 = np.dtype(np.float32)
 _CONVERTED = 1 << 18
@@ -58,12 +58,12 @@ class Precision(NamedTuple):
     carried: Reduction
 
     @classmethod
-    def of(cls, op: ReduceOp, dtype: Dtype, deterministic: bool, compress: bool) -> "Precision":
+    def of(cls, op: ReduceOp, dtype: Dtype, widen: bool, compress: bool) -> "Precision":
+        """With `widen`, 16-bit floats that would be rounded on their way travel as float32."""
         given = reductions.reduction(op, dtype)
         if compress and given.dtype == _FLOAT32:
             return cls(given, Reduction(op, np.dtype(np.uint16), BFLOAT16))
-        # A sum of float16 may overflow where its average does not.
-        if given.half and (deterministic or (op is ReduceOp.AVG and given.half is FLOAT16)):
+        if given.folds and widen:
             return cls(given, reductions.reduction(op, _FLOAT32))
         return cls(given, given)
 

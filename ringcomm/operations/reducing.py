@@ -9,7 +9,7 @@ import numpy as np
 
 from ringcomm import reductions
 from ringcomm.algorithms.registry import Order
-from ringcomm.algorithms.selection import select
+from ringcomm.algorithms.selection import must_widen, select
 from ringcomm.engine import (
     Body,
     Call,
@@ -63,8 +63,6 @@ class _Reducing:
         """`None` for a function of the user's."""
         self.dtype: arrays.Dtype | None = None
         """That of the arrays that the plan runs on, if they need no converting or further work."""
-        self.divisor = 0
-        """For the average of a scan, which the executors do not know to divide by."""
         self.compares_layouts = rows is None and compares_layouts(comm, shape, dtype.itemsize)
 
         def sign(dtype: arrays.Dtype, name: str) -> Signature:
@@ -82,14 +80,16 @@ class _Reducing:
             # A user's function gets the bytes as they were sent, so the byte order must agree.
             self.plan: Plan = ComposedPlan(comm, sign(dtype, self.algorithm.name))
             return
-        self.precision = Precision.of(op, dtype, deterministic, False)
-        choice = select(collective, comm.topology, size * dtype.itemsize, order, name, keyed)
-        if op is ReduceOp.AVG and collective.endswith("scan"):
-            self.divisor = comm.rank + (collective == "scan")
-        if not (self.precision.converts or self.divisor or self.compares_layouts):
+        widen = must_widen(collective, comm.topology, name, keyed)
+        self.precision = Precision.of(op, dtype, widen, False)
+        carried, nbytes = self.precision.carried, size * dtype.itemsize
+        choice = select(collective, comm.topology, nbytes, order, name, keyed, carried.folds)
+        terms = comm.rank + (collective == "scan") if collective.endswith("scan") else comm.size
+        if not (self.precision.converts or self.compares_layouts):
             self.dtype = self.precision.given.dtype
         sizes = size if rows is None else tuple(count * math.prod(shape[1:]) for count in rows)
-        whole = Collective(choice, sizes, self.root, in_place, self.precision.carried, keyed)
+        divisor = terms if op is ReduceOp.AVG else 0
+        whole = Collective(choice, sizes, self.root, in_place, carried, keyed, divisor=divisor)
         self.plan = two_level.plan(comm, sign(dtype.newbyteorder("="), choice.name), whole)
 
     def of_size(self, size: int) -> "_Reducing":
@@ -159,9 +159,6 @@ async def _run_converted(call: Call, plan: _Reducing, source: Array, target: Arr
         dtype = precision.carried.dtype
         row = numbers(target, dtype) if in_target else np.empty(target.size, dtype)
     await plan.plan.run(call, (mine, row))
-    if plan.divisor:
-        with np.errstate(all="ignore"):
-            precision.carried.divide(row, plan.divisor)
     if target is not None and not in_target:
         if precision.converts:
             room = np.empty(len(row), precision.given.dtype)

@@ -1,7 +1,8 @@
 """One of a window's arrays: how it is cut over the ranks, and this rank's memory for it."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from ringcomm import reductions
 from ringcomm.engine import Call, Exposed, Exposure
-from ringcomm.operations.precision import numbers
+from ringcomm.operations.precision import convert, numbers
 from ringcomm.reductions import ReduceOp
 from ringcomm.support import arrays, limits
 from ringcomm.support.arrays import Array
@@ -24,18 +25,21 @@ class Sharded:
     length: int
     slices: list[slice]
 
-    def __init__(self, name: str, index: int, shard: Any) -> None:
+    def __init__(self, name: str, index: int, shard: Any, eager: bool) -> None:
         view = arrays.view(shard)
         if view.ndim != 1:
             raise ValueError(f"the shard {name!r} must be 1-D, but has shape {view.shape}")
         self.name, self.index, self.model = name, index, shard
         self.dtype = view.dtype.newbyteorder("=")
         self.reduction = reductions.reduction(ReduceOp.SUM, self.dtype)
-        self._kernel = self.reduction.kernel(portable=False)
+        self._adding = self.reduction._replace(wide=bool(self.reduction.half))
+        self._kernel = self._adding.kernel(portable=False)
         self.total = np.zeros(len(view), self.reduction.dtype)
-        self.contributions = self._filled = 0
-        """`_filled` is how much of the deferred sum has had its first contribution."""
-        self._deferred: Array | None = None
+        self._running = np.zeros(len(view), "f4") if eager and self._adding.wide else self.total
+        """What eager contributions are added to."""
+        self.contributions = 0
+        self._added = Counter[int]()
+        """For each part of the deferred sum, by its start, the contributions that are in it."""
 
     def cut(self, counts: Sequence[int]) -> None:
         self.counts, self.length = list(counts), sum(counts)
@@ -60,36 +64,57 @@ class Sharded:
         return arrays.like(self.model, row.view(self.dtype))
 
     def publish(self, shard: Array) -> Exposed:
-        self.shard, self.contributions, self._filled = shard, 0, 0
+        self.shard, self.contributions, self._added = shard, 0, Counter()
         self.total[:] = 0
-        return Exposed(arrays.raw(shard), self.total, self.reduction)
+        if self._running is not self.total:
+            self._running[:] = 0
+        return Exposed(arrays.raw(shard), self._running, self._adding)
 
     async def add_own(self, call: Call, exposure: Exposure, row: Array) -> None:
         await _by_parts(call, row, partial(exposure.accumulate_locally, self.index))
 
     async def defer(self, call: Call, row: Array) -> None:
-        total, self.contributions = self._buffer(), self.contributions + 1
+        first, half = self._first, self.reduction.half
+        self.contributions += 1
 
         def add(start: int, part: Array) -> None:
-            into = total[start : start + len(part)]
-            if start >= self._filled:
-                into[:], self._filled = part, start + len(part)
-            else:
-                with np.errstate(all="ignore"):
-                    self._kernel(into, part, into)
+            cut, before = slice(start, start + len(part)), self._added[start]
+            self._added[start] += 1
+            if not before:
+                first[cut] = part
+                return
+            into = self._sum[cut]
+            if half and before == 1:
+                half.widen(first[cut], into)
+            with np.errstate(all="ignore"):
+                self._kernel(into, part, into)
 
         await _by_parts(call, row, add)
 
-    def deferred(self) -> Array:
-        """The sum of this rank's contributions in this epoch."""
+    async def deferred(self, call: Call, wide: bool) -> Array:
+        """The sum of this rank's contributions in this epoch; if `wide`, as float32."""
         if not self.contributions:
-            self._buffer()[:] = 0
-        return self._buffer()
+            self._first[:] = 0
+        if (half := self.reduction.half) and wide and self.contributions <= 1:
+            await convert(call, half.widen, self._first, self._sum)
+        elif half and not wide and self.contributions > 1:
+            await convert(call, half.narrow, self._sum, self._first)
+        return self._sum if wide else self._first.view(self.dtype)
 
-    def _buffer(self) -> Array:
-        if self._deferred is None:
-            self._deferred = np.empty(self.length, self.reduction.dtype)
-        return self._deferred
+    async def round(self, call: Call, total: Array | None = None) -> None:
+        """Store a float32 `total` of 16-bit floats, by default that of the eager contributions."""
+        if half := self.reduction.half:
+            await convert(call, half.narrow, self._running if total is None else total, self.total)
+
+    @cached_property
+    def _first(self) -> Array:
+        """The first deferred contribution."""
+        return np.empty(self.length, self.reduction.dtype)
+
+    @cached_property
+    def _sum(self) -> Array:
+        """The sum of several. Only 16-bit floats need room of their own for it."""
+        return np.empty(self.length, np.float32) if self.reduction.half else self._first
 
 
 async def _by_parts(call: Call, row: Array, add: Callable[[int, Array], None]) -> None:

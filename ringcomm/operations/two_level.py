@@ -68,6 +68,9 @@ class TwoLevels(Plan):
         nbytes = min(comm.sizes(whole.nbytes).segment * comm.size, _LONGEST_SEGMENT)
         itemsize = whole.reduction.dtype.itemsize if whole.reduction else 1
         self._segment = max(1, nbytes // itemsize // len(self._sizes))
+        # 16-bit floats could overflow in a host's sum, so an average divides that in part.
+        self._folds = bool(whole.reduction and whole.reduction.folds)
+        self._scale = max(map(len, hosts)) if self._folds and whole.divisor else 0
         self._plans: dict[tuple[Any, ...], Plan] = {}
 
     async def run(self, call: Call, work: Sequence[Array]) -> None:
@@ -168,7 +171,7 @@ class TwoLevels(Plan):
         return self._within("broadcast", data, data, len(data))
 
     def _within(self, name: str, x: Array, y: Array, size: int | tuple[int, ...]) -> Phase:
-        if x is y and len(self._local) == 1:
+        if x is y and len(self._local) == 1 and not (self._scale and name == "reduce"):
             return None
         return self._plan(name, True, size, x is y), (x, EMPTY if x is y else y)
 
@@ -182,19 +185,21 @@ class TwoLevels(Plan):
             return plan
         whole, comm = self._whole, self.comm
         ranks, root = (self._local, self._leader) if local else (self._across, whole.root)
+        reduces, scale = "reduce" in name, self._scale
         part = whole._replace(
             size=size,
             root=ranks.index(root) if root in ranks else 0,
             in_place=in_place,
-            reduction=whole.reduction if "reduce" in name else None,
+            reduction=whole.reduction if reduces else None,
             ranks=tuple(ranks),
-            partial=local,
+            divisor=reduces * (scale if local else whole.divisor / (scale or 1)),
         )
         topology = comm.topology._replace(
             hosts=tuple(comm.topology.hosts[rank] for rank in ranks),
             medium=Medium.MEMORY if local else Medium.NETWORK,
         )
-        part = part._replace(choice=Choice(SLOTS, local, choose(name, topology, part.nbytes)))
+        algorithm = choose(name, topology, part.nbytes, folds=reduces and self._folds)
+        part = part._replace(choice=Choice(SLOTS, local, algorithm))
         return self._plans.setdefault(key, part.plan(comm, self.signature))
 
 

@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from ringcomm.algorithms.selection import Medium
 from ringcomm.engine import (
     ANY,
     Body,
@@ -59,7 +60,8 @@ class WindowState:
             raise TypeError("shards must map names, which are strings, to 1-D arrays")
         self.comm, self.shards, self.accumulate = comm, shards, accumulate
         self.arrays = {
-            name: Sharded(name, i, shards[name]) for i, name in enumerate(sorted(shards))
+            name: Sharded(name, i, shards[name], accumulate == "eager")
+            for i, name in enumerate(sorted(shards))
         }
         self.accumulated = MappingProxyType(
             {name: self.arrays[name].present(self.arrays[name].total) for name in shards}
@@ -121,14 +123,26 @@ class WindowState:
     async def _add_up(self, call: Call, exposure: Exposure, keyed: bool) -> None:
         comm, each = self.comm, self.arrays.values()
         mine = np.array([array.contributions for array in each], np.int64)
-        totals = await call.perform(reducing.all_reduce(comm, keyed, mine.copy()))
+        counted = reducing.all_reduce(comm, keyed, np.stack([mine, mine > 1]))
+        totals, repeated = await call.perform(counted)
         if self.accumulate == "eager":
             expected = sum(totals[a.index] - mine[a.index] for a in each if len(a.total))
-            return await exposure.drain(call, expected)
+            await exposure.drain(call, expected)
+            for array in each:
+                await array.round(call)
+            return
+        # A rank that is alone on its host may round its own sum of 16-bit floats.
+        may_round = comm.topology.medium is Medium.NETWORK and not comm.deterministic
         for array in (array for array in each if totals[array.index]):
-            x, out = array.deferred().view(array.dtype), array.total.view(array.dtype)
-            await call.perform(reducing.reduce_scatter(comm, keyed, x, "sum", array.counts, out))
-        return None
+            wide = bool(array.reduction.half and repeated[array.index]) and not may_round
+            x, out = (
+                await array.deferred(call, wide),
+                None if wide else array.total.view(array.dtype),
+            )
+            summing = reducing.reduce_scatter(comm, keyed, x, "sum", array.counts, out)
+            total = await call.perform(summing)
+            if wide:
+                await array.round(call, total)
 
     def _barrier(self, edge: str, keyed: bool) -> Plan:
         plan: Plan = self.comm.plans[plan_barrier, None, keyed]

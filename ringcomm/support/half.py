@@ -130,6 +130,14 @@ class Half(ABC):
         _blockwise_quietly(self._narrow, floats, out)
         return out
 
+    def add_wide(self, total: Floats, bits: Bits, out: Floats) -> None:
+        """`out = total + bits`, in float32. `out` may be `total`."""
+        _blockwise_quietly(self._add_wide, total, bits, out)
+
+    def _add_wide(self, total: Floats, bits: Bits, out: Floats) -> None:
+        self._widen(bits, term := _scratch.floats(len(bits))[0])
+        np.add(total, term, out)
+
     def kernel(self, ufunc: np.ufunc, portable: bool) -> HalfKernel:
         """Return `kernel(a, b, out)`, which is `fold` of two operands."""
         if ufunc not in (np.add, np.multiply, np.minimum, np.maximum):
@@ -141,7 +149,7 @@ class Half(ABC):
         ufunc: np.ufunc,
         operands: Sequence[Bits],
         out: Bits,
-        divisor: int = 0,
+        divisor: float = 0,
         portable: bool = True,
     ) -> None:
         """The left fold of `operands` in float32, divided by any `divisor`, and rounded once.
@@ -159,7 +167,7 @@ class Half(ABC):
         else:
             _blockwise_quietly(partial(self._fold, ufunc, divisor), out, *operands)
 
-    def _fold(self, ufunc: np.ufunc, divisor: int, out: Bits, *operands: Bits) -> None:
+    def _fold(self, ufunc: np.ufunc, divisor: float, out: Bits, *operands: Bits) -> None:
         total = self._accumulate(ufunc, operands)
         if divisor:
             total /= np.float32(divisor)
@@ -182,7 +190,13 @@ class Half(ABC):
         self._select(ufunc, chosen, operands[-1], out)
 
     def _fold_in_torch(
-        self, torch: Any, ufunc: np.ufunc, divisor: int, portable: bool, out: Bits, *operands: Bits
+        self,
+        torch: Any,
+        ufunc: np.ufunc,
+        divisor: float,
+        portable: bool,
+        out: Bits,
+        *operands: Bits,
     ) -> None:
         dtype, apply = getattr(torch, self.name), getattr(torch, ufunc.__name__)
         result, first, *others = [

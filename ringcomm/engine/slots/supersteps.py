@@ -7,7 +7,7 @@ whether theirs do. One more barrier at the end then keeps each array unchanged u
 
 from collections import Counter
 from collections.abc import Callable, Generator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -57,6 +57,22 @@ class _CompiledStep:
                 slots.quietly(kernel, views[a], views[b], views[into])
 
 
+@dataclass(slots=True)
+class _FoldingStep(_CompiledStep):
+    """Reduces 16-bit floats, whose operands must all meet in one `fold`. It has no actions."""
+
+    fold: Callable[[Sequence[Array], Array], None]
+    operands: list[int]
+    into: int
+
+    def run(self, slots: SlotMemory, own: Sequence[Array]) -> Steps:
+        views = (*self.in_slots[slots.barrier if self.barrier is SHORT else slots.side], *own)
+        for into, source in self.puts:
+            views[into][...] = views[source]
+        yield self.barrier
+        self.fold([views[each] for each in self.operands], views[self.into])
+
+
 class _Run(NamedTuple):
     """Segments that are all cut alike."""
 
@@ -79,7 +95,7 @@ class SuperstepProgram:
         staged: Variant,
         shared: Variant | None,
         reduction: Reduction | None,
-        divisor: int,
+        divisor: float,
     ) -> None:
         """With no `shared` variant, shared arrays are staged like any others."""
         self._slots, self._staged, self._shared = slots, staged, shared
@@ -195,20 +211,13 @@ class SuperstepProgram:
             builder = _StepBuilder(
                 self._slots, variant.places, self._dtype, segment, first * segment
             )
-            built = [builder.step(step, barrier, self._kernels(builder)) for step in steps]
+            built = [builder.step(step, barrier, self._reduction, self._divisor) for step in steps]
             whole = not in_place and builder.uses_whole_arrays()
             offsets = range(first * segment, last * segment, segment)
             runs.append(
                 _Run(offsets, None if whole else builder.cuts, builder.finish(built, whole))
             )
         return runs
-
-    def _kernels(self, builder: "_StepBuilder") -> tuple[Kernel | None, Kernel | None]:
-        """Those that reduce and divide. Ranks may compute the same element, so bits must agree."""
-        if not (reduction := self._reduction):
-            return None, None
-        kernel, divisor = reduction.kernel(portable=True, lone=builder.has_lone()), self._divisor
-        return kernel, (lambda a, b, out: reduction.divide(out, divisor)) if divisor else None
 
     def _count_traffic(self) -> Traffic:
         """What one rank reads from the slot of another counts as sent by that one."""
@@ -243,7 +252,7 @@ class _StepBuilder:
     def _length(self, extent: Extent) -> int:
         return max(0, min(extent.size - self._offset, self._segment))
 
-    def has_lone(self) -> bool:
+    def _has_lone(self) -> bool:
         return any(self._length(extent) == 1 for each in self._places.values() for extent in each)
 
     def uses_whole_arrays(self) -> bool:
@@ -251,7 +260,7 @@ class _StepBuilder:
         return all(not extent.start and extent.size <= self._segment for extent in extents)
 
     def step(
-        self, step: Superstep, barrier: Pause, kernels: tuple[Kernel | None, Kernel | None]
+        self, step: Superstep, barrier: Pause, reduction: Reduction | None, divisor: float
     ) -> _CompiledStep:
         """Views of the arrays get negative numbers here, which `finish` replaces."""
         me, in_place, in_slots = self._slots.rank, not barrier, list[tuple[int, int, int]]()
@@ -273,13 +282,20 @@ class _StepBuilder:
         needed = {source.span for get in step.gets for source in get.sources if source.rank == me}
         spans = [s for s in step.puts if not is_empty(s) and (s in needed or not in_place)]
         puts = [(view(Operand(me, span)), view(Operand(None, span))) for span in spans]
-        actions, (kernel, divide) = list[Action](), kernels
+        actions, (kernel, divide) = list[Action](), self._kernels(reduction, divisor)
+        folding = None
         for get in (get for get in step.gets if not is_empty(get.into)):
             into, (first, *rest) = view(Operand(None, get.into)), map(view, get.sources)
+            reduces = get.sources[0].span.buffer is Buffer.INPUT
+            if reduction and reduction.folds and reduces:
+                is_whole = len(self._places[Buffer.INPUT]) == 1  # or no other rank folds this chunk
+                fold = partial(reduction.fold, divisor=divisor, portable=is_whole)
+                folding = fold, [first, *rest], into
+                continue
             actions += [(kernel, into if n else first, each, into) for n, each in enumerate(rest)]
             if not rest:
                 actions.append((None, first, first, into))
-            if divide and get.sources[0].span.buffer is Buffer.INPUT:
+            if divide and reduces:
                 actions.append((divide, into, into, into))
         slots = self._slots.short_slots if barrier is SHORT else self._slots.slots
         # With a place for each reader, every other use of a side is transposed. A rank then writes
@@ -292,7 +308,18 @@ class _StepBuilder:
             )
             for side, each in zip(slots, layouts, strict=True)
         ]
+        if folding:
+            return _FoldingStep(views, puts, actions, barrier, *folding)
         return _CompiledStep(views, puts, actions, barrier)
+
+    def _kernels(
+        self, reduction: Reduction | None, divisor: float
+    ) -> tuple[Kernel | None, Kernel | None]:
+        """Those that reduce and divide. Ranks may compute the same element, so bits must agree."""
+        if not reduction:
+            return None, None
+        kernel = reduction.kernel(portable=True, lone=self._has_lone())
+        return kernel, (lambda a, b, out: reduction.divide(out, divisor)) if divisor else None
 
     def finish(self, steps: list[_CompiledStep], whole: bool) -> list[_CompiledStep]:
         return [self._renumber(step, whole) for step in steps]
@@ -302,6 +329,9 @@ class _StepBuilder:
             return n if n >= 0 else len(step.in_slots[0]) + (self.cuts[~n][0] if whole else ~n)
 
         puts = [(number(into), number(source)) for into, source in step.puts]
+        if isinstance(step, _FoldingStep):
+            operands = [*map(number, step.operands)]
+            return replace(step, puts=puts, operands=operands, into=number(step.into))
         actions = [(f, number(a), number(b), number(into)) for f, a, b, into in step.actions]
         return _CompiledStep(step.in_slots, puts, actions, step.barrier)
 
