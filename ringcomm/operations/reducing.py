@@ -9,7 +9,7 @@ import numpy as np
 
 from ringcomm import reductions
 from ringcomm.algorithms.registry import Order
-from ringcomm.algorithms.selection import select
+from ringcomm.algorithms.selection import must_widen, select
 from ringcomm.engine import (
     Body,
     Call,
@@ -63,8 +63,6 @@ class _Reducing:
         """`None` for a function of the user's."""
         self.dtype: arrays.Dtype | None = None
         """That of the arrays that the plan runs on, if they need no converting or further work."""
-        self.divisor = 0
-        """For the average of a scan, which the executors do not know to divide by."""
         self.compares_layouts = rows is None and compares_layouts(comm, shape, dtype.itemsize)
 
         def sign(dtype: arrays.Dtype, name: str) -> Signature:
@@ -82,14 +80,16 @@ class _Reducing:
             # A user's function gets the bytes as they were sent, so the byte order must agree.
             self.plan: Plan = ComposedPlan(comm, sign(dtype, self.algorithm.name))
             return
-        self.precision = Precision.of(op, dtype, deterministic, False)
-        choice = select(collective, comm.topology, size * dtype.itemsize, order, name, keyed)
-        if op is ReduceOp.AVG and collective.endswith("scan"):
-            self.divisor = comm.rank + (collective == "scan")
-        if not (self.precision.converts or self.divisor or self.compares_layouts):
+        widen = must_widen(collective, comm.topology, name, keyed)
+        self.precision = Precision.of(op, dtype, widen, False)
+        carried, nbytes = self.precision.carried, size * dtype.itemsize
+        choice = select(collective, comm.topology, nbytes, order, name, keyed, carried.folds)
+        terms = comm.rank + (collective == "scan") if collective.endswith("scan") else comm.size
+        if not (self.precision.converts or self.compares_layouts):
             self.dtype = self.precision.given.dtype
         sizes = size if rows is None else tuple(count * math.prod(shape[1:]) for count in rows)
-        whole = Collective(choice, sizes, self.root, in_place, self.precision.carried, keyed)
+        divisor = terms if op is ReduceOp.AVG else 0
+        whole = Collective(choice, sizes, self.root, in_place, carried, keyed, divisor=divisor)
         self.plan = two_level.plan(comm, sign(dtype.newbyteorder("="), choice.name), whole)
 
     def of_size(self, size: int) -> "_Reducing":
@@ -101,20 +101,14 @@ class _Reducing:
         self, op: Op, x: Any, source: Array, target: Array | None, result: Any
     ) -> Prepared[Any]:
         """Reduce `source` into `target`, which is `None` on a rank that gets no result."""
-        plan = self.plan if x is source else with_labels(self.plan, x)
-        dtype, into = self.dtype, source if target is None else target
-        apart = into is source or are_apart(into, source)
-        if apart and dtype is not None and source.flags.c_contiguous and into.flags.c_contiguous:
-            if source.dtype is dtype is into.dtype:
-                return (
-                    plan,
-                    (source.ravel(), EMPTY if target is None else into.ravel()),
-                    result,
-                    None,
-                )
-            if source.dtype.isnative and into.dtype.isnative:
-                rows = numbers(source, dtype), EMPTY if target is None else numbers(into, dtype)
-                return plan, rows, result, None
+        plan, dtype = self.plan if x is source else with_labels(self.plan, x), self.dtype
+        apart = target is source or target is None or are_apart(target, source)
+        if apart and dtype is not None and source.flags.c_contiguous:
+            if source.dtype is dtype and target is source:
+                return plan, (row := source.ravel(), row), result, None
+            if source.dtype.isnative and (target is None or is_direct(target)):
+                into = EMPTY if target is None else numbers(target, dtype)
+                return plan, (numbers(source, dtype), into), result, None
         return plan.composed, _work(self, op, x, source, target, apart), result, None
 
 
@@ -159,9 +153,6 @@ async def _run_converted(call: Call, plan: _Reducing, source: Array, target: Arr
         dtype = precision.carried.dtype
         row = numbers(target, dtype) if in_target else np.empty(target.size, dtype)
     await plan.plan.run(call, (mine, row))
-    if plan.divisor:
-        with np.errstate(all="ignore"):
-            precision.carried.divide(row, plan.divisor)
     if target is not None and not in_target:
         if precision.converts:
             room = np.empty(len(row), precision.given.dtype)
@@ -192,21 +183,21 @@ def all_reduce(
         if not metrics.is_flat(x) and _returns_new(x, out):
             fused.check_compress(compress)
 
-            def again(x: Any, out: Any) -> Prepared[Any]:
+            def again(x: Any, out: Any) -> Any:
                 return all_reduce(comm, keyed, x, op, out, compress, deterministic, algorithm)
 
             return metrics.prepare(comm, keyed, x, again, "all_reduce", op, None, algorithm)
         if compress is not None or isinstance(x, CONTAINERS):
             options = fused.Options(reductions.resolve(op), compress, deterministic, algorithm)
             return fused.all_reduce(comm, keyed, x, out, options)
-    in_place = out is None or out is x
-    source = arrays.view(x, writable=in_place)
+    source = arrays.view(x, writable=(in_place := out is None or out is x))
     dtype, shape, given = source.dtype, source.shape, op if type(op) is str else custom.describe(op)
-    target = source if in_place else check_out(out, dtype, shape)
     plan: _Reducing = comm.plans[
         _Reducing, "all_reduce", dtype, shape, given, algorithm, deterministic, keyed, in_place
     ]
-    return plan.bind(op, x, source, target, x if in_place else out)
+    if in_place:
+        return plan.bind(op, x, source, source, x)
+    return plan.bind(op, x, source, check_out(out, dtype, shape), out)
 
 
 def reduce(
