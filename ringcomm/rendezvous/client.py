@@ -26,6 +26,7 @@ from ringcomm.transport.service import Tasks
 
 log = logging.getLogger("ringcomm")
 _FIRST_PAUSE, _LAST_PAUSE = 0.005, 0.2
+_LEAVE_SECONDS = 1.0
 
 
 class NoticeHandler(Protocol):
@@ -58,6 +59,8 @@ class Client:
         self._connection: Connection | None = None
         self._reader: asyncio.Task[Any] | None = None
         self._diallers: dict[asyncio.Task[Any], None] = {}
+        self._greetings = 0
+        """Unanswered hellos. Each may have made the server drop the present connection."""
         self._troubles: dict[Address, Exception] = {}
         self._opened: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._requests: dict[int, asyncio.Future[Any]] = {}
@@ -95,10 +98,6 @@ class Client:
         self._start_dialling()
         await self._opened
         self.tasks.start(self._send_heartbeats)
-
-    @property
-    def is_connected(self) -> bool:
-        return self._connection is not None
 
     def _start_dialling(self) -> None:
         """Try all servers at once, since one that is frozen takes a connection and says nothing."""
@@ -147,7 +146,12 @@ class Client:
         hello = {"do": "hello", "heartbeat_timeout": self._heartbeat_timeout}
         resuming = {"session": self.session, "ack": self._received} if self.session else {}
         connection.send(hello | resuming | self._describe(connection))
-        match answer := await connection.receive():
+        self._greetings += 1
+        try:
+            answer = await connection.receive()
+        finally:
+            self._greetings -= 1
+        match answer:
             case {"notice": "welcome", "session": [_, _], "received": int(), "answered": list()}:
                 return answer
             case {"notice": "standby"}:
@@ -235,7 +239,8 @@ class Client:
     def receive(self, message: Message) -> None:
         self._silence = self._quiet = 0.0
         self.heard += 1
-        self._stop_dialling()
+        if self._diallers and not self._greetings:
+            self._stop_dialling()
         if type(number := message.get("n")) is int:
             if number <= self._received:
                 return
@@ -307,6 +312,24 @@ class Client:
                 self._start_dialling()
 
     # The end
+
+    async def leave(self, timeout: float, **fields: Any) -> None:
+        """Unless the server hears this, it takes the rank for lost. So wait out a resumption."""
+        asking, loop = (
+            asyncio.create_task(self.request("leave", **fields)),
+            asyncio.get_running_loop(),
+        )
+        deadline = loop.time() + timeout
+        try:
+            while not asking.done() and loop.time() < deadline:
+                sent_on = self._connection
+                await asyncio.wait([asking], timeout=_LEAVE_SECONDS)
+                has_arrived = sent_on and sent_on is self._connection and not self._greetings
+                if has_arrived and not self.durable:
+                    break
+        finally:
+            asking.cancel()
+            await asyncio.gather(asking, return_exceptions=True)
 
     def server_gone(self, how: str) -> None:
         self.worth_retrying = True

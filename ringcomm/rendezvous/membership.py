@@ -7,7 +7,7 @@ from collections.abc import Coroutine, Sequence
 from typing import Any
 
 from ringcomm.config import BackendConfig, TcpConfig
-from ringcomm.errors import DistributedError, RendezvousError
+from ringcomm.errors import RendezvousError
 from ringcomm.rendezvous import joining, wire
 from ringcomm.rendezvous.client import Client
 from ringcomm.rendezvous.generation import Generation, rank_info
@@ -193,16 +193,12 @@ class Membership:
             if hasattr(self, "generation"):
                 stack.push_async_callback(self.generation.close, "the group has been closed")
                 await self.generation.leave(error, timeout)
-                with contextlib.suppress(DistributedError, TimeoutError):
-                    await asyncio.sleep(0)  # news of a failure goes first
-                    request = self.client.request(
-                        "leave",
-                        wrote_to=self.generation.engine.unacknowledged(),
-                        secondary=exits.is_secondary(error),
-                    )
-                    # Unless the server hears of it, the others are told that this rank is lost.
-                    may_resume = self.client.durable or not self.client.is_connected
-                    await asyncio.wait_for(request, timeout if may_resume else _QUICK_EXIT)
+                await asyncio.sleep(0)  # news of a failure goes first
+                await self.client.leave(
+                    timeout,
+                    wrote_to=self.generation.engine.unacknowledged(),
+                    secondary=exits.is_secondary(error),
+                )
 
     async def _await_other_ranks(self, server: SocketServer, timeout: float) -> None:
         """The rank that hosts the server may finish first, while the others still need it."""

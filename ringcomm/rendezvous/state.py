@@ -1,5 +1,6 @@
 """The rendezvous server's state: plain data with no I/O, changed only by `apply`."""
 
+import hashlib
 from typing import Any
 
 from ringcomm.errors import FAULTS, ProtocolError
@@ -167,6 +168,7 @@ class ServerState:
             member.change(JOINING, join)
             if not job:
                 job = Job(join.name, join.size or 0, member.seed)
+                member.seed = hashlib.blake2s(member.seed).digest()  # it may found another
                 self.jobs.setdefault(join.name, []).append(job)
                 for waiting in self.members.values():  # a late joiner may come before its job
                     match waiting.pending:
