@@ -38,7 +38,7 @@ def send(comm: Communicator, x: Any, dst: int, tag: int = 0, sync: bool = False)
 
 
 def send_object(comm: Communicator, obj: Any, dst: int, tag: int = 0, sync: bool = False) -> Send:
-    content, dst = object_content(objects.dumps(obj)), check_rank(comm, "dst", dst)
+    content, dst = object_content(objects.pack(obj)), check_rank(comm, "dst", dst)
     return Send(comm.mailbox, "send_object", dst, check_tag(tag), content, sync)
 
 

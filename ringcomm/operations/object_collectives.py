@@ -14,12 +14,14 @@ from ringcomm.operations.checks import check_rank, one_each
 from ringcomm.operations.shapes import Labelled
 from ringcomm.support import objects
 from ringcomm.support.arrays import EMPTY, Array
+from ringcomm.support.iovec import IoVector
 
 _BYTE = EMPTY.dtype
 
 
-def _encode(obj: Any) -> Array:
-    return np.frombuffer(objects.dumps(obj), _BYTE)
+def _encode(obj: Any) -> Any:
+    data = objects.pack(obj)
+    return data if type(data) is IoVector else np.frombuffer(data, _BYTE)  # type: ignore[arg-type]
 
 
 def _decode_all(found: dict[int, Array]) -> Any:

@@ -1,7 +1,7 @@
 """Objects as bytes: plain data as msgpack, and arrays as they lie. Nothing is ever pickled.
 
 An object is a header and the data of its arrays. The header is a prefix, the value as msgpack, and
-the arrays' layouts. `split` keeps the arrays apart, and `dumps` appends them to the header.
+the arrays' layouts. `dumps` copies the arrays behind the header, and `pack` only refers to them.
 
 A small value of plain data is packed by msgpack alone, unless it has both lists and tuples. The
 prefix then says which of the two it has. Any other value needs the tags of `tagged`.
@@ -17,12 +17,16 @@ import numpy as np
 from ringcomm.errors import ProtocolError
 from ringcomm.support import arrays, limits, tagged
 from ringcomm.support.arrays import Array, Layout
+from ringcomm.support.iovec import IoVector
 
 _PREFIX = struct.Struct("<BII")
 """The form, and the offsets at which the value and the layouts end."""
 _TAGGED_FORM, _LIST_FORM, _TUPLE_FORM = 0, 1, 2
 _START = _PREFIX.size
 _ALIGNMENT = 16
+_PADDING = np.zeros(_ALIGNMENT, np.uint8)
+_COPIED = 256 * limits.KIB
+"""Up to this many bytes, one copy of an object's arrays is quicker than an `IoVector` of them."""
 _SMALL = 64 * limits.KIB
 """The most items and characters in a small value."""
 _CONTAINER_COST = _SMALL // limits.NESTING
@@ -34,23 +38,32 @@ _idle_packers: list[Any] = []
 """A call takes a packer out while it works, so no other thread or nested call can share it."""
 
 
-def split(value: Any, limit: int | None = None) -> tuple[bytes, Sequence[Array]]:
-    """The header, and each array's data as a row of bytes. Only a strided array is copied.
+def dumps(value: Any, limit: int | None = None) -> bytes | memoryview:
+    """With arrays, this is a view of new, writable memory.
 
     Raises `TypeError` for anything but plain data, arrays and registered types, and `ValueError`
-    if `dumps` would give more than `limit` bytes. Sizes are checked before anything is copied.
+    for more than `limit` bytes. Sizes are checked before anything is copied.
     """
     if header := _pack_small(value, limits.OBJECT if limit is None else limit):
-        return header, ()
-    header, found = _pack_tagged(value, limit)
-    return header, list(map(arrays.raw, found))
-
-
-def dumps(value: Any, limit: int | None = None) -> bytes | memoryview:
-    """What `split` gives, in one piece. With arrays, that is a view of new, writable memory."""
-    if header := _pack_small(value, limits.OBJECT if limit is None else limit):
         return header
-    header, found = _pack_tagged(value, limit)
+    return _join(*_pack_tagged(value, limit))
+
+
+def pack(value: Any) -> bytes | memoryview | IoVector:
+    """As `dumps`, but long arrays stay where they lie, and must not change until they are sent."""
+    if header := _pack_small(value, limits.OBJECT):
+        return header
+    header, found = _pack_tagged(value, None)
+    if sum([array.nbytes for array in found]) <= _COPIED:
+        return _join(header, found)
+    parts, end = [np.frombuffer(header, np.uint8)], len(header)
+    for array, place in zip(found, _places(end, found), strict=True):
+        parts += _PADDING[: place.start - end], array
+        end = place.stop
+    return IoVector(parts)
+
+
+def _join(header: bytes, found: list[Array]) -> bytes | memoryview:
     if not found:
         return header
     places = _places(len(header), found)
@@ -135,16 +148,8 @@ def _places(end: int, contents: Sequence[Array | Layout]) -> list[slice]:
     return places
 
 
-def allocate(header: bytes | memoryview) -> list[Array]:
-    """New rows of bytes, one for each that `split` gave with `header`. Fill them for `loads`."""
-    try:
-        return [np.empty(layout.nbytes, np.uint8) for layout in _layouts(header)]
-    except _MALFORMED as error:
-        raise ProtocolError(f"an object cannot be read: {error}") from None
-
-
-def loads(data: bytes | memoryview, rows: Sequence[Array] | None = None) -> Any:
-    """The object that `dumps` made `data` of, or that `split` made `data` and `rows` of.
+def loads(data: bytes | memoryview) -> Any:
+    """The object that `dumps` or `pack` made `data` of.
 
     Its arrays are views of that memory if it is writable, and else copies. So pass memory that
     will be reused as a read-only view. Raises `TypeError` for a type that is not registered here,
@@ -156,7 +161,7 @@ def loads(data: bytes | memoryview, rows: Sequence[Array] | None = None) -> Any:
             raise ValueError(f"it takes {end} bytes; the limit is {limits.OBJECT}")
         if form == _TAGGED_FORM:
             view = memoryview(data)
-            value = tagged.unpack(view[_START:value_end], _arrays(view, end, rows))
+            value = tagged.unpack(view[_START:value_end], _arrays(view, end))
         elif form <= _TUPLE_FORM:
             value = msgpack.unpackb(
                 data[_START:end],
@@ -191,13 +196,10 @@ def _layouts(header: bytes | memoryview) -> list[Layout]:
     return list(map(Layout.decode, msgpack.unpackb(header[start:end]))) if start < end else []
 
 
-def _arrays(data: memoryview, header_end: int, rows: Sequence[Array] | None) -> list[Array]:
+def _arrays(data: memoryview, header_end: int) -> list[Array]:
     layouts = _layouts(data)
-    if rows is None:
-        memories = [data[place] for place in _places(header_end, layouts)]
-    else:
-        memories = [row.data for row in rows]
-    return [_array(*pair) for pair in zip(layouts, memories, strict=True)]
+    places = zip(layouts, _places(header_end, layouts), strict=True)
+    return [_array(layout, data[place]) for layout, place in places]
 
 
 def _array(layout: Layout, memory: memoryview) -> Array:

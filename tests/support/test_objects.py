@@ -54,8 +54,7 @@ def test_plain_data_keeps_its_types():
     ids=ascii,
 )
 def test_lookalikes_are_not_taken_for_each_other(value):
-    header, rows = objects.split(value)
-    for got in objects.loads(objects.dumps(value)), objects.loads(header, rows):
+    for got in objects.loads(objects.dumps(value)), among_long_arrays(value):
         assert repr(got) == repr(value)
 
 
@@ -117,12 +116,8 @@ def test_an_ordered_dict_keeps_its_order():
     assert repr(again(ordered)) == repr(ordered)
 
 
-def through_rows(value):
-    header, sent = objects.split(value)
-    received = objects.allocate(header)
-    for target, row in zip(received, sent, strict=True):
-        target[:] = row
-    return objects.loads(header, received)
+def among_long_arrays(value):
+    return objects.decode(objects.pack([np.ones(100_000), value]).copy())[1]
 
 
 def tied_model():
@@ -131,7 +126,7 @@ def tied_model():
     return model.append(torch.nn.BatchNorm1d(3))
 
 
-@pytest.mark.parametrize("route", [again, through_rows])
+@pytest.mark.parametrize("route", [again, among_long_arrays])
 def test_a_state_dict_keeps_its_ties_and_its_metadata(route):
     sent, model = tied_model().state_dict(), tied_model()
     got = route(sent)
@@ -142,7 +137,7 @@ def test_a_state_dict_keeps_its_ties_and_its_metadata(route):
     torch.testing.assert_close(model.state_dict(), sent, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("route", [again, through_rows])
+@pytest.mark.parametrize("route", [again, among_long_arrays])
 def test_an_array_that_occurs_twice_arrives_as_one(route):
     x, weight = np.arange(4).reshape(2, 2), torch.nn.Parameter(torch.ones(2))
     sent = [x, {"k": (x,)}, x.copy(), x.T, x.view("f8"), x[:1], weight, weight, weight.detach()]
@@ -154,15 +149,23 @@ def test_an_array_that_occurs_twice_arrives_as_one(route):
     assert got[6].data_ptr() == got[8].data_ptr()
 
 
-def test_arrays_are_split_off_once_each_and_loaded_where_they_lie():
-    x = np.ones((100, 100))
-    header, (row,) = objects.split({"a": x, "b": x[:], "step": np.int64(1)})
-    assert len(header) < 100
-    assert np.shares_memory(row, x)
-    (target,) = objects.allocate(header)
-    assert np.shares_memory(objects.loads(header, [target])["b"], target)
-    assert len(objects.dumps([x, x])) < x.nbytes + 100
-    assert objects.allocate(objects.split("no arrays")[0]) == []
+def test_long_arrays_are_packed_once_each_where_they_lie():
+    x = np.ones((300, 300))
+    packed = objects.pack({"a": x, "b": x[:], "step": np.int64(1)})
+    assert len(packed) < x.nbytes + 100
+    assert np.shares_memory(np.asarray(packed[-x.nbytes :]), x)
+
+
+def test_any_span_of_a_packed_object_is_that_span_of_its_dump():
+    rng = np.random.default_rng(0)
+    x = rng.random((7, 50, 110))
+    record = np.frombuffer(rng.bytes(900), "i1,f8")
+    value = [x, np.arange(3, dtype="i1"), x.T, x[:0], x[::2, ::-3], x[3, 4, ::2], record[::3]]
+    value += np.array(5), np.broadcast_to(x[0, 0], (9, 110))
+    packed, whole = objects.pack(value), bytes(objects.dumps(value))
+    assert bytes(packed) == whole
+    for start, power in zip(rng.integers(len(whole), size=400), rng.random(400) * 19, strict=True):
+        assert bytes(packed[start:][: int(2**power)]) == whole[start:][: int(2**power)]
 
 
 def test_arrays_in_read_only_memory_are_copied_and_stay_tied():
@@ -172,13 +175,9 @@ def test_arrays_in_read_only_memory_are_copied_and_stay_tied():
     assert second.tolist() == [1, 2, 3]
 
 
-def test_rows_that_do_not_fit_their_header_are_a_protocol_error():
-    header, (row,) = objects.split(np.arange(3))
-    for rows in [], [row, row], [row[1:]]:
-        with pytest.raises(ProtocolError):
-            objects.loads(header, rows)
+def test_an_object_that_lacks_bytes_of_its_arrays_is_a_protocol_error():
     with pytest.raises(ProtocolError):
-        objects.allocate(header[:-1])
+        objects.loads(objects.dumps(np.arange(3))[:-1])
 
 
 def test_msgpack_s_own_types_cannot_pose_as_tags():

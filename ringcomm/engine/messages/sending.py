@@ -38,7 +38,7 @@ def array_content(array: Array) -> Content:
     return array, fingerprint, nbytes, payload
 
 
-def object_content(data: bytes | memoryview) -> Content:
+def object_content(data: Any) -> Content:
     return data, OBJECT, len(data), bytes(data) if len(data) <= SHORT else None
 
 
@@ -76,7 +76,7 @@ def transmit(
         )
         counters.sent[dst] += nbytes
         return outgoing and outgoing.go_on(None)
-    array = np.frombuffer(data, np.uint8) if fingerprint == OBJECT else data
+    array = np.frombuffer(data, np.uint8) if type(data) in (bytes, memoryview) else data
     if is_own:
         row = arrays.raw(array).copy()
         envelope = Envelope(peer.rank, tag, Layout.of(array), fingerprint == OBJECT, row)

@@ -202,7 +202,7 @@ class PieceProgram:
         region = slots.slots[slots.side][slots.rank].data[chunk * self._region :]
         rest, where, descriptor = write_label(region[:_LABEL], piece), None, b""
         entry = chunk, rest
-        if len(rest) > self._segment:
+        if len(rest) > self._segment and type(rest) is np.ndarray:  # and so not an `IoVector`
             where = slots.offset_of(rest)
             if where is None and self._uses_cma and len(rest) >= self._cma_from:
                 where, descriptor = _BY_CMA, slots.descriptor_of(rest)
@@ -267,7 +267,7 @@ class PieceProgram:
         """False if CMA has failed."""
         for room, source in rests.copies:
             for start in range(0, len(room), _READ):
-                copy_bytes(room.data[start : start + _READ], source.data[start : start + _READ])
+                copy_bytes(room.data[start : start + _READ], source[start : start + _READ].data)
                 yield False
         for rank, room, descriptor in rests.reads:
             for start in range(0, len(room), _READ):
