@@ -25,6 +25,7 @@ from ringcomm.world import WorldInfo
 
 if TYPE_CHECKING:
     from ringcomm import data as data
+    from ringcomm import metrics as metrics
     from ringcomm import parallel as parallel
     from ringcomm import sync as sync
     from ringcomm import testing as testing
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
     from ringcomm.reductions import ReduceOp
     from ringcomm.rendezvous.server import RendezvousServer
     from ringcomm.support.registered import register_type
+    from ringcomm.support.totals import stats
     from ringcomm.window import Window
 
 __all__ = [
@@ -69,6 +71,7 @@ __all__ = [
     "invite",
     "register_type",
     "spawn",
+    "stats",
     "wait_any",
 ]
 
@@ -85,9 +88,10 @@ _HOMES = {
     "invite": "launch.invitation",
     "register_type": "support.registered",
     "spawn": "launch.spawn",
+    "stats": "support.totals",
     "wait_any": "engine",
 }
-_SUBMODULES = ("data", "parallel", "sync", "testing", "window")
+_SUBMODULES = ("data", "metrics", "parallel", "sync", "testing", "window")
 
 
 def _load(name: str) -> Any:

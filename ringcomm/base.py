@@ -1,6 +1,7 @@
 """What the async and the blocking group have in common: everything but how they wait."""
 
 import dataclasses
+import math
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
@@ -31,8 +32,9 @@ from ringcomm.errors import AbortedError, ConfigurationError, NotInitializedErro
 from ringcomm.operations import shapes, subgroups
 from ringcomm.operations.checks import check_rank
 from ringcomm.operations.windows import Accumulate, WindowState
-from ringcomm.rendezvous.generation import Generation
+from ringcomm.rendezvous.generation import REGROUPED, Generation
 from ringcomm.rendezvous.joining import Hosting, JoinOptions
+from ringcomm.support import stacks
 from ringcomm.support.limits import WORLD_SIZE
 from ringcomm.transport.address import Address
 from ringcomm.world import WorldInfo
@@ -170,7 +172,7 @@ class GroupBase:
 
     @property
     def ranks(self) -> list[int]:
-        """The members' ranks in the whole job."""
+        """The members' ranks in the whole job, in this group's `generation`."""
         return list(self._open.members)
 
     @property
@@ -196,6 +198,11 @@ class GroupBase:
     def previous_ranks(self) -> list[int | None]:
         """For each rank, its rank in the generation before; `None` for a newcomer."""
         return [self._generation.previous_ranks[rank] for rank in self.ranks]
+
+    @property
+    def member_ids(self) -> list[str]:
+        """For each rank, a string that names its process, and stays the same through regroups."""
+        return [self._generation.member_ids[rank] for rank in self.ranks]
 
     @property
     def waiting(self) -> int:
@@ -272,11 +279,24 @@ class GroupBase:
         return self._open.accept_losses()
 
     async def _connect(self) -> Self:
+        stacks.note_running_loop()
         if self._comm is None:
             if not self._backend._joined:
                 await self._backend._join(self._options, self._waiter)
             self._enter(self._backend._generation)
         return self
+
+    async def _changed(self, timeout: float | None) -> None:
+        comm, generation = self._open, self._generation
+        seconds = math.inf if timeout is None else check_timeout(timeout)
+        if not (comm.is_closed or generation.engine.closed):
+            if not generation.has_changed(comm):
+                waiting = self._backend._submit(generation.await_change(comm, seconds))
+                await self._waiter.result(waiting)
+            if generation.has_changed(comm):
+                return
+        assert comm.final_fault
+        raise comm.final_fault.error()
 
     # The operations that need the group, and not only its communicator
 
@@ -369,9 +389,7 @@ class GroupBase:
             raise ValueError("only the whole job regroups: call this on the group that connected")
         regrouping = self._generation.regrouping is not None
         if regrouping or self._generation is not backend._generation:
-            raise NotInitializedError(
-                "the group has regrouped: use the one that `regroup` returned"
-            )
+            raise NotInitializedError(REGROUPED)
         excluded = self._generation.check_excluded(exclude)
         self._generation.regrouping = self._generation.engine.clock()
         try:
@@ -389,8 +407,9 @@ class GroupBase:
         return self._relative(backend._generation)
 
     async def _close(self) -> None:
-        backend = self._backend
-        if not (self._comm and backend._joined and self._generation is not backend._generation):
+        backend, comm = self._backend, self._comm
+        is_world = comm and comm.id == WORLD and backend._joined
+        if not (is_world and self._generation is not backend._generation):
             await self._exit(None)
 
     async def _exit(self, error: BaseException | None) -> None:

@@ -97,13 +97,23 @@ class ProcessGroup(AwaitedMethods):
         """
         return self._collective(self._commit, key, timeout)
 
+    async def changed(self, *, timeout: float | None = None) -> None:
+        """Return once a member is lost or has left, or a newcomer waits: at once, if that is so.
+
+        In the group that connected, it also returns once another rank has called `regroup`. It
+        involves no other rank, is safe to cancel, and has no time limit unless `timeout` is given.
+
+        Raises `CollectiveTimeoutError`, or `NotInitializedError` if the group is closed.
+        """
+        await self._changed(timeout)
+
     async def regroup(
         self, min_size: int = 1, *, exclude: Iterable[int] = (), timeout: float | None = None
     ) -> Self:
         """The next generation: the survivors in their order, then the processes waiting to join.
 
-        Waits until there are `min_size` of them. This group and its subgroups end. Cancelling
-        this leaves the job.
+        Waits until there are `min_size` of them. This group ends, and so does each subgroup that
+        loses a member; the others stay usable. Cancelling this leaves the job.
 
         The ranks in any caller's `exclude` are not waited for, and are left out. They get a
         `PeerLostError` that names themselves, and may return with `connect(late=True)`.

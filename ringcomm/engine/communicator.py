@@ -43,6 +43,7 @@ class Communicator(Context):
     """Exists from the first mention of its context id, which may come before it is opened."""
 
     slots: Slots | None = None
+    parent: int | None = None
     side: "Communicator | None" = None
     """What `aside` has made."""
 
@@ -76,7 +77,9 @@ class Communicator(Context):
     @locked
     def derive(self, origin: object, ranks: Sequence[int]) -> "Communicator":
         """The communicator of these `ranks` that they all get for the same `origin`."""
-        comm = self._lookup(digest(f"{self.id}/{origin}/{list(ranks)}"))
+        generation = self.endpoint.settings.generation
+        comm = self._lookup(digest(f"{generation}/{self.id}/{origin}/{list(ranks)}"))
+        comm.parent = self.id
         comm.open([self.members[rank] for rank in ranks])
         return comm
 

@@ -235,6 +235,10 @@ class Connection:
         self._pings, self._pongs, self.is_drained = self._pings + 1, 0, False
         self.signal(frames.PING, call=self._pings)
 
+    @property
+    def awaits_pong(self) -> bool:
+        return bool(self._pings) and not self.is_drained
+
     def answer_ping(self, number: int) -> None:
         for link in self.links:
             link.send((frames.PONG, 0, number, len(self.links), 0, 0))

@@ -4,7 +4,7 @@ import itertools
 import logging
 import math
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from ringcomm.engine.communicator import WORLD, Communicator
@@ -18,7 +18,7 @@ from ringcomm.engine.progress import locked
 from ringcomm.engine.request import Request
 from ringcomm.engine.signature import Record
 from ringcomm.errors import ProtocolError
-from ringcomm.support import gil, system
+from ringcomm.support import gil, system, totals
 from ringcomm.transport.frames import GOODBYE
 from ringcomm.transport.link import Link
 from ringcomm.transport.poller import Poller
@@ -56,6 +56,7 @@ class Engine(Endpoint):
         self.world = self.communicator(WORLD)
         self.world.open(range(len(settings.places)))
         system.disown_in_children(self)
+        totals.watch(self)
 
     @property
     def closed(self) -> bool:
@@ -114,6 +115,7 @@ class Engine(Endpoint):
         if len(self._ended) > _CLOSED_KEPT:
             old = self.communicators.pop(self._ended.popitem(last=False)[0])
             assert old.final_fault
+            old.counters.add_to_totals()
             self._freed[old.id] = old.count, old.final_fault
             self.forget_notices(old.id)
         if len(self._freed) > _FREED_KEPT:
@@ -132,6 +134,18 @@ class Engine(Endpoint):
         (comm := self.communicator(context)).revoke(fault)
         if not comm.members:
             self.free(comm)
+
+    @locked
+    def keep_subgroups(self, stay: Callable[[Sequence[int]], object], why: str) -> None:
+        """Close every communicator, except for the subgroups whose members `stay`."""
+        for comm in list(self.communicators.values()):
+            if comm in (self.world, self.world.side) or (comm.members and not stay(comm.members)):
+                comm.change(ContextState.CLOSED, closed(why))
+
+    @locked
+    def add_to_totals(self) -> None:
+        for comm in self.communicators.values():
+            comm.counters.add_to_totals()
 
     # Connections
 
@@ -254,6 +268,20 @@ class Engine(Endpoint):
         return {peer.rank: peer.frames_heard for peer in peers}
 
     @locked
+    def arrivals(self) -> dict[int, list[Any]]:
+        """For each peer that is dialled or linked over TCP, what any byte from it changes."""
+        return {
+            rank: [peer.frames_heard, sum([link.arrived for link in peer.links])]
+            for rank, peer in self.connections.items()
+            if peer.state is ConnectionState.DIALLING
+            or (peer.links and peer.links[0].transport == "tcp")
+            if not self.leaving
+        }
+
+    def awaits_pong(self, rank: int) -> bool:
+        return self.connections[rank].awaits_pong
+
+    @locked
     def drain(self, ranks: Iterable[int]) -> Callable[[], bool]:
         """Ping `ranks`. The function tells whether all that they had sent by then has arrived."""
         peers = [self.connection(rank) for rank in ranks]
@@ -294,7 +322,7 @@ class Engine(Endpoint):
                 answer["place"] = oldest.context.id, oldest.id
         if context is None:
             answer["counts"] = [(comm.id, comm.count) for comm in comms if comm.members]
-        elif comm := self.communicators.get(context):
+        elif (comm := self.communicators.get(context)) and comm.members:
             call = comm.find(id)
             answer["made"] = bool(call) or id <= comm.count
             answer["closed"] = comm.state is ContextState.CLOSED
@@ -341,6 +369,7 @@ class Engine(Endpoint):
     def release(self) -> None:
         """Free the thread and the descriptors of a closed engine. This waits for its sleepers."""
         self.progress.stop()
+        self.add_to_totals()
         self.heap.close()
 
     def release_loop(self) -> None:

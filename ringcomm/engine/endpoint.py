@@ -30,6 +30,8 @@ class Settings:
     """Every send is synchronous."""
     spin: bool
     """Whether a waiting caller spins before it sleeps. That is useless if peers share its GIL."""
+    generation: int = 0
+    """Keeps the context ids of subgroups apart from those that have outlived a regroup."""
 
 
 class Observer(Protocol):

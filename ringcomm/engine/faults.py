@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from ringcomm import errors
+from ringcomm.support import totals
 
 _LONGEST = 16_000
 
@@ -13,6 +14,11 @@ class Fault(NamedTuple):
     text: str
 
     def error(self) -> errors.DistributedError:
+        """For a call to raise, and so it is counted."""
+        totals.count_error(error := self.uncounted_error())
+        return error
+
+    def uncounted_error(self) -> errors.DistributedError:
         if self.kind == "closed":
             return errors.NotInitializedError(self.text)
         return errors.FAULTS[self.kind](errors.printable(self.text), ranks=self.ranks)

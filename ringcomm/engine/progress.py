@@ -368,6 +368,9 @@ class Progress:
 
     def stop(self) -> None:
         """After `close`, free the threads and the descriptors. Waits for the sleepers to wake."""
+        if loop := self._loop:
+            with contextlib.suppress(RuntimeError):  # it has closed
+                loop.call_soon_threadsafe(self.unwatch)
         self._workers.close(_WORKERS_END)
         if self._thread:
             self._thread.join()

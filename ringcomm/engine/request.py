@@ -302,7 +302,8 @@ class Request(Completion, Generic[T]):
             if self.waited_on >= 0:
                 counters.waited[self.waited_on] += seconds
             if context.tracer:
-                context.tracer.ended(self, self.error or (self.fault and self.fault.error()))
+                error = self.error or (self.fault and self.fault.uncounted_error())
+                context.tracer.ended(self, error)
         if self.wakers:
             super().end()
         self.ended = True
@@ -311,7 +312,7 @@ class Request(Completion, Generic[T]):
         """The fault of a whole group needs no report, since every later call raises it."""
         is_alone = self.is_detached and not (self.context.fault or self._is_cancelled)
         if self.fault and is_alone and not self._unread:
-            self._unread = _Unread(str(self.error or self.fault.error()))
+            self._unread = _Unread(str(self.error or self.fault.uncounted_error()))
 
     def attend(self) -> None:
         if not self.ended and (progress := self.context.progress).clock() >= self.deadline:

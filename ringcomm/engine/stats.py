@@ -1,9 +1,12 @@
 """Counters of what a communicator's calls have moved and waited for."""
 
+import operator
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
+
+from ringcomm.support import totals
 
 
 @dataclass(eq=False)
@@ -17,13 +20,15 @@ class Traffic:
 class Counters:
     """Those of one operation. The maps are by rank in the communicator."""
 
-    __slots__ = ("calls", "received", "runs", "seconds", "sent", "waited")
+    __slots__ = ("added", "calls", "received", "runs", "seconds", "sent", "waited")
 
     def __init__(self) -> None:
         self.reset()
 
     def reset(self) -> None:
         self.calls, self.seconds = 0, 0.0
+        self.added: tuple[float, ...] = 0, 0, 0, 0
+        """What the process's totals have been given."""
         self.sent: defaultdict[int, int] = defaultdict(int)
         self.received: defaultdict[int, int] = defaultdict(int)
         self.waited: defaultdict[int, float] = defaultdict(float)
@@ -52,8 +57,16 @@ class Stats(dict[str, Counters]):
         for counters in list(self.values()):
             counters.settle()
 
-    def read(self, reset: bool) -> dict[str, Any]:
+    def add_to_totals(self) -> None:
         self.settle()
+        for name, c in list(self.items()):
+            now = c.calls, c.seconds, sum(c.sent.values()), sum(c.received.values())
+            if now != c.added:
+                before, c.added = c.added, now
+                totals.add(name, map(operator.sub, now, before))
+
+    def read(self, reset: bool) -> dict[str, Any]:
+        self.add_to_totals()
         used = {name: c for name, c in sorted(self.items()) if c.calls or c.sent or c.received}
         operations = {
             name: {

@@ -11,7 +11,8 @@ from typing import Any, TypeVar
 
 from ringcomm.engine.completion import Completion
 from ringcomm.engine.progress import SLICE, Progress
-from ringcomm.support import system
+from ringcomm.errors import DistributedError
+from ringcomm.support import system, totals
 from ringcomm.support.system import monotonic
 
 T = TypeVar("T")
@@ -93,6 +94,9 @@ class Waiter:
         """Wait for work on another thread, and cancel it if interrupted."""
         try:
             return system.result_of(future)
+        except DistributedError as error:
+            totals.count_error(error)
+            raise
         except BaseException:
             # Ctrl-C can land between taking the future's lock and the block that would release it.
             # The other thread would then wait for that lock for ever.
@@ -104,7 +108,11 @@ class Waiter:
 
 class _LoopWaiter(Waiter):
     async def result(self, future: Future[T]) -> T:
-        return await asyncio.wrap_future(future)
+        try:
+            return await asyncio.wrap_future(future)
+        except DistributedError as error:
+            totals.count_error(error)
+            raise
 
 
 BLOCKING, ON_LOOP = Waiter(), _LoopWaiter()

@@ -1,17 +1,21 @@
 """One roster of ranks, with an engine and links of its own.
 
-Nothing carries over from one generation to the next but the connection to the rendezvous server,
-so a frame from an old one has no way in.
+Of a generation's communicators, only the subgroups whose members all carry over outlive a regroup.
+It then lives on as an *earlier* generation, with its own links, until those have been closed. So a
+frame of one generation has no way into another.
 """
 
 import asyncio
 import contextlib
+import hashlib
 import logging
+import math
 import operator
 import os
 import socket
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
+from functools import cached_property
 from typing import Any, Protocol
 
 from ringcomm.config import BackendConfig
@@ -27,19 +31,29 @@ from ringcomm.engine import (
     Tracer,
     describe_exception,
 )
-from ringcomm.errors import DistributedError
+from ringcomm.errors import (
+    CollectiveTimeoutError,
+    DistributedError,
+    RendezvousError,
+    name_ranks,
+    printable,
+)
+from ringcomm.rendezvous import links, reports
 from ringcomm.rendezvous.client import Client
-from ringcomm.rendezvous.monitor import Monitor
+from ringcomm.rendezvous.monitor import STALLED, WARN_AFTER, Monitor
+from ringcomm.rendezvous.numbering import Numbering
 from ringcomm.rendezvous.roster import Roster
-from ringcomm.support import limits, memory, system
+from ringcomm.support import limits, memory, system, totals
 from ringcomm.tracing.recorder import Recorder
 from ringcomm.transport.channel import Message
 from ringcomm.transport.connector import Contact
 from ringcomm.transport.link import Link
 from ringcomm.transport.poller import Poller
-from ringcomm.transport.service import Tasks
+from ringcomm.transport.service import Tasks, run_to_end
 
 log = logging.getLogger("ringcomm")
+REGROUPED = "the group has regrouped: use the one that `regroup` returned"
+_LOOK_EVERY = 0.1
 
 
 class GpuRoute(Protocol):
@@ -85,6 +99,7 @@ class Generation:
         dialler: Dialler,
         poller: Poller,
         tracer: Tracer | None = None,
+        previous: "Generation | None" = None,
     ) -> None:
         """`answer` is the server's, to a join or a regroup."""
         self.number: int = answer["generation"]
@@ -112,13 +127,57 @@ class Generation:
             streams=streams,
             strict=config.strict,
             spin=roster.has_own_process(self.rank),
+            generation=self.number,
         )
         self.engine = Engine(self.rank, settings, poller, self, tracer)
-        self._monitor = Monitor(
-            self.engine, client, self.number, config.heartbeat_timeout, roster.server_host
+        self.numbering, timeout = Numbering(self.number, roster), config.heartbeat_timeout
+        self._monitor = monitor = Monitor(self.engine, client, self.numbering, timeout)
+        self._monitor.patience = lambda: self._latest._patience()
+        self.links = links.LinkMonitor(
+            self.engine, self.numbering, timeout, self.arrivals, monitor.ask_all
         )
+        self.earlier: list[Generation] = []
+        """While this is the latest generation, those that live on."""
+        self._latest = self
+        self._ending: asyncio.Task[None] | None = None
+        self._untold: list[tuple[int | None, Fault]] = []
+        """The failures that the server may have refused to hear, as the next generation began."""
+        self._left: set[int] = set()
+        self._news, self._watchers = asyncio.Event(), 0
         self._tasks = Tasks()
-        self._tasks.start(self._monitor.watch)
+        self._tasks.start(monitor.watch)
+        if timeout < math.inf:
+            self._tasks.start(self.links.watch)
+        self._log_beginning(previous)
+        if previous:
+            self.earlier = [g for g in (*previous.earlier, previous) if g._live_on(self)]
+
+    def _log_beginning(self, previous: "Generation | None") -> None:
+        totals.count("regroups" if previous else "joins")
+        place = self.rank, len(self.infos), self.number
+        if not previous:
+            log.info("joined as rank %d of %d, in generation %d", *place)
+            return
+        new = self.previous_ranks.count(None)
+        gone = len(previous.infos) + new - len(self.infos)
+        text = "rank %d regrouped as rank %d of %d, in generation %d: %d gone, %d new"
+        log.info(text, previous.rank, *place, gone, new)
+
+    def lasting_info(self) -> Message:
+        """What this rank's info in the next generation keeps from this one."""
+        return {"device_index": self.device_index(), "joined": self._joined(self.rank)}
+
+    def _joined(self, rank: int) -> list[int]:
+        """The generation and the rank that a process first had."""
+        return self.infos[rank].get("joined") or [self.number, rank]
+
+    @cached_property
+    def member_ids(self) -> list[str]:
+        texts = (f"{i['host']}/{i['pid']}/{self._joined(r)}" for r, i in enumerate(self.infos))
+        return [hashlib.blake2b(text.encode(), digest_size=8).hexdigest() for text in texts]
+
+    def arrivals(self) -> dict[int, links.Arrivals]:
+        return self.engine.arrivals()
 
     def device_index(self) -> int:
         """Which GPU of its host is this process's. Newcomers take the lowest that are free."""
@@ -141,7 +200,43 @@ class Generation:
             self._loop.call_soon_threadsafe(self._tell_server, context, fault)
 
     def _tell_server(self, context: int | None, fault: Fault) -> None:
-        self._client.send("fail", generation=self.number, context=context, fault=fault.encode())
+        self._news.set()
+        if context is None and not self.numbering.is_earlier:
+            totals.count("losses")
+            log.info(
+                "rank %d heard that rank %d %s", self.rank, *fault.ranks, printable(fault.text)
+            )
+        self._report_failure(context, fault)
+
+    def _report_failure(self, context: int | None, fault: Fault) -> None:
+        if self._latest.regrouping is not None:
+            self._untold.append((context, fault))
+        if self.numbering.is_earlier:
+            if context is None:
+                self._tasks.start(self._report_earlier_loss, fault)
+                return
+            comm = self.engine.communicators.get(context)
+            if context == WORLD or not (comm and self.numbering.now_all(comm.members)):
+                return
+        latest = self.numbering.latest
+        self._client.send("fail", generation=latest, context=context, fault=fault.encode())
+
+    async def _report_earlier_loss(self, loss: Fault) -> None:
+        if not await self._has_closed(rank := loss.ranks[0]):
+            now = self.numbering.now(rank)
+            assert now is not None
+            self._latest.engine.lose(loss._replace(ranks=(now,)))
+
+    async def _has_closed(self, rank: int) -> bool:
+        """Whether `rank` has closed this earlier generation, which explains that its links end."""
+        while (now := self.numbering.now(rank)) is not None and not self._client.lost:
+            if rank in self._left or now in self._latest.engine.losses:
+                break
+            answers = await self._monitor.ask_all(links.LINKS, now)
+            if answers and now == self.numbering.now(rank) and answers[now]:
+                return not links.part_of(answers[now], self.number)
+            await asyncio.sleep(_LOOK_EVERY)
+        return now is None or rank in self._left
 
     def suspect(self, rank: int) -> None:
         self._tasks.start_threadsafe(self._await_verdict, rank, "")
@@ -153,8 +248,11 @@ class Generation:
         data. The server sends those notices before it answers a probe. If the server or the rank
         is frozen, the heartbeat timeout ends the wait.
         """
-        with contextlib.suppress(DistributedError):
-            await self._client.request("probe", generation=self.number, rank=rank)
+        if (now := self.numbering.now(rank)) is not None:
+            with contextlib.suppress(DistributedError):
+                await self._client.request("probe", generation=self.numbering.latest, rank=now)
+        if self.numbering.is_earlier and await self._has_closed(rank):
+            self.engine.peer_left(rank, False)
         self.engine.no_answer(rank, text)
 
     def overdue(self, request: Request[Any]) -> None:
@@ -191,32 +289,50 @@ class Generation:
     # From the rendezvous server
 
     def notified(self, notice: Message) -> None:
-        engine = self.engine
         if notice.get("generation", self.number) != self.number:
             return
         match notice:
+            case {"notice": "survey", "number": number, "context": about, "call": int(call)}:
+                self._client.send("report", number=number, report=self._report(about, call))
+                return
+            case {"notice": "left", "ranks": [*ranks]}:
+                log.info("rank %d heard that %s left", self.rank, name_ranks(ranks))
+        for generation in self, *self.earlier:
+            generation._take(notice)
+            generation._news.set()
+
+    def _take(self, notice: Message) -> None:
+        """Act on a notice, whose ranks are those of the latest generation."""
+        engine, numbering = self.engine, self.numbering
+        match notice:
             case {"notice": "failed", "context": None, "fault": fault}:
-                engine.lose(Fault.decode(fault))
+                loss = Fault.decode(fault)
+                if None not in (ranks := tuple(map(numbering.then, loss.ranks))):
+                    engine.lose(loss._replace(ranks=ranks))  # type: ignore[arg-type]
             case {"notice": "failed", "context": int(context), "fault": fault}:
-                engine.revoke(context, Fault.decode(fault))
+                if context != WORLD or not numbering.is_earlier:
+                    engine.revoke(context, Fault.decode(fault))
             case {"notice": "evicted", "text": str(text)}:
                 engine.lose(Fault("lost", (self.rank,), text))
             case {"notice": "excluded", "text": str(text)}:
                 engine.exclude(text)
-            case {"notice": "left", "ranks": [*ranks], "wrote": [*wrote]}:
-                for rank in ranks:
-                    engine.peer_left(rank, rank in wrote)
+            case {"notice": "left", "ranks": [*leavers], "wrote": [*wrote]}:
+                for leaver in leavers:
+                    if (rank := numbering.then(leaver)) is not None:
+                        self._left.add(rank)
+                        engine.peer_left(rank, leaver in wrote and not numbering.is_earlier)
             case {"notice": "waiting", "count": int(count)}:
                 self.waiting = count
             case {"notice": "regrouping"}:
                 self._monitor.regroup_began()
-            case {"notice": "survey", "number": number, "context": about, "call": int(call)}:
-                self._client.send("report", number=number, report=self._report(about, call))
 
     def _report(self, context: int | None, call: int) -> Message:
-        report, fault = self.engine.report(context, call), self.engine.world.fault
+        held = [each for each in self.earlier if not each.engine.leaving]
+        if context == links.LINKS:
+            return {"links": [(g.number, g.links.report(call == self.rank)) for g in (self, *held)]}
+        report = reports.of(self.engine, [(g.engine, g.numbering) for g in held], context, call)
         if self.regrouping is not None:
-            seconds = self.engine.clock() - self.regrouping
+            seconds, fault = self.engine.clock() - self.regrouping, self.engine.world.fault
             report |= {"regrouping": True, "doing": "regroup", "seconds": seconds, "awaits": []}
             report["cause"] = fault and fault.text[:1000]
         return report
@@ -226,7 +342,8 @@ class Generation:
         if engine.leaving or self.rank in engine.losses:
             return
         if host is not None and host != self.rank and not engine.world.has_left(host):
-            engine.lose(Fault("lost", (host,), f"was lost: it hosted {reason}"))
+            loss = Fault("lost", (host,), f"was lost: it hosted {reason}")
+            self.notified({"notice": "failed", "context": None, "fault": loss.encode()})
         else:
             level = logging.INFO if host not in (None, self.rank) else logging.WARNING
             log.log(level, "%s; collectives go on without it", reason)
@@ -234,17 +351,98 @@ class Generation:
     # Agreement
 
     async def vote(self, comm: Communicator, call: Call, decided: Completion) -> bool:
-        """Whether every rank of `comm` voted. All that hear an answer hear the same."""
+        """Whether every rank of `comm` voted. All that hear an answer hear the same.
+
+        A regroup makes all open votes void, so the ranks of a subgroup that lives on vote again.
+        """
         try:
-            ranks = None if comm.id == WORLD else list(comm.members)
-            outcome = await self._client.request(
-                "vote", generation=self.number, context=comm.id, call=call.id, ranks=ranks
-            )
-            if outcome["gone"] is not None:
-                comm.fail(comm.departure(comm.members.index(outcome["gone"]), call.describe()))
-            return bool(outcome["agreed"])
+            while members := self.numbering.now_all(comm.members):
+                latest, ranks = self._latest, None if comm.id == WORLD else list(members)
+                try:
+                    outcome = await self._client.request(
+                        "vote", generation=latest.number, context=comm.id, call=call.id, ranks=ranks
+                    )
+                except RendezvousError:
+                    if not await self._outlives(latest, comm):
+                        raise
+                    continue
+                if outcome["gone"] is not None:
+                    comm.fail(comm.departure(members.index(outcome["gone"]), call.describe()))
+                if outcome["agreed"] or not await self._outlives(latest, comm):
+                    return bool(outcome["agreed"])
+            return False
         finally:
             comm.finish(decided)
+
+    async def _outlives(self, generation: "Generation", comm: Communicator) -> bool:
+        """Whether `generation` has ended, and `comm` goes on. This waits for a regroup's end."""
+        if comm.id == WORLD:
+            return False
+        await self._until(
+            lambda: comm.fault or generation is not self._latest or generation.regrouping is None
+        )
+        return generation is not self._latest and not comm.fault
+
+    # Changes of membership
+
+    async def _until(self, condition: Callable[[], object]) -> None:
+        while not condition():
+            self._news.clear()
+            with contextlib.suppress(TimeoutError):  # closing a subgroup brings no news
+                async with asyncio.timeout(_LOOK_EVERY):
+                    await self._news.wait()
+
+    def has_changed(self, comm: Communicator) -> bool:
+        if comm.lost or self.waiting or any(comm.rank_of(r) is not None for r in [*self._left]):
+            return True
+        is_regrouping = self._monitor.regroup_begun is not None or self is not self._latest
+        return comm.id == WORLD and is_regrouping
+
+    async def await_change(self, comm: Communicator, seconds: float) -> None:
+        """Returns once `has_changed`, or once `comm` has been closed."""
+        self._watchers += 1
+        try:
+            async with asyncio.timeout(seconds if seconds < math.inf else None):
+                await self._until(
+                    lambda: self.has_changed(comm) or comm.is_closed or self.engine.closed
+                )
+        except BaseException as error:
+            self._watchers -= 1
+            if isinstance(error, TimeoutError):
+                text = f"Timed out after {seconds:g} s in changed(): the members are the same"
+                raise CollectiveTimeoutError(text) from None
+            raise
+
+    def _patience(self) -> float:
+        """A rank that watches for changes is likely to regroup as soon as its loop lets it."""
+        return (
+            math.inf if self.regrouping is not None else WARN_AFTER if self._watchers else STALLED
+        )
+
+    def _live_on(self, latest: "Generation") -> bool:
+        """`latest` has begun. False if this generation has ended, or has no reason to go on."""
+        engine, numbering = self.engine, self.numbering
+        self._latest, self.waiting, self.earlier = latest, latest.waiting, []
+        self._news.set()
+        if self._ending and self._ending.done():
+            return False
+        if not self._ending and len(engine.communicators) == 1:
+            return False
+        numbering.follow(latest.number, latest.roster)
+        engine.keep_subgroups(numbering.now_all, REGROUPED)
+        for rank in [rank for rank in [*engine.connections] if numbering.now(rank) is None]:
+            engine.lose(Fault("lost", (rank,), "is no longer in the job"))
+        self._monitor.regroup_begun, untold, self._untold = None, self._untold, []
+        for failure in untold:
+            self._loop.call_soon(self._report_failure, *failure)
+        self._ending = self._ending or asyncio.create_task(self._end_with_subgroups())
+        return True
+
+    async def _end_with_subgroups(self) -> None:
+        comms = self.engine.all_communicators
+        await self._until(lambda: all(each.final_fault or not each.members for each in comms()))
+        await self._leave(None, self.config.timeout)
+        await run_to_end(self._close(REGROUPED))
 
     # The end
 
@@ -268,6 +466,10 @@ class Generation:
 
     async def leave(self, error: BaseException | None, timeout: float) -> None:
         """Flush what was sent and say goodbye; or, given an `error`, tell all the reason."""
+        earlier = [each for each in self.earlier if not each.engine.closed]
+        await asyncio.gather(*[each._leave(error, timeout) for each in (self, *earlier)])
+
+    async def _leave(self, error: BaseException | None, timeout: float) -> None:
         engine = self.engine
         if error:
             text = f"left the group on {describe_exception(error)}"
@@ -291,7 +493,17 @@ class Generation:
                 self.engine.free(comm)
 
     async def close(self, why: str) -> None:
+        for each in self.earlier:
+            assert each._ending
+            each._ending.cancel()
+            await asyncio.wait([each._ending])
+            if not each.engine.closed:
+                await each._close(why)
+        await self._close(why)
+
+    async def _close(self, why: str) -> None:
         self.engine.close(why)
+        self._news.set()
         await self._dialler.stop()
         await self._tasks.close()
         for bridge in self.bridges.values():

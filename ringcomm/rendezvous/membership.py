@@ -10,7 +10,7 @@ from ringcomm.config import BackendConfig, TcpConfig
 from ringcomm.errors import DistributedError, RendezvousError
 from ringcomm.rendezvous import joining, wire
 from ringcomm.rendezvous.client import Client, SocketClient
-from ringcomm.rendezvous.generation import Generation, rank_info
+from ringcomm.rendezvous.generation import REGROUPED, Generation, rank_info
 from ringcomm.rendezvous.joining import Hosting, JoinOptions
 from ringcomm.rendezvous.port_mapper import PortMapper
 from ringcomm.rendezvous.server import SocketServer
@@ -127,9 +127,8 @@ class Membership:
             )
         finally:
             old.regrouping = None
-            if self.generation is not old:
-                why = "the group has regrouped: use the one that `regroup` returned"
-                await run_to_end(old.close(why))
+            if self.generation is not old and old not in self.generation.earlier:
+                await run_to_end(old.close(REGROUPED))
 
     async def _enter_generation(self, verb: str, timeout: float, **request: Any) -> None:
         """Open new listeners, wait for the next roster, and build its generation."""
@@ -155,7 +154,7 @@ class Membership:
             info = rank_info(connector.contact, self.config, self._server is not None)
             info["worker_id"] = self._worker_id
             if verb == "regroup":
-                info["device_index"] = self.generation.device_index()
+                info |= self.generation.lasting_info()
             answer = await client.request_roster(verb, timeout, info=info, **request)
         except BaseException:
             with contextlib.closing(connector):
@@ -164,8 +163,9 @@ class Membership:
         self._begin(answer, client, connector)
 
     def _begin(self, answer: Message, client: SocketClient, connector: Connector) -> None:
+        previous = getattr(self, "generation", None)
         self.generation = generation = Generation(
-            answer, self.config, self.tcp.streams, client, connector, new_poller()
+            answer, self.config, self.tcp.streams, client, connector, new_poller(), None, previous
         )
         generation.engine.start()
         client.set_handler(generation)

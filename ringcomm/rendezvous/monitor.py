@@ -4,19 +4,21 @@ import asyncio
 import contextlib
 import logging
 import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from ringcomm.engine import ANY, Communicator, Engine, Fault, Request
+from ringcomm.engine import ANY, WORLD, Communicator, Engine, Fault, Request
 from ringcomm.errors import DistributedError, name_ranks
 from ringcomm.rendezvous import diagnosis, wire
 from ringcomm.rendezvous.client import Client
+from ringcomm.rendezvous.numbering import Numbering
 
 log = logging.getLogger("ringcomm")
 
 Call = Request[Any]
 WARN_AFTER = 30.0
 _TICK = 0.2
-_STALLED = 1.0
+STALLED = 1.0
 _ASK_EVERY = 1.5
 _SURVEY_SECONDS = 0.7
 _LATECOMERS = 0.5
@@ -26,20 +28,21 @@ _INQUIRIES = 4  # each tick
 
 class Monitor:
     def __init__(
-        self,
-        engine: Engine,
-        client: Client,
-        generation: int,
-        heartbeat_timeout: float,
-        server_host: int | None,
+        self, engine: Engine, client: Client, numbering: Numbering, heartbeat_timeout: float
     ) -> None:
-        self._server_host = server_host
         self._engine, self._client = engine, client
-        self._generation, self._heartbeat_timeout = generation, heartbeat_timeout
-        self._someone_regroups = False
+        self._numbering, self._heartbeat_timeout = numbering, heartbeat_timeout
+        self.regroup_begun: float | None = None
+        """When this rank heard that some rank has called `regroup` in the latest generation."""
+        self.patience: Callable[[], float] = lambda: STALLED
+        """How long after that a subgroup's call still waits for a rank that is regrouping."""
         self._asked: dict[Call, float] = {}
         self._warned: set[Call] = set()
         self._silences: dict[int, tuple[int, float]] = {}
+
+    @property
+    def _someone_regroups(self) -> bool:
+        return self.regroup_begun is not None
 
     async def watch(self) -> None:
         while True:
@@ -66,10 +69,10 @@ class Monitor:
         return _ASK_EVERY / 2 if self._someone_regroups or call.context.id else _ASK_EVERY
 
     def _grace(self, call: Call) -> float:
-        return 0.0 if self._someone_regroups and call.partner is None else _STALLED
+        return 0.0 if self._someone_regroups and call.partner is None else STALLED
 
     def regroup_began(self) -> None:
-        self._someone_regroups = True
+        self.regroup_begun = self._engine.clock()
         self._asked.clear()
 
     async def _look_into(self, call: Call) -> None:
@@ -163,18 +166,44 @@ class Monitor:
             else:
                 await asyncio.sleep(_LATECOMERS / 10)
 
-    async def _survey(self, comm: Communicator, call_id: int) -> diagnosis.Survey:
-        """What the communicator's ranks say; nothing, if the server cannot ask them."""
-        heard = self._client.heard
+    async def ask_all(self, context: int, call: int) -> Sequence[Any]:
+        """The reports of the latest generation's ranks; none, if the server cannot ask them."""
+        generation = self._numbering.latest
         with contextlib.suppress(DistributedError, TimeoutError):
             async with asyncio.timeout(_SURVEY_SECONDS):
-                reports = await self._client.request(
-                    "survey", generation=self._generation, context=comm.id, call=call_id
+                reports: list[Any] = await self._client.request(
+                    "survey", generation=generation, context=context, call=call
                 )
-                return diagnosis.Survey(reports, comm.members, comm.rank)
+                return reports if generation == self._numbering.latest else ()
+        return ()
+
+    async def _survey(self, comm: Communicator, call_id: int) -> diagnosis.Survey:
+        """What the communicator's ranks say; nothing, if the server cannot ask them."""
+        heard, numbering = self._client.heard, self._numbering
+        reports = await self.ask_all(comm.id, call_id)
+        if (members := numbering.now_all(comm.members)) is None:
+            return diagnosis.Survey((), comm.members, comm.rank)
+        if reports:
+            if comm.id != WORLD:
+                reports = [each and self._about_subgroup(comm, each) for each in reports]
+            return diagnosis.Survey(reports, members, comm.rank)
         is_silent = heard == self._client.heard and not self._client.lost
-        host = self._server_host if is_silent and self._server_host != self._engine.rank else None
-        return diagnosis.Survey((), comm.members, comm.rank, host)
+        is_own = numbering.server_host == numbering.now(self._engine.rank)
+        host = numbering.server_host if is_silent and not is_own else None
+        return diagnosis.Survey((), members, comm.rank, host)
+
+    def _about_subgroup(self, comm: Communicator, report: dict[str, Any]) -> dict[str, Any]:
+        """A rank that regroups may still make a subgroup's call, during the regroup or after it.
+
+        But if this rank does not regroup too, each of the two may be waiting for the other.
+        """
+        begun, numbering = self.regroup_begun, self._numbering
+        if begun is None or self._engine.clock() - begun < self.patience():
+            report = report | {"regrouping": False}
+        can_open = comm.parent != WORLD and numbering.own in report.get("earlier", ())
+        if numbering.is_earlier and "closed" not in report and not can_open:
+            report = report | {"closed": True}
+        return report
 
     def _check_peers(self, seconds: float) -> None:
         """With no server to take heartbeats, ranks check on the peers that they deal with."""

@@ -100,7 +100,8 @@ class _SimulatedMembership(Membership):
 
     def cut_off(self) -> None:
         if hasattr(self, "generation"):
-            self.generation.engine.close("the group has been closed")
+            for each in self.generation, *self.generation.earlier:
+                each.engine.close("the group has been closed")
         if self._client:
             self._client.set_handler(None)
             self._client.lose("the simulation has ended")
@@ -120,9 +121,11 @@ class _SimulatedMembership(Membership):
             "pid": node.number,
         }
         diallers.append(dialler)
+        if previous := getattr(self, "generation", None):
+            info["joined"] = previous.lasting_info()["joined"]
         answer = await self.client.request_roster(verb, timeout, info=info, **request)
         self.generation = Generation(
-            answer, self.config, 1, self.client, dialler, dialler.poller, self._tracer
+            answer, self.config, 1, self.client, dialler, dialler.poller, self._tracer, previous
         )
         dialler.poller.poll = self.generation.engine.poll
         contacts = self.generation.roster.contacts

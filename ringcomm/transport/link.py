@@ -68,7 +68,8 @@ class Link:
         self._padding, self._wrap = 0, -1
         self._scratch = _allocate(0)
         self._arriving: tuple[Header, memoryview] | None = None
-        self._arrived = 0
+        self.arrived = 0
+        """The bytes that have come of the last payload that was not read in one go."""
         self._buffered = getattr(stream, "pending", None)
 
     def open(self, sink: Sink, poller: Poller) -> None:
@@ -225,19 +226,19 @@ class Link:
                 self._scratch = _allocate(header[2])
             place = self._scratch[: header[2]]
         place[: len(start)] = start
-        self._arriving, self._arrived = (header, place), len(start)
+        self._arriving, self.arrived = (header, place), len(start)
 
     def _receive_payload(self) -> None:
         assert self._arriving
         header, payload = self._arriving
         # Its receive may have been posted since it began to arrive.
         if not self.placed and (place := self._sink.place(header)):
-            self._read_into(header, place, payload[: self._arrived])
+            self._read_into(header, place, payload[: self.arrived])
             payload = place
-        if not (count := self.stream.recv_into(payload[self._arrived :])):
+        if not (count := self.stream.recv_into(payload[self.arrived :])):
             raise EOFError
-        self._arrived += count
-        if self._arrived == len(payload):
+        self.arrived += count
+        if self.arrived == len(payload):
             self._arriving, self.parsing = None, True
             self._sink.deliver(self, header, payload, False)
             self.placed = self.half_taken = False
@@ -252,7 +253,7 @@ class Link:
     def unplace(self) -> None:
         """Stop reading into the sink's memory: the frame under way will be delivered unplaced."""
         if self._arriving and self.placed:
-            self._read_into(self._arriving[0], None, self._arriving[1][: self._arrived])
+            self._read_into(self._arriving[0], None, self._arriving[1][: self.arrived])
 
     # What only a link within a host can do
 

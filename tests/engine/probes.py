@@ -6,10 +6,10 @@ from collections import Counter
 
 import numpy as np
 import pytest
-
-from ringcomm.engine import transfer
 from ringcomm.engine.program import SuperstepProgram
 from ringcomm.operations.pieces import PieceProgram
+
+from ringcomm.engine import transfer
 from ringcomm.support import memory
 from ringcomm.transport.shared import SharedLink
 from tests.processes import TIMEOUT, hear

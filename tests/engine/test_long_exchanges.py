@@ -6,10 +6,10 @@ import time
 
 import numpy as np
 import pytest
+from ringcomm.engine.point_to_point import Messages
 
 from ringcomm import AbortedError, MismatchError, PeerLostError
 from ringcomm.engine import connection
-from ringcomm.engine.point_to_point import Messages
 from ringcomm.transport import frames
 from tests.engine.probes import (
     SEGMENT,

@@ -9,9 +9,9 @@ from unittest.mock import Mock
 
 import numpy as np
 import pytest
+from ringcomm.engine.program import SuperstepProgram
 
 from ringcomm import AbortedError, PeerLostError
-from ringcomm.engine.program import SuperstepProgram
 from ringcomm.rendezvous.generation import Generation
 from ringcomm.testing import Simulation, local_groups
 from ringcomm.transport.ring import RingStream
