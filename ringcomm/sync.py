@@ -127,7 +127,7 @@ class ProcessGroup(BlockingMethods):
         """Return once a member is lost or has left, or a newcomer waits: at once, if that is so.
 
         In the group that connected, it also returns once another rank has called `regroup`. It
-        involves no other rank, is safe to interrupt, and has no time limit unless `timeout` is given.
+        involves no other rank, is safe to interrupt, and by default has no time limit.
 
         Raises `CollectiveTimeoutError`, or `NotInitializedError` if the group is closed.
         """

@@ -143,6 +143,9 @@ class Generation:
         self._untold: list[tuple[int | None, Fault]] = []
         """The failures that the server may have refused to hear, as the next generation began."""
         self._left: set[int] = set()
+        self._lost: set[int] = set()
+        """The ranks of which the server has said so."""
+        self._is_followed = False
         self._news, self._watchers = asyncio.Event(), 0
         self._tasks = Tasks()
         self._tasks.start(monitor.watch)
@@ -203,9 +206,8 @@ class Generation:
         self._news.set()
         if context is None and not self.numbering.is_earlier:
             totals.count("losses")
-            log.info(
-                "rank %d heard that rank %d %s", self.rank, *fault.ranks, printable(fault.text)
-            )
+            text = printable(fault.text)
+            log.info("rank %d heard that rank %d %s", self.rank, *fault.ranks, text)
         self._report_failure(context, fault)
 
     def _report_failure(self, context: int | None, fault: Fault) -> None:
@@ -222,7 +224,7 @@ class Generation:
         self._client.send("fail", generation=latest, context=context, fault=fault.encode())
 
     async def _report_earlier_loss(self, loss: Fault) -> None:
-        if not await self._has_closed(rank := loss.ranks[0]):
+        if (rank := loss.ranks[0]) not in self._lost and not await self._has_closed(rank):
             now = self.numbering.now(rank)
             assert now is not None
             self._latest.engine.lose(loss._replace(ranks=(now,)))
@@ -307,8 +309,9 @@ class Generation:
         match notice:
             case {"notice": "failed", "context": None, "fault": fault}:
                 loss = Fault.decode(fault)
-                if None not in (ranks := tuple(map(numbering.then, loss.ranks))):
-                    engine.lose(loss._replace(ranks=ranks))  # type: ignore[arg-type]
+                if (rank := numbering.then(loss.ranks[0])) is not None:
+                    self._lost.add(rank)
+                    engine.lose(loss._replace(ranks=(rank,)))
             case {"notice": "failed", "context": int(context), "fault": fault}:
                 if context != WORLD or not numbering.is_earlier:
                     engine.revoke(context, Fault.decode(fault))
@@ -395,7 +398,7 @@ class Generation:
     def has_changed(self, comm: Communicator) -> bool:
         if comm.lost or self.waiting or any(comm.rank_of(r) is not None for r in [*self._left]):
             return True
-        is_regrouping = self._monitor.regroup_begun is not None or self is not self._latest
+        is_regrouping = self._monitor.regroup_begun is not None or self._is_followed
         return comm.id == WORLD and is_regrouping
 
     async def await_change(self, comm: Communicator, seconds: float) -> None:
@@ -415,23 +418,23 @@ class Generation:
 
     def _patience(self) -> float:
         """A rank that watches for changes is likely to regroup as soon as its loop lets it."""
-        return (
-            math.inf if self.regrouping is not None else WARN_AFTER if self._watchers else STALLED
-        )
+        if self.regrouping is not None:
+            return math.inf
+        return WARN_AFTER if self._watchers else STALLED
 
     def _live_on(self, latest: "Generation") -> bool:
-        """`latest` has begun. False if this generation has ended, or has no reason to go on."""
+        """`latest` has begun. False if this generation had no subgroup, and so may end."""
         engine, numbering = self.engine, self.numbering
         self._latest, self.waiting, self.earlier = latest, latest.waiting, []
+        self._is_followed = True
         self._news.set()
-        if self._ending and self._ending.done():
-            return False
         if not self._ending and len(engine.communicators) == 1:
             return False
         numbering.follow(latest.number, latest.roster)
         engine.keep_subgroups(numbering.now_all, REGROUPED)
-        for rank in [rank for rank in [*engine.connections] if numbering.now(rank) is None]:
-            engine.lose(Fault("lost", (rank,), "is no longer in the job"))
+        for rank in [*engine.connections]:
+            if numbering.now(rank) is None and not engine.world.has_left(rank):
+                engine.lose(Fault("lost", (rank,), "is no longer in the job"))
         self._monitor.regroup_begun, untold, self._untold = None, self._untold, []
         for failure in untold:
             self._loop.call_soon(self._report_failure, *failure)
@@ -493,7 +496,7 @@ class Generation:
                 self.engine.free(comm)
 
     async def close(self, why: str) -> None:
-        for each in self.earlier:
+        for each in [*self.earlier]:
             assert each._ending
             each._ending.cancel()
             await asyncio.wait([each._ending])
@@ -510,6 +513,9 @@ class Generation:
             await bridge.join()
         self.engine.release()
         self._dialler.close()
+        if self in self._latest.earlier:
+            self._latest.earlier.remove(self)
+        self._latest = self  # or a user who keeps the first group would keep every generation
 
 
 async def _until_ended(comm: Communicator, completion: Completion) -> None:

@@ -1,4 +1,4 @@
-"""A rank's answer to a survey about calls, from the engines of all the generations that it holds."""
+"""A rank's answer to a survey about calls, from the engines of all its generations."""
 
 from collections.abc import Sequence
 

@@ -6,15 +6,8 @@ from collections import Counter
 
 import numpy as np
 import pytest
-<<<<<<< HEAD
-from ringcomm.engine.program import SuperstepProgram
-from ringcomm.operations.pieces import PieceProgram
-
-from ringcomm.engine import transfer
-=======
 
 from ringcomm.engine import PieceProgram, SuperstepProgram, Transfer
->>>>>>> main
 from ringcomm.support import memory
 from ringcomm.transport.shared import SharedLink
 from tests.processes import TIMEOUT, hear

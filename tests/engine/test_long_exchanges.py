@@ -6,14 +6,9 @@ import time
 
 import numpy as np
 import pytest
-from ringcomm.engine.point_to_point import Messages
 
 from ringcomm import AbortedError, MismatchError, PeerLostError
-<<<<<<< HEAD
-from ringcomm.engine import connection
-=======
 from ringcomm.engine import Receive, connection
->>>>>>> main
 from ringcomm.transport import frames
 from tests.engine.probes import (
     SEGMENT,

@@ -27,14 +27,18 @@ async def test_calls_in_flight_end_well_and_the_old_generation_ends_with_its_sub
     async with local_groups(3, config=config(backend=backend)) as pool:
         a, b, _ = await each(pool, lambda group: group.new_group([0, 1]))
         x = np.arange(500_000.0)
-        flying = [a.start.all_reduce(x.copy()), a.start.commit(), b.start.recv_object(0)]
+        flying = [
+            a.start.all_reduce(x.copy()),
+            asyncio.ensure_future(a.commit(key="c")),
+            b.start.recv_object(0),
+        ]
         joining = asyncio.ensure_future(ringcomm.connect(a.address, late=True, config=a.config))
         await each(pool, lambda group: group.changed())
         grown = [*await each(pool, lambda group: group.regroup(4)), await joining]
         try:
             assert await each(grown, lambda group: group.all_reduce(1)) == [4] * 4
             np.testing.assert_equal(await b.all_reduce(x.copy()), 2 * x)
-            await asyncio.gather(b.commit(), a.send_object("hello", 1))
+            await asyncio.gather(b.commit(key="c"), a.send_object("hello", 1))
             np.testing.assert_equal(await asyncio.gather(*flying), [2 * x, None, "hello"])
             assert "has regrouped" in str(await raised(pool[0].barrier()))
             assert a.member_ids == pool[0].member_ids[:2] == grown[3].member_ids[:2]
@@ -97,6 +101,7 @@ def test_an_earlier_subgroup_names_losses_stragglers_and_mismatches_in_its_own_n
         if slow.rank == 0:
             await asyncio.sleep(5)
         errors = [await raised(slow.all_reduce(np.ones(9), algorithm="ring", timeout=3))]
+        await group.barrier()
         errors.append(await raised(wrong.all_reduce(np.ones(1 + (wrong.rank == 2)))))
         await group.barrier()
         if lossy.rank == 1:
