@@ -47,7 +47,7 @@ def send(comm: Communicator, x: Any, dst: int, tag: int = 0, sync: bool = False)
 
 def send_object(comm: Communicator, obj: Any, dst: int, tag: int = 0, sync: bool = False) -> Send:
     dst, tag = _check(comm, "dst", dst, tag)
-    return Send(comm.mailbox, "send_object", dst, tag, object_content(objects.dumps(obj)), sync)
+    return Send(comm.mailbox, "send_object", dst, tag, object_content(objects.pack(obj)), sync)
 
 
 def recv(comm: Communicator, src: int, tag: int | None = 0, out: Any = None) -> Receive:
