@@ -3,6 +3,9 @@
 import random
 from collections import Counter, defaultdict
 
+SERVER_FAULTS = "restart", "depose"
+"""The active server is killed and started again; or frozen until another has taken over."""
+
 
 class SoakError(Exception):
     pass
@@ -76,6 +79,8 @@ class Job:
     def make(self, fault, victim):
         if fault == "join":
             self.add_rank(late=True)
+        elif fault in SERVER_FAULTS:
+            self.inject(fault, None)
         elif fault in ("kill", "freeze"):
             self.live.remove(victim)
             self.victims.add(victim)
@@ -87,6 +92,9 @@ class Job:
             return
         self.faults[fault] += 1
 
+    def weights_now(self):
+        return self.weights
+
     async def burst(self, most):
         """Up to three faults in quick succession, so that some land during a regroup."""
         spare = [pid for pid in self.live if pid != self.survivor]
@@ -94,10 +102,10 @@ class Job:
         for _ in range(min(most, self.random.choice([1, 2, 3, 3]))):
             await self.pause()
             spare = [pid for pid in spare if pid in self.live]
-            weights = dict(self.weights) if spare else {}
+            weights = dict(self.weights_now()) if spare else {}
             weights["join"] = 20 * (self.size - len(self.live)) or not spare
             (fault,) = self.random.choices([*weights], [*weights.values()])
-            self.make(fault, None if fault == "join" else spare.pop())
+            self.make(fault, None if fault in ("join", *SERVER_FAULTS) else spare.pop())
         await self.settle()
 
     async def run(self, count):

@@ -21,7 +21,7 @@ import ringcomm
 import ringcomm.sync
 from bench.soak_work import INTERRUPTIONS, Worker
 
-ORDERS = "stop", "reset", "interrupt", "straggle", "fork", "mismatch"
+ORDERS = "stop", "reset", "reconnect", "interrupt", "straggle", "fork", "mismatch"
 """The soak gives one by the signal SIGRTMIN plus its index."""
 
 
@@ -53,12 +53,16 @@ def resources():
     }
 
 
-async def server(report):
+async def server(report, port, state):
     parent, stopped = os.getppid(), []
     signal.signal(signal.SIGRTMIN, lambda *_: stopped.append(True))
-    with ringcomm.RendezvousServer() as running:
+    with ringcomm.RendezvousServer(port=port, state=state) as running:
         report("serving", running.address)
+        was_active = False
         while not stopped and os.getppid() == parent:
+            if (is_active := running._running[1].is_active) and not was_active:
+                report("active")
+            was_active = is_active
             await asyncio.sleep(0.05)
 
 
@@ -101,6 +105,20 @@ class RealWorker(Worker):
                 assert not ctypes.CDLL(None).connect(link.fileno(), bytes(16), 16)
             else:
                 link.stream.sock.shutdown(socket.SHUT_RDWR)
+        return True
+
+    async def reconnect(self):
+        """Reset the connection to the server a moment from now, so perhaps in a request."""
+        client = self.group._backend._member.client
+        if not (connection := client._connection):
+            return False
+
+        def reset():
+            if (fd := connection._channel.sock.fileno()) >= 0:
+                ctypes.CDLL(None).connect(fd, bytes(16), 16)
+
+        loop, delay = self.group._generation._loop, 2 ** self.random.uniform(-13, -8)
+        loop.call_soon_threadsafe(loop.call_later, delay, reset)
         return True
 
     async def fork(self):

@@ -27,6 +27,7 @@ class SimulatedJob(Job):
     weights = (
         *{"kill": 24, "freeze": 3, "reset": 20}.items(),
         *{"interrupt": 20, "straggle": 12, "mismatch": 4}.items(),
+        *{"reconnect": 15, "restart": 12}.items(),
     )
     """`freeze` is a partition here, and `interrupt` cancels a call."""
 
@@ -58,6 +59,7 @@ class SimulatedJob(Job):
             self.driver = asyncio.create_task(self.run(count))
             self.driver.add_done_callback(self.stop)
 
+        self.simulation._durable = True
         self.simulation._add("soak", self.size - 1, None, 1, 0, begin)
         self.simulation.run(self.rank, return_exceptions=True)
         if self.failure:
@@ -113,10 +115,20 @@ class SimulatedJob(Job):
         elif fault == "straggle":
             self.now(simulation.delay, victim, 2 ** self.random.uniform(-11, 1))
             self.on_report(victim, 0, "fired", fault)
+        elif fault == "reconnect":
+            self.now(simulation.reset, victim)
+            self.on_report(victim, 0, "fired", fault)
+        elif fault == "restart":
+            self.now(simulation.restart_server, 2 ** self.random.uniform(-12, -2))
         elif fault == "stop":
             self.workers[victim].stopping = True
         else:
             self.workers[victim].orders.append(fault)
+
+    def weights_now(self):
+        return (
+            dict(self.weights) | {"restart": 0} if self.cluster.server.node.dead else self.weights
+        )
 
     def thaw(self):
         while self.partitions:

@@ -15,7 +15,7 @@ INTERRUPTIONS = KeyboardInterrupt, asyncio.CancelledError
 
 
 class Worker:
-    """A subclass has the methods `straggle`, `reset` and `fork`, which make those faults."""
+    """A subclass has a method for each other fault that it makes, such as `reset` and `fork`."""
 
     def __init__(self, report, seed, state, largest):
         self.report, self.seed, self.largest = report, seed, largest
@@ -26,6 +26,8 @@ class Worker:
         """The faults that this rank is to make, before its next call."""
         self.group = None
         self.in_call = self.interrupted = self.stopping = False
+        self.counter = None
+        """This rank's key in the store, and its value. `None` while that is not certain."""
 
     async def call(self, method, *args, **kwargs):
         """Lets the same code drive a blocking group, and gives faults their moment."""
@@ -242,6 +244,15 @@ async def shared_array(worker, draw, of, x):
         x[:] = -1  # no peer may take this for a result
 
 
+async def store(worker, draw, of, x):
+    """Each addition counts once, and none is forgotten, through all generations and servers."""
+    group = worker.group
+    (key, count), worker.counter = worker.counter or (f"{group.generation} {group.rank}", 0), None
+    got = await worker.call(group.store.add, key)
+    worker.counter = key, got
+    return got, count + 1
+
+
 async def subgroup(worker, draw, of, x):
     group = worker.group
     half = await worker.call(group.split, group.rank % 2)
@@ -282,5 +293,5 @@ async def window(worker, draw, of, x):
 
 OPERATIONS = (
     *(all_reduce, broadcast, all_gather, reduce_scatter, all_to_all, scan, subgroup, window),
-    *(shared_array, messages) * 3,
+    *(shared_array, messages, store) * 3,
 )
