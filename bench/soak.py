@@ -32,7 +32,7 @@ HANG = 60.0
 class RealJob(Job):
     weights = (
         *{"kill": 24, "freeze": 1, "reset": 16, "interrupt": 20}.items(),
-        *{"straggle": 10, "fork": 8, "mismatch": 3}.items(),
+        *{"straggle": 10, "fork": 8, "mismatch": 3, "cut": 2}.items(),
     )
 
     def __init__(self, size, seed, heartbeat):

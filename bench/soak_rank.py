@@ -10,6 +10,7 @@ import json
 import os
 import signal
 import socket
+import struct
 import threading
 import time
 import traceback
@@ -21,7 +22,7 @@ import ringcomm
 import ringcomm.sync
 from bench.soak_work import INTERRUPTIONS, Worker
 
-ORDERS = "stop", "reset", "interrupt", "straggle", "fork", "mismatch"
+ORDERS = "stop", "reset", "interrupt", "straggle", "fork", "mismatch", "cut"
 """The soak gives one by the signal SIGRTMIN plus its index."""
 
 
@@ -51,6 +52,14 @@ def resources():
         "threads": threading.active_count(),
         "shared mappings": Path("/proc/self/maps").read_text().count("/memfd:"),
     }
+
+
+def drop_incoming(sock):
+    """Attach a socket filter whose one instruction, BPF_RET, keeps no bytes of a packet."""
+    program, so_attach_filter = ctypes.create_string_buffer(struct.pack("HBBI", 6, 0, 0, 0)), 26
+    sock.setsockopt(
+        socket.SOL_SOCKET, so_attach_filter, struct.pack("HP", 1, ctypes.addressof(program))
+    )
 
 
 async def server(report):
@@ -102,6 +111,16 @@ class RealWorker(Worker):
             else:
                 link.stream.sock.shutdown(socket.SHUT_RDWR)
         return True
+
+    async def cut(self):
+        """Have the kernel drop all that comes on a TCP link. With no such link, reset one."""
+        with self.group._generation.engine.progress.lock:
+            if links := [each for each in self.open_links() if each[1].transport == "tcp"]:
+                peer, link = self.random.choice(links)
+                self.on_reset(peer)
+                drop_incoming(link.stream)
+                return True
+        return await self.reset()
 
     async def fork(self):
         """The child exits at once, or outlives its parent's next few faults."""

@@ -22,11 +22,21 @@ class SimulatedWorker(Worker):
         link.stream.other.arrived(None)
         return True
 
+    async def cut(self):
+        """One link carries nothing more, as when a NAT forgets it. Later links are not affected."""
+        if not (links := self.open_links()):
+            return False
+        peer, link = self.random.choice(links)
+        self.on_reset(peer)
+        pipes = link.stream.pipe, link.stream.other.pipe
+        pipes[0]._network.cut(pipes.__contains__, None)
+        return True
+
 
 class SimulatedJob(Job):
     weights = (
         *{"kill": 24, "freeze": 3, "reset": 20}.items(),
-        *{"interrupt": 20, "straggle": 12, "mismatch": 4}.items(),
+        *{"interrupt": 20, "straggle": 12, "mismatch": 4, "cut": 6}.items(),
     )
     """`freeze` is a partition here, and `interrupt` cancels a call."""
 

@@ -15,7 +15,7 @@ INTERRUPTIONS = KeyboardInterrupt, asyncio.CancelledError
 
 
 class Worker:
-    """A subclass has the methods `straggle`, `reset` and `fork`, which make those faults."""
+    """A subclass has the methods `straggle`, `reset`, `cut` and `fork`, which make those faults."""
 
     def __init__(self, report, seed, state, largest):
         self.report, self.seed, self.largest = report, seed, largest

@@ -32,6 +32,7 @@ from ringcomm.errors import AbortedError, ConfigurationError, NotInitializedErro
 from ringcomm.operations import shapes, subgroups
 from ringcomm.operations.checks import check_rank
 from ringcomm.operations.windows import Accumulate, WindowState
+from ringcomm.rendezvous import info
 from ringcomm.rendezvous.generation import REGROUPED, Generation
 from ringcomm.rendezvous.joining import Hosting, JoinOptions
 from ringcomm.support import stacks
@@ -209,7 +210,8 @@ class GroupBase:
     @property
     def member_ids(self) -> list[str]:
         """For each rank, a string that names its process, and stays the same through regroups."""
-        return [self._generation.member_ids[rank] for rank in self.ranks]
+        roster, number = self._generation.roster, self.generation
+        return [info.member_id(roster, number, rank) for rank in self.ranks]
 
     @property
     def waiting(self) -> int:
@@ -397,7 +399,7 @@ class GroupBase:
         regrouping = self._generation.regrouping is not None
         if regrouping or self._generation is not backend._generation:
             raise NotInitializedError(REGROUPED)
-        excluded = self._generation.check_excluded(exclude)
+        excluded = info.check_excluded(self._generation.roster, exclude)
         self._generation.regrouping = self._generation.engine.clock()
         try:
             regroup = backend._member.regroup(min_size, seconds, excluded)

@@ -18,7 +18,7 @@ ERRORS = {
     "ProtocolError": ["CommunicationError"],
 }
 OTHERS = """Backend BackendConfig NcclConfig ProcessGroup RcclConfig ReduceOp RendezvousServer
-Request Status TcpBackend TcpConfig Tls Window WorldInfo connect invite register_type spawn
+Request Status TcpBackend TcpConfig Tls Window WorldInfo connect invite register_type spawn stats
 wait_any"""
 
 

@@ -275,7 +275,6 @@ class Engine(Endpoint):
             for rank, peer in self.connections.items()
             if peer.state is ConnectionState.DIALLING
             or (peer.links and peer.links[0].transport == "tcp")
-            if not self.leaving
         }
 
     def awaits_pong(self, rank: int) -> bool:

@@ -118,7 +118,10 @@ class Abandon(ClientCommand):
 
 
 class GetStatus(ClientCommand):
-    """Asks what every job's ranks are doing."""
+    """Asks what the ranks of every job are doing, or of those with that name."""
+
+    name: str | None = None
+    stacks_of: int | None = None
 
 
 class StoreAccess(ClientCommand):

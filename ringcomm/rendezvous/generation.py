@@ -7,15 +7,10 @@ frame of one generation has no way into another.
 
 import asyncio
 import contextlib
-import hashlib
 import logging
 import math
-import operator
-import os
-import socket
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from concurrent.futures import Future
-from functools import cached_property
 from typing import Any, Protocol
 
 from ringcomm.config import BackendConfig
@@ -35,18 +30,15 @@ from ringcomm.errors import (
     CollectiveTimeoutError,
     DistributedError,
     RendezvousError,
-    name_ranks,
-    printable,
 )
-from ringcomm.rendezvous import links, reports
+from ringcomm.rendezvous import events, info, links, reports
 from ringcomm.rendezvous.client import Client
 from ringcomm.rendezvous.monitor import STALLED, WARN_AFTER, Monitor
 from ringcomm.rendezvous.numbering import Numbering
 from ringcomm.rendezvous.roster import Roster
-from ringcomm.support import limits, memory, system, totals
+from ringcomm.support import limits
 from ringcomm.tracing.recorder import Recorder
 from ringcomm.transport.channel import Message
-from ringcomm.transport.connector import Contact
 from ringcomm.transport.link import Link
 from ringcomm.transport.poller import Poller
 from ringcomm.transport.service import Tasks, run_to_end
@@ -69,22 +61,6 @@ class Dialler(Protocol):
     def dial(self, rank: int) -> None: ...
     async def stop(self) -> None: ...
     def close(self) -> None: ...
-
-
-def rank_info(contact: Contact, config: BackendConfig, hosts_server: bool) -> Message:
-    """What a rank tells the others about itself."""
-    return {
-        **contact._asdict(),
-        "hostname": socket.gethostname(),
-        "pid": os.getpid(),
-        "cores": system.cpu_count(),
-        "cpu_mask": f"{system.cpu_mask():x}",
-        "readers": memory.readers() if contact.local and config.single_copy else None,
-        "hosts_server": hosts_server,
-        "backend": str(config.backend),
-        "early_limit": config.early_limit,
-        "segment_size": config.segment_size,
-    }
 
 
 class Generation:
@@ -151,46 +127,22 @@ class Generation:
         self._tasks.start(monitor.watch)
         if timeout < math.inf:
             self._tasks.start(self.links.watch)
-        self._log_beginning(previous)
         if previous:
+            events.rank_regrouped(self.rank, self.number, len(previous.infos), roster.previous)
             self.earlier = [g for g in (*previous.earlier, previous) if g._live_on(self)]
+        else:
+            events.rank_joined(self.rank, self.number, len(self.infos))
 
-    def _log_beginning(self, previous: "Generation | None") -> None:
-        totals.count("regroups" if previous else "joins")
-        place = self.rank, len(self.infos), self.number
-        if not previous:
-            log.info("joined as rank %d of %d, in generation %d", *place)
-            return
-        new = self.previous_ranks.count(None)
-        gone = len(previous.infos) + new - len(self.infos)
-        text = "rank %d regrouped as rank %d of %d, in generation %d: %d gone, %d new"
-        log.info(text, previous.rank, *place, gone, new)
+    def device_index(self) -> int:
+        return info.device_index(self.roster, self.rank)
 
     def lasting_info(self) -> Message:
         """What this rank's info in the next generation keeps from this one."""
-        return {"device_index": self.device_index(), "joined": self._joined(self.rank)}
-
-    def _joined(self, rank: int) -> list[int]:
-        """The generation and the rank that a process first had."""
-        return self.infos[rank].get("joined") or [self.number, rank]
-
-    @cached_property
-    def member_ids(self) -> list[str]:
-        texts = (f"{i['host']}/{i['pid']}/{self._joined(r)}" for r, i in enumerate(self.infos))
-        return [hashlib.blake2b(text.encode(), digest_size=8).hexdigest() for text in texts]
+        joined = info.first_place(self.roster, self.number, self.rank)
+        return {"device_index": self.device_index(), "joined": joined}
 
     def arrivals(self) -> dict[int, links.Arrivals]:
         return self.engine.arrivals()
-
-    def device_index(self) -> int:
-        """Which GPU of its host is this process's. Newcomers take the lowest that are free."""
-        hosts = self.engine.world.topology.hosts
-        local = [rank for rank, host in enumerate(hosts) if host == hosts[self.rank]]
-        kept: dict[int, int | None] = {rank: self.infos[rank].get("device_index") for rank in local}
-        if (mine := kept[self.rank]) is not None:
-            return mine
-        newcomers = [rank for rank in local if kept[rank] is None]
-        return sorted(set(range(len(local))) - set(kept.values()))[newcomers.index(self.rank)]
 
     # From the engine, on any thread
 
@@ -205,9 +157,7 @@ class Generation:
     def _tell_server(self, context: int | None, fault: Fault) -> None:
         self._news.set()
         if context is None and not self.numbering.is_earlier:
-            totals.count("losses")
-            text = printable(fault.text)
-            log.info("rank %d heard that rank %d %s", self.rank, *fault.ranks, text)
+            events.rank_heard_of_loss(self.rank, fault)
         self._report_failure(context, fault)
 
     def _report_failure(self, context: int | None, fault: Fault) -> None:
@@ -224,7 +174,8 @@ class Generation:
         self._client.send("fail", generation=latest, context=context, fault=fault.encode())
 
     async def _report_earlier_loss(self, loss: Fault) -> None:
-        if (rank := loss.ranks[0]) not in self._lost and not await self._has_closed(rank):
+        rank = loss.ranks[0]
+        if not (self.engine.leaving or rank in self._lost or await self._has_closed(rank)):
             now = self.numbering.now(rank)
             assert now is not None
             self._latest.engine.lose(loss._replace(ranks=(now,)))
@@ -298,7 +249,7 @@ class Generation:
                 self._client.send("report", number=number, report=self._report(about, call))
                 return
             case {"notice": "left", "ranks": [*ranks]}:
-                log.info("rank %d heard that %s left", self.rank, name_ranks(ranks))
+                events.rank_heard_of_leavers(self.rank, ranks)
         for generation in self, *self.earlier:
             generation._take(notice)
             generation._news.set()
@@ -448,24 +399,6 @@ class Generation:
         await run_to_end(self._close(REGROUPED))
 
     # The end
-
-    def check_excluded(self, exclude: Iterable[int]) -> list[int]:
-        """The distinct ranks in `regroup`'s argument."""
-        try:
-            ranks = sorted(set(map(operator.index, exclude)))
-        except TypeError:
-            raise TypeError(f"exclude must be a list of ranks, not {exclude!r}") from None
-        for rank in ranks:
-            if not 0 <= rank < len(self.infos):
-                raise ValueError(
-                    f"exclude has {rank}, but the ranks are 0 to {len(self.infos) - 1}"
-                )
-            if rank == self.roster.server_host:
-                raise ValueError(
-                    f"rank {rank} cannot be excluded, since it hosts the rendezvous server: start"
-                    " the job with `ringcomm run`, or give it a server from `ringcomm serve`"
-                )
-        return ranks
 
     async def leave(self, error: BaseException | None, timeout: float) -> None:
         """Flush what was sent and say goodbye; or, given an `error`, tell all the reason."""

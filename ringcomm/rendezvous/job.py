@@ -12,7 +12,7 @@ from typing import Any, Self
 
 from ringcomm.engine import WORLD
 from ringcomm.errors import name_ranks
-from ringcomm.rendezvous import roster
+from ringcomm.rendezvous import events, roster
 from ringcomm.rendezvous.commands import GetStatus, Join, Probe, Replies, Survey, Vote
 from ringcomm.rendezvous.key_value import KeyValueStore
 from ringcomm.rendezvous.member import ACTIVE, LATE, Member
@@ -113,6 +113,7 @@ class Job:
         return empty[sum(_rank_of(each) is None for each in self.members) :]
 
     def add(self, member: Member) -> Replies:
+        events.joined(self.name, member, member.state is LATE)
         if member.state is LATE:
             self.late.append(member)
             yield from self._announce_late()
@@ -165,6 +166,7 @@ class Job:
         for member in self.members:
             member.outlived = member.gone
         self.generation += 1
+        events.began(self.name, self.generation, self.size, [m.rank for m in members])
         self.members, self.present, self.size = members, dict.fromkeys(members), len(members)
         self._regrouping = None
         self._failed, self._lost, self._gone, self._leavers = set(), set(), set(), []
@@ -217,6 +219,10 @@ class Job:
     def remove(self, member: Member, loss: str | None) -> Replies:
         """`loss` tells how the member was lost, unless it went of its own accord."""
         self.present.pop(member, None)
+        if not loss:
+            events.left(self.name, member)
+        elif member.rank is None:
+            events.lost(self.name, member, loss)
         if member in self.late:
             self.late.remove(member)
             yield from self._announce_late()
@@ -249,6 +255,7 @@ class Job:
         known.add(subject)
         yield from self._notify_all("failed", context=context, fault=fault)
         if context is None:
+            events.lost(self.name, self.members[subject], fault[2])
             yield from self.store.fail_readers(subject, fault[2])
             yield from self._refuse_votes(subject)
         for key in [key for key in self._votes if key[0] == context]:
@@ -278,6 +285,7 @@ class Job:
                 yield from self._decide(key, False, gone)
 
     def _decide(self, key: tuple[int, int], agreed: bool, gone: int | None) -> Replies:
+        events.served["commits"] += agreed
         for vote in self._votes.pop(key):
             yield vote.answer({"agreed": agreed, "gone": gone})
 

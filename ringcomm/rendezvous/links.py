@@ -53,7 +53,7 @@ class LinkMonitor:
             self._look()
             unanswered = []
             for rank, silence in self._silences.items():
-                if self._engine.awaits_pong(rank):
+                if self._engine.leaving or self._engine.awaits_pong(rank):  # a goodbye is as a ping
                     unanswered.append(rank)
                     continue
                 if silence.seconds + seconds >= self._timeout / 5:
@@ -76,18 +76,20 @@ class LinkMonitor:
         if not (silence := self._silences.get(rank)) or (now := self._numbering.now(rank)) is None:
             return
         silence.asked, reports = number, await self._survey(LINKS, now)
-        if self._numbering.now(rank) != now or not reports:
+        if self._numbering.now(rank) != now or not (reports and reports[now]):
             return
-        if not (answer := part_of(reports[now], self._numbering.own)):
-            return
-        theirs = dict(answer["arrivals"]).get(self._engine.rank, [])
+        answer = part_of(reports[now], self._numbering.own)
+        theirs = dict(answer["arrivals"] if answer else ()).get(self._engine.rank, [])
         silence.seconds = silence.seconds + seconds if silence.theirs in (None, theirs) else 0.0
         silence.theirs = theirs
         if silence.seconds >= self._timeout:
             self._engine.poll()
             self._look()
             if self._silences.get(rank) is silence:
-                self._engine.lose(self._blame(rank, reports))
+                loss = self._blame(rank, reports)
+                if answer:  # or else it has closed this generation, and that is no news for others
+                    self._engine.lose(loss)
+                self._engine.lose(loss._replace(ranks=(rank,)))  # which ends the link
 
     def _blame(self, peer: int, reports: Reports) -> Fault:
         """Both ends name the same: that with more dead links, or else the higher rank.

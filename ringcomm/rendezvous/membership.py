@@ -8,9 +8,10 @@ from typing import Any
 
 from ringcomm.config import BackendConfig, TcpConfig
 from ringcomm.errors import RendezvousError
-from ringcomm.rendezvous import joining, wire
+from ringcomm.rendezvous import joining, local_status, wire
 from ringcomm.rendezvous.client import Client
-from ringcomm.rendezvous.generation import REGROUPED, Generation, rank_info
+from ringcomm.rendezvous.generation import REGROUPED, Generation
+from ringcomm.rendezvous.info import rank_info
 from ringcomm.rendezvous.joining import Hosting, JoinOptions
 from ringcomm.rendezvous.port_mapper import PortMapper
 from ringcomm.rendezvous.server import SocketServer
@@ -79,6 +80,7 @@ class Membership:
                 )
             except RendezvousError as error:
                 raise earlier or error from None
+            self._client.tasks.start(local_status.serve, self._client, options.name)
             try:
                 request = {"name": options.name, "rank": options.rank, "size": options.world_size}
                 await self._enter_generation(

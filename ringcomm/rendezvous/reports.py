@@ -13,9 +13,9 @@ _ABOUT_THE_CALL = {"made", "closed", "call", "fingerprint"}
 def of(
     latest: Engine, earlier: Sequence[tuple[Engine, Numbering]], context: int | None, call: int
 ) -> Message:
-    """With no `context`, a `call` above 0 asks for the stacks of rank `call - 1`."""
+    """With no `context`, `call` is the rank that is to add its stacks, or else -1."""
     report = latest.report(context, call)
-    if context is None and call - 1 == latest.rank:
+    if context is None and call == latest.rank:
         report["stacks"] = stacks.capture()
     for engine, numbering in earlier:
         more = engine.report(context, call)

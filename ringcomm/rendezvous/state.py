@@ -111,9 +111,11 @@ class ServerState:
                 )
             case commands.GetStatus():
                 jobs = [each for named in self.jobs.values() for each in named]
+                jobs = [each for each in jobs if command.name in (None, each.name)]
+                rank = -1 if command.stacks_of is None else command.stacks_of
                 query = StatusQuery(command, dict.fromkeys(jobs))
                 for each in jobs:
-                    yield from each.survey((None, 0), query)
+                    yield from each.survey((None, rank), query)
                 if not jobs:
                     yield command.answer([])
             case _ if job and member.rank is not None:

@@ -23,7 +23,7 @@ def note_running_loop() -> None:
 def capture() -> list[dict[str, Any]]:
     """A `name` and `frames` for each thread and task that is not ringcomm's own, innermost last.
 
-    A frame has its `file`, `line`, `function` and `source`, and no value of any variable.
+    A frame has its `file`, `line` and `function`. No source is read, since a disk may be stuck.
     """
     return list(itertools.starmap(_describe, itertools.islice(_stacks(), _MOST_STACKS)))
 
@@ -47,10 +47,12 @@ def _awaiting(coroutine: Any) -> Iterator[FrameType]:
 
 
 def _describe(name: str, frames: Iterable[FrameType]) -> dict[str, Any]:
-    places = [(frame, frame.f_lineno or 0) for frame in frames][-_MOST_FRAMES:]
     described = [
-        {"file": f.filename, "line": f.lineno, "function": f.name, "source": text[:_LONGEST]}
-        for f in traceback.StackSummary.extract(iter(places))
-        for text in [f.line or ""]
+        {
+            "file": frame.f_code.co_filename[-_LONGEST:],
+            "line": frame.f_lineno,
+            "function": frame.f_code.co_qualname[-_LONGEST:],
+        }
+        for frame in list(frames)[-_MOST_FRAMES:]
     ]
     return {"name": name[:_LONGEST], "frames": described}

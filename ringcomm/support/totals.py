@@ -9,7 +9,6 @@ from typing import Any, Protocol
 from ringcomm.support import system
 
 FIELDS = "calls", "seconds", "bytes_sent", "bytes_received"
-EVENTS = "joins", "regroups", "losses"
 
 
 class Source(Protocol):
@@ -25,7 +24,7 @@ class _Totals:
             lambda: dict.fromkeys(FIELDS, 0)
         )
         self.errors: Counter[str] = Counter()
-        self.events = dict.fromkeys(EVENTS, 0)
+        self.events = {"joins": 0, "regroups": 0, "losses": 0}
 
 
 _totals = _Totals()

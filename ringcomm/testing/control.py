@@ -11,7 +11,7 @@ from ringcomm.config import BackendConfig
 from ringcomm.errors import RendezvousError
 from ringcomm.rendezvous.client import Client, Connection
 from ringcomm.rendezvous.commands import Disconnect, Tick
-from ringcomm.rendezvous.generation import rank_info
+from ringcomm.rendezvous.info import rank_info
 from ringcomm.rendezvous.sessions import Server
 from ringcomm.rendezvous.state import ServerState
 from ringcomm.rendezvous.storage import Records

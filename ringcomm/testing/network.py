@@ -54,6 +54,7 @@ class Network:
         self.loop = loop
         self._rng, self._latency, self._jitter = rng, latency, jitter
         self._filters: list[Filter] = []
+        self._cuts: list[Filter] = []
         self._held: dict[Pipe, None] = {}
         self.history = hashlib.blake2b(digest_size=8)
         """A hash of the time, ends and size of every delivery."""
@@ -66,6 +67,14 @@ class Network:
         self._filters.append(blocks)
         if seconds is not None:
             self.loop.call_later(seconds, self._unblock, blocks)
+
+    def cut(self, blocks: Filter, seconds: float | None) -> None:
+        """As `block`, but such a pipe is dead, where one that is only held up counts as slow."""
+        self._cuts.append(blocks)
+        self.block(blocks, seconds)
+
+    def is_cut(self, pipe: "Pipe") -> bool:
+        return any(blocks(pipe) for blocks in self._cuts if blocks in self._filters)
 
     def _unblock(self, blocks: Filter) -> None:
         self._filters.remove(blocks)
@@ -93,6 +102,11 @@ class Pipe:
         self._arrived = 0
         self._last = 0.0
         source.pipes[self] = None
+
+    @property
+    def is_moving(self) -> bool:
+        """Whether some of a packet's bytes would be arriving. Here it arrives only as a whole."""
+        return bool(self._in_flight or self._arriving) and not self._network.is_cut(self)
 
     def _duration(self, size: int, host: Host) -> float:
         return 0.0 if self.source.host is self.target.host else size / host.bandwidth

@@ -23,6 +23,17 @@ class Actor(Tracer, Protocol):
         """The process begins an operation that the engine does not see as a call."""
 
 
+class _SimulatedGeneration(Generation):
+    _dialler: MemoryDialler
+
+    def arrivals(self) -> dict[int, list[Any]]:
+        now = self.engine.clock()
+        return {
+            rank: [*arrivals, now] if self._dialler.is_moving(rank) else arrivals
+            for rank, arrivals in super().arrivals().items()
+        }
+
+
 class _SimulatedMembership(Membership):
     def __init__(
         self, config: BackendConfig, server: SimulatedServer, node: Node, tracer: Actor
@@ -62,7 +73,7 @@ class _SimulatedMembership(Membership):
         if previous := getattr(self, "generation", None):
             info["joined"] = previous.lasting_info()["joined"]
         answer = await self.client.request_roster(verb, timeout, info=info, **request)
-        self.generation = Generation(
+        self.generation = _SimulatedGeneration(
             answer, self.config, 1, self.client, dialler, dialler.poller, self._tracer, previous
         )
         dialler.poller.poll = self.generation.engine.poll

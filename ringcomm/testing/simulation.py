@@ -117,6 +117,30 @@ class Simulation:
 
         self._add("partition", side[0], at, nth, after, lambda c: c.network.block(crosses, lasts))
 
+    def cut(
+        self,
+        rank: int,
+        other: int,
+        seconds: Seconds | None = None,
+        *,
+        at: str | None = None,
+        nth: int = 1,
+        after: Seconds = 0,
+    ) -> None:
+        """Keep two ranks from reaching each other, when `rank` gets that far.
+
+        Both still reach the server and the other ranks.
+        """
+        check_range("other", other, 0, self._numbered - 1)
+        if rank == other:
+            raise ConfigurationError(f"a cut needs two ranks, but both are rank {rank}")
+        ends, lasts = {rank, other}, None if seconds is None else self._draw("seconds", seconds)
+
+        def joins_them(pipe: Pipe) -> bool:
+            return {pipe.source.number, pipe.target.number} == ends
+
+        self._add("cut", rank, at, nth, after, lambda c: c.network.cut(joins_them, lasts))
+
     def delay(
         self,
         rank: int,

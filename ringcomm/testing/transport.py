@@ -159,6 +159,7 @@ class MemoryDialler:
         self._called: set[MemoryDialler] = set()
         self._timers: dict[MemoryDialler, asyncio.TimerHandle] = {}
         self._stopped = False
+        self._pipes: dict[MemoryDialler, tuple[Pipe, Pipe]] = {}
 
     def start(
         self, rank: int, dialler_of: Callable[[int], "MemoryDialler"], subscriber: Subscriber
@@ -176,9 +177,13 @@ class MemoryDialler:
         mine = _MemoryStream(self.poller, Pipe(network, self._node, other._node, data=True))
         theirs = _MemoryStream(other.poller, Pipe(network, other._node, self._node, data=True))
         mine.other, theirs.other = theirs, mine
+        self._pipes[other] = other._pipes[self] = mine.pipe, theirs.pipe
         mine.pipe.receiver = lambda _: other._answer(self._rank, theirs)
         theirs.pipe.receiver = lambda hello: self._attach(rank, mine) if hello else self._fail(rank)
         mine.pipe.send(True, 0)
+
+    def is_moving(self, rank: int) -> bool:
+        return any(pipe.is_moving for pipe in self._pipes.get(self._dialler_of(rank), ()))
 
     def _answer(self, rank: int, stream: _MemoryStream) -> None:
         stream.other.pipe.receiver = stream.arrived

@@ -1,18 +1,24 @@
 """`ringcomm status`, against live jobs."""
 
 import asyncio
+import contextlib
 import json
+import os
 import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 
 import numpy as np
+import pytest
 from click.testing import CliRunner
 
+import ringcomm
 from ringcomm.cli import main
-from ringcomm.rendezvous import diagnosis
+from ringcomm.rendezvous import diagnosis, local_status
+from ringcomm.support import system
 from tests.processes import TIMEOUT, Job, failure, hear
 
 
@@ -112,3 +118,70 @@ def test_stragglers_are_found_through_chains_and_circles_but_not_in_a_healthy_jo
     assert diagnosis.stragglers({0: waits([1]), 1: waits([2]), 2: idle, 3: idle}) == [2]
     assert diagnosis.stragglers({0: waits([1]), 1: waits([0]), 2: idle}) == [0, 1]
     assert diagnosis.stragglers({0: waits([1], 0.01), 1: idle}) == []
+
+
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux lists local sockets")
+
+
+@pytest.fixture
+def only_ours(monkeypatch):
+    """Has this test's ranks, which are forked, use socket names that no other job has."""
+    prefix = f"test{os.getpid()}-"
+    monkeypatch.setattr(local_status, "_prefix", lambda: prefix)
+
+
+@on_linux
+@pytest.mark.usefixtures("only_ours")
+def test_with_no_address_or_token_it_finds_the_job_and_shows_where_the_straggler_is():
+    def load_checkpoint(line):
+        line.hear()
+
+    async def wait_for_a_client():
+        await asyncio.sleep(1000)
+
+    async def body(group, line):
+        if group.rank == 1:
+            serving = asyncio.create_task(wait_for_a_client(), name="serving")
+            await asyncio.sleep(0)
+            load_checkpoint(line)
+            serving.cancel()
+        await group.barrier()
+
+    assert status().output == "no jobs\n"
+    with Job(token="secret") as job:
+        ranks = job.ranks(2, body)
+        text = once("--stacks", lambda text: "thread MainThread" in text)
+        (shown,) = json.loads(status("--json", "--stacks").output)["jobs"]
+        ranks[1].freeze()
+        frozen = once("--stacks", lambda text: "rank 1 does not answer" in text)
+        ranks[0].freeze()
+        stopped = status()
+    assert text.startswith(f"job 'default' at {job.address}: generation 0, world size 2\n")
+    assert text.count("job 'default'") == 1
+    assert "waiting for rank 1.\n\nrank 1, thread MainThread (most recent call last):" in text
+    assert "stacks" not in shown["ranks"][0]
+    functions = {
+        stack["name"]: [frame["function"].split(".")[-1] for frame in stack["frames"]]
+        for stack in shown["ranks"][1]["stacks"]
+    }
+    assert "load_checkpoint" in functions["thread MainThread"]
+    assert functions["task serving"] == ["wait_for_a_client", "sleep"]
+    assert f"py-spy dump --pid {ranks[1].pid}" in frozen
+    assert (stopped.exit_code, "is stopped" in stopped.output) == (1, True)
+
+
+@on_linux
+@pytest.mark.usefixtures("only_ours")
+def test_a_rank_tells_only_of_its_own_job_and_only_to_its_own_user(monkeypatch):
+    with ringcomm.RendezvousServer() as server, contextlib.ExitStack() as stack:
+        stack.enter_context(ringcomm.sync.connect(server.address, world_size=1, name="mine"))
+        with monkeypatch.context() as patch:
+            patch.setattr(local_status, "_prefix", lambda: "elsewhere-")
+            stack.enter_context(ringcomm.sync.connect(server.address, world_size=1, name="theirs"))
+        assert [job["name"] for job in json.loads(status("--json").output)["jobs"]] == ["mine"]
+        asking = threading.current_thread()
+        for doubts in (lambda thread: thread is asking), (lambda thread: thread is not asking):
+            monkeypatch.setattr(
+                system, "same_user", lambda _, f=doubts: not f(threading.current_thread())
+            )
+            assert status().output == "no jobs\n"
