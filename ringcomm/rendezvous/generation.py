@@ -118,9 +118,9 @@ class Generation:
         self._ending: asyncio.Task[None] | None = None
         self._untold: list[tuple[int | None, Fault]] = []
         """The failures that the server may have refused to hear, as the next generation began."""
-        self._left: set[int] = set()
+        self._left = self.links.left
         self._lost: set[int] = set()
-        """The ranks of which the server has said so."""
+        """The ranks that the server has said are lost."""
         self._is_followed = False
         self._news, self._watchers = asyncio.Event(), 0
         self._tasks = Tasks()

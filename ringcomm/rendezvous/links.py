@@ -46,6 +46,8 @@ class LinkMonitor:
         self._engine, self._numbering, self._timeout = engine, numbering, timeout
         self._arrivals, self._survey = arrivals, survey
         self._silences: dict[int, _Silence] = {}
+        self.left: set[int] = set()
+        """The ranks that have left the job."""
 
     async def watch(self) -> None:
         for number in itertools.count():
@@ -75,10 +77,12 @@ class LinkMonitor:
     async def _look_into(self, rank: int, number: int, seconds: float) -> None:
         if not (silence := self._silences.get(rank)) or (now := self._numbering.now(rank)) is None:
             return
-        silence.asked, reports = number, await self._survey(LINKS, now)
-        if self._numbering.now(rank) != now or not (reports and reports[now]):
-            return
-        answer = part_of(reports[now], self._numbering.own)
+        silence.asked, answer = number, None
+        reports = () if rank in self.left else await self._survey(LINKS, now)
+        if rank not in self.left:  # or else it cannot answer, but its goodbye should have come
+            if self._numbering.now(rank) != now or not (reports and reports[now]):
+                return
+            answer = part_of(reports[now], self._numbering.own)
         theirs = dict(answer["arrivals"] if answer else ()).get(self._engine.rank, [])
         silence.seconds = silence.seconds + seconds if silence.theirs in (None, theirs) else 0.0
         silence.theirs = theirs
@@ -86,10 +90,10 @@ class LinkMonitor:
             self._engine.poll()
             self._look()
             if self._silences.get(rank) is silence:
-                loss = self._blame(rank, reports)
-                if answer:  # or else it has closed this generation, and that is no news for others
-                    self._engine.lose(loss)
-                self._engine.lose(loss._replace(ranks=(rank,)))  # which ends the link
+                if answer:
+                    self._engine.lose(self._blame(rank, reports))
+                text = f"was lost: its last frames have not reached rank {self._engine.rank}"
+                self._engine.lose(Fault("lost", (rank,), text))  # which ends the link in any case
 
     def _blame(self, peer: int, reports: Reports) -> Fault:
         """Both ends name the same: that with more dead links, or else the higher rank.

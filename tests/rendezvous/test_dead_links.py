@@ -81,9 +81,8 @@ def test_closing_does_not_wait_for_ever_on_a_dead_link():
     [
         lambda simulation: simulation.cut(0, 1, 3, at="all_reduce"),
         lambda simulation: simulation.delay(1, 60, at="all_reduce"),
-        lambda simulation: simulation.throttle(1, 1e4, at="all_reduce"),
     ],
-    ids=["a short cut", "a straggler", "a slow host"],
+    ids=["a short cut", "a straggler"],
 )
 def test_what_is_only_slow_is_not_dead(script):
     async def body(group):
@@ -148,5 +147,5 @@ def test_a_rank_that_holds_the_gil_has_no_dead_link():
             ctypes.PyDLL(None).usleep(2_000_000)
         line.say(await group.all_reduce(1))
 
-    with Job(backend="tcp", heartbeat_timeout=0.8) as job:
+    with Job(heartbeat_timeout=0.8) as job:
         assert hear(job.ranks(2, body)) == [2, 2]

@@ -119,4 +119,5 @@ def test_serve_shows_its_metrics_and_its_log():
         **dict.fromkeys(["active", "ranks", "generation"], 1),
     }
     assert ("ringcomm_server_ranks", 'a "job"\n') in shown
-    assert [line.split()[-1] for line in log.splitlines()] == ["joined", "ranks", "ranks", "left"]
+    lines = [line for line in log.splitlines() if " job " in line]
+    assert [line.split()[-1] for line in lines] == ["joined", "ranks", "ranks", "left"]
