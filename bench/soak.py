@@ -45,11 +45,7 @@ def unused_ports(random, count):
 class RealJob(Job):
     weights = (
         *{"kill": 24, "freeze": 1, "reset": 16, "interrupt": 20}.items(),
-<<<<<<< HEAD
-        *{"straggle": 10, "fork": 8, "mismatch": 3, "reconnect": 12}.items(),
-=======
-        *{"straggle": 10, "fork": 8, "mismatch": 3, "cut": 2}.items(),
->>>>>>> work-s2
+        *{"straggle": 10, "fork": 8, "mismatch": 3, "reconnect": 12, "cut": 2}.items(),
     )
 
     def __init__(self, size, seed, heartbeat, state):

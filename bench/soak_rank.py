@@ -22,11 +22,7 @@ import ringcomm
 import ringcomm.sync
 from bench.soak_work import INTERRUPTIONS, Worker
 
-<<<<<<< HEAD
-ORDERS = "stop", "reset", "reconnect", "interrupt", "straggle", "fork", "mismatch"
-=======
-ORDERS = "stop", "reset", "interrupt", "straggle", "fork", "mismatch", "cut"
->>>>>>> work-s2
+ORDERS = "stop", "reset", "reconnect", "interrupt", "straggle", "fork", "mismatch", "cut"
 """The soak gives one by the signal SIGRTMIN plus its index."""
 
 
@@ -58,9 +54,6 @@ def resources():
     }
 
 
-<<<<<<< HEAD
-async def server(report, port, state):
-=======
 def drop_incoming(sock):
     """Attach a socket filter whose one instruction, BPF_RET, keeps no bytes of a packet."""
     program, so_attach_filter = ctypes.create_string_buffer(struct.pack("HBBI", 6, 0, 0, 0)), 26
@@ -69,8 +62,7 @@ def drop_incoming(sock):
     )
 
 
-async def server(report):
->>>>>>> work-s2
+async def server(report, port, state):
     parent, stopped = os.getppid(), []
     signal.signal(signal.SIGRTMIN, lambda *_: stopped.append(True))
     with ringcomm.RendezvousServer(port=port, state=state) as running:
@@ -124,7 +116,6 @@ class RealWorker(Worker):
                 link.stream.sock.shutdown(socket.SHUT_RDWR)
         return True
 
-<<<<<<< HEAD
     async def reconnect(self):
         """Reset the connection to the server a moment from now, so perhaps in a request."""
         client = self.group._backend._member.client
@@ -138,7 +129,7 @@ class RealWorker(Worker):
         loop, delay = self.group._generation._loop, 2 ** self.random.uniform(-13, -8)
         loop.call_soon_threadsafe(loop.call_later, delay, reset)
         return True
-=======
+
     async def cut(self):
         """Have the kernel drop all that comes on a TCP link. With no such link, reset one."""
         with self.group._generation.engine.progress.lock:
@@ -148,7 +139,6 @@ class RealWorker(Worker):
                 drop_incoming(link.stream)
                 return True
         return await self.reset()
->>>>>>> work-s2
 
     async def fork(self):
         """The child exits at once, or outlives its parent's next few faults."""

@@ -36,12 +36,8 @@ class SimulatedWorker(Worker):
 class SimulatedJob(Job):
     weights = (
         *{"kill": 24, "freeze": 3, "reset": 20}.items(),
-<<<<<<< HEAD
-        *{"interrupt": 20, "straggle": 12, "mismatch": 4}.items(),
-        *{"reconnect": 15, "restart": 12}.items(),
-=======
         *{"interrupt": 20, "straggle": 12, "mismatch": 4, "cut": 6}.items(),
->>>>>>> work-s2
+        *{"reconnect": 15, "restart": 12}.items(),
     )
     """`freeze` is a partition here, and `interrupt` cancels a call."""
 

@@ -15,11 +15,7 @@ INTERRUPTIONS = KeyboardInterrupt, asyncio.CancelledError
 
 
 class Worker:
-<<<<<<< HEAD
     """A subclass has a method for each other fault that it makes, such as `reset` and `fork`."""
-=======
-    """A subclass has the methods `straggle`, `reset`, `cut` and `fork`, which make those faults."""
->>>>>>> work-s2
 
     def __init__(self, report, seed, state, largest):
         self.report, self.seed, self.largest = report, seed, largest

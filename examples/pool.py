@@ -71,13 +71,16 @@ async def pair_up(group, role, body, tasks):
     roles, partners = zip(*await group.all_gather_object((role, list(tasks))), strict=True)
     for a, b in itertools.permutations(range(group.world_size), 2):
         is_paired = ids[b] in partners[a] and ids[a] in partners[b]
-        if (roles[a], roles[b]) == ("scheduler", "worker") and group.rank in (a, b):
-            if not is_paired:
-                partner = ids[a + b - group.rank]
-                pair = await group.new_group([a, b], members_only=True)
-                if partner in tasks:  # a loss came between the two ends' last tries
-                    tasks[partner].cancel()
-                tasks[partner] = asyncio.create_task(use(pair, body))
+        if (
+            (roles[a], roles[b]) == ("scheduler", "worker")
+            and group.rank in (a, b)
+            and not is_paired
+        ):
+            partner = ids[a + b - group.rank]
+            pair = await group.new_group([a, b], members_only=True)
+            if partner in tasks:  # a loss left only this end with the last one
+                tasks[partner].cancel()
+            tasks[partner] = asyncio.create_task(use(pair, body))
     print(f"generation {group.generation} has {roles.count('worker')} workers", flush=True)
 
 

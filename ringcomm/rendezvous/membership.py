@@ -8,16 +8,10 @@ from typing import Any
 
 from ringcomm.config import BackendConfig, TcpConfig
 from ringcomm.errors import RendezvousError
-<<<<<<< HEAD
-from ringcomm.rendezvous import joining, wire
-from ringcomm.rendezvous.client import Client
-from ringcomm.rendezvous.generation import REGROUPED, Generation, rank_info
-=======
 from ringcomm.rendezvous import joining, local_status, wire
 from ringcomm.rendezvous.client import Client
 from ringcomm.rendezvous.generation import REGROUPED, Generation
 from ringcomm.rendezvous.info import rank_info
->>>>>>> work-s2
 from ringcomm.rendezvous.joining import Hosting, JoinOptions
 from ringcomm.rendezvous.port_mapper import PortMapper
 from ringcomm.rendezvous.server import SocketServer

@@ -42,7 +42,7 @@ def test_a_minute_of_the_soak(flags, jobs, more):
     total = json.loads(output.splitlines()[-1])
     kinds = {"kill", "join", "reset", "interrupt", "straggle", "mismatch", *more}
     kinds |= {"reconnect", "restart"}
-    assert total["faults"].keys() - {"freeze"} == kinds
+    assert total["faults"].keys() - {"freeze", "cut"} == kinds
     assert sum(total["faults"].values()) == 50 * jobs
     assert total["steps"] >= 10 * jobs
     assert total["exchanges_after_a_loss"] >= jobs

@@ -12,12 +12,13 @@ from tests.test_docs import ROOT
 
 RANK = """
     import os, sys, time, ringcomm
+    stop = sys.argv[1]
     with ringcomm.sync.connect() as group:
         while True:
             try:
                 group.commit()
                 print("size", group.world_size, "generation", group.generation)
-                while not (news := group.all_reduce(group.waiting + 9 * os.path.exists(sys.argv[1]))):
+                while not (news := group.all_reduce(group.waiting + 9 * os.path.exists(stop))):
                     time.sleep(0.02)
                 if news >= 9:
                     break
@@ -30,7 +31,8 @@ RANK = """
 def expect(process, words):
     said = ""
     while words not in said:
-        assert (line := process.stdout.readline().decode()), said + finish(process).stderr
+        line = process.stdout.readline().decode()
+        assert line, said + finish(process).stderr
         said += line
 
 
