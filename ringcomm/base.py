@@ -50,10 +50,10 @@ def route(group: "GroupBase", operation: Operation, args: tuple[Any, ...]) -> Op
     return operation
 
 
-def explain_refusal(error: Exception, comm: Communicator, last_argument: object) -> None:
+def explain_refusal(error: Exception, comm: Communicator, args: tuple[Any, ...]) -> None:
     """Add to the text of `error`, with which a collective has refused its arguments."""
-    if "unhashable" in str(error) and isinstance(last_argument, list | dict | set):
-        error.args = (f"algorithm must be a name, not {type(last_argument).__name__}",)
+    if "unhashable" in str(error) and args and isinstance(args[-1], list | dict | set):
+        error.args = (f"algorithm must be a name, not {type(args[-1]).__name__}",)
     if comm.size > 1 and type(error) in REFUSALS:
         others = "the other ranks still wait for this call, unless theirs was refused too"
         error.args = (f"{error}; {others}",)

@@ -6,16 +6,20 @@
    differently on each rank.
 """
 
+import asyncio
 import weakref
 from collections import deque
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from contextvars import ContextVar
+from itertools import chain
 from operator import attrgetter
 from types import CoroutineType
-from typing import Any
+from typing import Any, TypeVar
 
-from ringcomm.engine import Communicator, Request, Site, locate
+from ringcomm.engine import Communicator, Request, Site, locate, pause, until_ended
+from ringcomm.support.system import monotonic
 
+T = TypeVar("T")
 _unused: list[tuple[ContextVar[int], int]] = []
 """The variables of groups that are gone, with their last numbers. A task never forgets one."""
 
@@ -56,23 +60,55 @@ class Order:
         except IndexError:
             self.seen, self.made = ContextVar("last_collective", default=0), 0
         """`seen` is the last collective that this task, or those that led to it, have made."""
-        self.started = self.last_collective = self.made
-        self.unstarted: deque[weakref.ref[Any]] = deque()
-        """The coroutines with the numbers after `started`."""
-        self.unfinished: dict[int, tuple[Site, weakref.ref[Any]]] = {}
-        """The coroutine or the request of each collective without a key."""
+        self.started = self.made
+        self.newest: Callable[[], Any] = lambda: None
+        """The coroutine with the number `made`."""
+        self._older: deque[Callable[[], Any]] = deque()
+        """The coroutines between `started` and that one."""
+        self.unfinished: dict[int, tuple[weakref.ref[Any] | None, Site]] = {}
+        """By number, the collectives without a key that have started and did not end at once."""
 
     def __del__(self) -> None:
         _unused.append((self.seen, self.made))
 
+    def make_room(self, comm: Communicator | None, site: Site | None) -> None:
+        """Before a call is made while others have not ended. A collective without a key gives its
+        `site`, and this then raises if another task's is unfinished."""
+        if site and comm and not comm.fault and (theirs := self._conflict()):
+            text = (
+                f"made a collective at {locate(site)} while another task's, at {locate(theirs)},"
+                " was unfinished. Ranks could start the two in different orders: give the calls"
+                " of each task a key= of their own"
+            )
+            comm.abort(text)
+            raise RuntimeError(f"This task {text}")
+        if self.made != self.started:
+            self._older.append(self.newest)
+
+    def _conflict(self) -> Site | None:
+        seen = self.seen.get()
+        unstarted = chain([self.newest], reversed(self._older))
+        for _, call in zip(range(self.made, max(seen, self.started), -1), unstarted, strict=False):
+            if _is_unfinished(coroutine := call()) and (site := _site_of_collective(coroutine)):
+                return site
+        for number, (call, site) in reversed(self.unfinished.items()):
+            if number <= seen:
+                break
+            if call is None or _is_unfinished(call()):
+                return site
+        return None
+
+    def take_turn(self, number: int) -> None:
+        """The call with that number starts, so those before it do first."""
+        self.start_through(number - 1)
+        self._pass()
+
     def start_through(self, number: int) -> None:
         """Start the calls up to that one. One that has been closed or dropped takes no place."""
         while self.started < number:
-            coroutine = self.unstarted[0]()
+            coroutine = (self._older[0] if self._older else self.newest)()
             if coroutine is None or coroutine.cr_frame is None:
-                self.started += 1
-                self.unstarted.popleft()
-                self.unfinished.pop(self.started, None)
+                self._pass()
                 continue
             self.forcing = True
             try:
@@ -80,28 +116,46 @@ class Order:
             finally:
                 self.forcing = False
 
-    def next_collective(self, comm: Communicator | None, site: Site) -> int:
-        """The number of a collective without a key. Raises if another task's is unfinished."""
-        if (seen := self.seen.get()) != self.last_collective and comm and not comm.fault:
-            for number, (theirs, call) in reversed(self.unfinished.items()):
-                if number <= seen:
-                    break
-                if _is_unfinished(call()):
-                    text = (
-                        f"made a collective at {locate(site)} while another task's, at"
-                        f" {locate(theirs)}, was unfinished. Ranks could start the two in"
-                        " different orders: give the calls of each task a key= of their own"
-                    )
-                    comm.abort(text)
-                    raise RuntimeError(f"This task {text}")
-        self.last_collective = self.made = number = self.made + 1
-        self.seen.set(number)
-        return number
+    def _pass(self) -> None:
+        self.started += 1
+        if self._older:
+            self._older.popleft()
 
-    def note_request(self, number: int, site: Site, request: Request[Any]) -> None:
+    def note_request(self, site: Site, request: Request[T]) -> Request[T]:
         """A collective that `group.start` has begun counts until its request is dropped."""
+        self.started = self.made = number = self.made + 1
+        self.seen.set(number)
         unfinished = self.unfinished
-        unfinished[number] = site, weakref.ref(request, lambda _: unfinished.pop(number, None))
+        unfinished[number] = weakref.ref(request, lambda _: unfinished.pop(number, None)), site
+        return request
+
+    async def suspend_if_forced(self) -> None:
+        if self.forcing:
+            await asyncio.sleep(0)
+
+    async def wait(
+        self, number: int, site: Site | None, comm: Communicator, request: Request[Any] | None
+    ) -> None:
+        """For a call that has started: wait for its `request`, and let other tasks run if due.
+
+        A collective without a key gives its `site`.
+        """
+        if site:
+            self.unfinished[number] = None, site
+        try:
+            await self.suspend_if_forced()
+            if request:
+                await until_ended(comm.progress, request, self.made == self.started)
+            if monotonic() > comm.progress.pause_due:
+                await pause(comm.progress)
+        finally:
+            self.unfinished.pop(number, None)
+
+
+def _site_of_collective(coroutine: Any) -> Site | None:
+    """Of one that has not started. Noting this for each call would cost more than looking."""
+    arguments = coroutine.cr_frame.f_locals
+    return arguments["site"] if arguments["key"] is None else None
 
 
 def _is_unfinished(call: Any) -> bool:

@@ -1,6 +1,5 @@
 """Running an operation in each of the three forms. Every form starts it, and then waits or not."""
 
-import asyncio
 from collections.abc import Callable, Coroutine
 from sys import _getframe, modules
 from typing import Any, TypeVar
@@ -18,8 +17,6 @@ from ringcomm.engine import (
     Request,
     Site,
     check_timeout,
-    pause,
-    until_ended,
 )
 from ringcomm.errors import DistributedError
 from ringcomm.operations.checks import check_options
@@ -28,24 +25,6 @@ from ringcomm.support.system import monotonic
 T = TypeVar("T")
 Collective = Callable[..., Prepared[T]]
 Message = Callable[..., Request[T]]
-Arguments = tuple[Any, ...]
-
-
-def _prepare(
-    group: GroupBase,
-    operation: Collective[T],
-    key: str | None,
-    timeout: float | None,
-    args: Arguments,
-) -> Prepared[T]:
-    comm = group._comm or group._open
-    try:
-        if key is not None or timeout is not None:
-            check_options(key, timeout)
-        return operation(comm, key is not None, *args)
-    except REFUSALS as error:
-        explain_refusal(error, comm, args and args[-1])
-        raise
 
 
 class Blocking(GroupBase):
@@ -54,17 +33,30 @@ class Blocking(GroupBase):
     _waiter = BLOCKING
 
     def _collective(self, operation: Collective[T], key: Any, timeout: Any, *args: Any) -> T:
-        if "torch" in modules:
-            operation = route(self, operation, args)
-        prepared, frame = _prepare(self, operation, key, timeout, args), _getframe(2)
+        comm, frame = self._comm or self._open, _getframe(2)
+        try:
+            if key is not None or timeout is not None or "torch" in modules:
+                operation = _checked(self, operation, key, timeout, args)
+            prepared = operation(comm, key is not None, *args)
+        except REFUSALS as error:
+            explain_refusal(error, comm, args)
+            raise
         return prepared[0].complete(prepared, key, timeout, (frame.f_code, frame.f_lasti))
 
     def _message(self, operation: Message[T], timeout: Any, *args: Any) -> T:
-        if "torch" in modules:
-            operation = route(self, operation, args)
-        timeout, frame = timeout if timeout is None else check_timeout(timeout), _getframe(2)
-        request = operation(self._comm or self._open, *args)
+        if timeout is not None or "torch" in modules:
+            operation = _checked(self, operation, None, timeout, args)
+        request, frame = operation(self._comm or self._open, *args), _getframe(2)
         return request.complete((frame.f_code, frame.f_lasti), timeout)
+
+
+def _checked(
+    group: GroupBase, operation: Operation, key: Any, timeout: Any, args: Any
+) -> Operation:
+    """`operation`, or else that of the GPU route, once the options have been checked."""
+    if key is not None or timeout is not None:
+        check_options(key, timeout)
+    return route(group, operation, args) if "torch" in modules else operation
 
 
 class Awaiting(GroupBase):
@@ -81,51 +73,55 @@ class Awaiting(GroupBase):
             operation = route(self, operation, args)
         order, frame, call = self._order, _getframe(2), Ordered()
         site = frame.f_code, frame.f_lasti
+        if order.made != order.started or order.unfinished:
+            order.make_room(self._comm, site if key is None else None)
+        order.made = number = order.made + 1
         if key is None:
-            number = order.next_collective(self._comm, site)
-        else:
-            number = order.made = order.made + 1
-        call.inner = self._run_collective(number, site, operation, key, timeout, args)
-        order.unstarted.append(weak := ref(call.inner))
-        if key is None:
-            order.unfinished[number] = site, weak
+            order.seen.set(number)
+        call.inner = inner = self._run_collective(number, site, operation, key, timeout, args)
+        order.newest = ref(inner)
         return call
 
     def _message(
-        self, operation: Message[T], timeout: Any, *args: Any, alone: bool = True
+        self, operation: Message[T], timeout: Any, *args: Any, key: Any = ""
     ) -> Coroutine[Any, Any, T]:
-        """A call that is not `alone` involves other tasks as a collective without a key does."""
+        """With `key=None` it counts as a collective without a key, though it runs as messages."""
         if "torch" in modules:
             operation = route(self, operation, args)
         order, frame, call = self._order, _getframe(2), Ordered()
         site = frame.f_code, frame.f_lasti
-        number = order.made = order.made + 1 if alone else order.next_collective(self._comm, site)
-        call.inner = self._run_message(number, site, operation, timeout, args)
-        order.unstarted.append(weak := ref(call.inner))
-        if not alone:
-            order.unfinished[number] = site, weak
+        if order.made != order.started or key is None:
+            order.make_room(self._comm, site if key is None else None)
+        order.made = number = order.made + 1
+        if key is None:
+            order.seen.set(number)
+        call.inner = inner = self._run_message(number, site, operation, key, timeout, args)
+        order.newest = ref(inner)
         return call
 
     async def _run_collective(
-        self, number: int, site: Site, operation: Operation, key: Any, timeout: Any, args: Arguments
+        self, number: int, site: Site, operation: Operation, key: Any, timeout: Any, args: Any
     ) -> Any:
         order, plan, call, finish = self._order, None, None, None
+        if order.made == order.started + 1:
+            order.started, spin = number, SPIN
+        else:  # other tasks may have calls to start, on which this one's end depends
+            order.take_turn(number)
+            spin = SPIN if order.made == number else 0.0
         try:
             try:
-                if number != order.started + 1:
-                    order.start_through(number - 1)
-                order.started = number
-                order.unstarted.popleft()
-                plan = (prepared := _prepare(self, operation, key, timeout, args))[0]
-                call = plan.start(prepared, key, timeout, site, 0.0 if order.unstarted else SPIN)
-            finally:
-                if order.forcing:
-                    await asyncio.sleep(0)
-            progress = plan.comm.progress
-            if call:
-                await until_ended(progress, call, not order.unstarted)
-            if monotonic() > progress.pause_due:
-                await pause(progress)
+                comm = self._comm or self._open
+                if key is not None or timeout is not None:
+                    check_options(key, timeout)
+                plan = (prepared := operation(comm, key is not None, *args))[0]
+                call = plan.start(prepared, key, timeout, site, spin)
+            except BaseException as error:
+                if not plan and isinstance(error, REFUSALS):
+                    explain_refusal(error, comm, args)
+                await order.suspend_if_forced()
+                raise
+            if call or order.forcing or monotonic() > comm.progress.pause_due:
+                await order.wait(number, site if key is None else None, comm, call)
             if call:
                 return call.result()
             return finish(prepared[2]) if (finish := prepared[3]) else prepared[2]
@@ -133,40 +129,35 @@ class Awaiting(GroupBase):
             if call:
                 await call.abandon_on_loop(error)
             elif plan and not isinstance(error, Exception if finish else DistributedError):
-                plan.comm.give_up(error, plan.signature, site)
+                comm.give_up(error, plan.signature, site)
             raise
-        finally:
-            order.unfinished.pop(number, None)
 
     async def _run_message(
-        self, number: int, site: Site, operation: Operation, timeout: Any, args: Arguments
+        self, number: int, site: Site, operation: Operation, key: Any, timeout: Any, args: Any
     ) -> Any:
         order, request = self._order, None
+        if order.made == order.started + 1:
+            order.started, spin = number, SPIN
+        else:  # other tasks may have calls to start, on which this one's end depends
+            order.take_turn(number)
+            spin = SPIN if order.made == number else 0.0
         try:
             try:
-                if number != order.started + 1:
-                    order.start_through(number - 1)
-                order.started = number
-                order.unstarted.popleft()
+                comm = self._comm or self._open
                 timeout = timeout if timeout is None else check_timeout(timeout)
-                request = operation(self._comm or self._open, *args)
+                request = operation(comm, *args)
                 request.shield = False
-                request.begin(site, timeout, 0.0 if order.unstarted else SPIN)
-            finally:
-                if order.forcing:
-                    await asyncio.sleep(0)
-            progress = request.context.progress
-            if not request.ended:
-                await until_ended(progress, request, not order.unstarted)
-            if monotonic() > progress.pause_due:
-                await pause(progress)
-            return request.result()
+                request.begin(site, timeout, spin)
+            except BaseException:
+                await order.suspend_if_forced()
+                raise
+            if not request.ended or order.forcing or monotonic() > comm.progress.pause_due:
+                await order.wait(number, site if key is None else None, comm, request)
+            return request.result() if request.fault or request.finish else request.value
         except BaseException as error:
             if request:
                 await request.abandon_on_loop(error)
             raise
-        finally:
-            order.unfinished.pop(number, None)
 
 
 class Starting:
@@ -178,27 +169,26 @@ class Starting:
     def _collective(
         self, operation: Collective[T], key: Any, timeout: Any, *args: Any
     ) -> Request[T]:
-        if "torch" in modules:
-            operation = route(self._group, operation, args)
         group, order, frame = self._group, self._order, _getframe(2)
-        site = frame.f_code, frame.f_lasti
+        comm, site = group._comm or group._open, (frame.f_code, frame.f_lasti)
         if order:
             order.start_through(order.made)
-        prepared = _prepare(group, operation, key, timeout, args)
+        try:
+            operation = _checked(group, operation, key, timeout, args)
+            prepared = operation(comm, key is not None, *args)
+        except REFUSALS as error:
+            explain_refusal(error, comm, args)
+            raise
         if not order or key is not None:
             return prepared[0].detach(prepared, key, timeout, site)
-        number = order.started = order.next_collective(group._comm, site)
-        order.note_request(
-            number, site, request := prepared[0].detach(prepared, key, timeout, site)
-        )
-        return request
+        order.make_room(comm, site)
+        return order.note_request(site, prepared[0].detach(prepared, key, timeout, site))
 
     def _message(self, operation: Message[T], timeout: Any, *args: Any) -> Request[T]:
-        if "torch" in modules:
-            operation = route(self._group, operation, args)
-        order, frame = self._order, _getframe(2)
-        if order:
+        group, frame = self._group, _getframe(2)
+        if timeout is not None or "torch" in modules:
+            operation = _checked(group, operation, None, timeout, args)
+        if order := self._order:
             order.start_through(order.made)
-        group, timeout = self._group, timeout if timeout is None else check_timeout(timeout)
-        request = operation(group._comm or group._open, *args)
+        request: Request[T] = operation(group._comm or group._open, *args)
         return request.start((frame.f_code, frame.f_lasti), timeout)

@@ -14,6 +14,7 @@ from ringcomm.engine.copying import Copy
 from ringcomm.engine.endpoint import Endpoint
 from ringcomm.engine.faults import FORKED, Fault, closed, giving_up
 from ringcomm.engine.keys import Keys
+from ringcomm.engine.matching import Key
 from ringcomm.engine.messages.mailbox import Mailbox
 from ringcomm.engine.plan_cache import Plans
 from ringcomm.engine.progress import locked
@@ -23,7 +24,6 @@ from ringcomm.engine.transfer import stream_fault
 from ringcomm.errors import ProtocolError
 from ringcomm.support.arrays import Array
 from ringcomm.transport.frames import CLOSED, Header
-from ringcomm.transport.link import Link
 
 log = logging.getLogger("ringcomm")
 WORLD = 0
@@ -196,24 +196,19 @@ class Communicator(Context):
 
     # Frames
 
-    def arrived(self, peer: Connection, link: Link, header: Header, payload: memoryview) -> None:
-        """Take a frame of a transfer."""
-        id, matching = header[4], self.matching
-        if self.halted and not self.carries(id):
-            return peer.consumed(header)
-        posted = matching.posted.get(key := (id, peer.rank, header[5]))
-        if posted and posted[0].fingerprint == header[6]:
-            return posted[0].arrived(key, posted[1], posted[2], header, payload, link.placed)
+    def hold(self, peer: Connection, key: Key, header: Header, payload: memoryview) -> None:
+        """Take a frame of a transfer that no posted receive fits."""
+        id, matching = key[0], self.matching
         if call := self.calls.get(id) or self.streams.get(id):
             fits = header[6] == call.fingerprint
         else:  # a call that has ended has had all the frames that its peers would send
             fits = id == matching.inline or id > self.count
-        if fits and matching.hold(key, header, link.keep(payload)):
-            return None
+        if fits and matching.hold(key, header, payload):
+            return
         if (sender := self.rank_of(peer.rank)) is None:
             raise ProtocolError("a frame is for a group that its sender is not in")
         peer.consumed(header)
-        return self.halt(id, sender)
+        self.halt(id, sender)
 
     def voted(self, peer: Connection, yes: bool, memory: Array | None) -> None:
         """Take a SLOTS frame, with the memory that came with it."""

@@ -8,6 +8,7 @@ sends an RTS instead, and the data once a CTS or enough credit comes back. Only 
 from collections import OrderedDict
 from collections.abc import Callable
 from enum import Enum, auto
+from typing import Any
 
 from ringcomm.transport import frames
 from ringcomm.transport.frames import EAGER, Fields, Frame, Header, Payload
@@ -99,6 +100,8 @@ class Connection:
         self.gone = False
         """Nothing more will come from the peer, and the reason is known."""
         self.links: list[Link] = []
+        self.ring: Link | None = None
+        """Its link, if that is in shared memory."""
         self.frames_heard = 0
         self.suspicion = ""
         """Why the peer is lost, if its hang-up is not explained."""
@@ -110,6 +113,9 @@ class Connection:
         self._pings = self._pongs = 0
         self.is_drained = False
         """Whether all that the peer had sent when it got the last `ping` has arrived."""
+        self.layouts_sent: set[int] = set()
+        self.layouts: dict[int, Any] = {}
+        """By fingerprint, the descriptions of arrays that the peer has sent."""
         self._backlog: list[Frame] = []
         self._when_linked: list[Callable[[], None]] = []
         self._awaiting_cts: dict[tuple[int, int, int], tuple[Frame, int]] = {}
@@ -130,6 +136,7 @@ class Connection:
             self.blocked.clear()
         # A suspect's other links close too, or their frames would overtake those that were dropped.
         while self.links and (self.gone or state is ConnectionState.SUSPECTED):
+            self.ring = None
             self.links.pop().close()
         return state
 
@@ -139,6 +146,7 @@ class Connection:
 
     def attach(self, link: Link) -> None:
         self.links.append(link)
+        self.ring = link if link.transport == "shm" else None
         backlog, self._backlog = self._backlog, []
         for frame in [each for each in backlog if not link.send(each.fields, each.payload, each)]:
             frame.sent()
@@ -188,7 +196,9 @@ class Connection:
         if (cost := len(payload) + OVERHEAD) <= self.credit:
             fields = EAGER, context, call, tag, fingerprint, self.owed
             self.credit, self.owed = self.credit - cost, 0
-            return self.send(fields, payload, stripe)
+            if links := self.links:
+                return links[stripe % len(links)].send(fields, payload)
+            return self.send(fields, payload)
         frame = Frame((frames.DATA, context, call, tag, fingerprint, 0), payload)
         self._awaiting_cts[context, call, tag] = frame, stripe
         self.send((frames.RTS, *frame.fields[1:]))

@@ -152,6 +152,7 @@ class Engine(Endpoint):
         if link not in peer.links:
             return
         peer.links.remove(link)
+        peer.ring = None
         if isinstance(error, ProtocolError):
             self._on(peer, ConnectionEvent.LOSS, f"broke the protocol: {error}", "protocol")
             return

@@ -7,6 +7,7 @@ import msgpack
 from ringcomm.engine.communicator import Communicator
 from ringcomm.engine.connection import OVERHEAD, Connection, ConnectionEvent
 from ringcomm.engine.faults import Fault
+from ringcomm.engine.messages.envelope import take_layout
 from ringcomm.errors import ProtocolError
 from ringcomm.transport import frames
 from ringcomm.transport.frames import MESSAGE, OF_TRANSFERS, Header
@@ -44,7 +45,17 @@ class Dispatcher:
         peer.frames_heard += 1
         peer.credit += header[7]
         if kind in OF_TRANSFERS:
-            (comm or self._engine.communicator(header[3])).arrived(peer, link, header, payload)
+            comm, key = (
+                comm or self._engine.communicator(header[3]),
+                (header[4], peer.rank, header[5]),
+            )
+            posted = comm.matching.posted.get(key)
+            if comm.halted and not comm.carries(key[0]):
+                peer.consumed(header)
+            elif posted and posted[0].fingerprint == header[6]:
+                posted[0].arrived(key, posted[1], posted[2], header, payload, link.placed)
+            else:
+                comm.hold(peer, key, header, link.keep(payload))
         elif kind == MESSAGE or kind == frames.ENVELOPE:
             comm = comm or self._engine.communicator(header[3])
             if comm.halted and not comm.takes_messages:
@@ -66,6 +77,8 @@ class Dispatcher:
         match header[0]:
             case frames.CTS:
                 peer.cleared((context, call, tag))
+            case frames.LAYOUT:
+                take_layout(peer, header, payload)
             case frames.MATCHED:
                 engine.communicator(context).mailbox.matched(call)
             case frames.GET | frames.ACCUMULATE:

@@ -14,10 +14,10 @@ Held = tuple[Header, memoryview]
 class Receiver(Protocol):
     fingerprint: int
 
-    def target(self, move: Move, size: int) -> memoryview: ...
+    def target(self, move: Move, cut: slice) -> memoryview: ...
 
     def arrived(
-        self, key: Key, move: Move, size: int, header: Header, payload: memoryview, placed: bool
+        self, key: Key, move: Move, cut: slice, header: Header, payload: memoryview, placed: bool
     ) -> None: ...
 
 
@@ -26,16 +26,16 @@ class Matching:
         self._endpoint = endpoint
         self.inline = 0
         """The number of the call that is running inline, and so is not yet a `Call`."""
-        self.posted: dict[Key, tuple[Receiver, Move, int]] = {}
+        self.posted: dict[Key, tuple[Receiver, Move, slice]] = {}
         self.unexpected: dict[int, dict[Key, Held]] = {}
         """The frames that came before their receive was posted, by call."""
 
     def place(self, key: Key, header: Header) -> memoryview | None:
         """Where the payload of a frame can be read to, if its receive only stores it."""
         if (posted := self.posted.get(key)) and header[0] != RTS:
-            receiver, move, size = posted
+            receiver, move, cut = posted
             if receiver.fingerprint == header[6] and not move.mine:
-                target = receiver.target(move, size)
+                target = receiver.target(move, cut)
                 return target if len(target) == header[2] else None
         return None
 

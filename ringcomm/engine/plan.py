@@ -13,14 +13,14 @@ import numpy as np
 
 from ringcomm.engine.call import Body, Call, misfit
 from ringcomm.engine.communicator import Communicator
-from ringcomm.engine.completion import Completion
+from ringcomm.engine.completion import ENDED, Completion
 from ringcomm.engine.faults import MisfitError
 from ringcomm.engine.progress import BRIEF_SPIN, SPIN, refuse_nesting
 from ringcomm.engine.request import Request
 from ringcomm.engine.schedule import Schedule
 from ringcomm.engine.signature import Record, Signature, Site
 from ringcomm.engine.slots.executor import Program, Steps, flag_of
-from ringcomm.engine.transfer import Segment, Transfer
+from ringcomm.engine.transfer import PHASE_SHIFT, Segment, Transfer
 from ringcomm.errors import DistributedError
 from ringcomm.support.arrays import Array
 from ringcomm.support.system import monotonic
@@ -204,16 +204,37 @@ class SchedulePlan(Plan):
         return self._build()
 
     def launch(self, call: Call, work: Sequence[Array], phase: int | None = None) -> Completion:
-        transfer = self._transfer(call, work, phase)
-        if not self.comm.halted:
-            transfer.resume()
+        comm, schedule = self.comm, self.schedule
+        phase = call.reserve_phases(1) if phase is None else phase
+        if (
+            not (call.spin and schedule.runs_inline)
+            or schedule.scratch
+            or comm.halted
+            or call.parts
+        ):
+            transfer = self._transfer(call, work, phase)
+            if not comm.halted:
+                transfer.resume()
+            return transfer
+        segment = Segment(comm, schedule, work, call.counters, call.id, call.fingerprint)
+        segment.tags = phase << PHASE_SHIFT
+        segment.run_inline(call.started, call.spin)
+        return self._adopt(call, segment, phase) if segment.waits else ENDED
+
+    def _adopt(self, call: Call, segment: Segment, phase: int) -> Transfer:
+        """Go on with a segment that began inline."""
+        transfer = self._transfer(call, segment.views, phase)
+        if transfer.ended:
+            segment.stop()
+        elif transfer.settle(transfer.adopt(segment)) and not self.comm.halted:
+            transfer.end()
         return transfer
 
-    def _transfer(self, call: Call, work: Sequence[Array], phase: int | None) -> Transfer:
+    def _transfer(self, call: Call, work: Sequence[Array], phase: int) -> Transfer:
         transfer = Transfer(
             self.comm, self.schedule, work, call.counters, call.id, call.fingerprint
         )
-        transfer.owner, transfer.phase = call, call.reserve_phases(1) if phase is None else phase
+        transfer.owner, transfer.phase = call, phase
         call.add(transfer)
         return transfer
 
@@ -237,12 +258,10 @@ class SchedulePlan(Plan):
             segment = Segment(comm, schedule, views, counters, id, self.signature.fingerprint)
             try:
                 matching.inline = id
-                segment.advance()
-                while segment.waits and spin and segment.listen(since, spin):
-                    pass
+                segment.run_inline(since, spin)
                 matching.inline = 0
                 if segment.waits or id in matching.unexpected:  # or else the calls differ
-                    return self._go_on(record, prepared, timeout, partial(self._adopt, segment))
+                    return self._go_on(record, prepared, timeout, partial(self._rest, segment))
             except BaseException as error:
                 segment.stop()
                 progress.crash(error)
@@ -251,13 +270,8 @@ class SchedulePlan(Plan):
             counters.seconds += progress.clock() - since
             return None
 
-    async def _adopt(self, segment: Segment, call: Call) -> None:
-        transfer = self._transfer(call, segment.views, None)
-        if transfer.ended:
-            segment.stop()
-        elif transfer.settle(transfer.adopt(segment)) and not self.comm.halted:
-            transfer.end()
-        await call.until(transfer)
+    async def _rest(self, segment: Segment, call: Call) -> None:
+        await call.until(self._adopt(call, segment, 0))
 
 
 class SlotsPlan(Plan):

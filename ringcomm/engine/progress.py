@@ -12,7 +12,7 @@ import functools
 import math
 import threading
 from collections.abc import Callable, Sequence
-from typing import Concatenate, ParamSpec, Protocol, TypeVar
+from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
 import numpy as np
 
@@ -93,11 +93,11 @@ class Progress:
 
     # Entering the engine
 
-    def enter(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+    def enter(self, function: Callable[..., T], *args: Any) -> T:
         """Call `function` inside the engine. It must not raise on purpose."""
         with self.lock:
             try:
-                return function(*args, **kwargs)
+                return function(*args)
             except BaseException as error:
                 self.crash(error)
                 raise
@@ -141,7 +141,7 @@ class Progress:
 
     def poll_now(self) -> None:
         """Poll in the place of the thread, which then stays out of the way."""
-        self.poll_due = self.clock() + _PINNED_STAND_BY / 2
+        self.poll_due = self.clock() + (_PINNED_STAND_BY if self._pins else _STAND_BY) / 2
         self._visits += 1
         self.poll()
 
@@ -159,18 +159,22 @@ class Progress:
             work.resume()
 
     def listen(self, links: Sequence[Link], since: float, spin: float, atomic: bool) -> bool:
-        """Spin on `links` alone, which is quicker than polling everything. True if frames came."""
+        """Spin on `links` alone, which is quicker than polling everything. True if frames came.
+
+        With `atomic` only a frame that takes one step is received, and any other is left.
+        """
+        yield_after = self.yield_after
         while True:
             for link in links:
-                if link.await_frame() if self.yield_after else link.ready():
-                    if atomic:
-                        return link.receive(True)
+                if not link.await_frame:
                     if link.poll():
                         return True
+                elif link.await_frame() if yield_after else link.ready():
+                    return link.receive(True) if atomic else link.poll()
             waited = monotonic() - since
             if waited > spin or waited > self.longest_spin or self._deferred:
                 return False
-            if waited >= self.yield_after:
+            if waited >= yield_after:
                 system.yield_cpu()
 
     def spin(self, completion: Completion, until: float) -> bool:
@@ -330,6 +334,7 @@ class Progress:
         self._pins += change
         self._limit_spin()
         if self._pins == change:
+            self.poll_due = 0.0
             self._wake_thread.set()
 
     def claim(self, change: int) -> None:
@@ -397,6 +402,6 @@ def locked(method: Callable[Concatenate[Locked, P], T]) -> Callable[Concatenate[
 
     @functools.wraps(method)
     def entered(self: Locked, /, *args: P.args, **kwargs: P.kwargs) -> T:
-        return self.progress.enter(method, self, *args, **kwargs)
+        return self.progress.enter(functools.partial(method, self, *args, **kwargs))
 
     return entered

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import math
+import sys
 from collections.abc import Callable, Generator, Iterable
 from functools import cached_property, partial
 from typing import Any, Generic, NamedTuple, Self, TypeVar
@@ -41,7 +42,9 @@ def check_timeout(timeout: object) -> float:
         raise TypeError(f"timeout must be a number of seconds, not {type(timeout).__name__}")
     if not timeout >= 0:
         raise ValueError(f"timeout must not be negative, but is {timeout}")
-    return math.inf if timeout > 1e18 else timeout
+    if timeout != math.inf and timeout > sys.float_info.max:
+        raise ValueError("timeout is too large for a float: use math.inf to wait for ever")
+    return timeout
 
 
 class Request(Completion, Generic[T]):
@@ -96,7 +99,7 @@ class Request(Completion, Generic[T]):
                 raise self.timed_out(timeout).error()
         elif not self.ended:
             self.join(math.inf)
-        return self.result() if self.fault or self.finish else self.value  # type: ignore[no-any-return]
+        return self.result() if self.fault or self.finish else self.value
 
     def __await__(self) -> Generator[Any, None, T]:
         if not self.ended:
@@ -193,7 +196,7 @@ class Request(Completion, Generic[T]):
             self.begin(site, timeout, SPIN)
             if not self.ended:
                 progress.block(self, math.inf, True)
-            return self.result() if self.fault or self.finish else self.value  # type: ignore[no-any-return]
+            return self.result() if self.fault or self.finish else self.value
         except BaseException as error:
             self.interrupted(error)
             raise

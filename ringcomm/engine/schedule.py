@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -76,6 +76,16 @@ class Move:
     mine: Extent | None = None
     """For a receive that reduces, the other operand."""
     mine_first: bool = True
+    whole: slice = field(init=False)
+    """Where it lies, for a schedule of one segment."""
+
+    def __post_init__(self) -> None:
+        self.whole = slice(self.start, self.start + self.size)
+
+    def cut(self, offset: int, longest: int) -> slice | None:
+        """Where the segment from `offset` lies in arrays that start there, if the move has one."""
+        size = min(self.size - offset, longest)
+        return slice(self.start, self.start + size) if size > 0 or not offset else None
 
 
 class Stage(NamedTuple):

@@ -12,17 +12,20 @@ import numpy as np
 
 from ringcomm.algorithms.steps import Buffer, Combine, Recv, Send, Span
 from ringcomm.engine.completion import Completion
+from ringcomm.engine.connection import OVERHEAD
 from ringcomm.engine.context import Context
 from ringcomm.engine.faults import Fault
 from ringcomm.engine.matching import Key
-from ringcomm.engine.schedule import Move, Schedule, Sizes, adjacent, build
+from ringcomm.engine.schedule import Extent, Move, Schedule, Sizes, adjacent, build
 from ringcomm.engine.stats import Counters
 from ringcomm.errors import ProtocolError
 from ringcomm.reductions import Reduction
 from ringcomm.support import gil
 from ringcomm.support.arrays import Array
 from ringcomm.support.memory import copy_bytes
-from ringcomm.transport.frames import CTS, RTS, Frame, Header
+from ringcomm.transport.frames import CTS, EAGER, RTS, Frame, Header
+
+PHASE_SHIFT = 44
 
 
 class Owner(Protocol):
@@ -54,96 +57,103 @@ class Segment:
         call: int,
         fingerprint: int,
     ) -> None:
-        self.context, self.schedule, self.views, self.counters = context, schedule, views, counters
+        self.context, self.schedule, self.counters = context, schedule, counters
         self.call, self.fingerprint, self._stages = call, fingerprint, iter(schedule.stages)
+        self.views = views
         self.waits: dict[Key | Frame, int] = {}
         """The receives that are posted and the frames that are queued, each with its rank."""
 
     def advance(self) -> None:
         """Run stages until one has to wait. The segment has ended if `waits` is then empty."""
-        context, views, call, waits = self.context, self.views, self.call, self.waits
-        offset, longest, matching = self.offset, self.schedule.segment_size, context.matching
+        context, schedule, call, waits = self.context, self.schedule, self.call, self.waits
+        matching, is_whole = context.matching, schedule.segments == 1
         for sends, local, receives in self._stages:
             for move in sends:
-                if (size := move.size - offset) > 0 or not offset:
-                    end = move.start + (size if size < longest else longest)
-                    payload = views[move.array][move.start : end].data.cast("B")
-                    self.counters.sent[move.peer] += len(payload)
-                    tag = self.tags | move.ordinal
-                    if frame := context.peers[move.peer].send_on_credit(
-                        context.id, call, tag, self.fingerprint, payload, self.index
+                if cut := move.whole if is_whole else move.cut(self.offset, schedule.segment_size):
+                    payload, rank = self.views[move.array][cut].data.cast("B"), move.peer
+                    if frame := context.peers[rank].send_on_credit(
+                        context.id,
+                        call,
+                        self.tags | move.ordinal,
+                        self.fingerprint,
+                        payload,
+                        self.index,
                     ):
-                        frame.on_sent, waits[frame] = self._done_with, move.peer
+                        frame.on_sent, waits[frame] = self._done_with, rank
                         frame.payload = bytes(frame.payload) if move.snapshot else frame.payload
-            for operands, (into, to, size), divisor in local:
-                if (size := min(size - offset, longest)) <= 0:
-                    continue
-                if divisor is None:
-                    source, start, _ = operands[0]
-                    part = views[source][start : start + size].data.cast("B")
-                    copy_bytes(views[into][to : to + size].data.cast("B"), part)
-                elif reduction := self.schedule.reduction:
-                    rows = [views[array][start : start + size] for array, start, _ in operands]
-                    reduction.fold(rows, views[into][to : to + size], divisor, portable=False)
+                    self.counters.sent[rank] += len(payload)
+            for step in local:
+                self._work_locally(*step)
             for move in receives:
-                if (size := move.size - offset) > 0 or not offset:
-                    size = size if size < longest else longest
+                if cut := move.whole if is_whole else move.cut(self.offset, schedule.segment_size):
                     key = call, context.members[move.peer], self.tags | move.ordinal
                     held = call in matching.unexpected and matching.take(key, self.fingerprint)
-                    if not (held and self._take(move, size, *held, False)):
-                        matching.posted[key], waits[key] = (self, move, size), move.peer
+                    if not (held and self._take(move, cut, *held, False)):
+                        matching.posted[key], waits[key] = (self, move, cut), move.peer
             if waits:
                 return
-        for array, start, size in self.schedule.averaged:
-            assert self.schedule.reduction
-            values = views[array][start : start + max(0, min(size - offset, longest))]
-            context.progress.quietly(self.schedule.reduction.divide, values, self.schedule.divisor)
+        for array, start, size in schedule.averaged:
+            assert schedule.reduction
+            size = max(0, min(size - self.offset, schedule.segment_size))
+            values = self.views[array][start : start + size]
+            context.progress.quietly(schedule.reduction.divide, values, schedule.divisor)
 
-    def listen(self, since: float, spin: float) -> bool:
-        """Spin on the link that the oldest wait is for. True if frames came, and more may."""
-        context = self.context
-        what, rank = next(iter(self.waits.items()))
-        links = context.peers[rank].links
-        is_receiving = type(what) is tuple and links and context.progress.spins
-        return bool(is_receiving and context.progress.listen(links, since, spin, False)) and (
-            not context.halted
-        )
+    def _work_locally(
+        self, operands: Sequence[Extent], into: Extent, divisor: float | None
+    ) -> None:
+        if (size := min(into.size - self.offset, self.schedule.segment_size)) > 0:
+            result, *rows = (self.views[n][at : at + size] for n, at, _ in (into, *operands))
+            if divisor is None:
+                copy_bytes(result.data.cast("B"), rows[0].data.cast("B"))
+            elif reduction := self.schedule.reduction:
+                reduction.fold(rows, result, divisor, portable=False)
 
-    def target(self, move: Move, size: int) -> memoryview:
-        return self.views[move.array][move.start : move.start + size].data.cast("B")
+    def run_inline(self, since: float, spin: float) -> None:
+        """`advance`, and spin on the link that each wait is for, as long as frames come."""
+        self.advance()
+        context, waits = self.context, self.waits
+        while waits and context.progress.spins and not context.halted:
+            for what in waits:
+                links = context.peers[waits[what]].links if type(what) is tuple else ()
+                break
+            if not (links and context.progress.listen(links, since, spin, False)):
+                return
+
+    def target(self, move: Move, cut: slice) -> memoryview:
+        return self.views[move.array][cut].data.cast("B")
 
     def arrived(
-        self, key: Key, move: Move, size: int, header: Header, payload: memoryview, placed: bool
+        self, key: Key, move: Move, cut: slice, header: Header, payload: memoryview, placed: bool
     ) -> None:
-        if self._take(move, size, header, payload, placed):
+        if self._take(move, cut, header, payload, placed):
             del self.context.matching.posted[key]
             self._done_with(key)
 
     def _take(
-        self, move: Move, size: int, header: Header, payload: memoryview, placed: bool
+        self, move: Move, cut: slice, header: Header, payload: memoryview, placed: bool
     ) -> bool:
         """Store or reduce a message, or answer its RTS. False if the data is still to come."""
-        context, schedule = self.context, self.schedule
+        context, schedule, kind = self.context, self.schedule, header[0]
         peer = context.peers[move.peer]
-        if header[0] == RTS:
+        if kind == RTS:
             peer.signal(CTS, *header[3:6])
             return False
-        mine = into = self.views[move.array][move.start : move.start + size]
-        if len(payload) != size * schedule.dtype.itemsize:
+        if (length := header[2]) != (cut.stop - cut.start) * schedule.dtype.itemsize:
             raise ProtocolError("a frame has the wrong length for its call", ranks=[peer.rank])
-        if move.mine and schedule.kernel:
-            array, start, _ = move.mine
-            if array != move.array or start != move.start:
-                mine = self.views[array][start : start + size]
+        if (operand := move.mine) and schedule.kernel:
+            mine = into = self.views[move.array][cut]
+            if operand[0] != move.array or operand[1] != cut.start:
+                mine = self.views[operand[0]][operand[1] : operand[1] + len(into)]
             theirs = np.frombuffer(payload, schedule.dtype)
             if move.mine_first:
                 context.progress.quietly(schedule.kernel, mine, theirs, into)
             else:
                 context.progress.quietly(schedule.kernel, theirs, mine, into)
-        elif size and not placed:
-            copy_bytes(into.data.cast("B"), payload)
-        self.counters.received[move.peer] += header[2]
-        peer.consumed(header)
+        elif length and not placed:
+            copy_bytes(self.views[move.array][cut].data.cast("B"), payload)
+        self.counters.received[move.peer] += length
+        if kind == EAGER:
+            peer.owe(length + OVERHEAD)
         return True
 
     def _done_with(self, what: Key | Frame) -> None:
@@ -219,7 +229,11 @@ class Transfer(Completion):
             spare = self._spare
             views.append(spare.pop() if spare else np.empty(schedule.scratch, schedule.dtype))
         segment = Segment(self.context, schedule, views, self.counters, self.call, self.fingerprint)
-        segment.index, segment.offset, segment.tags = index, offset, self.phase << 44 | index << 18
+        segment.index, segment.offset, segment.tags = (
+            index,
+            offset,
+            self.phase << PHASE_SHIFT | index << 18,
+        )
         return self.adopt(segment)
 
     def adopt(self, segment: Segment) -> Segment:

@@ -177,7 +177,13 @@ def all_reduce(
     deterministic: bool | None = None,
     algorithm: str | None = None,
 ) -> Prepared[Any]:
-    if type(x) is not _NDARRAY or compress is not None:
+    if type(x) is _NDARRAY and type(op) is str and out is compress is None and x.flags.carray:
+        plain = comm.plans[
+            _Reducing, "all_reduce", x.dtype, x.shape, op, algorithm, deterministic, keyed, True
+        ]
+        if plain.dtype is x.dtype:  # with nothing to adapt, the rest would be a sixth of the call
+            return plain.plan, (x.ravel(),), x, None
+    elif type(x) is not _NDARRAY or compress is not None:
         if isinstance(x, metrics.NUMBERS) and out is compress is None:
             return metrics.of_number(comm, keyed, x, "all_reduce", op, None, algorithm)
         if not metrics.is_flat(x) and _returns_new(x, out):

@@ -5,6 +5,7 @@ messages, the same algorithm runs twice: first for the labels, and then for what
 """
 
 import itertools
+import operator
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from functools import partial
 from typing import Any, TypeVar
@@ -35,6 +36,7 @@ from ringcomm.support import arrays, limits
 from ringcomm.support.arrays import EMPTY, Array
 
 T = TypeVar("T")
+_NBYTES = operator.attrgetter("nbytes")
 _GATHERED = 16
 TYPICAL = 4 * limits.MIB
 """The size that the second run's algorithm is chosen for, since no rank knows the real one."""
@@ -79,19 +81,21 @@ class Labelled:
         value: Any,
         finish: Callable[[Any], T] | None,
     ) -> Prepared[T]:
-        """Give and take pieces, as `engine.Pieces` describes."""
+        """Give and take pieces, as `engine.Pieces` says. With no targets, `value` is `wanted`."""
         work: Pieces = given, wanted, None
-        for each in *given.values(), *wanted.values():
-            if each is not None and each.nbytes > self._longest and not _is_direct(given, wanted):
-                body = partial(_through_copies, self.plan.run, work)
-                return self.plan.composed, body, value, finish
-        return self.plan, work, value, finish
+        targets = () if value is wanted else wanted.values()
+        longest = max(map(_NBYTES, (EMPTY, *given.values(), *targets)))
+        if longest <= self._longest or _is_direct(given, wanted):
+            return self.plan, work, value, finish
+        return self.plan.composed, partial(_through_copies, self.plan.run, work), value, finish
 
 
 def _is_direct(given: Mapping[int, Array], wanted: Mapping[int, Array | None]) -> bool:
     targets = [each for each in wanted.values() if each is not None]
-    is_contiguous = all(each.flags.c_contiguous for each in (*given.values(), *targets))
-    return is_contiguous and not _may_overlap(targets, given.values())
+    for each in *given.values(), *targets:
+        if not each.flags.c_contiguous:
+            return False
+    return not (given and targets and _may_overlap(targets, given.values()))
 
 
 def _may_overlap(targets: Iterable[Array], sources: Iterable[Array]) -> bool:
@@ -174,7 +178,10 @@ class _ByMessages(Plan):
         self._labels = SchedulePlan(comm, signature, build)
 
     async def run(self, call: Call, work: Pieces) -> None:
-        await _through_copies(self._exchange, work, call)
+        if _is_direct(*work[:2]):
+            await self._exchange(call, work)
+        else:
+            await _through_copies(self._exchange, work, call)
 
     async def _exchange(self, call: Call, work: Pieces) -> None:
         (given, wanted, on_gpus), comm, label = work, self.comm, self._label

@@ -20,6 +20,7 @@ from numpy.typing import NDArray
 from ringcomm.errors import ProtocolError
 from ringcomm.support import limits, plain_arrays
 from ringcomm.support.array_labels import labels as labels
+from ringcomm.support.memory import copy_bytes
 
 Array = NDArray[Any]
 Dtype = np.dtype[Any]
@@ -294,7 +295,7 @@ def write_raw(array: Array, target: memoryview) -> None:
 def fill(target: Array, data: memoryview) -> None:
     """The inverse of `raw`."""
     if target.flags.c_contiguous:
-        raw(target).data[:] = data
+        copy_bytes(raw(target).data, data)
     elif data:
         target[...] = np.ndarray(target.shape, target.dtype, data)
 

@@ -39,7 +39,12 @@ def new_fence() -> tuple[Callable[[bool], object], Callable[[], object]]:
     since an exception may have come between the last two calls. On Arm a lock is not enough.
     """
     lock = threading.Lock()
-    return lock.acquire, (lambda: (full_barrier(), lock.release())) if REORDERS else lock.release
+
+    def barrier_and_release() -> None:
+        full_barrier()
+        lock.release()
+
+    return lock.acquire, barrier_and_release if REORDERS else lock.release
 
 
 def copy_bytes(target: memoryview, source: memoryview) -> None:

@@ -41,6 +41,8 @@ PONG: Final = 17
 """The answer to a PING. It goes on every link, behind all that was sent before."""
 CLOSED: Final = 18
 """The sender has closed this communicator. Sends that wait for credit on it must stay blocked."""
+LAYOUT: Final = 19
+"""The dtype and shape of the arrays whose `MESSAGE`s have this fingerprint, ahead of the first."""
 
 OF_TRANSFERS: Final = frozenset({EAGER, RTS, DATA})
 

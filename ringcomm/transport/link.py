@@ -6,6 +6,7 @@ does not fit is read straight to where the sink wants it.
 """
 
 from collections import deque
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import numpy as np
@@ -50,6 +51,8 @@ class Link:
     transport = "tcp"
     interruptible = False
     """Whether a signal handler may raise at any point of `put`, or of `receive(atomic=True)`."""
+    await_frame: Callable[[], bool] | None = None
+    """For a link that can tell without reading: as `ready`, but it looks for a few microseconds."""
     _sink: Sink
     _poller: Poller
 
@@ -190,7 +193,7 @@ class Link:
     def poll(self) -> bool:
         """As `receive`, with whatever else the link has to do. False if there was nothing."""
         came = self.receive()
-        while not self.closed and self._buffered and self._buffered() and self.receive():
+        while self._buffered and not self.closed and self._buffered() and self.receive():
             pass
         return came
 
@@ -258,10 +261,6 @@ class Link:
 
     def ready(self) -> bool:
         """Whether `poll` may find work. It needs no lock."""
-        return True
-
-    def await_frame(self) -> bool:
-        """As `ready`, but it looks for a few microseconds."""
         return True
 
     def put(self, header: bytes, payload: Payload) -> bool:

@@ -1,6 +1,5 @@
 """What tells a receiver of a message, and the queue of those that no receive has matched yet."""
 
-import struct
 from collections import OrderedDict
 from collections.abc import Iterator
 from functools import lru_cache
@@ -10,18 +9,20 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ringcomm.engine.completion import Completion
+from ringcomm.engine.connection import Connection
 from ringcomm.engine.context import SYNCHRONOUS
 from ringcomm.engine.request import ANY
 from ringcomm.engine.signature import digest
 from ringcomm.errors import ProtocolError
 from ringcomm.support import arrays
 from ringcomm.support.arrays import EMPTY, Array, Dtype, Layout, Shape
-from ringcomm.transport.frames import ENVELOPE, Header
+from ringcomm.support.memory import LONGEST_COPY
+from ringcomm.transport.frames import ENVELOPE, LAYOUT, Header
 
 OBJECT = 0
 """The fingerprint of every object. That of an array is a digest of its layout."""
-_LENGTH = struct.Struct("<I")
-_REMEMBERED = 1024
+_REMEMBERED = 256
+"""How many layouts the two ends of a connection keep. Past that, both start afresh."""
 
 
 class Description(NamedTuple):
@@ -29,30 +30,32 @@ class Description(NamedTuple):
 
     layout: Layout
     fingerprint: int
-    trailer: bytes
-    """The layout and then its length, which end the payload of a message's first frame."""
     nbytes: int
     has_buffer: bool
-    """Whether such an array can be seen as a `memoryview` of bytes."""
+    """Whether such an array can be filled through a `memoryview`, in one copy."""
 
 
-@lru_cache(_REMEMBERED)
+@lru_cache(1024)
 def describe(dtype: Dtype, shape: Shape) -> Description:
     """Raises as `arrays.view` does for a dtype that cannot be sent."""
     arrays.view(np.ndarray(0, dtype))
     layout = Layout(arrays.portable(dtype), shape)
-    trailer = (encoded := layout.encode()) + _LENGTH.pack(len(encoded))
-    has_buffer = (
-        dtype.isbuiltin == 1
-        and dtype.kind in "biuf"
-        and dtype.char not in "eg"
-        and layout.nbytes > 0
-    )
-    return Description(layout, digest(encoded.hex()) or 1, trailer, layout.nbytes, has_buffer)
+    fingerprint, nbytes = digest(layout.encode().hex()) or 1, layout.nbytes
+    is_number = dtype.isbuiltin == 1 and dtype.char in "?bhilqBHILQfd"
+    return Description(layout, fingerprint, nbytes, is_number and 0 < nbytes <= LONGEST_COPY)
 
 
-seen: dict[int, Description] = {}
-"""By fingerprint, the descriptions that have come lately, which need not be read again."""
+def send_layout(peer: Connection, description: Description) -> None:
+    if is_full := len(peer.layouts_sent) == _REMEMBERED:
+        peer.layouts_sent.clear()
+    peer.layouts_sent.add(description.fingerprint)
+    peer.send((LAYOUT, 0, 0, is_full, description.fingerprint, 0), description.layout.encode())
+
+
+def take_layout(peer: Connection, header: Header, payload: memoryview) -> None:
+    if header[5] or len(peer.layouts) == _REMEMBERED:
+        peer.layouts.clear()
+    peer.layouts[header[6]] = describe(*Layout.decode(payload.tobytes()))
 
 
 class Envelope:
@@ -78,30 +81,22 @@ class Envelope:
         self.data = data
 
     @classmethod
-    def read(cls, sender: int, header: Header, payload: memoryview) -> "Envelope":
-        kind, _, _, _, number, tag, fingerprint, _, _ = header
-        if fingerprint == OBJECT and kind != ENVELOPE:
-            layout, rest = Layout(EMPTY.dtype, (len(payload),)), payload
+    def read(cls, peer: Connection, header: Header, payload: memoryview) -> "Envelope":
+        kind, _, length, _, number, tag, fingerprint, _, _ = header
+        if kind == ENVELOPE:
+            layout = Layout.decode(payload[1:].tobytes())
+        elif fingerprint == OBJECT:
+            layout = Layout(EMPTY.dtype, (length,))
+        elif (known := peer.layouts.get(fingerprint)) and known.nbytes == length:
+            layout = known.layout
         else:
-            length = int.from_bytes(payload[-_LENGTH.size :], "little") + _LENGTH.size
-            if length > len(payload):
-                raise ProtocolError("a message's envelope cannot be read")
-            known, rest = seen.get(fingerprint), payload[:-length]
-            encoded = payload[-length : -_LENGTH.size]
-            layout = known.layout if known else Layout.decode(encoded.tobytes())
-        envelope = cls(sender, tag, layout, fingerprint == OBJECT, None)
+            raise ProtocolError(f"a message of {length} bytes has no layout of that size")
+        envelope = cls(peer.rank, tag, layout, fingerprint == OBJECT, None)
         envelope.number, envelope.is_synchronous = number, bool(number & SYNCHRONOUS)
         if kind == ENVELOPE:
-            envelope.route = rest.tobytes()
-        elif len(rest) != layout.nbytes:
-            raise ProtocolError(f"a message of {layout} has {len(rest)} bytes")
+            envelope.route = payload[:1].tobytes().strip(b"\0")
         else:
-            envelope.data = np.frombuffer(rest, np.uint8).copy()
-            if fingerprint != OBJECT and fingerprint not in seen:
-                if len(seen) >= _REMEMBERED:
-                    seen.clear()
-                known = describe(*layout)
-                seen[known.fingerprint] = known
+            envelope.data = np.frombuffer(payload, np.uint8).copy()
         return envelope
 
     def patterns(self) -> tuple[tuple[int, int], ...]:

@@ -36,7 +36,7 @@ class Posted(Request[Any], Chain):
     """The rank in the job whose message it has, and `tag` is then that message's."""
     tag: int
 
-    def fill(self, sender: int, fingerprint: int, payload: memoryview) -> bool:
+    def fill(self, peer: Connection, fingerprint: int, payload: memoryview) -> bool:
         """Make a whole message, straight from its link, the value of this receive, if it can be."""
         return False
 
@@ -102,7 +102,7 @@ class Mailbox:
         receive = queue[0]
         if atomic and (receive.order != self.listener or owed >= peer.repay_at or peer.blocked):
             return False
-        if not receive.fill(sender, fingerprint, payload):
+        if not receive.fill(peer, fingerprint, payload):
             return False
         link.half_taken = True
         if receive is queue[-1]:
@@ -130,7 +130,7 @@ class Mailbox:
         return oldest
 
     def arrived(self, peer: Connection, header: Header, payload: memoryview) -> None:
-        envelope = Envelope.read(peer.rank, header, payload)
+        envelope = Envelope.read(peer, header, payload)
         envelope.credit = len(payload) + OVERHEAD
         self.take_in(envelope)
 

@@ -3,17 +3,17 @@
 import hashlib
 from collections import deque
 from collections.abc import Iterator, Sequence
-from functools import partial
 from typing import Any, Self
 
 import numpy as np
 
 from ringcomm.engine.call import Call
 from ringcomm.engine.completion import ENDED, Completion
+from ringcomm.engine.connection import Connection
 from ringcomm.engine.copying import Copy
 from ringcomm.engine.faults import Fault
 from ringcomm.engine.messages import handshake
-from ringcomm.engine.messages.envelope import OBJECT, Description, Envelope, describe, seen
+from ringcomm.engine.messages.envelope import OBJECT, Description, Envelope, describe
 from ringcomm.engine.messages.mailbox import Mailbox, Posted, Queues
 from ringcomm.engine.messages.sending import SHORT, Content, Message, Outgoing, put, transmit
 from ringcomm.engine.request import ANY, Status
@@ -147,13 +147,12 @@ class Receive(Message, Posted):
     def listen(self, since: float, spin: float) -> None:
         progress, links = self.context.progress, self._links
         if not (self.queues and links and progress.spins) or self.outgoing:
-            return
-        if self.shield and links[0].interruptible and links[-1].interruptible:
+            return None
+        if links[0].interruptible and links[-1].interruptible:
             self.mailbox.listener = self.order
             if progress.listen(links, since, spin, True) and self.sender >= 0:
-                self.end()
-        else:
-            self.run(partial(self._listen, since, spin))
+                return self.end()
+        return self.run(self._listen, since, spin)
 
     def _listen(self, since: float, spin: float) -> None:
         listen = self.context.progress.listen
@@ -179,29 +178,24 @@ class Receive(Message, Posted):
 
     # Taking it
 
-    def fill(self, sender: int, fingerprint: int, payload: memoryview) -> bool:
-        if self.outgoing:
-            return False
-        if (rank := self.partner) == ANY and (rank := self.context.rank_of(sender)) is None:  # type: ignore[assignment]
+    def fill(self, peer: Connection, fingerprint: int, payload: memoryview) -> bool:
+        nbytes, rank = len(payload), self.partner
+        if self.outgoing or (rank == ANY and (rank := self.context.rank_of(peer.rank)) is None):  # type: ignore[assignment]
             return False
         if wanted := self._wanted:
-            (_, shape), expected, trailer, nbytes, _ = wanted
-            if fingerprint != expected or len(payload) != nbytes + len(trailer):
+            if fingerprint != wanted[1] or nbytes != wanted[2]:
                 return False
             value = self.out
-            target: Any = self.target
             if self._is_plain:
-                target.data.cast("B")[:] = payload[:nbytes]
+                self.target.data.cast("B")[:] = payload  # type: ignore[union-attr]
             else:
-                target[...] = np.ndarray(shape, target.dtype, payload)
+                arrays.fill(self.target, payload)  # type: ignore[arg-type]
         elif self.fingerprint == OBJECT:
             if fingerprint != OBJECT:
                 return False
-            value, nbytes = payload.tobytes(), len(payload)
-        elif known := seen.get(fingerprint):
-            (dtype, shape), _, trailer, nbytes, _ = known
-            if not nbytes or len(payload) != nbytes + len(trailer):
-                return False
+            value = payload.tobytes()
+        elif (known := peer.layouts.get(fingerprint)) and known.nbytes == nbytes > 0:
+            dtype, shape = known.layout
             value = np.ndarray(shape, dtype, payload).copy()
             value = arrays.to_numpy(value) if dtype.names else value
         else:
@@ -299,7 +293,7 @@ class Receive(Message, Posted):
 class Claim(Receive):
     """Ends as soon as it has matched. Its value is the envelope, whose data has not been read."""
 
-    def fill(self, sender: int, fingerprint: int, payload: memoryview) -> bool:
+    def fill(self, peer: Connection, fingerprint: int, payload: memoryview) -> bool:
         return False
 
     def _bring(self, envelope: Envelope) -> Iterator[Completion]:
@@ -328,7 +322,7 @@ class Probe(Receive):
         if not self.waits and self.pattern not in mailbox.unexpected:
             self.run(mailbox.progress.poll)
         if self.context.fault and (fault := self.refusal()):
-            self.run(partial(self.stop, fault))
+            self.run(self.stop, fault)
         elif self.waits or self.pattern in mailbox.unexpected:
             super().post(mailbox.probes)
         else:
@@ -389,7 +383,7 @@ class Exchange(Receive):
         return None
 
     def _identity(self) -> object:
-        data, fingerprint, _, payload = self.content
+        data, fingerprint, payload = self.content
         sent = arrays.raw(data).data if payload is None else payload
         return self.partner, fingerprint, hashlib.blake2b(sent).digest()
 

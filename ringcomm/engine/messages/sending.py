@@ -1,7 +1,6 @@
 """Sending a message. One that is short and has credit is one frame, and is then over."""
 
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,7 @@ from ringcomm.engine.connection import OVERHEAD
 from ringcomm.engine.context import MESSAGE_STREAM, SYNCHRONOUS, UNIQUE, Context
 from ringcomm.engine.copying import Copy
 from ringcomm.engine.faults import Fault
-from ringcomm.engine.messages.envelope import OBJECT, Envelope, describe
+from ringcomm.engine.messages.envelope import OBJECT, Envelope, describe, send_layout
 from ringcomm.engine.messages.mailbox import Mailbox
 from ringcomm.engine.request import Request
 from ringcomm.engine.signature import Signature, Site
@@ -19,66 +18,69 @@ from ringcomm.engine.stats import Counters
 from ringcomm.engine.transfer import Transfer, stream
 from ringcomm.support import arrays, limits
 from ringcomm.support.arrays import Array, Layout
-from ringcomm.transport.frames import ENVELOPE, MESSAGE, pack_header
+from ringcomm.support.signals import held
+from ringcomm.transport.frames import ENVELOPE, MESSAGE, Payload, pack_header
 from ringcomm.transport.link import IN_RING
 
 SHORT = 256 * limits.KIB
-"""Up to this size, a copy into the envelope's frame is cheaper than a stream."""
-_COPIED_TWICE = 4 * limits.KIB
-"""Up to this size, `tobytes` is quicker than a view of the bytes."""
-
+"""Up to this size, a message is one frame. Over TCP, a longer one is better read in place."""
+_IN_OUTBOX = limits.MIB
+"""Within a host, it is one frame up to this size."""
 _NDARRAY = np.ndarray
-Content = tuple[Any, int, int, bytes | None]
-"""An array or an encoded object, its fingerprint, its length, and its payload if it is short."""
+
+Content = tuple[Any, int, Payload | None]
+"""An array or an encoded object, its fingerprint, and its bytes if one frame may take them."""
 
 
 def array_content(x: Any) -> Content:
     array = x if type(x) is _NDARRAY else arrays.view(x)
-    _, fingerprint, trailer, nbytes, _ = describe(array.dtype, array.shape)
-    if nbytes <= _COPIED_TWICE:
-        return array, fingerprint, nbytes, array.tobytes() + trailer
-    payload = b"".join((arrays.raw(array).data, trailer)) if nbytes <= SHORT else None
-    return arrays.view(array), fingerprint, nbytes, payload
+    _, fingerprint, nbytes, _ = describe(array.dtype, array.shape)
+    if nbytes <= IN_RING:
+        return array, fingerprint, array.tobytes()
+    is_whole = nbytes <= (_IN_OUTBOX if array.flags.c_contiguous else SHORT)
+    return arrays.view(array), fingerprint, arrays.raw(array).data if is_whole else None
 
 
 def object_content(data: bytes | memoryview) -> Content:
-    return data, OBJECT, len(data), bytes(data) if len(data) <= SHORT else None
+    return data, OBJECT, data if len(data) <= SHORT else None
 
 
 def put(context: Context, dst: int, tag: int, content: Content, counters: Counters) -> bool:
     """Send a short message by one store to shared memory, or else do nothing."""
-    _, fingerprint, nbytes, payload = content
-    peer = context.peers[dst]
-    for link in peer.links:
-        if payload is None or (length := len(payload)) > IN_RING or link.queue or link.waiting:
-            break
-        header = pack_header(MESSAGE, 0, length, context.id, 0, tag, fingerprint, peer.owed, 0)
-        if (credit := peer.credit - length - OVERHEAD) < 0 or not link.put(header, payload):
-            break
-        peer.credit, peer.owed = credit, 0
-        link.wake()
-        counters.sent[dst] += nbytes
-        return True
-    return False
+    (_, fingerprint, payload), peer = content, context.peers[dst]
+    if not (link := peer.ring) or link.queue or link.waiting or payload is None:
+        return False
+    if (length := len(payload)) > IN_RING or (fingerprint and fingerprint not in peer.layouts_sent):
+        return False
+    header = pack_header(MESSAGE, 0, length, context.id, 0, tag, fingerprint, peer.owed, 0)
+    if (credit := peer.credit - length - OVERHEAD) < 0 or not link.put(header, payload):
+        return False
+    peer.credit, peer.owed = credit, 0
+    link.wake()
+    counters.sent[dst] += length
+    return True
 
 
 def transmit(
     mailbox: Mailbox, dst: int, tag: int, content: Content, sync: bool, counters: Counters
 ) -> "Outgoing | None":
     """Send any message, by any link. Returns the rest of the send, unless it is over."""
-    context, (data, fingerprint, nbytes, payload) = mailbox.context, content
-    peer = context.peers[dst]
-    mailbox.half_done.pop((dst, tag), None)
-    is_whole = payload is not None and len(payload) + OVERHEAD <= peer.credit
-    is_own, outgoing = dst == context.rank, None
+    context, (data, fingerprint, payload) = mailbox.context, content
+    peer, is_own, outgoing = context.peers[dst], dst == context.rank, None
+    if mailbox.half_done:
+        mailbox.half_done.pop((dst, tag), None)
+    longest = min(_IN_OUTBOX if peer.ring else SHORT, peer.credit - OVERHEAD)
+    is_whole = payload is not None and len(payload) <= longest
     if sync or not (is_whole or is_own):
         outgoing = Outgoing(mailbox, dst, sync, counters)
     number = outgoing.number if outgoing else 0
     if payload is not None and is_whole and not is_own:
-        peer.send(
-            (MESSAGE, context.id, number, tag, fingerprint, peer.spend(len(payload))), payload
-        )
-        counters.sent[dst] += nbytes
+        if fingerprint and fingerprint not in peer.layouts_sent:
+            send_layout(peer, describe(data.dtype, data.shape))
+        fields = MESSAGE, context.id, number, tag, fingerprint, peer.spend(len(payload))
+        if queued := peer.send(fields, payload):
+            queued.payload = bytes(queued.payload)
+        counters.sent[dst] += len(payload)
         return outgoing and outgoing.go_on(None)
     array = np.frombuffer(data, np.uint8) if fingerprint == OBJECT else data
     if is_own:
@@ -99,11 +101,11 @@ def send_envelope(
     layout: Layout,
     is_object: bool,
     number: int,
-    route: bytes = b"",
+    route: bytes = b"\0",
 ) -> None:
     """Send an envelope whose data is to follow as the stream with that number. It never waits."""
     context, description = mailbox.context, describe(*layout)
-    peer, payload = context.peers[dst], route + description.trailer
+    peer, payload = context.peers[dst], route + description.layout.encode()
     fingerprint = OBJECT if is_object else description.fingerprint
     peer.send((ENVELOPE, context.id, number, tag, fingerprint, peer.spend(len(payload))), payload)
 
@@ -157,10 +159,13 @@ class Message(Request[Any], Chain):
     partner: int
     outgoing: Outgoing | None = None
 
-    def run(self, step: Any) -> None:
+    def run(self, step: Callable[..., object], *args: Any) -> None:
         """Take a step that a signal handler must not interrupt."""
         progress = self.context.progress
-        progress.shielded(step) if self.shield else progress.enter(step)
+        if self.shield:
+            held(progress.enter, step, *args)
+        else:
+            progress.enter(step, *args)
 
     def is_refused(self, now: float, timeout: float | None) -> bool:
         """The part of `begin` that is seldom needed: polling, tracing, and a group's fault."""
@@ -193,8 +198,8 @@ class Message(Request[Any], Chain):
 
     def abandon(self, error: BaseException) -> None:
         for peer in self.context.peers.values():
-            for link in peer.links:  # the interruption may have come between `put` and `wake`
-                link.wake() if link.interruptible else None
+            if peer.ring:  # the interruption may have come between `put` and `wake`
+                peer.ring.wake()
         self.mend(error)
         super().abandon(error)
         self.undo()
@@ -237,11 +242,11 @@ class Send(Message):
                 counters.calls += 1
                 counters.seconds += progress.clock() - now
             elif not self.is_refused(now, timeout):
-                self.run(partial(self._transmit, timeout))
+                self.run(self._transmit, timeout)
 
     def _transmit(self, timeout: float | None) -> None:
         context, dst = self.context, self.partner
-        self.admit(timeout)
+        self.given_timeout, context.requests[self] = timeout, None
         if context.peers[dst].gone:
             return self.stop(context.departure(dst, self.describe()))
         outgoing = transmit(self.mailbox, dst, self.tag, self.content, self.sync, self.counters)

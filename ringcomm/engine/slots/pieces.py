@@ -110,6 +110,7 @@ class PieceProgram:
         self._regions = [[slot.data[me * self._region :] for slot in side] for side in slots.slots]
         """By side and sender, where the piece for this rank lies."""
         self._heads = [[region[:PADDED] for region in side] for side in self._regions]
+        self._notes_of_others = [[*notes[:me], *notes[me + 1 :]] for notes in slots.notes]
         self._outgoing, self._incoming = _Views(self._room_for), _Views(self._data_of)
 
     @staticmethod
@@ -120,24 +121,26 @@ class PieceProgram:
         )
 
     def run(self, slots: SlotMemory, work: Pieces) -> Steps:
-        (given, wanted, on_gpus), rests = work, None
-        me, side, words, counters = slots.rank, slots.side, slots.words, self._counters
+        (given, wanted, on_gpus), rests, me, side = work, None, slots.rank, slots.side
         for chunk, piece in given.items():
             if readers := self._readers[chunk]:
                 if short := self._outgoing[side, chunk, piece.dtype, piece.shape]:
-                    short.head[:], short.data[...] = short.text, piece
+                    head, head[:], data = short
+                    data[...] = piece
                 else:
                     self._give_long(slots, chunk, piece, rests := rests or _Rests())
                 for rank in readers:
-                    counters.sent[rank] += piece.nbytes
-        if me in wanted and me in given:
+                    self._counters.sent[rank] += piece.nbytes
+        if me in given and me in wanted:
             rests = self._keep_own(given[me], wanted, rests)
-        note = (notes := slots.notes[side])[me]
-        words[note] = rests.in_segments if rests else 0
-        words[note + 1] = _ON_GPU if on_gpus is not None else rests.in_place if rests else 0
+        words, notes = slots.words, slots.notes[side]
+        mine = (
+            (rests.in_segments, rests.in_place) if rests else (0, 0 if on_gpus is None else _ON_GPU)
+        )
+        words[notes[me]], words[notes[me] + 1] = mine
         yield True
-        for note in notes:
-            if words[note] or words[note + 1]:
+        for note in self._notes_of_others[side]:
+            if words[note] or words[note + 1] or on_gpus is not None:
                 if self._root is not None and words[notes[self._root] + 1] == _ON_GPU:
                     if on_gpus is None:  # the others now stage their pieces, and start again
                         yield from self.run(slots, work)
@@ -157,7 +160,7 @@ class PieceProgram:
             else:
                 yield from self._expect_long(slots, side, chunk, target, rests := rests or _Rests())
                 continue
-            counters.received[rank] += data.nbytes
+            self._counters.received[rank] += data.nbytes
         if rests:
             yield from self._move_rests(slots, side, rests)
             wanted.update({chunk: each.finish() for chunk, each in rests.arrivals.items()})
