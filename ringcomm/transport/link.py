@@ -138,12 +138,10 @@ class Link:
         """
         mine, theirs, padding = self._mine, self._theirs, self._padding
         try:
-            if self._arriving:
-                if atomic:
+            if self._arriving or theirs[WRITTEN] - mine[READ] < HEADER_SIZE:
+                if atomic or self.closed:
                     return False
-                self._receive_payload()
-            elif theirs[WRITTEN] - mine[READ] < HEADER_SIZE:
-                self._fill()
+                self._receive_payload() if self._arriving else self._fill()
             data, end, self.parsing = self._data, theirs[WRITTEN], True
             if reorders := self._reorders:
                 full_barrier()

@@ -21,6 +21,7 @@ from ringcomm.engine.signature import Signature, Site
 from ringcomm.engine.transfer import Transfer
 from ringcomm.support import arrays
 from ringcomm.support.arrays import EMPTY, Array, Layout
+from ringcomm.support.system import monotonic
 from ringcomm.transport.link import Link
 
 _NDARRAY = np.ndarray
@@ -158,7 +159,8 @@ class Receive(Message, Posted):
     def _listen(self, since: float, spin: float) -> None:
         listen = self.context.progress.listen
         while not self.ended and listen(self._links, since, spin, False):
-            pass
+            if monotonic() > since + spin:  # other frames keep coming, or a link has ended
+                return
 
     def mend(self, error: BaseException) -> None:
         if any(link.half_taken for link in self._links):  # a trace function raises at any line
