@@ -149,4 +149,5 @@ class Unexpected(dict[tuple[int, int], dict[Envelope, None]]):
                     self._unsorted.discard(pattern)
 
     def of(self, sender: int) -> Iterator[Envelope]:
-        return iter(list(self.get((sender, ANY), ())))
+        """Oldest first."""
+        return iter(sorted(self.get((sender, ANY), ()), key=attrgetter("arrival")))

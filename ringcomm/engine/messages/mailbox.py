@@ -141,7 +141,11 @@ class Mailbox:
 
     def put_back(self, envelope: Envelope) -> None:
         """Return a message to its place, since the receive that had it has been given up."""
-        if self._keeps(envelope) and not self._offer(envelope):
+        if not self._keeps(envelope):
+            if envelope.sender in self.context.endpoint.losses:
+                self.unexpected.add(envelope, named_only=True)
+                self._sift(envelope.sender)
+        elif not self._offer(envelope):
             self._read_ahead(envelope)
 
     def _offer(self, envelope: Envelope) -> bool:
@@ -238,22 +242,29 @@ class Mailbox:
                 self.matches.pop(number).stop(fault)
         for sender in {sender for sender, _ in self.unexpected} - {ANY}:
             if context.final_fault or sender in context.endpoint.losses:
-                for envelope in self.unexpected.of(sender):
-                    self.unexpected.remove(envelope)
-                    if self._keeps(envelope):
-                        self.unexpected.add(envelope, named_only=True)
-                    elif envelope.credit:
-                        context.endpoint.connection(sender).owe(envelope.credit)
+                self._sift(sender)
         if context.final_fault:
             self.sending.clear()
             self.half_done.clear()
 
+    def _sift(self, sender: int) -> None:
+        """Drop the messages that cannot be received, and those that would take their places."""
+        missing = set()
+        for envelope in self.unexpected.of(sender):
+            self.unexpected.remove(envelope)
+            if envelope.tag not in missing and self._keeps(envelope):
+                self.unexpected.add(envelope, named_only=True)
+            else:
+                missing.add(envelope.tag)
+                self.context.endpoint.connection(sender).owe(envelope.credit)
+
     def _keeps(self, envelope: Envelope) -> bool:
         """A lost rank's message can still be received if all of it has come."""
         context, body = self.context, envelope.body
-        if context.final_fault or (body and body.fault):
+        is_lost = envelope.sender in context.endpoint.losses
+        if context.final_fault or (body and (body.fault or (is_lost and not body.ended))):
             return False
-        if envelope.sender in context.endpoint.losses and envelope.data is None:
+        if is_lost and envelope.data is None:
             held = context.matching.unexpected.get(envelope.number, {})
             parts = [payload for _, (header, payload) in sorted(held.items()) if header[0] == EAGER]
             if envelope.route or sum(map(len, parts)) != envelope.layout.nbytes:

@@ -361,7 +361,8 @@ class Exchange(Receive):
 
     def refusal(self) -> Fault | None:
         context = self.context
-        return context.message_fault or context.lost.get(self.dst) or super().refusal()
+        to_send = None if self.dst is None else context.message_fault or context.lost.get(self.dst)
+        return to_send or super().refusal()
 
     def post(self, queues: Queues | None = None) -> None:
         context, dst = self.context, self.dst
