@@ -85,13 +85,14 @@ def new_group_of_members(
     These are messages on a communicator that no user sees, so no outsider takes part.
     """
     check_options(key, None)
-    members, side = check_members(comm, ranks), comm.aside()
+    members, side = check_members(comm, ranks), comm if comm.final_fault else comm.aside()
     signature = Signature.of("new_group", members, members_only=True)
     tag, counters = digest(f"{members}/{key}") >> 1, comm.counters["new_group"]
 
     async def receive(call: Call, rank: int) -> Array:
         while True:
-            side.accept_losses()
+            if lost := set(side.accept_losses()).intersection(members):
+                raise side.lost[min(lost)].error()
             request = Receive(side.mailbox, "new_group", rank, tag)
             try:
                 await call.until(request.as_part_of(call).posted())
