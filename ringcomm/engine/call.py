@@ -152,12 +152,17 @@ class Call(Request[Any]):
                 outcome[:] = function(*args), None
             except Exception as error:
                 outcome[:] = None, error
+            except BaseException as error:  # a worker has no caller to give the call up
+                progress.enter(self.abandon, error)
+                raise
             progress.enter(done.end)
 
         self.errand = errand
         self._wake_waiters()
         if self.is_detached:
             progress.submit(self.attend)
+        else:  # if its coroutine was made to start, it may be long before anyone waits
+            progress.first_deadline = -math.inf
         await self.until(done)
         if outcome[1]:
             raise outcome.pop()

@@ -17,6 +17,7 @@ from ringcomm.engine.faults import Fault, closed, describe_exception
 from ringcomm.engine.progress import locked
 from ringcomm.engine.request import Request
 from ringcomm.engine.signature import Record
+from ringcomm.engine.waiting import Watch
 from ringcomm.errors import ProtocolError
 from ringcomm.support import gil, system
 from ringcomm.transport.frames import GOODBYE
@@ -74,6 +75,8 @@ class Engine(Endpoint):
         if (now := self.clock()) >= progress.first_deadline:
             progress.first_deadline = math.inf
             for request in [each for comm in self.all_communicators() for each in comm.requests]:
+                if request.errand and not any(type(each) is Watch for each in request.wakers):
+                    progress.submit(request.attend)
                 if request.is_detached and request.deadline <= now and not request.ended:
                     request.expire()
                 if request.is_detached and not request.ended:

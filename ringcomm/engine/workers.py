@@ -43,7 +43,7 @@ class Workers:
         while work := self._take():
             try:
                 work()
-            except Exception:
+            except BaseException:
                 log.exception("a callback failed")
             del work  # it holds the caller's arrays
             with self._changed:
