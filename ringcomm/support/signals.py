@@ -37,6 +37,7 @@ _Action = ctypes.c_char * 256
 """Room for a `struct sigaction`, which is only saved, compared and restored."""
 _Saved = tuple[int, Any, Any]
 """A signal, its Python handler, and its C action unless that is the one that Python installs."""
+_Pending = dict[int, FrameType | None]
 _main = threading.main_thread().ident
 _plain: bytes | None = None
 
@@ -46,7 +47,7 @@ def held(function: Callable[[*Ts], T], *args: *Ts, numbers: Sequence[int] = _COM
     if not any(map(callable, handlers := [*map(_get, numbers)])) or threading.get_ident() != _main:
         return function(*args)
     saved: list[_Saved] = []
-    pending: dict[int, FrameType | None] = {}
+    pending: _Pending = {}
     try:
         for number, handler in zip(numbers, handlers, strict=True):
             if callable(handler):
@@ -56,9 +57,9 @@ def held(function: Callable[[*Ts], T], *args: *Ts, numbers: Sequence[int] = _COM
         return function(*args)
     finally:
         try:
-            _restore(saved, pending)
+            _restore(saved, handlers, numbers, pending)
         except BaseException:  # from a handler that is back already
-            _restore(saved, pending)
+            _restore(saved, handlers, numbers, pending)
             raise
 
 
@@ -78,21 +79,21 @@ def _install(number: int, handler: Any, action: Any) -> None:
         _sigaction(number, action, None)
 
 
-def _restore(saved: list[_Saved], pending: dict[int, FrameType | None]) -> None:
-    for each in saved:
-        _install(*each)
-    handlers = {number: handler for number, handler, _ in saved} if pending else {}
-    saved.clear()  # a handler may now replace itself
-    _run(handlers, pending)
-
-
-def _run(handlers: dict[int, Any], pending: dict[int, FrameType | None]) -> None:
-    if pending:
-        number = next(iter(pending))
-        try:
-            handlers[number](number, pending.pop(number))
-        finally:
-            _run(handlers, pending)
+def _restore(
+    saved: list[_Saved], handlers: list[Any], numbers: Sequence[int], pending: _Pending
+) -> None:
+    """Safe to call again, wherever a handler that is back already has interrupted it."""
+    try:
+        while saved:
+            _install(*saved[-1])
+            del saved[-1]
+        for number in [*pending]:  # only now, since a handler may replace itself
+            handler, frame = handlers[numbers.index(number)], pending[number]
+            del pending[number]
+            handler(number, frame)
+    finally:
+        if saved or pending:
+            _restore(saved, handlers, numbers, pending)
 
 
 def _adopt_this_thread() -> None:
