@@ -83,7 +83,7 @@ class Order:
     def next_collective(self, comm: Communicator | None, site: Site) -> int:
         """The number of a collective without a key. Raises if another task's is unfinished."""
         if (seen := self.seen.get()) != self.last_collective and comm and not comm.fault:
-            for number, (theirs, call) in reversed(self.unfinished.items()):
+            for number, (theirs, call) in reversed(self.unfinished.copy().items()):
                 if number <= seen:
                     break
                 if _is_unfinished(call()):
