@@ -139,6 +139,8 @@ class Plan:
         elif not isinstance(error, DistributedError):
             self.comm.progress.recover()
             self.comm.give_up(error, self.signature, site)
+            for made in [each for each in [*self.comm.calls.values()] if each.site is site]:
+                made.interrupted(error)  # or its body could still write to the caller's arrays
 
     def detach(
         self, prepared: Prepared[T], key: str | None, timeout: float | None, site: Site | None

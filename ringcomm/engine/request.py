@@ -245,7 +245,9 @@ class Request(Completion, Generic[T]):
     async def abandon_on_loop(self, error: BaseException) -> None:
         """As `interrupted`, for a task. It returns once the call's arrays are the caller's."""
         if error is not self.error and not (progress := self.context.progress).inherited:
-            progress.enter(self.abandon, error)
+            abandon = partial(progress.enter, self.abandon, error)
+            # The garbage collector may close a coroutine in the middle of the engine's work.
+            progress.submit(abandon) if progress.is_inside() else abandon()
             if not isinstance(error, GeneratorExit):
                 await until_ended(progress, self)
 
@@ -320,7 +322,8 @@ class Request(Completion, Generic[T]):
     def expire(self) -> None:
         """The deadline has passed. Where it may not be plain whose fault that is, ask."""
         context, is_due = self.context, self.deadline != math.inf and not self.ended
-        could_blame_others = context.size > 2 and self.timeout >= _SURVEYED and self.waits_for()
+        is_shared = len(context.endpoint.settings.places) > 2  # even a pair's may wait for a third
+        could_blame_others = is_shared and self.timeout >= _SURVEYED and self.waits_for()
         if is_due and (self.partner is None or could_blame_others):
             self.deadline = math.inf
             context.endpoint.observer.overdue(self)
