@@ -1,4 +1,4 @@
-"""The unit that links carry: its kinds and its header. docs/architecture.md has their fields."""
+"""The unit that links carry: its kinds and its header. docs/protocol.md has their fields."""
 
 import struct
 from collections.abc import Callable

@@ -11,7 +11,8 @@ from ringcomm.engine.context import TRANSITIONS, ContextState
 from ringcomm.testing import local_groups
 from ringcomm.transport import frames
 
-MANUAL = (Path(__file__).parents[2] / "docs" / "architecture.md").read_text()
+DOCS = Path(__file__).parents[2] / "docs"
+MANUAL = (DOCS / "architecture.md").read_text() + (DOCS / "protocol.md").read_text()
 
 
 def reachable(successors, start):
