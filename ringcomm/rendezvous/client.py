@@ -135,12 +135,12 @@ class Client:
 
     def _failed_to_dial(self, address: Address, error: Exception) -> None:
         self._troubles[address] = error
-        is_refusal = isinstance(error, DistributedError)
-        if not self._opened.done() and (is_refusal or len(self._troubles) == len(self._addresses)):
+        is_for_good = isinstance(error, DistributedError)
+        if not self._opened.done() and (is_for_good or len(self._troubles) == len(self._addresses)):
             self._opened.set_exception(error)
             self._stop_dialling()
-        elif self._refusal_is_final and (is_refusal or isinstance(error, ConnectionRefusedError)):
-            self.server_gone(f"is gone: {error}")
+        elif self._refusal_is_final and isinstance(error, ConnectionRefusedError):
+            self.server_gone("is gone: nothing listens there any more")
 
     async def _greet(self, connection: Connection) -> Message:
         hello = {"do": "hello", "heartbeat_timeout": self._heartbeat_timeout}

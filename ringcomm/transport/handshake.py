@@ -46,13 +46,15 @@ class Credentials:
     async def introduce(self, channel: Channel, host: str) -> None:
         """Shake hands as the end that dialled `host`."""
         key, mine, theirs = await self._greet(channel)
-        if self.tls:
-            try:
+        try:  # under TLS 1.3, the refusal of this end's certificate comes with the first read
+            if self.tls:
                 await channel.start_tls(self.tls.client, host)
-            except ssl.SSLError as error:
-                raise AuthenticationError(f"TLS failed: {error}") from None
-        await channel.write(_proof(key, b"dialler", mine + theirs))
-        answer = await channel.read(len(_REFUSED))
+            await channel.write(_proof(key, b"dialler", mine + theirs))
+            answer = await channel.read(len(_REFUSED))
+        except (ssl.SSLEOFError, ssl.SSLSyscallError):  # only the connection has ended
+            raise
+        except ssl.SSLError as error:
+            raise AuthenticationError(f"TLS failed: {error}") from None
         if not hmac.compare_digest(answer, _proof(key, b"acceptor", mine + theirs)):
             held = "the token differs from" if self.token else "there is no token here to match"
             users_differ = "" if self.token else ", or the two run as different users"

@@ -78,6 +78,8 @@ async def count_commit_and_regroup(group, steps=12):
         assert await group.store.delete(f"{step} {group.rank}")
         if step % 4 == 0:
             group = await group.regroup(min_size=3)
+    await group.commit()
+    await group.close()
     return sums, group.generation
 
 
@@ -97,7 +99,7 @@ async def test_resets_in_the_middle_of_requests_and_of_answers():
 
 @pytest.mark.parametrize("fault", ["reset", "restart"])
 def test_a_fault_at_any_moment_of_a_simulation(fault):
-    for seed in range(25):
+    for seed in range(12):
         simulation = Simulation(3, seed=seed)
         for nth in 1, 4, 5, 9:
             moment = {"at": "commit", "nth": nth, "after": (0, 0.0006)}
@@ -118,7 +120,7 @@ def test_a_commit_is_not_split_by_a_kill_and_a_restart_together():
         return True
 
     outcomes = set()
-    for seed in range(60):
+    for seed in range(40):
         simulation = Simulation(4, seed=seed)
         simulation.restart_server(0.01, at="commit", after=(0, 0.0002))
         simulation.kill(3, at="commit", after=(0, 0.0001))

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import itertools
 import os
 import random
 import re
@@ -22,20 +21,14 @@ from tests.launch.processes import RINGCOMM, started
 from tests.ranks import config, each
 
 TOKEN = "a token that is never stored"
-_prefixes = itertools.count()
-
-
-@pytest.fixture(scope="module")
-def cluster():
-    if not shutil.which("etcd"):
-        pytest.skip("needs etcd: apt-get install etcd-server")
-    with etcd.running() as members:
-        yield next(iter(members))
 
 
 @pytest.fixture
-def in_etcd(cluster):
-    return f"etcd://{cluster}/jobs/{next(_prefixes)}"
+def in_etcd():
+    if not shutil.which("etcd"):
+        pytest.skip("needs etcd: apt-get install etcd-server")
+    with etcd.running(flags=["--heartbeat-interval=10", "--election-timeout=100"]) as members:
+        yield f"etcd://{','.join(members)}/jobs/test"
 
 
 @contextlib.contextmanager
