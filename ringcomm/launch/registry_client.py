@@ -193,12 +193,14 @@ class RegistryClient:
 
     def exchange(self, report: NodeStatus) -> JobStatus:
         """While the server is away, this is its last answer, with this node's news worked in."""
+        # What an exit means depends on whether the job has started, so that may not be guessed.
+        must_know = report != self._answered and not self._status.started
         try:
-            if self._asking and self._asking.done():
+            if self._asking and (must_know or self._asking.done()):
                 self._collect(self._asking)
             if not self._asking:
                 self._asking, self._asked = self._thread.submit(self._report(report)), report
-                if wait([self._asking], _ANSWER_SECONDS).done:
+                if must_know or wait([self._asking], _ANSWER_SECONDS).done:
                     return self._collect(self._asking)
         except RendezvousError as error:
             if not self._layout.rendezvous:
@@ -218,7 +220,7 @@ class RegistryClient:
 
     def _collect(self, asking: Future[JobStatus]) -> JobStatus:
         self._asking = None
-        self._status, self._answered = asking.result(), self._asked
+        self._status, self._answered = system.result_of(asking), self._asked
         return self._status
 
 

@@ -315,10 +315,8 @@ class Client:
 
     async def leave(self, timeout: float, **fields: Any) -> None:
         """Unless the server hears this, it takes the rank for lost. So wait out a resumption."""
-        asking, loop = (
-            asyncio.create_task(self.request("leave", **fields)),
-            asyncio.get_running_loop(),
-        )
+        loop = asyncio.get_running_loop()
+        asking = loop.create_task(self.request("leave", **fields))
         deadline = loop.time() + timeout
         try:
             while not asking.done() and loop.time() < deadline:

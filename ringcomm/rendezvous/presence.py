@@ -16,10 +16,10 @@ async def is_listening(contact: Message, patience: int) -> bool | None:
     try:
         async with asyncio.timeout(patience * _DIAL_SECONDS):
             match contact.get("ip") or "127.0.0.1", contact.get("port"), contact.get("local"):
-                case _, _, str(name) if is_here:
-                    channel = await Channel.open(system.local_socket(), system.local_address(name))
                 case str(host), int(port), _ if is_here or not _is_loopback(host):
                     channel = await Channel.dial(Address(host, port))
+                case _, None, str(name) if is_here:
+                    channel = await Channel.open(system.local_socket(), system.local_address(name))
                 case _:
                     return None
     except ConnectionRefusedError:
