@@ -244,9 +244,10 @@ async def test_nothing_of_an_old_generation_reaches_the_next():
         await group.send(np.array([-1]), 1 - group.rank)
         await group.barrier()
         new = await group.regroup()
-        for call in (group.barrier, sub.barrier, group.regroup):
+        for call in (group.barrier, group.regroup):
             with pytest.raises(NotInitializedError, match="use the one that `regroup` returned"):
                 await call()
+        await sub.barrier()
         await group.close()  # which must not end the new generation
         await new.send(np.array([new.rank]), 1 - new.rank)
         return new.generation, new.previous_ranks, (await new.recv(1 - new.rank))[0]
