@@ -15,6 +15,7 @@ from ringcomm.engine.signature import Record, Signature, Site
 from ringcomm.engine.stats import Counters
 from ringcomm.engine.waiting import Watch, until_ended
 from ringcomm.errors import CollectiveTimeoutError, name_ranks
+from ringcomm.support.signals import held
 from ringcomm.support.system import monotonic
 
 log = logging.getLogger("ringcomm")
@@ -170,6 +171,8 @@ class Request(Completion, Generic[T]):
         try:
             result = finish(value) if finish else self.value
         except Exception as error:
+            if self.partner is not None and finish and _succeeds(finish, value):
+                raise  # so a signal handler has raised this, which must not cost the message
             self.error = error
         else:
             if self.finish:
@@ -382,6 +385,14 @@ class Request(Completion, Generic[T]):
         whom = whom or ("any rank" if self.partner == ANY else "the other ranks")
         text = f"Timed out after {seconds:g} s waiting for {whom} in {self.describe()}"
         return Fault("timeout", tuple(ranks), text)
+
+
+def _succeeds(finish: Callable[[Any], Any], value: Any) -> bool:
+    try:
+        held(finish, value)
+    except Exception:
+        return False
+    return True
 
 
 class _Unread:
