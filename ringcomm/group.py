@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Coroutine, Generator, Iterable, Mapping
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn, Self, overload
 
 from ringcomm.calls.awaited import AwaitedMethods
 from ringcomm.calls.started import Starter
@@ -53,6 +53,24 @@ class ProcessGroup(AwaitedMethods):
             )
         return self._collective(self._new_group, key, timeout, ranks, algorithm)
 
+    @overload
+    def split(
+        self,
+        color: int | str | tuple[Any, ...],
+        key: int | None = None,
+        *,
+        algorithm: str | None = None,
+        timeout: float | None = None,
+    ) -> Coroutine[Any, Any, Self]: ...
+    @overload
+    def split(
+        self,
+        color: object,
+        key: int | None = None,
+        *,
+        algorithm: str | None = None,
+        timeout: float | None = None,
+    ) -> Coroutine[Any, Any, Self | None]: ...
     @as_coroutine_function
     def split(
         self,

@@ -5,7 +5,7 @@ is running, as in Jupyter.
 """
 
 from collections.abc import Iterable, Mapping
-from typing import Any, Self
+from typing import Any, Self, overload
 
 from ringcomm import store
 from ringcomm.calls.blocking import BlockingMethods
@@ -84,6 +84,24 @@ class ProcessGroup(BlockingMethods):
             return self._message(self._new_group_of_members, timeout, ranks, key)
         return self._collective(self._new_group, key, timeout, ranks, algorithm)
 
+    @overload
+    def split(
+        self,
+        color: int | str | tuple[Any, ...],
+        key: int | None = None,
+        *,
+        algorithm: str | None = None,
+        timeout: float | None = None,
+    ) -> Self: ...
+    @overload
+    def split(
+        self,
+        color: object,
+        key: int | None = None,
+        *,
+        algorithm: str | None = None,
+        timeout: float | None = None,
+    ) -> Self | None: ...
     def split(
         self,
         color: Any,

@@ -1,8 +1,11 @@
 """After an exception at any line of a blocking call, its promises hold or its group fails."""
 
 import contextlib
+import ctypes
+import faulthandler
 import gc
 import itertools
+import math
 import os
 import random
 import signal
@@ -17,8 +20,9 @@ import pytest
 
 import ringcomm
 from ringcomm import AbortedError, CollectiveTimeoutError, PeerLostError, RendezvousServer, sync
+from ringcomm.support import signals
 from ringcomm.transport import ring
-from tests.processes import MODES, Job, hear
+from tests.processes import MODES, Job, done, every_mode, failure, hear
 from tests.ranks import config
 
 HOME = os.path.dirname(ringcomm.__file__)
@@ -41,7 +45,9 @@ class Lines:
             place = frame.f_code, frame.f_lasti
             if event == "line" and place not in self.seen:
                 self.seen.add(place)
-                if not next(self._numbers) % self._stride:
+                # The last line before a call returns is where a receive has the most to undo.
+                is_last = frame.f_code.co_name == "complete"
+                if not next(self._numbers) % self._stride or is_last:
                     self.last = f"{frame.f_code.co_filename}:{frame.f_lineno}"
                     raise KeyboardInterrupt
             return trace
@@ -271,3 +277,150 @@ def test_a_handler_runs_while_a_receive_sleeps_and_may_replace_itself(mode):
 
     with Job(mode) as job:
         assert hear(job.ranks(1, body)) == [(7, signal.SIG_IGN)]
+
+
+class WatchdogError(Exception):
+    pass
+
+
+def bark(*_):
+    raise WatchdogError
+
+
+def signalled_at(points, call):
+    """Make `call`, and run SIGPROF's handler at those of the points where Python may run one."""
+    counter = itertools.count()
+
+    def profile(frame, event, _):
+        is_ours = frame.f_code.co_filename.startswith(HOME) and frame.f_code.co_name != "__del__"
+        if is_ours and event in ("call", "c_return") and next(counter) in points:
+            signal.getsignal(signal.SIGPROF)(signal.SIGPROF, frame)
+
+    try:
+        sys.setprofile(profile)
+        return False, call()
+    except WatchdogError:
+        return True, None
+    finally:
+        sys.setprofile(None)
+
+
+@pytest.fixture
+def watchdog():
+    before = signal.signal(signal.SIGPROF, bark)
+    gc.disable()
+    yield
+    gc.enable()
+    assert signal.signal(signal.SIGPROF, before) is bark
+
+
+@pytest.mark.usefixtures("watchdog")
+@pytest.mark.parametrize("backend", ["tcp", "cpu"])
+@pytest.mark.parametrize("queued", [False, True])
+@pytest.mark.parametrize("kind", ["new", "out", "object", "long", "started", "send", "sendrecv"])
+def test_a_handler_at_each_point_in_turn_costs_no_message(backend, queued, kind, monkeypatch):
+    """Unlike an exception at any line, this may not fail the group either."""
+
+    def connect(rank):
+        settings = config(backend=backend, timeout=5)
+        group = sync.connect(server.address, rank=rank, world_size=2, config=settings)
+        group.barrier()
+        return group
+
+    def trial(number):
+        x, out = np.full(40_000 if kind == "long" else 2, number), None
+        send, receive = b.send, a.recv
+        if kind == "object":
+            send, receive = b.send_object, a.recv_object
+        elif kind != "new":
+            out = np.zeros_like(x)
+        send(x, 0)
+        send(x + 1, 0)
+        if queued:
+            a.probe(1)
+        call = {
+            "object": lambda: receive(1),
+            "started": (request := kind == "started" and a.start.recv(1, 5)) and request.wait,
+            "send": lambda: a.send(x, 1),
+            "sendrecv": lambda: a.sendrecv(x, 1, 1, out=out),
+        }.get(kind, lambda: receive(1, out=out))
+        if request:
+            b.send(x, 0, 5)
+        barked, got = signalled_at([number], call)
+        if barked and out is not None:
+            out[:] = -1
+        if request:
+            assert np.array_equal(request.wait(), x)
+        assert np.array_equal(receive(1) if barked or kind in ("send", "started") else got, x)
+        assert np.array_equal(receive(1), x + 1)
+        assert not barked or out is None or (out == -1).all()
+        if kind.startswith("send"):  # once, or else not at all
+            a.send(x + 1, 1)
+            arrived = [b.recv(0)[0] - number]
+            arrived += [] if arrived[0] else [b.recv(0)[0] - number]
+            assert arrived == [0, 1] or (barked and arrived == [1])
+        return barked
+
+    monkeypatch.setattr("ringcomm.engine.progress._STAND_BY", 600)  # so frames stay on their link
+    with RendezvousServer() as server, ThreadPoolExecutor(2) as pool:
+        a, b = pool.map(connect, range(2))
+        with a, b:
+            a._comm.progress.poll_now = lambda: None
+            a._comm.progress.poll_due = math.inf
+            stride = 7 if kind == "long" else 1
+            assert len([*itertools.takewhile(trial, itertools.count(0, stride))]) > 5
+
+
+@pytest.mark.usefixtures("watchdog")
+def test_handlers_all_come_back_and_run_wherever_a_second_signal_lands():
+    before = signal.signal(signal.SIGUSR1, note := lambda number, _: seen.append(number))
+    try:
+        for point in itertools.count():
+            seen, ran = [], []
+
+            def step(ran=ran):
+                ran.append(signal.SIGUSR1)
+                signal.raise_signal(signal.SIGUSR1)
+
+            barked, _ = signalled_at([point], lambda step=step: signals.held(step))
+            assert seen == ran
+            assert [*map(signal.getsignal, (signal.SIGUSR1, signal.SIGPROF))] == [note, bark]
+            if not barked:
+                break
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert point > 10
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's struct sigaction")
+@every_mode
+def test_no_call_changes_a_signal_handler_its_flags_or_the_switch_interval(mode):
+    def state():
+        actions = []
+        for number in range(1, signal.SIGRTMIN - 2):
+            ctypes.CDLL(None).sigaction(number, None, action := ctypes.create_string_buffer(256))
+            actions.append((signal.getsignal(number), action.raw[:16], action.raw[136:140]))
+        return actions, sys.getswitchinterval()
+
+    async def body(group, line):
+        for number in signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM:
+            signal.signal(number, bark)
+        faulthandler.register(signal.SIGUSR1, sys.__stderr__, chain=True)
+        signal.siginterrupt(signal.SIGUSR2, False)
+        sys.setswitchinterval(0.0031)
+        before, other = state(), 1 - group.rank
+        for x in np.ones(1), np.ones(2 << 20):
+            for call in (
+                lambda x=x: group.all_reduce(x),
+                lambda x=x: group.all_gather_v(x, key="k"),
+                lambda x=x: group.sendrecv(x, other, other),
+                lambda x=x: group.send(x, other) if other else group.recv(other),
+                lambda x=x: group.start.broadcast(x).wait(),
+                lambda: failure(group.recv, other, 9, timeout=0.001),
+            ):
+                await done(call())
+                assert state() == before
+                await done(group.barrier())
+
+    with Job(mode) as job:
+        hear(job.ranks(2, body))

@@ -2,17 +2,29 @@
 
 import asyncio
 import gc
+import itertools
 import math
+import sys
+import threading
 import tracemalloc
+import weakref
+from functools import partial
 
 import numpy as np
 import pytest
 
-from ringcomm import AbortedError, CollectiveTimeoutError, MismatchError, PeerLostError
+from ringcomm import (
+    AbortedError,
+    CollectiveTimeoutError,
+    MismatchError,
+    PeerLostError,
+    Request,
+    sync,
+)
 from ringcomm.engine import keys
-from ringcomm.testing import Simulation
-from tests.processes import Job, done, failure, hear, opposite_modes
-from tests.ranks import config, on_ranks
+from ringcomm.testing import Simulation, local_groups
+from tests.processes import Job, assert_blames, done, every_mode, failure, hear, opposite_modes
+from tests.ranks import config, each, on_ranks
 
 LIMIT = 1 << 20
 
@@ -134,3 +146,192 @@ async def test_a_key_that_only_some_ranks_have_forgotten_matches_nothing():
         return type(await failure(group.all_reduce, np.array(1), key="a", timeout=0.1))
 
     assert set(await on_ranks(2, body)) <= {CollectiveTimeoutError, MismatchError}
+
+
+async def test_pending_requests_need_no_threads():
+    async def body(group):
+        other, before = 1 - group.rank, threading.active_count()
+        requests = [group.start.recv(other) for _ in range(500)]
+        requests += [group.start.all_reduce(np.array(1), key=str(n)) for n in range(100)]
+        for n in range(500):
+            await group.send(np.array(n), other)
+        assert [await each for each in requests] == [*range(500), *[2] * 100]
+        return threading.active_count() - before
+
+    assert await on_ranks(2, body) == [0, 0]
+
+
+async def test_the_threads_that_slow_custom_ops_need_are_few_and_end():
+    def workers():
+        return sum(each.name == "ringcomm-worker" for each in threading.enumerate())
+
+    def stuck(a, b):
+        assert go.wait(30)
+        return a + b
+
+    go = threading.Event()
+    async with local_groups(2, config=config()) as groups:
+        calls = [(group, str(n)) for n in range(50) for group in groups]
+        requests = [group.start.all_reduce(np.array(1), stuck, key=key) for group, key in calls]
+        async with asyncio.timeout(30):
+            while workers() < 64:
+                await asyncio.sleep(0.01)
+            await asyncio.sleep(0.05)
+            assert workers() == 64
+            go.set()
+            assert [await each for each in requests] == [2] * 100
+            while workers() > 4:
+                await asyncio.sleep(0.01)
+
+
+async def test_an_op_that_ends_its_worker_fails_the_call():
+    async with local_groups(2, config=config()) as groups:
+        requests = [each.start.all_reduce(np.array(1), lambda *_: sys.exit()) for each in groups]
+        for request in requests:
+            with pytest.raises(AbortedError, match="SystemExit"):
+                await request
+
+
+async def test_plans_and_counters_stay_bounded_while_the_calls_keep_changing(monkeypatch):
+    async def churn(group, numbers):
+        for n in numbers:
+            await group.all_reduce(np.ones(n))
+            await group.all_reduce([1.0] * n)
+            await group.all_reduce({f"{n:0500}": np.ones(1)})
+            await group.sendrecv(np.ones(1), 1 - group.rank, 1 - group.rank, tag=n)
+
+    monkeypatch.setattr("ringcomm.engine.plan_cache._BUDGET", LIMIT // 4)
+    monkeypatch.setattr("ringcomm.engine.communicator._REMEMBERED", 8)
+    async with local_groups(2, config=config()) as groups:
+        await each(groups, lambda group: churn(group, range(1, 5)))
+        tracemalloc.start()
+        try:
+            await each(groups, lambda group: churn(group, range(5, 125)))
+            gc.collect()
+            assert tracemalloc.get_traced_memory()[0] < 2 * LIMIT // 4
+        finally:
+            tracemalloc.stop()
+        comm = groups[0]._comm
+        assert len(comm.counters["all_reduce"].runs) <= len(comm.plans) < 12
+        assert not comm.mailbox.named
+
+
+def lines_run(call):
+    lines, before = itertools.count(), sys.gettrace()
+
+    def trace(*_):
+        next(lines)
+        return trace
+
+    sys.settrace(trace)
+    try:
+        call()
+    finally:
+        sys.settrace(before)
+    return next(lines)
+
+
+@pytest.mark.parametrize("pattern", [{}, {"src": 0}, {"tag": 19}])
+def test_a_probe_and_its_receive_do_no_more_with_ten_times_as_much_queued(pattern):
+    def cost(count):
+        def take():
+            assert group.recv_object(0, group.probe(**pattern).tag) == pattern.get("tag", 0)
+
+        with sync.connect() as group:
+            group._comm.progress.poll_due = math.inf
+            for n in range(count):
+                group.send_object(n, 0, tag=n)
+                pending.append(group.start.recv(0, count + n))
+            return lines_run(take)
+
+    pending = []
+    assert cost(200) < 1.2 * cost(20)
+
+
+CALLS = {
+    "in place": lambda group, x, other: group.all_reduce(x),
+    "keyed": lambda group, x, other: group.all_reduce(x, key="k"),
+    "strided": lambda group, x, other: group.all_reduce(x[::2]),
+    "a custom op": lambda group, x, other: group.all_reduce(x, lambda a, b: a),
+    "a container": lambda group, x, other: group.all_reduce({"x": x, "n": 1}),
+    "many": lambda group, x, other: group.broadcast([x]),
+    "pieces": lambda group, x, other: group.all_to_all([x, x]),
+    "sendrecv": lambda group, x, other: group.sendrecv(x, other, other, out=x),
+    "started": lambda group, x, other: group.start.all_gather(x),
+    "messages": lambda group, x, other: asyncio.gather(
+        group.send(x[::2], other, sync=True), group.start.recv(other, out=x[1::2])
+    ),
+    "timed out": lambda group, x, other: failure(group.recv, other, 9, out=x, timeout=0.001),
+}
+
+
+@pytest.mark.parametrize("backend", ["tcp", "cpu"])
+async def test_no_cycle_keeps_an_array_alive_after_its_call(backend):
+    async def body(group):
+        kept = []
+        for (name, call), size in itertools.product(CALLS.items(), [2, 400_000]):
+            array = weakref.ref(x := np.ones(size))
+            await call(group, x, 1 - group.rank)
+            del x
+            for _ in range(100):  # a thread may be about to let go of it
+                if array() is not None:
+                    await asyncio.sleep(0.002)
+            kept += [(name, size)] * (array() is not None)
+            await group.barrier()
+        return kept
+
+    gc.disable()
+    try:
+        assert await on_ranks(2, body, backend=backend) == [[], []]
+    finally:
+        gc.enable()
+
+
+def every_call(group):
+    x, rows, other = np.ones(4), np.ones((3, 4)), int(not group.rank)
+    arguments = {
+        "all_reduce reduce reduce_scatter scan exscan broadcast all_gather gather": [x],
+        "all_gather_v gather_v broadcast_object all_gather_object all_reduce_object": [x],
+        "all_reduce broadcast all_gather gather_object empty": [1],
+        "all_reduce broadcast scatter all_to_all scatter_object": [list(rows)],
+        "barrier recv_any recv_any_object probe": [],
+        "send send_object": [x, other],
+        "recv recv_object": [other],
+        "sendrecv": [x, other, other],
+    }
+    names = {name for names in arguments for name in names.split()}
+    assert names == {name for name in vars(type(group.start)) if name[0] != "_"}
+    for form in group, group.start:
+        for names, args in arguments.items():
+            yield from (partial(getattr(form, name), *args) for name in names.split())
+        yield partial(form.all_to_all, rows, out=rows.copy())
+        yield partial(form.scatter, rows, out=x)
+        yield partial(form.all_reduce, np.ones(1 << 18), key="k")
+        yield partial(form.sendrecv, None, None, None)
+        yield partial(form.probe, wait=False)
+    yield from (group.commit, partial(group.split, 0), partial(group.new_group, [0, 1]))
+    yield partial(group.window, {"w": x})
+
+
+@every_mode
+@pytest.mark.parametrize("warm", [False, True])
+def test_a_failed_group_raises_its_first_cause_from_every_call(mode, warm):
+    async def result(call):
+        value = await done(call())
+        return value.wait() if isinstance(value, Request) else value
+
+    async def body(group, line):
+        for _ in range(3 * warm):
+            await done(group.all_to_all(np.ones((3, 4)), out=np.ones((3, 4))))
+            await done(group.all_reduce(np.ones(4)))
+        line.say()
+        first = await failure(group.recv, 2)
+        errors = {repr(await failure(result, call)) for call in every_call(group)}
+        return errors == {repr(first)} or errors, first
+
+    with Job(mode) as job:
+        hear(ranks := job.ranks(3, body))
+        ranks.pop().kill()
+        alike, errors = zip(*hear(ranks), strict=True)
+        assert alike == (True, True)
+        assert_blames(errors, PeerLostError, [2])

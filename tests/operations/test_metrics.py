@@ -166,3 +166,52 @@ def _overflow_then_go_on(group):
 
 def test_a_blocking_group_is_usable_after_a_result_that_raises():
     assert ringcomm.spawn(_overflow_then_go_on, 2) == [0, 1]
+
+
+@both_transports
+async def test_bools_count_and_numpys_integers_are_numbers(backend):
+    async def body(group):
+        exactly(await group.all_reduce(True), 3)
+        exactly(await group.all_reduce(np.True_), np.int64(3))
+        exactly(await group.all_reduce({"hits": [group.rank > 0]}), {"hits": [2]})
+        exactly(await group.all_reduce(group.rank > 0, "avg"), 2 / 3)
+        exactly(await group.all_reduce(np.int8(100)), np.int64(300))
+        assert await group.all_reduce(np.int32(5) if group.rank else 0) == 10
+
+    await on_ranks(3, body, backend=backend)
+
+
+@both_transports
+async def test_scalars_can_be_broadcast_and_gathered(backend):
+    async def body(group):
+        for values in SCALARS:
+            x, everyones = values[group.rank], np.array(values)
+            exactly(await group.broadcast(x, 2), values[2])
+            np.testing.assert_array_equal(await group.all_gather(x), everyones)
+            gathered = await group.gather(x, 1)
+            np.testing.assert_array_equal(gathered, everyones if group.rank == 1 else None)
+        exactly(await group.broadcast(None if group.rank else 1.5), 1.5)
+        exactly(await group.all_gather(0.5 if group.rank else 0), np.array([0, 0.5, 0.5]))
+
+    await on_ranks(3, body, backend=backend)
+
+
+@both_transports
+@pytest.mark.parametrize("key", [None, "k"])
+async def test_broadcast_fills_the_arrays_of_a_container_in_one_call(backend, key):
+    def weights(rank):
+        rng = np.random.default_rng(rank)
+        layers = [rng.random(n) for n in (0, 1, 40_000, *[30_000] * 10)]
+        others = {"strided": rng.random((6, 4)).T[::2], "names": np.array([f"rank {rank}"])}
+        return {"layers": layers, **dict([*others.items()][:: 1 if rank else -1])}
+
+    async def body(group):
+        mine = weights(group.rank)
+        assert await group.broadcast(mine, 1, key=key) is mine
+        np.testing.assert_equal(mine, weights(1))
+        assert await group.broadcast([], key=key) == []
+        assert group.stats()["operations"]["broadcast"]["calls"] == 2
+        with pytest.raises(MismatchError, match="'a'"):
+            await group.broadcast({"ab"[group.rank > 0]: np.ones(1)}, key=key)
+
+    await on_ranks(3, body, backend=backend)

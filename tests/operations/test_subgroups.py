@@ -1,5 +1,6 @@
-"""What is left of a subgroup once it is closed."""
+"""Making subgroups, and what is left of one once it is closed or dropped."""
 
+import asyncio
 import gc
 import weakref
 
@@ -7,6 +8,8 @@ import numpy as np
 import pytest
 
 from ringcomm import AbortedError, NotInitializedError, PeerLostError
+from ringcomm.testing import Simulation
+from tests.processes import assert_blames, failure
 from tests.ranks import on_ranks
 
 
@@ -80,3 +83,76 @@ async def test_failed_subgroups_are_freed_by_members_and_others():
         return max(len(engine.communicators), len(engine._notices))
 
     assert max(await on_ranks(3, body)) < 20
+
+
+async def test_dropped_subgroups_are_freed_once_their_calls_have_ended(monkeypatch):
+    async def body(group):
+        pending = (await group.split(0)).start.all_reduce(1) if group.rank else await group.split(0)
+        for _ in range(40):
+            pair = await group.split(0)
+            await pair.start.all_reduce(np.ones(1 << 16))
+            assert pair._comm.uses_slots
+        total = await (pending if group.rank else pending.all_reduce(1))
+        return total, len(group._generation.engine.communicators) < 24
+
+    monkeypatch.setattr("ringcomm.engine.slots.memory._budget", [None] * 80)  # five groups' worth
+    gc.disable()
+    try:
+        assert await on_ranks(2, body) == [(2, True)] * 2
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("size", [2, 3])
+async def test_a_subgroup_makes_its_slots_once_it_has_lasted_and_gives_the_same_bits(size):
+    xs = np.random.default_rng(size).standard_normal((size, 100), np.float32)
+
+    async def body(group):
+        part, used = await group.split(0), []
+        for _ in range(10):
+            assert np.array_equal(await part.all_reduce(xs[group.rank].copy()), xs.cumsum(0)[-1])
+            used.append(part._comm.uses_slots)
+        return used
+
+    assert await on_ranks(size, body) == [[False] * 8 + [True] * 2] * size
+
+
+@pytest.mark.parametrize("outsider", ["busy", "lost before", "lost meanwhile"])
+def test_with_members_only_no_outsider_holds_them_up(outsider):
+    async def body(group):
+        if group.rank == 1:
+            return await asyncio.sleep(100)
+        await asyncio.sleep(2 + group.rank)
+        totals = []
+        for members in [3, 0, 2], [3, 0, 2], [group.rank]:
+            part = await group.new_group(members, members_only=True, timeout=10)
+            assert part.ranks == members
+            totals.append(await part.all_reduce(group.rank, timeout=10))
+        return totals
+
+    simulation = Simulation(4)
+    if outsider != "busy":
+        simulation.kill(1, after=1 if outsider == "lost before" else 4.5)
+    assert simulation.run(body) == [[5, 5, 0], None, [5, 5, 2], [5, 5, 3]]
+
+
+@pytest.mark.parametrize("victim", range(3))
+def test_every_member_hears_of_one_that_is_lost(victim):
+    async def body(group):
+        await asyncio.sleep(5 * (group.rank == victim))
+        error = await failure(group.new_group, range(3), members_only=True, timeout=3)
+        await asyncio.sleep(5)
+        return error
+
+    simulation = Simulation(3)
+    simulation.kill(victim, after=1)
+    assert_blames(list(filter(None, simulation.run(body))), PeerLostError, [victim])
+
+
+def test_the_users_receives_see_nothing_of_members_only():
+    async def body(group):
+        listener = group.start.recv_any(None)
+        pair = await group.new_group([0, 1], members_only=True)
+        return pair and await pair.all_reduce(1), listener.cancel(), await group.barrier()
+
+    assert Simulation(3).run(body) == [(2, True, None), (2, True, None), (None, True, None)]

@@ -203,3 +203,88 @@ def test_a_large_strided_array_can_be_sent_after_a_loss():
     received = []
     simulation.run(program)
     assert np.array_equal(received, [array])
+
+
+CHANGES = {
+    "nothing": {},
+    "bytes": {"x": np.array([2, 2])},
+    "dtype": {"x": np.array([1, 1], np.uint64)},
+    "shape": {"x": np.array([[1, 1]])},
+    "src": {"src": 0},
+    "a send in between": {},
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_only_the_very_same_sendrecv_counts_as_the_repeat_of_one_that_raised(change):
+    first = {"x": np.array([1, 1]), "dst": 1, "src": 2}
+
+    async def program(group):
+        if group.rank == 1:
+            await asyncio.sleep(5)
+            group.accept_losses()
+            return [await group.recv(0) for _ in range(len(sent))], await group.probe(0, wait=False)
+        if group.rank:
+            await asyncio.sleep(3)
+            group.accept_losses()
+            return await group.send(np.array(7), 0)
+        assert_blames([await failure(group.sendrecv, **first)], PeerLostError, [3])
+        group.accept_losses()
+        await group.send(np.array(7), 0)
+        if change == "a send in between":
+            await group.send(first["x"], 1)
+        return await group.sendrecv(**first | CHANGES[change]), await asyncio.sleep(5)
+
+    copies = {"nothing": 0, "a send in between": 2}.get(change, 1)
+    sent = [first["x"], *copies * [(first | CHANGES[change])["x"]]]
+    simulation = Simulation(4)
+    simulation.kill(3, after=1)
+    (got, _), (arrived, more), *_ = simulation.run(program)
+    assert (got, more, repr(arrived)) == (7, None, repr(sent))
+
+
+@every_mode
+def test_what_a_rank_sent_before_it_died_is_received_before_its_loss(mode):
+    async def body(group, line):
+        await done(group.barrier())
+        if group.rank:
+            line.hear()
+            for number in range(3):
+                await done(group.send(message(1, number), 0))
+            await done(group.send_object("last", 0, 1))
+            die()
+        line.say()
+        await wait_for_loss(group, 1)
+        assert (await done(group.probe(1, wait=False))).tag == 0
+        got = [await done(group.recv(1)), await done(group.sendrecv(None, None, 1))]
+        assert group.accept_losses() == [1]
+        assert await done(group.probe(wait=False)) is None
+        assert (skips := group.start.recv_any()).cancel() or skips.exception()
+        got.append(await done(group.recv(1, None, out=message(0, 2))))
+        assert all(np.array_equal(x, message(1, number)) for number, x in enumerate(got))
+        assert await done(group.recv_object(1, 1)) == "last"
+        return await failure(group.recv, 1)
+
+    with Job(mode) as job:
+        survivor, victim = job.ranks(2, body)
+        survivor.hear()
+        victim.say()
+        assert_blames([survivor.hear()], PeerLostError, [1])
+
+
+@pytest.mark.parametrize("matched", [False, True])
+def test_no_later_message_stands_in_for_one_that_its_senders_death_cut_off(matched):
+    async def program(group):
+        if group.rank:
+            sends = [group.start.send(np.ones(n), 0, tag) for n, tag in messages]
+            return await asyncio.gather(*sends, asyncio.sleep(5))
+        whole = await group.recv(1)
+        if matched:
+            await failure(group.recv, 1)
+        await wait_for_loss(group, 1)
+        return len(whole), type(await failure(group.recv, 1)), len(await group.recv(1, 1))
+
+    messages = (1, 0), (1 << 20, 0), (2, 0), (3, 1)
+    simulation = Simulation(2, bandwidth=1e6, config=BackendConfig(early_limit=1 << 16))
+    simulation.kill(1, after=1)
+    assert simulation.run(program)[0] == (1, PeerLostError, 3)

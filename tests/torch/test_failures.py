@@ -265,3 +265,22 @@ def test_a_groups_timeout_can_be_changed(rank, size):
         with pytest.raises(dist.DistBackendError, match=r"Timed out after 0\.1 s"):
             dist.all_reduce(torch.ones(1), group=group)
     dist.barrier()
+
+
+@pytest.mark.parametrize("strict", ["0", "1"])
+@on_ranks(2, backend=None)
+def test_strict_also_compares_dtypes_and_shapes(rank, size, strict):
+    os.environ["RINGCOMM_STRICT"] = strict
+    join(rank, size)
+    x = torch.ones(2, 3)
+    for call in (
+        lambda group: dist.all_reduce(x.reshape(3, 2) if rank else x, group=group),
+        lambda group: dist.broadcast(x.int() if rank else x, 0, group=group),
+    ):
+        group = dist.new_group()
+        if strict == "1":
+            with pytest.raises(ringcomm.MismatchError):
+                call(group)
+        else:
+            call(group)
+    still_works(size)
