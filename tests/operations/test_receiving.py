@@ -29,8 +29,8 @@ async def test_any_tag_takes_the_oldest_and_its_status_tells_which(backend, post
         def post():
             out = np.zeros(LENGTHS[2])
             arrays = b.start.recv(0, None), b.start.recv_any(None), b.start.recv(0, None, out=out)
-            objs = b.start.recv_object(0, None), b.start.recv_any_object(None)
-            return *arrays, b.start.recv(0, None), *objs
+            long = b.start.recv(0, None)
+            return *arrays, long, b.start.recv_object(0, None), b.start.recv_any_object(None)
 
         requests = post() if posted_first else ()
         assert not any(each.status for each in requests)

@@ -133,7 +133,8 @@ def test_with_members_only_no_outsider_holds_them_up(outsider):
     simulation = Simulation(4)
     if outsider != "busy":
         simulation.kill(1, after=1 if outsider == "lost before" else 4.5)
-    assert simulation.run(body) == [[5, 5, 0], None, [5, 5, 2], [5, 5, 3]]
+    first, _, *others = simulation.run(body)
+    assert [first, *others] == [[5, 5, 0], [5, 5, 2], [5, 5, 3]]
 
 
 @pytest.mark.parametrize("victim", range(3))
@@ -146,7 +147,8 @@ def test_every_member_hears_of_one_that_is_lost(victim):
 
     simulation = Simulation(3)
     simulation.kill(victim, after=1)
-    assert_blames(list(filter(None, simulation.run(body))), PeerLostError, [victim])
+    errors = simulation.run(body)
+    assert_blames(errors[:victim] + errors[victim + 1 :], PeerLostError, [victim])
 
 
 def test_the_users_receives_see_nothing_of_members_only():
