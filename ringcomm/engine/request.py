@@ -129,8 +129,8 @@ class Request(Completion, Generic[T]):
 
     def result(self) -> T:
         """The result of a call that is done. Raises its error, or else `InvalidStateError`."""
-        if error := self.exception():
-            raise error
+        if self.exception() is not None:
+            raise self.error  # type: ignore[misc]  # a local would make a cycle with its traceback
         return self.value  # type: ignore[no-any-return]
 
     def exception(self) -> BaseException | None:
@@ -247,6 +247,7 @@ class Request(Completion, Generic[T]):
                 progress.shielded(partial(self.abandon, error))
             if not self.ended:
                 self.join(math.inf)
+        self.error = None  # its traceback leads here, and the cycle would keep the arrays alive
 
     async def abandon_on_loop(self, error: BaseException) -> None:
         """As `interrupted`, for a task. It returns once the call's arrays are the caller's."""
@@ -256,6 +257,7 @@ class Request(Completion, Generic[T]):
             progress.submit(abandon) if progress.is_inside() else abandon()
             if not isinstance(error, GeneratorExit):
                 await until_ended(progress, self)
+        self.error = None
 
     def when_done(self, callback: Callable[[], object]) -> None:
         """Have one of the engine's threads call back, outside the engine, once the call ends."""
