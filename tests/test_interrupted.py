@@ -364,7 +364,8 @@ def test_a_handler_at_each_point_in_turn_costs_no_message(backend, queued, kind,
     monkeypatch.setattr("ringcomm.engine.progress._STAND_BY", 600)  # so frames stay on their link
     with RendezvousServer() as server, ThreadPoolExecutor(2) as pool:
         a, b = pool.map(connect, range(2))
-        with a, b:
+        with b, a:
+            b._comm.claim(1)
             a._comm.progress.poll_now = lambda: None
             a._comm.progress.poll_due = math.inf
             stride = 7 if kind == "long" else 1

@@ -102,6 +102,7 @@ def test_what_the_living_had_sent_arrives_and_the_rest_raises(mode):
         assert group.accept_losses() == [2]
         for number in 1, 3, 5:
             assert np.array_equal((await done(group.recv_any()))[1], message(1, number))
+        assert await done(group.recv_object(2)) == "from the dead"
         errors += [await failure(call, 2) for call in (group.recv_object, group.probe)]
         errors += [await failure(group.send, np.ones(1), 2), await failure(group.barrier)]
         assert_blames(errors, PeerLostError, [2], "was lost")
