@@ -174,7 +174,7 @@ async def test_bools_count_and_numpys_integers_are_numbers(backend):
         exactly(await group.all_reduce(True), 3)
         exactly(await group.all_reduce(np.True_), np.int64(3))
         exactly(await group.all_reduce({"hits": [group.rank > 0]}), {"hits": [2]})
-        exactly(await group.all_reduce(group.rank > 0, "avg"), 2 / 3)
+        exactly(await group.all_reduce(group.rank > 0, "max"), True)
         exactly(await group.all_reduce(np.int8(100)), np.int64(300))
         assert await group.all_reduce(np.int32(5) if group.rank else 0) == 10
 

@@ -269,18 +269,17 @@ def test_a_groups_timeout_can_be_changed(rank, size):
 
 @pytest.mark.parametrize("strict", ["0", "1"])
 @on_ranks(2, backend=None)
-def test_strict_also_compares_dtypes_and_shapes(rank, size, strict):
+def test_strict_also_compares_shapes(rank, size, strict):
     os.environ["RINGCOMM_STRICT"] = strict
     join(rank, size)
-    x = torch.ones(2, 3)
-    for call in (
-        lambda group: dist.all_reduce(x.reshape(3, 2) if rank else x, group=group),
-        lambda group: dist.broadcast(x.int() if rank else x, 0, group=group),
-    ):
+    x = torch.ones((3, 2) if rank else (2, 3))
+    for call in dist.all_reduce, lambda x, group: dist.broadcast(x, 0, group):
         group = dist.new_group()
         if strict == "1":
             with pytest.raises(ringcomm.MismatchError):
-                call(group)
+                call(x, group=group)
         else:
-            call(group)
+            call(x, group=group)
+    with pytest.raises(ringcomm.MismatchError):  # which needs no strictness
+        dist.broadcast(x.int() if rank else x, 0, dist.new_group())
     still_works(size)
