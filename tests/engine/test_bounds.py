@@ -187,6 +187,8 @@ async def test_the_threads_that_slow_custom_ops_need_are_few_and_end():
 async def test_an_op_that_ends_its_worker_fails_the_call():
     async with local_groups(2, config=config()) as groups:
         requests = [each.start.all_reduce(np.array(1), lambda *_: sys.exit()) for each in groups]
+        while not all(each.ended for each in requests):  # a waiter would run the op itself
+            await asyncio.sleep(0.005)
         for request in requests:
             with pytest.raises(AbortedError, match="SystemExit"):
                 await request
