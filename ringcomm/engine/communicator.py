@@ -97,6 +97,12 @@ class Communicator(Context):
 
     # For plans, inside the engine
 
+    def share_heap(self) -> None:
+        """Offer this rank's heap to the ranks that it is linked to, and take theirs."""
+        for peer in self.peers.values():
+            if peer.links:
+                peer.links[0].share_heap(self.endpoint.heap.fd)
+
     def take_place(
         self, signature: Signature, key: str | None, site: Site | None
     ) -> tuple[Any, ...]:

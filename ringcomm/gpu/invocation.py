@@ -12,7 +12,8 @@ from ringcomm.engine import Call, Communicator, Operation, digest
 from ringcomm.gpu import hardware, tensors
 from ringcomm.operations import metrics
 from ringcomm.operations.containers import CONTAINERS
-from ringcomm.support.arrays import Array
+from ringcomm.support import overlap
+from ringcomm.support.arrays import Array, footprint
 
 DATA = ("x", "pieces", "obj", "objs", "out")
 """The parameters of operations that may hold tensors."""
@@ -58,6 +59,16 @@ class Invocation:
 
     def prepare(self, arguments: dict[str, Any]) -> Any:
         return self.operation(self.comm, **arguments)
+
+    def claim_outputs(self) -> None:
+        """Do for the GPU tensors that the call writes what the operation does for host arrays."""
+        is_root = self["root"] == self.comm.rank
+        in_place = {"all_reduce": True, "reduce": is_root, "broadcast": not is_root}.get(self.name)
+        written = self["x"] if in_place and self["out"] is None else self["out"]
+        outputs = [each for each in tensors.leaves(written) if tensors.on_gpu(each)]
+        if self.name == "all_to_all":
+            overlap.check_apart([footprint(each) for each in outputs])
+        torch.autograd.graph.increment_version(outputs)
 
     def start(self) -> None:
         """On the caller's thread. The call's GPU work comes after all that its streams hold now."""

@@ -50,6 +50,7 @@ def _prepare(generation: Generation, invocation: Invocation) -> Any:
     """The same call on host arrays is prepared first. That checks it, and describes it."""
     comm, name = invocation.comm, invocation.name
     on_host = invocation.prepare(invocation.replaced(tensors.describe))
+    invocation.claim_outputs()
     route: Callable[..., Awaitable[Any]]
 
     async def work(call: Call) -> Any:

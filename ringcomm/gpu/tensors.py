@@ -60,7 +60,9 @@ def describe(tensor: Tensor) -> Array:
     torch refuses to write to an expanded tensor, so the array for one is read-only.
     """
     dtype, shape = layout_of(tensor)
-    array: Array = np.ndarray(shape, dtype, bytearray(dtype.itemsize), strides=[0] * len(shape))
+    array: Array = np.ndarray(
+        shape, dtype, arrays.NoMemory(dtype.itemsize), strides=[0] * len(shape)
+    )
     array.flags.writeable = not (array.size and arrays.is_expanded(tensor))
     return array
 

@@ -25,8 +25,11 @@ def check_rank(comm: Communicator, name: str, rank: Any) -> int:
     return checked
 
 
-def check_out(out: Any, dtype: arrays.Dtype, shape: arrays.Shape) -> Array:
+def check_out(out: Any, dtype: arrays.Dtype, shape: arrays.Shape, x: Any = None) -> Array:
+    """If `out` takes the place of `x`, element by element, their labels must not differ."""
     target = arrays.view(out, writable=True)
+    if target is not out and (own := arrays.labels(out)) and own != (arrays.labels(x) or own):
+        raise ValueError(f"out has {own}, but the result has {arrays.labels(x)}")
     if target.shape != shape or target.dtype != dtype:
         given, needed = Layout.of(target), Layout(dtype, shape)
         if str(given) != str(needed):

@@ -13,11 +13,10 @@ from ringcomm.operations.containers import CONTAINERS, flatten
 from ringcomm.operations.conversion import blocks, compares_layouts, contiguous, copied, room_for
 from ringcomm.operations.object_collectives import broadcast_as
 from ringcomm.operations.planning import Collective
-from ringcomm.support import arrays, limits
+from ringcomm.support import arrays, limits, overlap
 from ringcomm.support.arrays import EMPTY, Array, Layout, raw
 
 _NDARRAY = np.ndarray
-_GATHERED_AS_NUMBERS = float, int, np.int64, np.bool_
 _ALONE, _BUCKET = 256 * limits.KIB, 2 * limits.MIB
 """Of many arrays to broadcast, the shorter ones are packed into buckets of about that size."""
 
@@ -92,6 +91,11 @@ def _broadcast_many(
     is_root, items = comm.rank == root, list[Any]()
     text, _ = flatten(x, items, _describe_array)
     views = [arrays.view(item, writable=not is_root) for item in items]
+    # Arrays that share memory come in copies, which show whether the root's agree as they must.
+    pairs = [] if is_root else overlap.overlapping(views)
+    tied = {n: views[n] for pair in pairs for n in pair}
+    for n, view in tied.items():
+        views[n] = np.ndarray(view.shape, view.dtype)
     if len(items) > 6:
         text = f"{text[:150]}... {len(items)} arrays #{digest(text):x}"
     signature = Signature.of("broadcast", text, root=root, algorithm=name)
@@ -122,8 +126,16 @@ def _broadcast_many(
             bucket.append(view)
             filled += view.nbytes
         await move(call, bucket)
+        for n, view in tied.items():
+            await call.copy(view, views[n])
 
-    return plan.composed, work, x, None
+    def check_tied(_: None) -> Any:
+        for pair in pairs:
+            if not all(np.array_equal(raw(tied[n]), raw(views[n])) for n in pair):
+                raise overlap.refusal(*pair)
+        return x
+
+    return (plan.composed, work, None, check_tied) if pairs else (plan.composed, work, x, None)
 
 
 def _describe_array(leaf: Any) -> str:
@@ -162,7 +174,7 @@ def _gather(
     algorithm: str | None,
 ) -> Prepared[Any]:
     if type(x) is not _NDARRAY and isinstance(x, metrics.SCALARS):
-        if isinstance(x, _GATHERED_AS_NUMBERS):
+        if isinstance(x, metrics.NUMBERS):
             into = out if root in (None, comm.rank) else None
             return metrics.gather_number(comm, keyed, x, collective, root, into, algorithm)
         x = np.array(x)

@@ -25,7 +25,7 @@ from ringcomm.operations.conversion import copied
 from ringcomm.operations.planning import Collective
 from ringcomm.operations.precision import Precision, is_direct, load, store
 from ringcomm.reductions import Function, ReduceOp
-from ringcomm.support import arrays, limits
+from ringcomm.support import arrays, limits, overlap
 from ringcomm.support.arrays import Array, Layout
 
 _BUCKET = 2 * limits.MIB
@@ -56,15 +56,23 @@ def all_reduce(
         out_names, outs = named_items(out)
         if out_names != names or len(outs) != len(items):
             raise ValueError("out must hold the same keys, or as many arrays, as x")
-        targets = [check_out(o, s.dtype, s.shape) for o, s in zip(outs, sources, strict=True)]
+        triples = zip(outs, sources, items, strict=True)
+        targets = [check_out(each, s.dtype, s.shape, item) for each, s, item in triples]
     layouts = tuple((each.dtype, each.shape) for each in sources)
     plan, buckets, precisions = comm.plans[_plan, names, layouts, options, keyed]
+    if pairs := overlap.overlapping(targets):
+        for i, j in pairs if out is not None else ():
+            if _relation(sources[i], sources[j]) != _relation(targets[i], targets[j]):
+                raise overlap.refusal(i, j)
+        # On a rank where they are not tied, the two may differ, and so then would their results.
+        ties = f"with arrays {', '.join(map(str, pairs[:3]))} tied #{digest(str(pairs)):x}"
+        plan = plan.signed(plan.signature.adding(ties))
+    tied = {later for _, later in pairs} if len(buckets) > 1 else ()
 
     async def work(call: Call) -> Any:
         if out is not None:
             for source, target in zip(await _spared(call, sources, targets), targets, strict=True):
                 await call.copy(target, source.view(target.dtype))
-        tied = find_tied(targets) if len(buckets) > 1 else ()
         works = [await copied(call, each) if n in tied else each for n, each in enumerate(targets)]
         rows = [
             await load(call, each, p.given.dtype) for each, p in zip(works, precisions, strict=True)
@@ -94,14 +102,9 @@ async def _spared(call: Call, sources: list[Array], targets: list[Array]) -> lis
     return [await copied(call, each) if overlaps(*byte_bounds(each)) else each for each in sources]
 
 
-def find_tied(targets: list[Array]) -> set[int]:
-    """The arrays that may overlap an earlier one, as tied weights do. Their copies are reduced."""
-    tied, reached = set(), 0
-    for (start, stop), number in sorted((byte_bounds(x), n) for n, x in enumerate(targets)):
-        if start < reached:
-            tied.add(number)
-        reached = max(reached, stop)
-    return tied
+def _relation(one: Array, other: Array) -> object:
+    """Equal for two pairs of arrays that overlap in the same way."""
+    return byte_bounds(one)[0] - byte_bounds(other)[0], one.strides, other.strides
 
 
 def _plan(

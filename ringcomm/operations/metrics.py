@@ -1,8 +1,8 @@
 """Reducing and gathering scalars, alone or nested in lists and dicts beside arrays.
 
-A Python number has no dtype for the ranks to agree on: a sum is `0` on one rank and `0.5` on the
-next. So these *numbers* are gathered, each with its kind, and every rank folds them itself. That is
-exact, and every rank sees the same overflow. Other scalars are reduced as 0-d arrays.
+A Python number has no dtype for the ranks to agree on: a sum is `0` on one rank, and `0.5` or a
+numpy scalar on the next. So these *numbers* are gathered, each with its kind, and every rank folds
+them itself. Every rank then sees the same overflow. Other scalars are reduced as 0-d arrays.
 """
 
 import functools
@@ -17,25 +17,28 @@ import numpy as np
 from ringcomm import reductions
 from ringcomm.algorithms.selection import select
 from ringcomm.engine import Call, Communicator, Plan, Prepared, Signature, digest
-from ringcomm.operations import custom, fused, two_level
+from ringcomm.operations import custom, two_level
+from ringcomm.operations.checks import with_labels
 from ringcomm.operations.containers import CONTAINERS, flatten, rebuild
 from ringcomm.operations.planning import Collective
 from ringcomm.reductions import Function, Op, ReduceOp
-from ringcomm.support import arrays
+from ringcomm.support import arrays, overlap
 from ringcomm.support.arrays import Array, Layout
 
 _INTEGERS = {np.dtype(code).type for code in np.typecodes["AllInteger"]}
-NUMBERS: tuple[type, ...] = float, int, np.bool_, *_INTEGERS
+NUMBERS: tuple[type, ...] = float, int, np.bool_, *_INTEGERS, np.float32, np.float16
 """These include `bool` and numpy's float64, but not its timedelta."""
 SCALARS: tuple[type, ...] = *NUMBERS, complex, np.generic
 METRICS: tuple[type, ...] = *SCALARS, *CONTAINERS
 
-_FLOAT, _UNSIGNED, _INT, _BOOL, _TOO_LARGE = range(5)
+_FLOAT, _SINGLE, _HALF, _UNSIGNED, _INT, _BOOL, _TOO_LARGE = range(7)
 """The kinds, widest first. Only a numpy integer from 2**63 on is `_UNSIGNED`."""
-_DTYPES = tuple(map(np.dtype, (np.float64, np.uint64, np.int64, np.bool_)))
+_DTYPES = tuple(map(np.dtype, (np.float64, np.float32, np.float16, np.uint64, np.int64, np.bool_)))
 _FLOAT_CELL, _INT_CELL = struct.Struct("=dq"), struct.Struct("=qq")
 """A number, and then its kind."""
 _CELL, _LIMIT = _INT_CELL.size, 1 << 63
+_TYPE = _CELL - 2
+"""A spare byte of the kind. In a gather it names a numpy integer's type, which the result keeps."""
 _ADVICE = "does not fit in 64 bits: use floats, or all_reduce_object"
 _SEQUENCES = list, tuple
 _BYTE = np.dtype(np.uint8)
@@ -106,10 +109,10 @@ class _Numbers:
             raise OverflowError(f"the int that rank {kinds.index(_TOO_LARGE)} gave {_ADVICE}")
         mixed = zip(floats[start::step], ints[start::step], kinds, strict=True)
         exact = [
-            x if kind == _FLOAT else n % (2 * _LIMIT) if kind == _UNSIGNED else n
+            x if kind <= _HALF else n % (2 * _LIMIT) if kind == _UNSIGNED else n
             for x, n, kind in mixed
         ]
-        return [*map((float, int, int, bool)[widest], exact)], widest
+        return [*map((float, float, float, int, int, bool)[widest], exact)], widest
 
     def fold(self, cells: _Cells, index: int, leaf: Any, function: Any) -> Any:
         """The result for `leaf`, this rank's number `index`. `function` may be the user's op."""
@@ -121,19 +124,26 @@ class _Numbers:
                 raise OverflowError(f"the {op} of the ranks' ints {_ADVICE}")
         elif op is None or self._fold is None:
             values = values[: self._folded]
+            values = [*map(_DTYPES[kind].type, values)] if kind in (_SINGLE, _HALF) else values
             result = functools.reduce(function, values) if values else custom.identity(function)
         else:
             kind = _INT if kind == _BOOL and op in _COUNTING else kind
             reductions.reduction(op, _DTYPES[kind])  # refuses an op that has no meaning for them
-            if kind != _FLOAT:
+            if kind > _HALF:
                 self._check_results(self._fold, values, kind == _UNSIGNED)
             if not self._folded:
                 result = reductions.identity(op, _DTYPES[kind]).item()
+            elif kind in (_SINGLE, _HALF):
+                with np.errstate(all="ignore"):  # as arrays are: in float32, and rounded once
+                    total = functools.reduce(self._fold, np.array(values[: self._folded], "f4"))
+                    total = total / np.float32(self._folded if op is ReduceOp.AVG else 1)
+                    result = _DTYPES[kind].type(total).item()
             else:
                 result = functools.reduce(self._fold, values[: self._folded])
                 result = result / self._folded if op is ReduceOp.AVG else result
                 result = int(result) if kind == _INT else result
-        return result if type(leaf) is float or type(leaf) is int else _like_number(leaf, result)
+        is_plain = type(leaf) is float or type(leaf) is int
+        return result if is_plain else _like_number(leaf, result, kind)
 
     def _check_results(self, fold: Function, values: Sequence[int], is_unsigned: bool) -> None:
         """Those of all ranks, so that all raise."""
@@ -143,12 +153,12 @@ class _Numbers:
                 raise OverflowError(f"the {self.op} of the ranks' ints {_ADVICE}")
 
 
-def _like_number(leaf: Any, result: Any) -> Any:
+def _like_number(leaf: Any, result: Any, kind: int) -> Any:
     """For numpy's scalar, `result` as another: of the type of `leaf`, if that can hold it."""
     if not isinstance(leaf, np.generic):
         return result
-    if isinstance(leaf, np.floating) and isinstance(result, int | float):
-        return np.float64(result)
+    if kind <= _HALF and isinstance(result, int | float):
+        return _DTYPES[kind].type(result)
     if isinstance(leaf, np.integer) and type(result) is int:
         limits = np.iinfo(leaf.dtype)
         if limits.min <= result <= limits.max:
@@ -164,6 +174,8 @@ def _read(row: Array) -> _Cells:
 def _pack(number: Any) -> bytes:
     if isinstance(number, float):
         return _FLOAT_CELL.pack(number, _FLOAT)
+    if type(number) is not int and isinstance(number, np.floating):
+        return _FLOAT_CELL.pack(number, _SINGLE if type(number) is np.float32 else _HALF)
     if -_LIMIT <= (value := int(number)) < _LIMIT:
         return _INT_CELL.pack(value, _BOOL if isinstance(number, bool | np.bool_) else _INT)
     if isinstance(number, np.integer):
@@ -213,14 +225,23 @@ def gather_number(
     numbers: _Numbers = comm.plans[_Numbers, collective, 1, None, root, name, keyed]
 
     def finish(row: Array) -> Any:
+        if types := set(row.data[_TYPE::_CELL]) - {0}:
+            row = row.copy()
+            row[_TYPE::_CELL] = 0
         values, kind = numbers.values(_read(row))
+        result = np.array(values, _DTYPES[kind])
+        if len(types) == 1 and kind > _HALF:
+            narrow = result.astype(chr(types.pop()))
+            result = narrow if narrow.tolist() == values else result
         if target is None:
-            return np.array(values, _DTYPES[kind]) if numbers.has_result else None
-        np.copyto(target, np.array(values, _DTYPES[kind]), "safe")
+            return result if numbers.has_result else None
+        np.copyto(target, result, "safe")
         return out
 
-    row = np.empty(numbers.nbytes, _BYTE)
-    return numbers.plan, (np.frombuffer(_pack(x), _BYTE), row), row, finish
+    row, cell = np.empty(numbers.nbytes, _BYTE), bytearray(_pack(x))
+    if isinstance(x, np.integer):
+        cell[_TYPE] = ord(np.dtype(x.dtype.str).char)
+    return numbers.plan, (np.frombuffer(cell, _BYTE), row), row, finish
 
 
 def prepare(
@@ -291,8 +312,9 @@ def _prepare_arrays(
 ) -> list[Prepared[Any]]:
     if collective == "all_reduce":
         return [of_arrays(items, None)]
-    if is_root and fused.find_tied(views := [arrays.view(each) for each in items]):
-        return [of_arrays(view.copy(), each) for view, each in zip(views, items, strict=True)]
+    if is_root and overlap.overlapping(views := [arrays.view(each) for each in items]):
+        parts = [of_arrays(view.copy(), each) for view, each in zip(views, items, strict=True)]
+        return [(with_labels(p[0], x), *p[1:]) for p, x in zip(parts, items, strict=True)]
     return [of_arrays(each, None) for each in items]
 
 
@@ -307,7 +329,8 @@ def _describe(leaf: Any) -> str:
     if isinstance(leaf, NUMBERS):
         return "number"
     array = arrays.view(np.array(leaf) if isinstance(leaf, SCALARS) else leaf)
-    return str(Layout(array.dtype.newbyteorder("="), array.shape))
+    text, labels = str(Layout(array.dtype.newbyteorder("="), array.shape)), arrays.labels(leaf)
+    return f"{text} with {labels}" if labels else text
 
 
 def is_flat(x: Any) -> bool:

@@ -197,7 +197,7 @@ def all_reduce(
     ]
     if in_place:
         return plan.bind(op, x, source, source, x)
-    return plan.bind(op, x, source, check_out(out, dtype, shape), out)
+    return plan.bind(op, x, source, check_out(out, dtype, shape, x), out)
 
 
 def reduce(
@@ -231,7 +231,7 @@ def _reduce_arrays(
     in_place = is_root and (out is None or out is x)
     source = arrays.view(x, writable=in_place)
     dtype, shape, given = source.dtype, source.shape, op if type(op) is str else custom.describe(op)
-    target = source if in_place else check_out(out, dtype, shape) if is_root else None
+    target = source if in_place else check_out(out, dtype, shape, x) if is_root else None
     plan: _Reducing = comm.plans[
         _Reducing, "reduce", dtype, shape, given, name, deterministic, keyed, in_place, root
     ]

@@ -35,6 +35,7 @@ class Sharded:
         self._adding = self.reduction._replace(wide=bool(self.reduction.half))
         self._kernel = self._adding.kernel(portable=False)
         self.total = np.zeros(len(view), self.reduction.dtype)
+        self.accumulated = self.present(self.total)
         self._running = np.zeros(len(view), "f4") if eager and self._adding.wide else self.total
         """What eager contributions are added to."""
         self.contributions = 0
@@ -65,6 +66,7 @@ class Sharded:
 
     def publish(self, shard: Array) -> Exposed:
         self.shard, self.contributions, self._added = shard, 0, Counter()
+        arrays.view(self.accumulated, writable=True)  # which gives a tensor a new version
         self.total[:] = 0
         if self._running is not self.total:
             self._running[:] = 0

@@ -23,12 +23,15 @@ def empty(
     is_torch = type(dtype).__module__ == "torch"
     kind = arrays.view(np.empty(0, arrays.numpy_type(dtype)[0] if is_torch else dtype))
     lengths += kind.shape[1:]  # a dtype may have a shape of its own
+    if (nbytes := math.prod(lengths) * kind.itemsize) > arrays.physical_memory():
+        raise ValueError(f"shape={shape} takes {nbytes} bytes, which is more than this machine has")
+    array: arrays.Array = np.ndarray(lengths, kind.dtype, comm.allocate(nbytes))
+    result = arrays.to_tensor(array) if is_torch else array
     plan = comm.plans[plan_barrier, None, keyed, Signature.of("empty")]
 
-    async def work(call: Call) -> Any:
-        memory = comm.allocate(math.prod(lengths) * kind.itemsize)
-        array: arrays.Array = np.ndarray(lengths, kind.dtype, memory)
-        await plan.run(call, (EMPTY,))
-        return arrays.to_tensor(array) if is_torch else array
+    async def work(call: Call) -> None:
+        for _ in range(2):  # the ranks pass their heaps, and then say whose they have got
+            comm.share_heap()
+            await plan.run(call, (EMPTY,))
 
-    return plan.composed, work, None, None
+    return plan.composed, work, result, None

@@ -7,7 +7,7 @@ from typing import Any
 from ringcomm.engine import Communicator, Prepared
 from ringcomm.operations.checks import check_rank, one_each
 from ringcomm.operations.shapes import Labelled
-from ringcomm.support import arrays
+from ringcomm.support import arrays, overlap
 from ringcomm.support.arrays import Array
 
 
@@ -71,4 +71,5 @@ def all_to_all(
         return how.prepare(sources, found, found, partial(_like, given[0]))
     outs = one_each(comm, "out", out)
     targets = {rank: arrays.view(each, writable=True) for rank, each in enumerate(outs)}
+    overlap.check_apart([*targets.values()])
     return how.prepare(sources, targets, out if isinstance(out, list) else outs, None)

@@ -64,7 +64,7 @@ class WindowState:
             for i, name in enumerate(sorted(shards))
         }
         self.accumulated = MappingProxyType(
-            {name: self.arrays[name].present(self.arrays[name].total) for name in shards}
+            {name: self.arrays[name].accumulated for name in shards}
         )
         self._exposure: Exposure | None = None
         self._open = False
@@ -206,6 +206,8 @@ class WindowState:
     def scatter_accumulate(self, comm: Communicator, name: str, x: Any) -> Call:
         exposure, array = self._usable("scatter_accumulate", name)
         row = array.row("x", x, array.length)
+        if labels := arrays.labels(x):
+            raise TypeError(f"x is added by position, which would lose its {labels}")
 
         async def work(call: Call) -> None:
             if self.accumulate == "deferred":

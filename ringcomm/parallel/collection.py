@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
+from weakref import WeakKeyDictionary
 
-from ringcomm.errors import ConfigurationError, NotInitializedError
+from ringcomm.errors import ConfigurationError, NotInitializedError, RendezvousError
 from ringcomm.parallel.layout import FIELDS, Groups, ParallelLayout
 
 if TYPE_CHECKING:
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
 G = TypeVar("G", "group.ProcessGroup", "sync.ProcessGroup")
 
 _default: ContextVar[ProcessGroupCollection[Any]] = ContextVar("ringcomm.parallel.default")
+_created: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
+"""How many collections have been checked for each group."""
 
 
 @dataclass(kw_only=True, eq=False)
@@ -51,26 +54,41 @@ class ProcessGroupCollection(Generic[G]):
 
         The result becomes the default collection of the calling task, and of those it starts.
         """
-        return cls.create_sync(group, layout)
+        collection = cls._derive(group, layout)
+        with suppress(RendezvousError):
+            first = _first_layout(group, layout)
+            _check_same(group, layout, await first if inspect.isawaitable(first) else first)
+        _default.set(collection)
+        return collection
 
     @classmethod
     def create_sync(cls, group: G, layout: ParallelLayout) -> Self:
         """`create` without `await`, as for a blocking group."""
+        collection = cls._derive(group, layout)
+        if not hasattr(group, "__aenter__"):
+            with suppress(RendezvousError):
+                _check_same(group, layout, _first_layout(group, layout))
+        _default.set(collection)
+        return collection
+
+    @classmethod
+    def _derive(cls, group: G, layout: ParallelLayout) -> Self:
+        """The groups of different layouts never match, even where the server cannot be asked."""
         if layout.world_size != group.world_size:
             raise ConfigurationError(
                 f"the layout is for {layout.world_size} ranks, but the group has {group.world_size}"
             )
 
+        text = _describe(layout)
+
         def mine(groups: Groups | None, label: str) -> Any:
             members = next((ranks for ranks in groups or () if group.rank in ranks), None)
-            return None if members is None else group._derive(members, label)
+            return None if members is None else group._derive(members, f"{label} of {text}")
 
         fields = {name: mine(layout.ranks(name), name) for name in FIELDS if name != "hcp"}
         if levels := layout.ranks("hcp"):
             fields["hcp"] = [mine(groups, f"hcp{level}") for level, groups in enumerate(levels)]
-        collection = cls(**fields)
-        _default.set(collection)
-        return collection
+        return cls(**fields)
 
     @staticmethod
     def default() -> ProcessGroupCollection[Any]:
@@ -89,6 +107,26 @@ class ProcessGroupCollection(Generic[G]):
             yield self
         finally:
             _default.reset(token)
+
+
+def _describe(layout: ParallelLayout) -> str:
+    hcp = layout.hcp and [*map(int, layout.hcp)]
+    instances = layout.optimizer_instances
+    return f"{layout.dense}, experts on {layout.expert}, {hcp=}, optimizer_instances={instances}"
+
+
+def _first_layout(group: G, layout: ParallelLayout) -> Any:
+    """Ask the server for the layout of the first rank to get here. That waits for no other rank."""
+    number = _created[group] = _created.get(group, 0) + 1
+    key = f"ringcomm/layout/{group.generation}/{group._open.id}/{group.ranks[0]}/{number}"
+    return group.store.compare_set(key, None, [group.rank, _describe(layout)])
+
+
+def _check_same(group: G, layout: ParallelLayout, first: list[Any]) -> None:
+    if first[1] != (mine := _describe(layout)):
+        raise ConfigurationError(
+            f"layouts differ: rank {group.rank} has {mine}; rank {first[0]} has {first[1]}"
+        )
 
 
 class DistTrainProcessGroupCollection(ProcessGroupCollection[G]):

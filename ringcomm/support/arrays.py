@@ -15,10 +15,11 @@ from typing import Any, NamedTuple
 
 import msgpack
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
 from ringcomm.errors import ProtocolError
-from ringcomm.support import limits, plain_arrays
+from ringcomm.support import limits, overlap, plain_arrays
 from ringcomm.support.array_labels import labels as labels
 
 Array = NDArray[Any]
@@ -42,23 +43,42 @@ def is_tensor(x: object) -> bool:
 
 def is_expanded(tensor: Any) -> bool:
     """Whether several of a tensor's elements share an address, so that it cannot be written to."""
-    return any(n > 1 and not step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+    if tensor.is_contiguous():
+        return False
+    unread = np.empty(1, np.uint8)
+    return overlap.overlaps_itself(as_strided(unread, tensor.shape, tensor.stride()))
 
 
 def view(x: Any, *, writable: bool = False) -> Array:
     """`x` as a numpy array over the same memory. One that is only read may be a copy.
 
     Raises `TypeError` if `x` carries more than its numbers, such as a unit, and `ValueError` if
-    it is too large for any rank to receive.
+    it is too large for any rank to receive. A tensor that is to be written gets a new version, so
+    that autograd refuses to use what it has saved of it.
     """
     if type(x) is _NDARRAY and x.flags.carray and not x.dtype.flags:
         return x
     array: Array = x if type(x) is _NDARRAY else _adapt(x, writable)
-    if writable and not array.flags.writeable:
-        raise _read_only(x)
+    if writable and not array.flags.carray:  # which is contiguous and writable
+        _check_fit_to_write(x, array)
     if array.dtype.flags or array.nbytes > _LARGE:  # numpy's own numbers have no flags
         _check_fit_to_send(array)
     return array
+
+
+class NoMemory(bytearray):
+    """The one element under an array that only stands for a GPU tensor, and is never written."""
+
+
+def _check_fit_to_write(x: Any, array: Array) -> None:
+    if not array.flags.writeable:
+        raise _read_only(x)
+    base: object = array.base
+    if not (array.flags.forc or type(base) is NoMemory) and overlap.overlaps_itself(array):
+        raise ValueError(
+            f"this call writes to the {type(x).__name__}, but some of its elements share memory, as"
+            " in an expanded one: pass a copy"
+        )
 
 
 def _check_fit_to_send(array: Array) -> None:
@@ -71,7 +91,7 @@ def _check_fit_to_send(array: Array) -> None:
     # An array that repeats its elements may be far larger than the memory that holds it.
     if array.nbytes > _LARGE and not array.flags.forc:
         low, high = np.lib.array_utils.byte_bounds(array)
-        if array.nbytes > max(high - low, _physical_memory()):
+        if array.nbytes > max(high - low, physical_memory()):
             raise ValueError(
                 f"the array {Layout.of(array)} takes {array.nbytes} bytes once its repeated"
                 " elements are written out, which is more than this machine's memory"
@@ -79,7 +99,7 @@ def _check_fit_to_send(array: Array) -> None:
 
 
 @cache
-def _physical_memory() -> int:
+def physical_memory() -> int:
     try:
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     except (AttributeError, ValueError, OSError):  # Windows has no sysconf
@@ -138,6 +158,13 @@ def _view_tensor(tensor: Any, writable: bool) -> Array:
                 "cannot write to a lazily conjugated tensor: call resolve_conj() first"
             )
         tensor = tensor.detach().resolve_conj().resolve_neg()
+    if writable:
+        torch.autograd.graph.increment_version(tensor)
+    return footprint(tensor)
+
+
+def footprint(tensor: Any) -> Array:
+    """An array at a tensor's address and with its strides. Only that of a CPU's may be read."""
     size = tensor.element_size()
     return tensor_memory(tensor, tuple(tensor.shape), tuple([size * n for n in tensor.stride()]))
 

@@ -15,6 +15,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from ringcomm.support.inheritance import keep_for_children
+
 HAS_MEMFD = sys.platform == "linux" and hasattr(os, "posix_fallocate")
 REORDERS = platform.machine().lower() not in ("x86_64", "amd64")
 """Whether the processor may reorder two stores or two loads, as Arm may and x86 may not."""
@@ -91,10 +93,13 @@ class Range:
 class Mapping:
     """Part of a file of shared memory, for `np.asarray`. It is unmapped with its last view.
 
-    Unlike `mmap.mmap` it keeps no descriptor open. If it `owns_pages`, they are then freed too.
+    Unlike `mmap.mmap` it keeps no descriptor open. With `on_free` it owns its pages. Those are
+    then freed too and reported to that function, but only once no forked child can have a view.
     """
 
-    def __init__(self, fd: int, size: int, offset: int = 0, *, owns_pages: bool = False) -> None:
+    def __init__(
+        self, fd: int, size: int, offset: int = 0, on_free: Callable[[Range], object] | None = None
+    ) -> None:
         access = mmap.PROT_READ | mmap.PROT_WRITE
         address = _libc().mmap(None, size, access, mmap.MAP_SHARED, fd, offset)
         if address == -1:
@@ -106,7 +111,9 @@ class Mapping:
             "typestr": "|u1",
             "version": 3,
         }
-        weakref.finalize(self, _unmap, self.range, owns_pages and os.getpid()).atexit = False
+        weakref.finalize(self, _unmap, self.range, os.getpid(), on_free).atexit = False
+        if on_free:
+            keep_for_children(self)
 
     def replace(self, start: int, fd: int, offset: int, size: int) -> None:
         """From byte `start` of the mapping, show `size` bytes at `offset` in the file instead."""
@@ -115,10 +122,11 @@ class Mapping:
             raise _last_error()
 
 
-def _unmap(mapped: Range, owner: int) -> None:
-    if owner == os.getpid():  # a forked child must not free its parent's pages
-        _libc().madvise(mapped.address, mapped.size, _REMOVE)
+def _unmap(mapped: Range, owner: int, on_free: Callable[[Range], object] | None) -> None:
     mapped.freed = True
+    if on_free and owner == os.getpid():  # a forked child must not free its parent's pages
+        _libc().madvise(mapped.address, mapped.size, _REMOVE)
+        on_free(mapped)
     _libc().munmap(mapped.address, mapped.size)
 
 

@@ -37,7 +37,7 @@ Hosts = list[str | None]
 def join_options(
     store: Any, rank: int, size: int, config: BackendConfig, is_default: bool
 ) -> JoinOptions:
-    """How this rank joins. `config` gets the job's token, unless it has one, which stays secret."""
+    """How this rank joins. `config` gets any token that the job needs. Its own stays secret."""
     if rank == 0:
         return _lead(store, size, config, is_default)
     if not (reply := _await_reply(store, rank, config.timeout)):
@@ -73,15 +73,17 @@ def _lead(store: Any, size: int, config: BackendConfig, is_default: bool) -> Joi
     if is_default and len(workers) == size > 1 and os.environ.get("WORLD_SIZE") == str(size):
         reply(lambda _: None)
         return launcher_options(0, size)
-    token = None if config.token else secrets.token_hex(32)
-    config.token = config.token or token
     here, listen = system.host_identity(), "127.0.0.1"
     near: Hosts = [listen]
-    far = near
-    if any(host != here for _, host, _ in requests):
-        tcp = TcpConfig.from_backend_config(config)
+    far, tcp = near, TcpConfig.from_backend_config(config)
+    spans_hosts, token = any(host != here for _, host, _ in requests), None
+    # Any user can read the store. With no token, only the same user gets in, but only on loopback.
+    own = interface.address_of(tcp.interface, like="0.0.0.0") if tcp.interface else listen
+    if not config.token and (spans_hosts or not is_loopback(own)):
+        config.token = token = secrets.token_hex(32)
+    if spans_hosts:
         if tcp.interface:
-            listen = interface.address_of(tcp.interface, like="0.0.0.0")
+            listen = own
             near = far = [tcp.advertise or listen]
         else:
             listen, far = interface.wildcard(), [tcp.advertise] if tcp.advertise else _hosts(store)

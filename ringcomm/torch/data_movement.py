@@ -67,6 +67,8 @@ def gather_several(
     if len(lists) != len(inputs) or any(len(each) != count for each in lists):
         raise ValueError(f"the outputs must be {len(inputs)} lists of {count} tensors")
     flat.check_alike([*inputs, *itertools.chain(*lists)])
+    for each in lists:
+        Outputs().add_each(each)
     mine = torch.stack([each.detach().to(inputs[0].device) for each in inputs])
     whole = mine.new_empty((count, *mine.shape[1:]))
 
@@ -86,7 +88,7 @@ def gather(
         _check_own(group, tensors, input)
     elif tensors:
         raise ValueError(f"only the root, rank {root}, gives a list to gather into")
-    targets = [outputs.add(tensor) for tensor in tensors]
+    targets = outputs.add_each(tensors)
     if type(source) is not np.ndarray:
         operation = vcollectives.all_gather_v if root is None else vcollectives.gather_v
         gathering = collective(group, operation, source, *([] if root is None else [root]))
@@ -129,7 +131,7 @@ def all_to_all(
     group: GroupBase, tensors: list[Tensor], inputs: list[Tensor], raw: bool
 ) -> Prepared[Any]:
     outputs = Outputs(raw)
-    pieces, out = [flat.read(each, raw) for each in inputs], [outputs.add(each) for each in tensors]
+    pieces, out = [flat.read(each, raw) for each in inputs], outputs.add_each(tensors)
     return outputs.filled_by(collective(group, vcollectives.all_to_all, pieces, out))
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ringcomm.base import GroupBase, route
 from ringcomm.engine import Call, Operation, Prepared, Receive, Request
-from ringcomm.support import arrays
+from ringcomm.support import arrays, overlap
 from ringcomm.torch import private
 
 Flat = Any
@@ -75,7 +75,7 @@ def view(tensor: Tensor, raw: bool = False) -> Flat:
     if type(tensor) not in PLAIN or not tensor.is_cpu:
         if private.has_no_data(tensor):
             raise NoDataError("this tensor has no data to send or receive")
-        whole = tensor.detach().view(-1)
+        whole = tensor.data.view(-1)  # autograd does not count a write through this
         # A tensor of at most one element is contiguous with any stride, but `view` needs 1.
         return whole.as_strided(whole.shape, (1,)).view(torch.uint8) if raw else whole
     array = arrays.tensor_memory(tensor, (tensor.numel(),))
@@ -120,6 +120,15 @@ class Outputs:
         copy = tensor.new_empty(tensor.shape, dtype=dtype).copy_(tensor)
         self._copies.append((tensor, copy))
         return view(copy, self._raw)
+
+    def add_each(self, tensors: list[Tensor]) -> list[Flat]:
+        """As `add`, for outputs that get different results, and so must not share memory."""
+        targets = [self.add(each) for each in tensors]
+        if not self._copies and all(type(each) is np.ndarray for each in targets):
+            overlap.check_apart(targets)
+        else:
+            overlap.check_apart([arrays.footprint(private.unwrapped(each)) for each in tensors])
+        return targets
 
     def filled_by(self, call: S) -> S:
         return ending_with(call, self._copy_back) if self._copies else call

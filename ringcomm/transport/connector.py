@@ -28,6 +28,7 @@ from ringcomm.transport.shared import OUTBOX_SIZE, Outbox, SharedLink, map_whole
 from ringcomm.transport.streams import stream_of
 
 log = logging.getLogger("ringcomm")
+_TCP = socket.AF_INET, socket.AF_INET6
 _OTHER_NAMESPACE = (
     "it is on this machine, but in another network namespace; give the containers the same one,"
     " or choose Backend.TCP"
@@ -199,7 +200,7 @@ class Connector:
             channel = await Channel.open(system.local_socket(), address)
             await self._call(rank, 0, channel, Credentials(self._credentials.token), "")
         except OSError as error:
-            if None in (contact.port, self.contact.port) or system.is_out_of_descriptors(error):
+            if None in (contact.port, self.contact.port):
                 raise
             return error
         return None
@@ -239,14 +240,15 @@ class Connector:
             await channel.send({"answered": True})
             return await self._attach(rank, channel)
         except OSError as error:
-            self._exhausted(error)
+            if channel.sock.family in _TCP or self.contact.port is None:
+                self._exhausted(error)
             if first:  # it will try again over TCP
                 self._linked.discard(rank)
             raise
 
     async def _attach(self, rank: int, channel: Channel) -> bool:
         sock, size = channel.sock, self._config.buffer_size
-        if sock.family in (socket.AF_INET, socket.AF_INET6):
+        if sock.family in _TCP:
             self._prepare(sock)
             link = Link(stream_of(sock), size)
         else:
@@ -272,6 +274,9 @@ class Connector:
                 raise ConnectionResetError("no shared memory came with the handshake")
             stream = RingStream(channel.sock, map_ring(ring), map_ring(fds[1]))
             theirs = map_whole(fds[0]).data
+        # Each end says that it has the memory, so that both turn to TCP if one has not.
+        await channel.write(b"\0")
+        await channel.read(1)
         return SharedLink(stream, self._outbox, theirs, system.process_at(channel.sock))
 
     async def stop(self) -> None:

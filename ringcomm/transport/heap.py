@@ -8,11 +8,13 @@ import bisect
 import mmap
 import os
 import threading
+from collections import deque
 
 import numpy as np
 
 from ringcomm.support import memory
 from ringcomm.support.arrays import Array
+from ringcomm.support.gaps import Gaps
 
 
 class Heap:
@@ -20,6 +22,8 @@ class Heap:
         self.fd = -1
         self._size = 0
         self.ranges: list[memory.Range] = []  # by address
+        self._gaps = Gaps()
+        self._freed: deque[memory.Range] = deque()  # finalizers add to it, so it takes no lock
         self._changing = threading.Lock()
 
     def allocate(self, nbytes: int) -> Array:
@@ -28,26 +32,35 @@ class Heap:
         with self._changing:
             if self.fd < 0:
                 self.fd = memory.create_shared_memory(0)
-            live, offset = [each for each in self.ranges if not each.freed], 0
-            for each in sorted(live, key=lambda each: each.offset):
-                if each.offset - offset >= size:
-                    break
-                offset = each.offset + each.size
-            if offset + size > self._size:
-                os.ftruncate(self.fd, offset + size)
-                self._size = offset + size
-            mapping = memory.Mapping(self.fd, size, offset, owns_pages=True)
-            self.ranges = sorted([*live, mapping.range], key=_address)
+            self._reclaim()
+            offset = self._gaps.take(size)
+            try:
+                if offset + size > self._size:
+                    os.ftruncate(self.fd, offset + size)
+                    self._size = offset + size
+                mapping = memory.Mapping(self.fd, size, offset, on_free=self._freed.append)
+            except OSError:
+                self._gaps.give(offset, size)
+                raise
+            self._reclaim()  # it may lie where an array was that has been freed meanwhile
+            bisect.insort(self.ranges, mapping.range, key=_address)
         return np.asarray(mapping)[:nbytes]
+
+    def _reclaim(self) -> None:
+        while self._freed:
+            freed = self._freed.popleft()
+            del self.ranges[bisect.bisect_left(self.ranges, freed.address, key=_address)]
+            self._gaps.give(freed.offset, freed.size)
 
     def offset_of(self, array: Array) -> int | None:
         """Where the contiguous `array` lies in the file, if it does."""
-        if ranges := self.ranges:
+        if self.ranges:
             address = memory.address_of(array)
-            found = ranges[bisect.bisect_right(ranges, address, key=_address) - 1]
-            start = address - found.address
-            if not found.freed and 0 <= start <= found.size - array.nbytes:
-                return found.offset + start
+            with self._changing:
+                after = bisect.bisect_right(self.ranges, address, key=_address)
+                if after and not (found := self.ranges[after - 1]).freed:
+                    start = address - found.address
+                    return found.offset + start if start <= found.size - array.nbytes else None
         return None
 
     def close(self) -> None:
@@ -55,6 +68,7 @@ class Heap:
             if self.fd >= 0:
                 os.close(self.fd)
             self.fd, self._size, self.ranges = -1, 0, []
+            self._gaps, self._freed = Gaps(), deque()
 
 
 def _address(found: memory.Range) -> int:

@@ -281,7 +281,7 @@ class Link:
         return None
 
     def share_heap(self, fd: int) -> bool:
-        """Let the peer map this rank's heap. False if it cannot."""
+        """Offer the peer this rank's heap, if it has one. True once the peer has taken it."""
         return False
 
     def heap(self, length: int) -> Array | None:

@@ -22,6 +22,9 @@ from ringcomm.transport.link import ARMED, BLOCKED, HEADER_SIZE, READ, WRITTEN
 CAPACITY = 64 * limits.KIB
 HEAD = mmap.PAGESIZE
 RING_SIZE = HEAD + CAPACITY
+HEAP, HAS_HEAP = (1 << 64) - 1, BLOCKED + 1
+"""The key of the heap's descriptor, and the word by which its receiver says that it came: the
+kernel drops a descriptor that it has no free number for. Other keys are context ids."""
 _DOORBELL = bytes(8)
 
 
@@ -153,6 +156,7 @@ class RingStream:
                     if (old := self.take(key := int.from_bytes(data[-8:], "little"), False)) >= 0:
                         os.close(old)
                     self._descriptors[key] = fds[0]
+                    self.mine[HAS_HEAP] |= key == HEAP
         except BlockingIOError:
             pass
         except OSError:  # a reset, because the peer closed with a doorbell unread

@@ -14,7 +14,6 @@ and then leaves half the outbox to the other links. With no such frame and no ro
 through the ring, so no peer holds up another.
 """
 
-import errno
 import logging
 import os
 from typing import Any
@@ -29,7 +28,7 @@ from ringcomm.transport import cma
 from ringcomm.transport.frames import RELEASE, Fields, Frame, Header, Payload, pack_header
 from ringcomm.transport.link import BLOCKED, HEADER_SIZE, IN_RING, READ, WRITTEN, Link, Sink
 from ringcomm.transport.poller import Poller
-from ringcomm.transport.ring import CAPACITY, RingStream
+from ringcomm.transport.ring import CAPACITY, HAS_HEAP, HEAP, RingStream
 
 log = logging.getLogger("ringcomm")
 _BLOCK = 128 * limits.KIB
@@ -41,9 +40,6 @@ _SKEW = 2048 + 16
 OUTBOX_SIZE = _BLOCK * _BLOCKS + 4 * limits.KIB
 
 _TRIES = range(100)
-_HEAP = (1 << 64) - 1
-"""The key under which the heap's descriptor is passed. Other keys are context ids."""
-
 # A header's flags
 _URGENT = 1
 _RETURNED = 2
@@ -236,16 +232,16 @@ class SharedLink(Link):
             os.close(fd)
 
     def share_heap(self, fd: int) -> bool:
-        self._shares_heap = self._shares_heap or self.give(_HEAP, fd)
-        return self._shares_heap
+        self._shares_heap = self._shares_heap or (fd >= 0 and self.give(HEAP, fd))
+        if not self._mine[HAS_HEAP]:
+            self.stream.read_socket()
+        return bool(self._theirs[HAS_HEAP])
 
     def heap(self, length: int) -> Array | None:
-        if self._heap_fd < 0 and (fd := self.stream.take(_HEAP)) >= 0:
+        if self._heap_fd < 0 and (fd := self.stream.take(HEAP)) >= 0:
             self._heap_fd = fd
         if self._heap_fd < 0:
-            if self.stream.ended:
-                return None
-            raise OSError(errno.EMFILE, "no descriptor is left for a peer's shared arrays")
+            return None
         if len(self._heap) < length:
             self._heap = map_whole(self._heap_fd)
         return self._heap

@@ -108,7 +108,7 @@ def test_no_rank_sends_more_than_for_integers_of_that_size(per_host):
         await group.all_reduce(x)
         await group.reduce_scatter(x)
         await group.reduce(x, 1)
-        return group.stats()["bytes_sent"]
+        return sum(each["bytes_sent"] for each in group.stats()["peers"].values())
 
     def most(dtype):
         return max(Simulation(6, ranks_per_host=per_host).run(body, dtype))

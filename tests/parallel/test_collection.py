@@ -55,6 +55,14 @@ async def test_creating_opens_no_socket_and_checks_the_size():
             await ProcessGroupCollection.create(ranks[0], ParallelLayout(8))
 
 
+@pytest.mark.parametrize("other", [{"pp": 2}, {"tp": 2, "order": "dp-tp-pp"}, {"tp": 2, "etp": 1}])
+async def test_layouts_that_differ_are_refused(other):
+    async with local_groups(4) as ranks:
+        await ProcessGroupCollection.create(ranks[2], ParallelLayout(4, tp=2))
+        with pytest.raises(ringcomm.ConfigurationError, match=r"rank 1 has .*; rank 2 has"):
+            await ProcessGroupCollection.create(ranks[1], ParallelLayout(4, **other))
+
+
 def test_a_blocking_group_gives_blocking_subgroups():
     def work(group):
         groups = ProcessGroupCollection.create_sync(group, ParallelLayout(2, tp=2))

@@ -1,0 +1,56 @@
+"""Finding elements that share memory, so that a write to one would change another."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+from numpy.typing import NDArray
+
+_MOST_WORK = 100_000
+"""numpy's exact test can take exponential time. Strides that need more count as overlapping."""
+
+
+def _share(one: NDArray[Any], other: NDArray[Any]) -> bool:
+    try:
+        return bool(np.shares_memory(one, other, _MOST_WORK))  # type: ignore[arg-type]
+    except np.exceptions.TooHardError:
+        return True
+
+
+def overlaps_itself(array: NDArray[Any]) -> bool:
+    """Strides are the same everywhere, so each axis need only be compared with its first row."""
+    while array.ndim and array.size:
+        if _share(array[:1], array[1:]):
+            return True
+        array = array[0, ...]
+    return False
+
+
+def overlapping(arrays: Sequence[NDArray[Any]]) -> list[tuple[int, int]]:
+    """The numbers of each two arrays that share memory, in order. Columns of one array do not."""
+    count = len(arrays)
+    if count <= 8:  # finding an address takes longer than several such tests
+        pairs = [(i, j) for i in range(count) for j in range(i + 1, count)]
+    elif len({id(each) for each in arrays if each.flags.owndata}) == count:
+        return []
+    else:
+        pairs, reaching = [], list[tuple[int, int]]()
+        for (start, stop), j in sorted((byte_bounds(x), n) for n, x in enumerate(arrays)):
+            reaching = [(end, i) for end, i in reaching if end > start]
+            pairs += [(min(i, j), max(i, j)) for _, i in reaching]
+            reaching.append((stop, j))
+        pairs.sort()
+    return [(i, j) for i, j in pairs if _share(arrays[i], arrays[j])]
+
+
+def check_apart(outputs: Sequence[NDArray[Any]]) -> None:
+    if pairs := overlapping(outputs):
+        raise refusal(*pairs[0])
+
+
+def refusal(one: int, other: int) -> ValueError:
+    return ValueError(
+        f"outputs {one} and {other} share memory, so one result would overwrite the other: give"
+        " each an array of its own"
+    )
