@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ringcomm.gpu import hardware
-from ringcomm.support import arrays, limits
+from ringcomm.support import arrays, limits, overlap
 from ringcomm.support.arrays import Array, Layout
 
 _CONTAINERS = list, tuple, Mapping
@@ -61,7 +61,7 @@ def describe(tensor: Tensor) -> Array:
     """
     dtype, shape = layout_of(tensor)
     array: Array = np.ndarray(
-        shape, dtype, arrays.NoMemory(dtype.itemsize), strides=[0] * len(shape)
+        shape, dtype, overlap.NoMemory(dtype.itemsize), strides=[0] * len(shape)
     )
     array.flags.writeable = not (array.size and arrays.is_expanded(tensor))
     return array

@@ -66,15 +66,10 @@ def view(x: Any, *, writable: bool = False) -> Array:
     return array
 
 
-class NoMemory(bytearray):
-    """The one element under an array that only stands for a GPU tensor, and is never written."""
-
-
 def _check_fit_to_write(x: Any, array: Array) -> None:
     if not array.flags.writeable:
         raise _read_only(x)
-    base: object = array.base
-    if not (array.flags.forc or type(base) is NoMemory) and overlap.overlaps_itself(array):
+    if not array.flags.forc and overlap.overlaps_itself(array):
         raise ValueError(
             f"this call writes to the {type(x).__name__}, but some of its elements share memory, as"
             " in an expanded one: pass a copy"

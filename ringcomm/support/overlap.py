@@ -11,11 +11,20 @@ _MOST_WORK = 100_000
 """numpy's exact test can take exponential time. Strides that need more count as overlapping."""
 
 
+class NoMemory(bytearray):
+    """The one element under an array that only stands for a GPU tensor, and is never written."""
+
+
 def _share(one: NDArray[Any], other: NDArray[Any]) -> bool:
     try:
-        return bool(np.shares_memory(one, other, _MOST_WORK))  # type: ignore[arg-type]
+        if not np.shares_memory(one, other, _MOST_WORK):  # type: ignore[arg-type]
+            return False
     except np.exceptions.TooHardError:
         return True
+    owner: object = one
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    return one is other or not isinstance(owner, NoMemory)
 
 
 def overlaps_itself(array: NDArray[Any]) -> bool:

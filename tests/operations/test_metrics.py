@@ -82,7 +82,8 @@ async def test_numbers_that_differ_in_kind_give_the_widest():
         exactly(await group.all_reduce([0, 0.5][rank], "avg"), 0.25)
         exactly(await group.all_reduce({"n": [True, 2][rank]}), {"n": 3})
         assert await group.all_reduce([1, np.float64(0.5)][rank]) == 1.5
-        await group.all_reduce([1, np.float32(0.5)][rank])
+        assert await group.all_reduce([1, np.float32(0.5)][rank]) == 1.5
+        await group.all_reduce([1, np.array(0.5, np.float32)][rank])
 
     errors = await on_ranks(2, body, errors=True)
     assert [type(error) for error in errors] == [MismatchError] * 2

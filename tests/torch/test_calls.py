@@ -448,3 +448,18 @@ def test_a_blocking_method_still_gives_its_tensors(rank, size):
     assert dist.group.WORLD.allreduce([x], options).get_future().wait()[0] is x
     dist.all_reduce(lazy := torch.tensor([2j]).conj().imag)
     assert lazy == -2
+
+
+@on_ranks(2)
+def test_outputs_that_share_memory_are_refused_and_versions_stay(rank, size):
+    x, room = torch.ones(2), torch.zeros(4)
+    for outputs in [room[:2]] * 2, [room[:2], room[1:3]], [room[::2], room[2:]]:
+        with pytest.raises(ValueError, match="share memory"):
+            dist.all_gather(outputs, x)
+        with pytest.raises(ValueError, match="share memory"):
+            dist.all_to_all(outputs, [x, x])
+    with pytest.raises(ValueError, match="expanded"):
+        dist.all_reduce(room.unfold(0, 2, 1))
+    dist.all_gather([room[::2], room[1::2]], x * rank)
+    dist.all_reduce(x)
+    assert (room.tolist(), room._version, x._version) == ([0, 1, 0, 1], 0, 0)

@@ -3,6 +3,7 @@
 import contextlib
 import multiprocessing
 import os
+import re
 import subprocess
 import sys
 import time
@@ -141,6 +142,13 @@ def test_a_token_from_the_environment_stays_out_of_the_store(rank, size):
     assert count_ranks() == size
     assert b"127.0.0.1" in (contents := (scratch() / "store").read_bytes())
     assert b"hush-hush" not in contents
+
+
+@on_ranks(2, backend=None)
+def test_a_job_on_one_host_puts_no_token_in_the_store(rank, size):
+    join(rank, size)
+    assert count_ranks() == size
+    assert re.search(rb'\[\["127.0.0.1"\], \d+, null\]', (scratch() / "store").read_bytes())
 
 
 @on_ranks(3, backend="gloo")
