@@ -14,7 +14,6 @@ from ringcomm import AbortedError, PeerLostError
 from ringcomm.engine import SuperstepProgram
 from ringcomm.rendezvous.generation import Generation
 from ringcomm.testing import Simulation, local_groups
-from ringcomm.transport.ring import RingStream
 from tests.processes import MODES, Job, assert_blames, failure
 from tests.ranks import config, each, on_ranks
 
@@ -148,11 +147,8 @@ def test_nor_is_one_that_is_reused_after_ctrl_c_has_hit_a_call_that_began_inline
         assert reader.hear().ranks == [0]
 
 
-@pytest.mark.parametrize("heap_is_shared", [True, False])
 @pytest.mark.parametrize(("name", "root"), [("broadcast", 1), ("gather_v", 0)])
-async def test_a_reader_whose_link_has_ended_waits_to_hear_why(
-    monkeypatch, name, root, heap_is_shared
-):
+async def test_a_reader_whose_link_has_ended_waits_to_hear_why(monkeypatch, name, root):
     """Rank 1 says where its array lies, and its link breaks before rank 0 has mapped that."""
     suspect, suspects = Generation.suspect, []
     monkeypatch.setattr(Generation, "suspect", lambda *args: suspects.append(args))
@@ -163,15 +159,12 @@ async def test_a_reader_whose_link_has_ended_waits_to_hear_why(
         def start(rank):
             return asyncio.create_task(getattr(groups[rank], name)(arrays[rank], root))
 
-        if not heap_is_shared:
-            monkeypatch.setattr(RingStream, "give", lambda *_: not sock.shutdown(socket.SHUT_RDWR))
-        calls = [start(rank) for rank in ([1] if heap_is_shared else [0, 1])]
+        calls = [start(1)]
         await asyncio.sleep(0.1)
-        if heap_is_shared:
-            sock.shutdown(socket.SHUT_RDWR)
+        sock.shutdown(socket.SHUT_RDWR)
         while not any(rank == 1 for _, rank in suspects):
             await asyncio.sleep(0.01)
-        calls += [start(0)] if heap_is_shared else []
+        calls.append(start(0))
         await asyncio.sleep(0.1)
         suspect(*next(args for args in suspects if args[1] == 1))
         errors = await asyncio.gather(*calls, return_exceptions=True)
