@@ -91,7 +91,7 @@ class Order:
         for _, call in zip(range(self.made, max(seen, self.started), -1), unstarted, strict=False):
             if _is_unfinished(coroutine := call()) and (site := _site_of_collective(coroutine)):
                 return site
-        for number, (call, site) in reversed(self.unfinished.items()):
+        for number, (call, site) in reversed(self.unfinished.copy().items()):
             if number <= seen:
                 break
             if call is None or _is_unfinished(call()):
