@@ -27,6 +27,7 @@ from ringcomm.transport.service import Tasks
 log = logging.getLogger("ringcomm")
 _FIRST_PAUSE, _LAST_PAUSE = 0.005, 0.2
 _LEAVE_SECONDS = 1.0
+_LEFT = "this rank has left its job"
 
 
 class NoticeHandler(Protocol):
@@ -266,10 +267,11 @@ class Client:
                     self._excluded_as = message["rank"]
                     self.lose(f"rank {message['rank']} {message['text']}")
             case {"id": int(id)}:
-                self._kept.pop(id, None)
-                future = self._requests.pop(id, None)
+                request, future = self._kept.pop(id, {}), self._requests.pop(id, None)
                 if future and not future.done():
                     self._settle(future, message)
+                if request.get("do") == "leave":  # the server hangs up next, and that is no reset
+                    self.lose(_LEFT)
             case _:
                 raise ProtocolError("a message from the server cannot be read")
 
@@ -354,5 +356,5 @@ class Client:
     async def close(self) -> None:
         self._handler = None
         self._transmit({"do": "quit"})
-        self.lose("this rank has left its job")
+        self.lose(_LEFT)
         await self.tasks.close()

@@ -115,6 +115,8 @@ async def test_a_control_message_past_the_limit_is_refused_on_its_length(groups,
         await channel.write(
             struct.pack("<I", (64 * limits.KIB if first else limits.CONTROL_MESSAGE) + 1)
         )
+        if not first:
+            assert (await asyncio.wait_for(channel.receive(), 30))["notice"] == "evicted"
         with pytest.raises(ConnectionError):
             await asyncio.wait_for(channel.receive(), 5 if first else 30)
     await assert_healthy(groups)
