@@ -76,8 +76,9 @@ class Job(contextlib.ExitStack):
             return max(times[-1] for times in self.run("reset")) - start
         server = self.servers.pop(port)
         server.send_signal(getattr(signal, fault))
-        if not self.servers:
+        if fault != "SIGSTOP":
             server.wait()
+        if not self.servers:
             self.serve(port)
         seconds = max(times[-1] for times in self.run("once")) - start
         if port not in self.servers:

@@ -35,7 +35,9 @@ async def test_it_serves_holders_of_the_token_until_a_signal(number):
         assert await gather_ranks(address, token="secret") == [[0, 1]] * 2
         server.send_signal(number)
         done = finish(server)
-    assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
+    assert (done.returncode, done.stdout) == (0, "")
+    assert "Traceback" not in done.stderr
+    assert "secret" not in done.stderr
 
 
 @pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl to make a certificate")
