@@ -91,7 +91,8 @@ class Job(contextlib.ExitStack):
 @click.command(help=__doc__.splitlines()[0])
 @click.option("--ranks", default=4, show_default=True)
 @click.option("--repeats", default=3, show_default=True, help="Of each fault.")
-def main(ranks, repeats):
+@click.option("--only", type=click.Choice(["memory", "sqlite", "etcd"]), help="One kind of state.")
+def main(ranks, repeats, only):
     with etcd.scratch() as folder, etcd.running() as members:
         for kind, state, servers, faults in [
             ("memory", None, 1, ["reset"]),
@@ -103,6 +104,8 @@ def main(ranks, repeats):
                 ["reset", "SIGTERM", "SIGKILL", "SIGSTOP"],
             ),
         ]:
+            if only not in (None, kind):
+                continue
             with Job(state, servers, ranks) as job:
                 job.run("once")
                 line = {"state": kind, "commit_ms": round(1000 * job.commit_seconds(), 2)}

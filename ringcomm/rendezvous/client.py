@@ -167,6 +167,8 @@ class Client:
         self._hang_up()
         if self.session:
             log.info("resumed the session with the rendezvous server at %s", address)
+        if address != self.address:
+            self._patience = 1
         self._connection, self._reader = connection, asyncio.current_task()
         self.address, self.session = address, welcome["session"]
         self.durable = bool(welcome.get("durable"))
@@ -267,6 +269,7 @@ class Client:
                     self._excluded_as = message["rank"]
                     self.lose(f"rank {message['rank']} {message['text']}")
             case {"id": int(id)}:
+                self._patience = 1
                 request, future = self._kept.pop(id, {}), self._requests.pop(id, None)
                 if future and not future.done():
                     self._settle(future, message)

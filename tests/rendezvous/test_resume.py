@@ -147,6 +147,19 @@ async def test_a_connection_that_falls_silent_is_replaced():
         assert [await group.store.add("n") for _ in range(2)] == [1, 2]
 
 
+def test_each_of_several_silent_connections_in_a_row_is_replaced_as_soon():
+    async def body(group):
+        loop, waits = asyncio.get_running_loop(), []
+        for count in 1, 2, 3:
+            group._backend._member.client._connection.pipe.receiver = lambda _: None
+            start = loop.time()
+            assert await group.store.add("n") == count
+            waits.append(loop.time() - start)
+        return max(waits)
+
+    assert Simulation(1).run(body)[0] < 6
+
+
 async def test_a_server_that_has_no_such_job_says_so():
     async with behind_a_proxy(1) as (proxy, [group]), RendezvousServer() as other:
         await group.store.set("k", 1)
