@@ -15,6 +15,7 @@ from ringcomm.backend import TcpBackend
 from ringcomm.config import BackendConfig
 from ringcomm.engine import BLOCKING, FORKED, Communicator, Request, Waiter, complete
 from ringcomm.operations import subgroups
+from ringcomm.rendezvous.generation import REGROUPED
 from ringcomm.support import exits, system
 from ringcomm.support.system import monotonic
 from ringcomm.torch import bootstrap, private
@@ -75,7 +76,9 @@ class Runtime:
 
     def regroup(self, min_size: int, exclude: Iterable[int], timeout: float | None) -> None:
         self._refuse_child()
+        engine = self.job._generation.engine
         self._enter(self.job.regroup(min_size, exclude=exclude, timeout=timeout))
+        engine.keep_subgroups(lambda members: False, REGROUPED)  # torch's groups all end
 
     def _refuse_child(self) -> None:
         if self.inherited:
