@@ -1,5 +1,6 @@
 """The handle that torch gets for every call."""
 
+import contextlib
 import math
 import threading
 from collections.abc import Sequence
@@ -99,7 +100,8 @@ class Work(dist.Work):
             with _making_future:
                 ended, self._ended = self._ended, None
             if ended:
-                ended.set_result(self.exception() or self.outputs)
+                with _on_gpu_of(self.outputs):  # callbacks get the device of the completing thread
+                    ended.set_result(self.exception() or self.outputs)
 
 
 def _join(each: Request[Any], until: float) -> bool:
@@ -116,3 +118,8 @@ def _outcome(ended: Any) -> Any:
 
 def _gpus(tensors: list[torch.Tensor]) -> list[Any]:
     return list({tensor.device for tensor in tensors if tensor.is_cuda})
+
+
+def _on_gpu_of(tensors: list[torch.Tensor]) -> contextlib.AbstractContextManager[Any]:
+    gpu = next((tensor.device for tensor in tensors if tensor.is_cuda), None)
+    return contextlib.nullcontext() if gpu is None else torch.cuda.device(gpu)
