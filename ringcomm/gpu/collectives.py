@@ -15,6 +15,7 @@ from ringcomm.gpu.bridge import Bridge
 from ringcomm.gpu.invocation import Invocation
 from ringcomm.gpu.numeric import Arithmetic, can_reduce
 from ringcomm.gpu.worker import GpuSteps, finish
+from ringcomm.operations.barriers import barrier
 from ringcomm.operations.containers import named_items
 from ringcomm.reductions import ReduceOp
 from ringcomm.support import arrays, limits
@@ -53,7 +54,11 @@ def _dtype_and_size(x: Any) -> tuple[torch.dtype | None, int]:
 
 
 async def run(invocation: Invocation, bridge: Bridge) -> Any:
-    """On the library if the ranks agree to that, and otherwise staged."""
+    """On the library if the ranks agree to that, and otherwise staged.
+
+    A kernel that is aborted passes on garbage as if it were data, and its neighbours' kernels then
+    end normally. So a result stands only once every rank has seen its own kernel end unaborted.
+    """
     if (sequence := await bridge.agree(invocation)) is None:
         return await staging.collective(invocation, bridge)
     collective = _STEPS.get(invocation.name) or await vcollectives.exchange_layouts(invocation)
@@ -61,7 +66,9 @@ async def run(invocation: Invocation, bridge: Bridge) -> Any:
     def steps() -> GpuSteps:
         return (yield from collective(invocation, bridge.library(invocation)))
 
-    return await bridge.worker.run(invocation, steps(), sequence)
+    result = await bridge.worker.run(invocation, steps(), sequence)
+    await invocation.call.perform(barrier(invocation.comm, False))
+    return result
 
 
 def _arithmetic(invocation: Invocation, dtype: torch.dtype) -> Arithmetic:

@@ -79,9 +79,9 @@ class SendRequest(End):
         answer[0] = pair.name
         self.handshake.send(parts.ANSWER, answer)
         yield from self.lock_both(parts.SENDER_READY, parts.RECEIVER_READY)
-        sent = self.transfer(pair, row)
+        yield self.transfer(pair, row)
+        self.handshake.send(parts.SENT, EMPTY)
         yield from self.expect(parts.ACKNOWLEDGEMENT)
-        yield sent
 
     def _by_host(self, row: Tensor) -> Iterator[Completion]:
         self.change(EndState.STAGING)
@@ -124,6 +124,7 @@ class ReceiveRequest(End):
             self.change(EndState.LOCKING)
             yield from self.lock_both(parts.RECEIVER_READY, parts.SENDER_READY)
             yield self.transfer(pair, room.result)
+            yield from self.expect(parts.SENT)  # our kernel also ends if the sender's is aborted
             self.row = room.result
             yield self.handshake.send(parts.ACKNOWLEDGEMENT, EMPTY)
 

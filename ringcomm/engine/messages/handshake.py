@@ -7,7 +7,7 @@ then exchange small streams, whose numbers follow that of the envelope's own:
 2. The sender's *answer* names a communicator of the library's, or nothing. With nothing, the bytes
    follow as the envelope's stream. A sender that is closing answers so without being asked.
 3. For the library, each end says when it is *ready*: its GPU is free for this transfer.
-4. The receiver's *acknowledgement* then says that the bytes have arrived.
+4. The sender says that the bytes were *sent* whole, and the receiver *acknowledges* them.
 
 Every rank knows this much, because a receiver need not have torch.
 """
@@ -26,7 +26,7 @@ from ringcomm.support import arrays
 from ringcomm.support.arrays import Array
 
 ON_GPU = b"\1"
-_PARTS = BODY, DESTINATION, ANSWER, SENDER_READY, RECEIVER_READY, ACKNOWLEDGEMENT = range(6)
+_PARTS = BODY, DESTINATION, ANSWER, SENDER_READY, RECEIVER_READY, SENT, ACKNOWLEDGEMENT = range(7)
 
 
 class Fetching(Protocol):
