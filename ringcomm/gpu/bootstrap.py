@@ -1,5 +1,7 @@
-"""The job's key-value store, in the form that torch needs for making a library's communicator."""
+"""Making a library's communicator, through the job's key-value store in the form torch needs."""
 
+import threading
+from collections.abc import Callable
 from concurrent import futures
 from typing import Any
 
@@ -34,8 +36,38 @@ class BootstrapStore(TorchStore):
 
     def _ask(self, verb: str, key: str, **fields: Any) -> Any:
         answer = self._generation.ask("store", verb=verb, key=f"{self.prefix}/{key}", **fields)
-        while not futures.wait([answer], _POLL_INTERVAL).done:
-            if fault := self._comm.fault:
-                answer.cancel()
-                raise fault.error()
-        return answer.result()
+        try:
+            return _result(answer, self._comm)
+        finally:
+            answer.cancel()
+
+
+class Startup(threading.Thread):
+    """Makes a communicator. Nothing can interrupt NCCL meanwhile, so no call may depend on this."""
+
+    def __init__(self, connect: Callable[[], Any]) -> None:
+        super().__init__(name="ringcomm-gpu-startup", daemon=True)
+        self._connect, self._made = connect, futures.Future[Any]()
+        self.start()
+
+    def run(self) -> None:
+        try:
+            self._made.set_result(self._connect())
+        except Exception as error:
+            self._made.set_exception(error)
+
+    def take(self, comm: Communicator, discard: Callable[[Any], None]) -> Any:
+        """Wait for the communicator. If the group ends first, `discard` gets it whenever it comes."""
+        made = self._made
+        try:
+            return _result(made, comm)
+        except Exception:
+            made.add_done_callback(lambda _: made.exception() or discard(made.result()))
+            raise
+
+
+def _result(future: futures.Future[Any], comm: Communicator) -> Any:
+    while not futures.wait([future], _POLL_INTERVAL).done:
+        if fault := comm.fault:
+            raise fault.error()
+    return future.result()

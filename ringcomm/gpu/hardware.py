@@ -84,15 +84,16 @@ class Hardware:
         options = kind.Options(is_high_priority_stream=settings.high_priority_stream)
         options._timeout = timeout_of(config)
         options.global_ranks_in_group, options.group_name = members, store.prefix
-        if "TORCH_NCCL_USE_COMM_NONBLOCKING" not in os.environ:
-            options.config.blocking = 0  # NCCL can safely abort only a nonblocking communicator
-        for name in ("min_ctas", "max_ctas"):
-            if (bound := getattr(settings, name)) is not None:
-                setattr(options.config, name, bound)
+        # Were it nonblocking, RCCL's all-to-all would report success before its launch, and torch
+        # would go on polling a communicator that was aborted while it connected.
+        options.config.blocking = 1
+        for name, bound in settings.cta_bounds().items():
+            setattr(options.config, name, bound)
         variables.set_defaults(settings.variables())
-        with variables.no_watchdog():
-            communicator = kind(store, rank, len(members), options)
-        communicator.eager_connect_single_device(device)
+        with torch.cuda.device(device):
+            with variables.no_watchdog():
+                communicator = kind(store, rank, len(members), options)
+            communicator.eager_connect_single_device(device)
         return communicator
 
 

@@ -13,13 +13,14 @@ import contextlib
 import logging
 import threading
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
 from ringcomm.engine import Call, Communicator, Completion, Fault, describe_exception
 from ringcomm.gpu import hardware
-from ringcomm.gpu.bootstrap import BootstrapStore
+from ringcomm.gpu.bootstrap import BootstrapStore, Startup
 from ringcomm.gpu.invocation import Invocation
 from ringcomm.rendezvous.generation import Generation
 from ringcomm.support.system import monotonic
@@ -76,6 +77,7 @@ class Worker:
         self._abort_lock = threading.Lock()
         """Keeps polling and aborting apart. torch's poll waits for an abort, and holds the GIL."""
         self._timer: threading.Timer | None = None
+        self._startup: threading.Thread | None = None
         self._thread = threading.Thread(target=self._work, name="ringcomm-gpu", daemon=True)
         self._thread.start()
 
@@ -154,10 +156,10 @@ class Worker:
         comm = self._comm
         if self._library is None and not comm.fault:
             self._store = BootstrapStore(self._generation, comm, f"ringcomm-{name:x}")
-            members = [comm.members[rank] for rank in ranks]
-            self._library = hardware.current.connect(
-                self._store, members, ranks.index(comm.rank), device, self._generation.config
-            )
+            place = [comm.members[rank] for rank in ranks], ranks.index(comm.rank), device
+            make = partial(hardware.current.connect, self._store, *place, self._generation.config)
+            self._startup = startup = Startup(make)
+            self._library = startup.take(comm, lambda library: _quietly(library.abort))
         if comm.fault:
             raise comm.fault.error()
         return self._library
@@ -174,6 +176,11 @@ class Worker:
         if self._timer:
             self._timer.cancel()
             self._timer.join()
+        if startup := self._startup:
+            self._startup = None
+            startup.join(_STUCK_AFTER)
+            if startup.is_alive():
+                log.warning("a GPU library is still starting for a group that has ended")
 
     def _abort(self) -> None:
         with self._abort_lock:
