@@ -27,6 +27,8 @@ _SETTINGS: Parsers = {
     "max_ctas": int,
 }
 _DEBUG_LEVELS = ("VERSION", "WARN", "INFO", "TRACE")
+_MOST_CTAS = 1024
+"""More than any library uses. Each lowers a bound to its own limit."""
 
 
 def _text(value: object) -> str:
@@ -81,6 +83,12 @@ class GpuConfig:
         }
         return {name: text for name, text in wanted.items() if text is not None}
 
+    def cta_bounds(self) -> dict[str, int]:
+        """The bounds to give the library, which refuses a minimum that comes with no maximum."""
+        if self.min_ctas:
+            return {"min_ctas": self.min_ctas, "max_ctas": self.max_ctas or _MOST_CTAS}
+        return {"max_ctas": self.max_ctas} if self.max_ctas else {}
+
     def validate(self) -> None:
         """Raise `ConfigurationError` if a setting is not valid."""
         for name, parse in _SETTINGS.items():
@@ -88,7 +96,7 @@ class GpuConfig:
             if parse is parse_flag:
                 check_flag(name, value)
             if parse is int and value is not None:
-                check_range(name, value, 1, 1024)
+                check_range(name, value, 1, _MOST_CTAS)
         if self.min_ctas and self.max_ctas and self.min_ctas > self.max_ctas:
             raise ConfigurationError(f"min_ctas={self.min_ctas} is above max_ctas={self.max_ctas}")
         if self.debug_level is not None:
