@@ -75,7 +75,7 @@ def view(tensor: Tensor, raw: bool = False) -> Flat:
     if type(tensor) not in PLAIN or not tensor.is_cpu:
         if private.has_no_data(tensor):
             raise NoDataError("this tensor has no data to send or receive")
-        whole = tensor.detach().view(-1)
+        whole = tensor.data.view(-1)  # autograd does not count a write through this
         # A tensor of at most one element is contiguous with any stride, but `view` needs 1.
         return whole.as_strided(whole.shape, (1,)).view(torch.uint8) if raw else whole
     array = arrays.tensor_memory(tensor, (tensor.numel(),))
