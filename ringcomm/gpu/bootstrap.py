@@ -57,7 +57,7 @@ class Startup(threading.Thread):
             self._made.set_exception(error)
 
     def take(self, comm: Communicator, discard: Callable[[Any], None]) -> Any:
-        """Wait for the communicator. If the group ends first, `discard` gets it whenever it comes."""
+        """Wait for the communicator. If the group ends first, `discard` gets it later on."""
         made = self._made
         try:
             return _result(made, comm)

@@ -12,10 +12,12 @@ from ringcomm.engine import Call, Communicator, Operation, digest
 from ringcomm.gpu import hardware, tensors
 from ringcomm.operations import metrics
 from ringcomm.operations.containers import CONTAINERS
+from ringcomm.support import objects
 from ringcomm.support.arrays import Array
 
 DATA = ("x", "pieces", "obj", "objs", "out")
 """The parameters of operations that may hold tensors."""
+_NOT_COPIED = Tensor, np.ndarray, int, float, str, bytes, type(None)
 
 
 @dataclass
@@ -28,6 +30,8 @@ class Invocation:
     streams: dict[torch.device, Any]
     """The caller's current stream on each GPU that the arguments use."""
     call: Call = field(init=False)
+    given: dict[str, Any] = field(init=False)
+    """The caller's own arguments. From `start` on, `arguments` has copies of their containers."""
 
     @property
     def name(self) -> str:
@@ -63,6 +67,39 @@ class Invocation:
         """On the caller's thread. The call's GPU work comes after all that its streams hold now."""
         self.location = self._locate()
         self.events = {device: hardware.record(stream) for device, stream in self.streams.items()}
+        self.given, self.arguments = self.arguments, self.replaced(lambda tensor: tensor)
+        if self.name.endswith("_object") and self.is_source:
+            for name in self.arguments.keys() & DATA:
+                self.arguments[name] = tensors.replace(self[name], _as_sent, _is_mutable)
+        written = tensors.leaves(self._written())
+        torch.autograd.graph.increment_version([x for x in written if tensors.on_gpu(x)])
+
+    @property
+    def is_source(self) -> bool:
+        """False on a rank that only receives in a broadcast or a scatter."""
+        return not self.name.startswith(("broadcast", "scatter")) or self._is_root
+
+    @property
+    def _is_root(self) -> bool:
+        return bool(self["root"] in (None, self.comm.rank))
+
+    def _written(self) -> Any:
+        """The argument that this rank's result goes into, if there is one."""
+        if self.name == "broadcast":
+            return None if self._is_root else self["x"]
+        if self.name in ("reduce", "gather") and not self._is_root:
+            return None
+        if self.name == "sendrecv" and self["src"] is None:
+            return None
+        in_place = self.name in ("reduce", "all_reduce") and self["out"] is None
+        return self["x" if in_place else "out"]
+
+    def returned(self, result: Any) -> Any:
+        """`result`, but the caller's own container in the place of its copy."""
+        for name in self.arguments.keys() & DATA:
+            if result is self[name]:
+                return self.given[name]
+        return result
 
     def new(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """A GPU tensor that the caller will keep."""
@@ -81,3 +118,12 @@ class Invocation:
         gpu = hardware.current.identity(self.model.device) if self.on_one_gpu() else None
         texts = hardware.current.library, gpu
         return np.array([digest(text) if text else 0 for text in texts], np.uint64)
+
+
+def _is_mutable(leaf: object) -> bool:
+    return not isinstance(leaf, _NOT_COPIED)
+
+
+def _as_sent(leaf: object) -> Any:
+    """A copy of part of an object, which its owner may change before the GPU is ready."""
+    return objects.loads(objects.dumps(leaf))

@@ -27,23 +27,29 @@ from ringcomm.gpu.ends import ReceiveRequest, SendRequest
 from ringcomm.gpu.invocation import Invocation
 from ringcomm.gpu.worker import GpuSteps, Worker, WorkItem, drain
 from ringcomm.support import arrays, objects
-from ringcomm.support.arrays import Array, Layout
+from ringcomm.support.arrays import EMPTY, Array, Layout
 
 
 async def send(on_host: Send, invocation: Invocation, bridge: Bridge) -> None:
     """`on_host` is the request that the same call would have with host arrays."""
-    for rest in await _post(invocation, bridge, on_host.partner, on_host.tag, on_host.sync):
+    for rest in await _post(on_host, invocation, bridge):
         await invocation.call.until(rest)
 
 
 async def _post(
-    invocation: Invocation, bridge: Bridge, dst: int, tag: int, sync: bool
+    on_host: Send | Exchange, invocation: Invocation, bridge: Bridge
 ) -> Iterable[Completion]:
     """The part of a send that needs no receiver. Returns what is still to be waited for."""
     call, x = invocation.call, invocation["x"]
+    if isinstance(on_host, Send):
+        dst, tag, sync = on_host.partner, on_host.tag, on_host.sync
+    else:
+        dst, tag, sync = on_host.dst, on_host.pattern[1], invocation.comm.strict
     suits = x is not None and x.numel() and dst != invocation.comm.rank
     if not (suits and hardware.current.library) or bridge.excluded:
-        return await _post_staged(invocation, bridge.worker, dst, tag, sync)
+        encoded = Layout(EMPTY.dtype, (on_host.content[2],))
+        layout = encoded if x is None else tensors.layout_of(x)
+        return await _post_staged(invocation, bridge.worker, layout, dst, tag, sync)
     item = WorkItem(call.describe(), invocation.events)
     request = SendRequest(bridge.messages, invocation, dst, tag, sync)
     call.undo.append(request.abandon)
@@ -58,10 +64,9 @@ def _rest_of(request: SendRequest) -> Iterator[Completion]:
 
 
 async def _post_staged(
-    invocation: Invocation, worker: Worker, dst: int, tag: int, sync: bool
+    invocation: Invocation, worker: Worker, layout: Layout, dst: int, tag: int, sync: bool
 ) -> list[Completion]:
     comm, call, is_object = invocation.comm, invocation.call, invocation["x"] is None
-    layout = Layout.of(_payload(invocation.replaced(tensors.describe)))
     item, mailbox = WorkItem(call.describe(), invocation.events), comm.mailbox
     number, abandoned = comm.unique_id() | SYNCHRONOUS * sync, False
     matched: list[Completion] = [mailbox.expect_match(number, dst)] if sync else []
@@ -97,14 +102,10 @@ async def _post_staged(
     return [await worker.complete(call, item, steps()), *matched]
 
 
-def _payload(arguments: dict[str, Any]) -> Array:
-    return arrays.view(arguments["x"]) if "x" in arguments else objects.encode(arguments["obj"])
-
-
 def _fetch(invocation: Invocation) -> GpuSteps:
     copies = yield from staging.download(invocation)
     yield from drain(invocation.streams)
-    return arrays.raw(_payload(copies))
+    return arrays.raw(arrays.view(copies["x"])) if "x" in copies else objects.encode(copies["obj"])
 
 
 def _fill(invocation: Invocation, room: Array, filled: Completion) -> GpuSteps:
@@ -128,7 +129,7 @@ async def receive(on_host: Receive, invocation: Invocation, bridge: Bridge) -> A
     rest: Iterable[Completion] = ()
     if isinstance(on_host, Exchange) and on_host.dst is not None:
         call.may_cancel = False
-        rest = await _post(invocation, bridge, on_host.dst, where[3], comm.strict)
+        rest = await _post(on_host, invocation, bridge)
     await call.until(claim)
     envelope = claim.envelope
     assert envelope

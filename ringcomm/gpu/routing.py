@@ -55,13 +55,13 @@ def _prepare(generation: Generation, invocation: Invocation) -> Any:
     async def work(call: Call) -> Any:
         bridge, invocation.call = Bridge.of(generation, comm), call
         bridge.messages.used |= call.partner is not None
-        result: Any = await route(invocation, bridge)
+        result = invocation.returned(await route(invocation, bridge))
         return list(result) if name == "all_to_all" and type(result) is not list else result
 
+    if name == "sendrecv":
+        messages.check_exchange(invocation)
     invocation.start()
     if isinstance(on_host, Request):
-        if name == "sendrecv":
-            messages.check_exchange(invocation)
         if isinstance(on_host, Call):  # it skips both its halves
             return on_host
         half: Any = messages.send if isinstance(on_host, Send) else messages.receive

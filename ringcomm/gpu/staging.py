@@ -14,11 +14,11 @@ from ringcomm.support.arrays import Array, is_tensor
 
 async def collective(invocation: Invocation, bridge: Bridge) -> Any:
     copies = await bridge.worker.run(invocation, download(invocation))
-    plan, work, value, finish = prepared = invocation.prepare(copies)
-    if invocation.name.endswith("_object"):  # the caller decodes, by calling what this returns
+    if invocation.name.endswith("_object"):  # users' encoders and decoders stay out of the engine
+        plan, work, value, finish = await invocation.call.apply(invocation.prepare, copies)
         await plan.run(invocation.call, work)
-        return lambda: finish(value) if finish else invocation["obj"]
-    result = await invocation.call.perform(prepared)
+        return lambda: finish(value) if finish else invocation.given["obj"]
+    result = await invocation.call.perform(invocation.prepare(copies))
     if result is None:
         return None
     if invocation.nests and invocation.name.endswith("reduce"):  # its tensors change in place
@@ -29,20 +29,15 @@ async def collective(invocation: Invocation, bridge: Bridge) -> Any:
     name = "out" if invocation["out"] is not None else "x" if result is copies.get("x") else None
     if name is None:
         return await bridge.worker.run(invocation, _upload_new(invocation, result))
-    if not _is_source(invocation):
+    if invocation.name != "broadcast" or not invocation.is_source:
         await bridge.worker.run(invocation, upload(invocation[name], copies[name]))
     return invocation[name]
 
 
-def _is_source(invocation: Invocation) -> bool:
-    return invocation.name == "broadcast" and invocation["root"] == invocation.comm.rank
-
-
 def download(invocation: Invocation) -> GpuSteps:
     """The arguments, with host tensors in the place of those on GPUs."""
-    reads = invocation.name != "broadcast" or _is_source(invocation)
-    inputs = [invocation[name] for name in ("x", "pieces", "obj", "objs")] if reads else []
-    read = set(map(id, tensors.leaves(inputs)))
+    inputs = [invocation[name] for name in ("x", "pieces", "obj", "objs")]
+    read = set(map(id, tensors.leaves(inputs))) if invocation.is_source else set()
 
     def copy(tensor: Tensor) -> Tensor:
         host = hardware.current.pinned(tensor)

@@ -1,5 +1,7 @@
 """Finding the GPU tensors among a call's arguments, and seeing them as flat memory."""
 
+import copy
+import operator
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache
 from typing import Any
@@ -9,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ringcomm.gpu import hardware
-from ringcomm.support import arrays, limits
+from ringcomm.support import arrays, limits, plain_arrays
 from ringcomm.support.arrays import Array, Layout
 
 _CONTAINERS = list, tuple, Mapping
@@ -33,13 +35,20 @@ def leaves(value: Any, depth: int = 0) -> Iterator[Any]:
 def replace(
     value: Any, function: Callable[[Any], Any], kind: Callable[[Any], bool] = on_gpu
 ) -> Any:
-    """A copy of nested containers, with `function` applied to the leaves of that `kind`."""
-    if isinstance(value, Mapping):
-        return {key: replace(item, function, kind) for key, item in value.items()}
-    if isinstance(value, list | tuple):
+    """A copy of nested containers, with `function` applied to the leaves of that `kind`.
+
+    The containers keep their types, since an object must arrive as it was sent.
+    """
+    if not isinstance(value, _CONTAINERS):
+        return function(value) if kind(value) else value
+    if isinstance(value, tuple):
         items = [replace(item, function, kind) for item in value]
-        return items if isinstance(value, list) else tuple(items)
-    return function(value) if kind(value) else value
+        is_same = all(map(operator.is_, items, value))
+        return value if is_same else getattr(type(value), "_make", tuple)(items)
+    new = copy.copy(value) if isinstance(value, list | dict) else {}
+    for key, item in enumerate(value) if isinstance(value, list) else value.items():
+        new[key] = replace(item, function, kind)
+    return new
 
 
 @cache
@@ -51,6 +60,10 @@ def torch_dtype(dtype: arrays.Dtype) -> torch.dtype:
 def layout_of(tensor: Tensor) -> Layout:
     if tensor.layout != torch.strided:
         raise TypeError(f"expected a dense tensor, not {tensor.layout} on {tensor.device}")
+    if tensor.is_nested:
+        raise TypeError("a nested tensor would lose its shapes: pass its unbind() as a list")
+    if type(tensor) not in (Tensor, torch.nn.Parameter):
+        plain_arrays.check_subclass(tensor, "x.as_subclass(torch.Tensor)")
     return Layout(arrays.numpy_type(tensor.dtype)[0], tuple(tensor.shape))
 
 
