@@ -1,8 +1,12 @@
-"""GPUs for machines without one: Gloo in NCCL's place, and CPU tensors that pose as a GPU's."""
+"""GPUs for ranks that may be tasks of one process, and a record of what their library is given.
 
+On the rig (`tests/platforms/gpu`) these are torch's CUDA tensors and its `ProcessGroupNCCL`.
+Elsewhere Gloo takes NCCL's place, and CPU tensors pose as a GPU's, with no streams to wait for.
+"""
+
+import asyncio
 import contextvars
 import os
-import threading
 import weakref
 
 import torch
@@ -10,8 +14,11 @@ import torch.distributed as dist
 
 from ringcomm.gpu import hardware, worker
 
+ON_RIG = "GPU_RIG" in os.environ
+DEVICE = torch.device("cuda", 1)
+"""Where the rig keeps every rank's tensors. It is no thread's default, so a slip shows on GPU 0."""
 CARD = contextvars.ContextVar("card")
-"""Which GPU the running task has. By default each process has its own."""
+"""Which GPU the running task claims to have. By default each process has its own."""
 
 
 class GpuTensor(torch.Tensor):
@@ -31,60 +38,29 @@ class GpuTensor(torch.Tensor):
         return f"gpu({host(self)!r})"
 
 
+def on_gpu(tensor):
+    """The same values, with the same strides."""
+    if not ON_RIG:
+        return tensor.as_subclass(GpuTensor)
+    shape, strides = tensor.shape, tensor.stride()
+    return torch.empty_strided(shape, strides, dtype=tensor.dtype, device=DEVICE).copy_(tensor)
+
+
 def gpu(values, dtype=None):
-    return torch.as_tensor(values, dtype=dtype).clone().as_subclass(GpuTensor)
+    return on_gpu(torch.as_tensor(values, dtype=dtype).clone())
 
 
 def host(tensor):
-    assert isinstance(tensor, GpuTensor), f"{type(tensor).__name__} is not on the GPU"
-    return tensor.as_subclass(torch.Tensor)
-
-
-class Stream:
-    """Work is done as it is enqueued, except for a `kernel`, which runs until it is told to end."""
-
-    def __init__(self, device=None):
-        self.kernels = []
-
-    def kernel(self):
-        self.kernels.append(threading.Event())
-        return self.kernels[-1]
-
-
-class Event:
-    def record(self, stream):
-        self.kernels = list(stream.kernels)
-
-    def query(self):
-        return all(kernel.is_set() for kernel in self.kernels)
-
-    def wait(self, stream):
-        """What follows on `stream` would run at once, so here its thread has to wait."""
-        assert all(kernel.wait(20) for kernel in self.kernels)
-
-
-class Streams(threading.local):
-    Stream, Event = Stream, Event
-
-    def __init__(self):
-        self.current = Stream()
-
-    def current_stream(self, device=None):
-        return self.current
-
-    def set_stream(self, stream):
-        self.current = stream
+    assert hardware.current.holds(tensor), f"{type(tensor).__name__} is not on the GPU"
+    return tensor.cpu().as_subclass(torch.Tensor)
 
 
 class Library:
-    """Gloo on loopback, as strict as NCCL about its tensors, with a record of its calls."""
+    """A process group of torch's, with a record of its calls."""
 
-    def __init__(self, store, members, rank, timeout, before):
-        options = dist.ProcessGroupGloo._Options()
-        options._devices = [dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
-        options._timeout = timeout
-        self.gloo = dist.ProcessGroupGloo(store, rank, len(members), options)
-        self.rank, self.calls, self.ended, self._before = rank, [], None, before
+    def __init__(self, group, members, rank, before):
+        self.group, self.rank, self._before = group, rank, before
+        self.calls, self.ended = [], None
         self.members, self.tensors = members, []
         """The job's ranks in it; and the size of each tensor given, with a weak reference."""
 
@@ -92,23 +68,23 @@ class Library:
         def call(*args):
             for tensor in (t for arg in args for t in (arg if type(arg) is list else [arg])):
                 if isinstance(tensor, torch.Tensor):
-                    assert host(tensor).is_contiguous()
-                    assert tensor.dtype is not torch.int16
-                    assert not tensor.is_complex()
+                    assert hardware.current.holds(tensor)
                     self.tensors.append((tensor.nbytes, weakref.ref(tensor)))
             self.calls.append(name)
             self._before(self)
-            work = getattr(self.gloo, name)(*args)
-            return _Lazy(work) if name == "_reduce_scatter_base" else work
+            work = getattr(self.group, name)(*args)
+            return _Lazy(work) if name == "_reduce_scatter_base" and not ON_RIG else work
 
         return call
 
     def abort(self):
         """Gloo's own does nothing, but its sockets close as it is dropped."""
-        self.ended, self.gloo = "aborted", None
+        self.group.abort()
+        self.ended, self.group = "aborted", None
 
     def shutdown(self):
-        self.ended, self.gloo = "shut down", None
+        self.group.shutdown()
+        self.ended, self.group = "shut down", None
 
 
 class _Lazy:
@@ -121,12 +97,35 @@ class _Lazy:
         return True
 
 
-class StandIn(hardware.Hardware):
-    library = "gloo"
-
+class Recording(hardware.Hardware):
     def __init__(self):
-        self.streams, self.libraries = Streams(), []
-        self.before_call = lambda library: None
+        self.libraries, self.before_call = [], lambda library: None
+
+    def identity(self, device):
+        return f"GPU {CARD.get(os.getpid())}"
+
+    def connect(self, store, members, rank, device, config):
+        group = self.make_group(store, members, rank, device, config)
+        self.libraries.append(library := Library(group, members, rank, self._before))
+        return library
+
+    make_group = hardware.Hardware.connect
+
+    def _before(self, library):
+        self.before_call(library)
+
+
+class _NoStreams:
+    """Work on the CPU is done at once, so this serves as every stream and every event."""
+
+    def _itself(self, *_):
+        return self
+
+    Stream = Event = current_stream = set_stream = record = wait = query = _itself
+
+
+class OnGloo(Recording):
+    library, streams = "gloo", _NoStreams()
 
     def lacks(self, backend):
         return None
@@ -134,20 +133,20 @@ class StandIn(hardware.Hardware):
     def holds(self, tensor):
         return isinstance(tensor, GpuTensor)
 
-    def identity(self, device):
-        return f"GPU {CARD.get(os.getpid())}"
-
     def pinned(self, model):
         return torch.empty(model.shape, dtype=model.dtype)
 
     def record_stream(self, tensor, stream):
         pass
 
-    def connect(self, store, members, rank, device, config):
-        timeout = hardware.timeout_of(config)
-        library = Library(store, members, rank, timeout, lambda it: self.before_call(it))
-        self.libraries.append(library)
-        return library
+    def make_group(self, store, members, rank, device, config):
+        options = dist.ProcessGroupGloo._Options()
+        options._devices = [dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
+        options._timeout = hardware.timeout_of(config)
+        return dist.ProcessGroupGloo(store, rank, len(members), options)
+
+
+LIBRARY = "nccl" if ON_RIG else "gloo"
 
 
 def carried(cards, sender, receiver):
@@ -157,8 +156,9 @@ def carried(cards, sender, receiver):
 
 
 def install(setattr=setattr):
-    setattr(hardware, "current", StandIn())
-    setattr(torch.cuda, "_initialized", True)
+    setattr(hardware, "current", Recording() if ON_RIG else OnGloo())
+    if not ON_RIG:
+        setattr(torch.cuda, "_initialized", True)
     return hardware.current
 
 
@@ -176,3 +176,9 @@ def on_own_card(body):
         return await body(group)
 
     return run
+
+
+async def until(condition):
+    async with asyncio.timeout(20):
+        while not condition():
+            await asyncio.sleep(0.002)

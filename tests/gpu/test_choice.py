@@ -2,11 +2,8 @@
 
 import asyncio
 import contextlib
-import ctypes
-import os
 import subprocess
 import sys
-from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -18,7 +15,7 @@ from ringcomm import Backend, BackendConfig, ConfigurationError, NcclConfig, Rcc
 from ringcomm.config import resolve
 from ringcomm.gpu import hardware
 from ringcomm.gpu.hardware import Hardware
-from tests.gpu.stand_in import CARD, gpu, on_own_card
+from tests.gpu.stand_in import CARD, LIBRARY, gpu, on_own_card
 from tests.ranks import config, each, on_ranks
 
 
@@ -30,16 +27,16 @@ async def test_ranks_that_share_a_gpu_stage_and_a_subgroup_that_does_not_need_no
         await half.all_reduce(gpu([1]))
         return group.gpu_route, half.gpu_route
 
-    assert await on_ranks(3, body) == [("staged: ranks 1 and 2 share a GPU", "gloo")] * 3
+    assert await on_ranks(3, body) == [("staged: ranks 1 and 2 share a GPU", LIBRARY)] * 3
 
 
 @pytest.mark.parametrize(
     ("gpus", "route"),
     [
         ([("a", "MIG-1", 0, 7), ("a", "MIG-2", 0, 7)], "staged: ranks 0 and 1 share a GPU"),
-        ([("a", "GPU-XX", 0, 7), ("a", "GPU-XX", 0, 8)], "gloo"),
-        ([("a", "GPU-XX", 0, 7), ("a", "GPU-XX", 1, 7)], "gloo"),
-        ([("a", "GPU-XX", 0, 7), ("b", "GPU-XX", 0, 7)], "gloo"),
+        ([("a", "GPU-XX", 0, 7), ("a", "GPU-XX", 0, 8)], LIBRARY),
+        ([("a", "GPU-XX", 0, 7), ("a", "GPU-XX", 1, 7)], LIBRARY),
+        ([("a", "GPU-XX", 0, 7), ("b", "GPU-XX", 0, 7)], LIBRARY),
     ],
     ids=["slices of one card", "two buses", "two domains", "two hosts"],
 )
@@ -69,7 +66,7 @@ async def test_a_rank_that_changes_gpu_is_staged(cards):
         return routes
 
     moved = "staged: rank 1 is not using the GPU that it began with"
-    assert await on_ranks(2, body) == [["gloo", moved, "gloo"]] * 2
+    assert await on_ranks(2, body) == [[LIBRARY, moved, LIBRARY]] * 2
 
 
 @pytest.mark.parametrize(
@@ -173,6 +170,7 @@ def test_presets_and_settings():
     assert RcclConfig.from_backend_config(BackendConfig()).variables() == {}
     settings = NcclConfig(enable_gdr=False, debug_level="WARN", interface="^lo", max_ctas=4)
     assert NcclConfig.from_backend_config(resolve(settings)) == settings
+    assert NcclConfig(min_ctas=4).cta_bounds() == {"min_ctas": 4, "max_ctas": 1024}
     for name, value, text in [
         ("nccl_enable_gbr", "1", "did you mean 'nccl_enable_gdr'"),
         ("nccl_enable_gdr", "maybe", "true or false"),
@@ -182,44 +180,6 @@ def test_presets_and_settings():
     ]:
         with pytest.raises(ConfigurationError, match=text):
             BackendConfig(parameters={name: value}).validate()
-
-
-@pytest.mark.parametrize(
-    ("own", "after"),
-    [({}, b"0"), ({"TORCH_NCCL_BLOCKING_WAIT": "no"}, b"no"), ({"NCCL_BLOCKING_WAIT": "1"}, b"1")],
-)
-def test_settings_reach_the_library_and_no_variable_is_removed(monkeypatch, request, own, after):
-    getenv = ctypes.CDLL(None).getenv
-    getenv.restype = ctypes.c_char_p
-    names = b"NCCL_NET_GDR_LEVEL", b"NCCL_DEBUG", b"TORCH_NCCL_BLOCKING_WAIT"
-
-    class Recorder:
-        Options = staticmethod(lambda **given: SimpleNamespace(config=SimpleNamespace(), **given))
-
-        def __init__(self, store, rank, size, options):
-            self.options, self.seen = options, [[*map(getenv, names)]]
-
-        def eager_connect_single_device(self, device):
-            self.seen.append([*map(getenv, names)])
-            assert os.environ == before
-
-    monkeypatch.setattr(torch.distributed, "ProcessGroupNCCL", Recorder, raising=False)
-    for name in ("NCCL_NET_GDR_LEVEL", "TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT"):
-        request.addfinalizer(partial(os.unsetenv, name))
-        monkeypatch.delenv(name, raising=False)
-    for name, text in {"NCCL_DEBUG": "WARN", **own}.items():
-        monkeypatch.setenv(name, text)
-    before = dict(os.environ)
-    settings = NcclConfig(False, debug_level="INFO", high_priority_stream=True, max_ctas=4)
-    made = Hardware().connect(SimpleNamespace(prefix="p"), [0], 0, None, resolve(settings))
-    assert made.seen == [[b"LOC", b"WARN", b"1"], [b"LOC", b"WARN", after]]
-    assert [*map(getenv, names)] == made.seen[1]
-    assert made.options.is_high_priority_stream
-    assert vars(made.options.config) == {"max_ctas": 4, "blocking": 0}
-    monkeypatch.setenv("TORCH_NCCL_USE_COMM_NONBLOCKING", "0")
-    before = dict(os.environ)
-    made = Hardware().connect(SimpleNamespace(prefix="p"), [0], 0, None, resolve(settings))
-    assert vars(made.options.config) == {"max_ctas": 4}
 
 
 def test_a_program_without_gpus_loads_neither_torch_nor_the_bridge():

@@ -1,4 +1,4 @@
-"""Failures and waiting, with Gloo in NCCL's place."""
+"""Failures, and what the library is left with after each."""
 
 import asyncio
 import os
@@ -6,19 +6,19 @@ import signal
 import subprocess
 import sys
 import threading
-import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
 import ringcomm
-from ringcomm import AbortedError, Backend, CollectiveTimeoutError, MismatchError, PeerLostError
+from ringcomm import AbortedError, CollectiveTimeoutError, MismatchError, PeerLostError
 from ringcomm.gpu import worker
 from ringcomm.testing import local_groups
 from tests.gpu import stand_in
-from tests.gpu.stand_in import CARD, gpu, host, on_own_card
+from tests.gpu.stand_in import LIBRARY, gpu, host, on_own_card, until
 from tests.ranks import config, each, on_ranks
 
 
@@ -110,126 +110,61 @@ async def test_cancelling_inside_the_library_aborts_it_before_raising(cards):
             await first
 
 
-class Endless:
-    """A library, and its collective that never ends. It notes the calls that overlap its abort."""
+@pytest.mark.parametrize("is_message", [False, True])
+async def test_a_result_does_not_stand_until_every_kernel_has_ended(cards, monkeypatch, is_message):
+    """Rank 1's kernel ends at once with no data, as it would if rank 0's had been aborted."""
+    ended = SimpleNamespace(is_completed=lambda: True, wait=lambda: True)
 
-    def __init__(self, stuck):
-        self.stuck, self.entered, self.aborting = stuck, threading.Event(), threading.Event()
-        self.inside, self.aborts, self.overlaps = None, 0, []
+    def broadcast(library, *_):
+        if library.rank == 0:
+            raise RuntimeError("aborted")
+        return ended
 
-    def allreduce(self, *_):
-        self.entered.set()
-        if self.stuck:  # as torch is while it waits for a nonblocking communicator
-            assert self.aborting.wait(20)
-        return self
+    async def body(group):
+        if not is_message:
+            return await group.broadcast(gpu([1]))
+        return await (group.recv(0, out=gpu([0])) if group.rank else group.send(gpu([1]), 1))
 
-    def is_completed(self):
-        if self.inside:
-            self.overlaps.append(f"a poll during {self.inside}")
-        self.inside = "a poll"
-        time.sleep(0.02)
-        self.inside = None
-        return self.aborting.is_set()
-
-    def wait(self):
-        raise RuntimeError("aborted")
-
-    def abort(self):
-        if self.inside:
-            self.overlaps.append(f"the abort during {self.inside}")
-        self.inside, self.aborts = "the abort", self.aborts + 1
-        self.aborting.set()
-        time.sleep(0.1)
-        self.inside = None
+    monkeypatch.setattr(stand_in.Library, "broadcast", broadcast, raising=False)
+    monkeypatch.setattr(worker, "_AWAIT_CAUSE", 0.2)  # before rank 0 says that it has failed
+    async with local_groups(2, config=config()) as groups:
+        _, error = await each(groups, on_own_card(body), errors=True)
+    assert (type(error), error.ranks) == (AbortedError, [0])
 
 
-@pytest.mark.parametrize("stuck", [False, True], ids=["polling", "stuck in torch"])
-async def test_the_library_is_not_polled_during_its_abort(cards, monkeypatch, stuck):
-    """NCCL forbids that, and torch's poll would hold the GIL until the abort had ended."""
-    library = Endless(stuck)
-    monkeypatch.setattr(cards, "connect", lambda *_: library)
-    monkeypatch.setattr(worker, "_STUCK_AFTER", 0.01 if stuck else 60)
+async def test_no_call_waits_for_a_library_that_is_starting(cards, monkeypatch):
+    starting, goes_on, connect = threading.Event(), threading.Event(), cards.connect
+
+    def slowly(*args):
+        library = connect(*args)
+        starting.set()
+        assert goes_on.wait(20)
+        return library
+
+    monkeypatch.setattr(cards, "connect", slowly)
+    monkeypatch.setattr(worker, "_RELEASE_TIMEOUT", 60)
     async with local_groups(1, config=config()) as (group,):
-        reducing = asyncio.create_task(group.all_reduce(gpu([1.0])))
-        while not library.entered.is_set():
-            await asyncio.sleep(0.005)
+        reducing = asyncio.create_task(group.all_reduce(gpu([1])))
+        await until(starting.is_set)
         reducing.cancel()
-        with pytest.raises(asyncio.CancelledError):
-            await reducing
-        assert (library.aborts, library.inside) == (1, None)
-    assert (library.aborts, library.overlaps) == (1, [])
+        await until(reducing.done)
+        assert endings(cards) == [None]
+        goes_on.set()
+        await until(lambda: endings(cards) == ["aborted"])
 
 
 async def test_a_library_that_cannot_start_fails_every_rank_with_its_words(cards, monkeypatch):
     connect = cards.connect
 
     def refuse(store, members, rank, *rest):
-        if rank == 1:
+        if rank == 0:
             raise RuntimeError("unhandled system error")
         return connect(store, members, rank, *rest)
 
     monkeypatch.setattr(cards, "connect", refuse)
     for error in await on_ranks(2, on_own_card(lambda g: g.all_reduce(gpu([1]))), errors=True):
-        assert (type(error), error.ranks) == (AbortedError, [1])
+        assert (type(error), error.ranks) == (AbortedError, [0])
         assert "unhandled system error" in str(error)
-
-
-@pytest.mark.parametrize("backend", [Backend.AUTO, Backend.TCP])
-async def test_a_call_follows_its_stream_and_leaves_the_loop_free(cards, backend):
-    async with local_groups(2, config=config(backend=backend)) as groups:
-        default, busy = cards.streams.current_stream(), stand_in.Stream()
-        kernel, x, calls = busy.kernel(), gpu([0.0]), []
-        for group, stream, tensor in zip(groups, (busy, default), (x, gpu([1.0])), strict=True):
-            cards.streams.set_stream(stream)
-            CARD.set(group.rank)
-            calls.append(asyncio.create_task(group.all_reduce(tensor)))
-        await asyncio.sleep(0.1)
-        later = await each(groups, lambda group: group.all_reduce(np.ones(1)))
-        assert (later, [call.done() for call in calls]) == ([2, 2], [False, False])
-        x += 41  # what the kernel computes
-        kernel.set()
-        assert [each.item() for each in await asyncio.gather(*calls)] == [42, 42]
-
-
-@pytest.mark.parametrize("dst", [0, 1])
-async def test_a_message_keeps_its_place_while_its_gpu_is_busy(cards, dst):
-    async with local_groups(2, config=config()) as groups:
-        kernel, x = cards.streams.current_stream().kernel(), gpu([0])
-        sending = asyncio.create_task(groups[0].send(x, dst))
-        await asyncio.sleep(0)
-        await groups[0].send(np.array([2]), dst)
-        receiving = asyncio.gather(groups[dst].recv(0), groups[dst].recv(0))
-        await asyncio.sleep(0.05)
-        x += 1
-        kernel.set()
-        await sending
-        assert [each.item() for each in await receiving] == [1, 2]
-
-
-async def test_a_receive_cancelled_during_its_upload_loses_nothing(cards, monkeypatch):
-    uploading, wait = threading.Event(), stand_in.Event.wait
-    monkeypatch.setattr(stand_in.Event, "wait", lambda *args: (uploading.set(), wait(*args)))
-    async with local_groups(2, config=config()) as (sender, receiver):
-        for n in (1, 2):
-            await sender.send(np.array([n]), 1)
-        kernel = cards.streams.current_stream().kernel()
-        receiving = asyncio.create_task(receiver.recv(0, out=gpu([0])))
-        while not uploading.is_set():
-            await asyncio.sleep(0.005)
-        receiving.cancel()
-        asyncio.get_running_loop().call_later(0.05, kernel.set)
-        with pytest.raises(asyncio.CancelledError):
-            await receiving
-        assert kernel.is_set()
-        assert [(await receiver.recv(0, out=gpu([0]))).item() for _ in range(2)] == [1, 2]
-
-
-async def test_close_flushes_a_message_that_is_still_on_the_gpu(cards):
-    async with local_groups(2, config=config()) as (sender, receiver):
-        kernel = cards.streams.current_stream().kernel()
-        asyncio.get_running_loop().call_later(0.1, kernel.set)
-        results = await asyncio.gather(sender.send(gpu([7]), 1), sender.close(), receiver.recv(0))
-        assert results[2].tolist() == [7]
 
 
 @pytest.mark.usefixtures("patient")
@@ -252,7 +187,7 @@ def test_a_rank_killed_inside_the_library_is_named_and_the_survivors_go_on(tmp_p
     with pytest.raises(PeerLostError, match="rank 1"):
         ringcomm.spawn(main, 3, config=config())
     assert [path.read_text() for path in tmp_path.iterdir()] == [
-        "([1], 'aborted', 2.0, 'gloo')"
+        f"([1], 'aborted', 2.0, {LIBRARY!r})"
     ] * 2
 
 

@@ -1,12 +1,14 @@
-"""The same checks on real GPUs: `pytest -m gpu`. One card is enough for all but the last two."""
+"""With nothing patched, in processes: on real GPUs by `pytest -m gpu`, and on the rig."""
 
 import asyncio
+import os
+import signal
 
 import pytest
 import torch
 
 import ringcomm
-from ringcomm import Backend
+from ringcomm import Backend, PeerLostError
 from tests.gpu import tour
 from tests.ranks import config
 
@@ -25,14 +27,21 @@ async def everything(group, device=None):
         assert tensor.device == device
         return tensor.cpu()
 
-    return await tour.everything(group, lambda tensor: tensor.to(device), get)
+    route = await tour.everything(group, lambda tensor: tensor.to(device), get)
+    await group.close()
+    assert tour.gpus_in_use() == [device.index]
+    return route
 
 
 async def after_a_slow_kernel(group):
     with torch.cuda.stream(torch.cuda.Stream(group.device)):
-        x = torch.zeros(1 << 20, device=group.device)
+        x, ones = (
+            torch.zeros(1 << 20, device=group.device),
+            torch.ones(1 << 20, device=group.device),
+        )
+        await group.all_reduce(x)  # which takes the time to connect
         torch.cuda._sleep(200_000_000)
-        x += 1
+        x.copy_(ones)
         await group.all_reduce(x)
     assert x.unique().tolist() == [group.world_size]
     assert not torch.distributed.is_initialized()
@@ -73,3 +82,28 @@ def test_two_gpus(body):
 def test_messages_cross_on_gpus_with_one_work_queue(monkeypatch):
     monkeypatch.setenv("CUDA_DEVICE_MAX_CONNECTIONS", "1")
     assert ringcomm.spawn(cross, 2, config=config()) == [[1], [0]]
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 3, reason="torch sees under three GPUs")
+@pytest.mark.usefixtures("patient")
+def test_the_survivors_of_a_kill_regroup_on_their_own_gpus(tmp_path):
+    def main(group):
+        x = torch.ones(1 << 18, device=group.device)
+        with pytest.raises(PeerLostError) as lost:  # noqa: PT012 (it is not known which call)
+            for step in range(1000):
+                request = group.start.all_reduce(x.fill_(1))
+                if (group.rank, step) == (1, 3):
+                    os.kill(os.getpid(), signal.SIGKILL)
+                assert request.wait().unique().tolist() == [3]
+        group = group.regroup(2)
+        total, other = group.all_reduce(x.fill_(1)).unique().tolist(), 1 - group.rank
+        theirs = group.sendrecv(x.fill_(group.rank), other, other, out=x).unique().tolist()
+        report = lost.value.ranks, total, theirs, group.gpu_route, tour.gpus_in_use()
+        (tmp_path / str(group.rank)).write_text(repr(report))
+
+    with pytest.raises(PeerLostError, match="rank 1"):
+        ringcomm.spawn(main, 3, config=config())
+    for rank, gpu in enumerate([0, 2]):
+        assert (tmp_path / str(rank)).read_text() == repr(
+            ([1], [2.0], [1.0 - rank], LIBRARY, [gpu])
+        )

@@ -1,4 +1,4 @@
-"""Messages and scatters between GPUs, with Gloo in NCCL's place."""
+"""Messages and scatters between GPUs."""
 
 import asyncio
 import gc
@@ -19,7 +19,7 @@ from ringcomm import AbortedError, CollectiveTimeoutError, MismatchError, PeerLo
 from ringcomm.gpu.transfer_lock import goes_first
 from ringcomm.testing import local_groups
 from tests.gpu import stand_in, tour
-from tests.gpu.stand_in import CARD, carried, gpu, host, on_own_card
+from tests.gpu.stand_in import CARD, carried, gpu, host, on_own_card, until
 from tests.gpu.tour import data, same
 from tests.ranks import config, each, on_ranks
 
@@ -30,12 +30,6 @@ def send(group, x, dst=1, **options):
 
 def recv(group, out, src=0, **options):
     return on_own_card(lambda group: group.recv(src, out=out, **options))(group)
-
-
-async def until(condition):
-    async with asyncio.timeout(20):
-        while not condition():
-            await asyncio.sleep(0.002)
 
 
 def await_other_end(cards, library):
@@ -229,23 +223,6 @@ async def test_random_traffic_keeps_its_order_through_timeouts(cards, seed):
 
     await on_ranks(3, on_own_card(body), early_limit=50_000)
     assert sum(len(library.calls) for library in cards.libraries) > 20
-
-
-async def test_nothing_enters_the_library_until_the_senders_gpu_is_ready(cards):
-    async with local_groups(2, config=config()) as (sender, receiver):
-        default, busy = cards.streams.current_stream(), stand_in.Stream()
-        kernel, x = busy.kernel(), gpu([0])
-        cards.streams.set_stream(busy)
-        CARD.set(0)
-        sending = asyncio.create_task(sender.send(x, 1))
-        cards.streams.set_stream(default)
-        receiving = asyncio.create_task(recv(receiver, gpu([0])))
-        await asyncio.sleep(0.1)
-        assert (sending.done(), cards.libraries) == (False, [])
-        x += 7
-        kernel.set()
-        assert (await asyncio.gather(sending, receiving))[1].item() == 7
-    assert carried(cards, 0, 1) == [8]
 
 
 async def test_a_send_waits_only_past_the_early_limit(cards):

@@ -1,4 +1,4 @@
-"""Results on both routes, with Gloo in NCCL's place."""
+"""Results on both routes."""
 
 import asyncio
 import math
@@ -10,7 +10,7 @@ import torch
 
 from ringcomm import Backend
 from tests.gpu import tour
-from tests.gpu.stand_in import gpu, host, on_own_card
+from tests.gpu.stand_in import LIBRARY, gpu, host, on_own_card
 from tests.gpu.tour import data, same
 from tests.ranks import on_ranks
 
@@ -24,7 +24,7 @@ def strided(tensor):
 @pytest.mark.parametrize("size", [1, 2, 3])
 async def test_every_operation(cards, size, put):
     body = on_own_card(lambda group: tour.everything(group, put, host))
-    assert await on_ranks(size, body) == ["gloo"] * size
+    assert await on_ranks(size, body) == [LIBRARY] * size
     pair_ends = 2 * size * (size > 1)
     assert [library.ended for library in cards.libraries] == ["shut down"] * (size + pair_ends)
     assert not torch.distributed.is_initialized()
@@ -100,7 +100,7 @@ async def test_lists_dicts_tied_tensors_and_compression(cards):
         assert [x[name].tolist() for name in "abc"] == [[2, 4], [1.0], [[6]]]
         assert host(big).unique().tolist() == [2]
         assert (await group.all_reduce(gpu([1.001]), compress="bf16")).tolist() == [2]
-        assert group.gpu_route == "gloo"
+        assert group.gpu_route == LIBRARY
         mixed = [gpu([1.0]), np.ones(1) if group.rank else gpu([1.0], torch.float64)]
         assert [each.tolist() for each in await group.all_reduce(mixed)] == [[2], [2]]
         assert group.gpu_route == "staged: the arrays of rank 1 are not all on one GPU"
@@ -185,4 +185,4 @@ async def test_a_started_call_takes_the_same_route(cards):
         assert await group.start.all_reduce(x) is x
         return host(x).tolist(), group.gpu_route
 
-    assert await on_ranks(2, on_own_card(body)) == [([2, 4], "gloo")] * 2
+    assert await on_ranks(2, on_own_card(body)) == [([2, 4], LIBRARY)] * 2

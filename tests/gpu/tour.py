@@ -17,6 +17,11 @@ def same(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
 
 
+def gpus_in_use():
+    """Those on which this process has a context, which takes memory whoever else uses the GPU."""
+    return [n for n in range(torch.cuda.device_count()) if torch._C._cuda_hasPrimaryContext(n)]
+
+
 def data(rank, shape=(5, 3), dtype=torch.float32, seed=0):
     """Small whole numbers, on which every order of reduction is exact."""
     generator = torch.Generator().manual_seed(100 * seed + rank)

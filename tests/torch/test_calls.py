@@ -83,7 +83,7 @@ def exercise(rank, size, later, case, wrap=lambda tensor: tensor):
     def equal(actual, expected):
         pairs = zip(actual, expected, strict=True)
         for left, right in pairs if isinstance(actual, list) else [(actual, expected)]:
-            same(left.as_subclass(torch.Tensor), right)
+            same(left.cpu().as_subclass(torch.Tensor), right)
 
     ranks = range(size)
     everyone, for_me = [given(r) for r in ranks], [given(r, rank) for r in ranks]

@@ -1,4 +1,4 @@
-"""GPU tensors given to the backend, with Gloo in NCCL's place."""
+"""GPU tensors given to the backend, on the rig or with Gloo in NCCL's place."""
 
 from datetime import timedelta
 
@@ -7,11 +7,9 @@ import torch
 import torch.distributed as dist
 
 import ringcomm.torch
-from tests.gpu.stand_in import GpuTensor, carried, gpu, install
+from tests.gpu.stand_in import LIBRARY, carried, gpu, install, on_gpu
 from tests.torch.nursery import join, on_ranks
 from tests.torch.test_calls import exercise
-
-PRELOAD = ["torch.distributed.pipelining"]
 
 
 def join_with_gpus(rank, size, backend="ringcomm"):
@@ -26,10 +24,10 @@ def join_with_gpus(rank, size, backend="ringcomm"):
 def test_a_mixed_backend_string_keeps_the_gpu_library(rank, size, later):
     cards = join_with_gpus(rank, size, "cpu:ringcomm,cuda:nccl")
     for case in range(12):
-        exercise(rank, size, later, case, lambda tensor: tensor.as_subclass(GpuTensor))
+        exercise(rank, size, later, case, on_gpu)
     dist.all_reduce(on_cpu := torch.ones(1))
     assert on_cpu == size
-    assert dist.group.WORLD.gpu_route == "gloo"
+    assert dist.group.WORLD.gpu_route == LIBRARY
     assert carried(cards, 1 - rank, rank)
     dist.destroy_process_group()
 
@@ -39,7 +37,7 @@ def test_in_gloos_place_the_gpu_library_moves_bytes(rank, size):
     ringcomm.torch.replace_gloo()
     cards = join_with_gpus(rank, size, "gloo")
     for case in range(12):
-        exercise(rank, size, False, case, lambda tensor: tensor.as_subclass(GpuTensor))
+        exercise(rank, size, False, case, on_gpu)
     dist.broadcast(x := gpu([0], torch.int32) if rank else gpu([1.0]), 0)
     assert x.view(torch.float32).item() == 1
     dist.group.WORLD.allreduce(xs := [gpu([rank]), gpu([10])]).wait()
@@ -64,29 +62,6 @@ def test_messages_and_scatters_take_the_gpu_library(rank, size):
     dist.send(gpu([rank]), (rank + 1) % size)
     assert dist.recv(x) == x.item() == (rank - 1) % size
     assert [carried(cards, (rank - n) % size, rank) for n in (1, 2)] == [[8, 8], [8]]
-    dist.barrier()
-
-
-@on_ranks(2, backend=None)
-def test_pipelining_takes_the_gpu_library(rank, size):
-    from torch.distributed import pipelining
-
-    cards = join_with_gpus(rank, size)
-    dist.P2POp = lambda op, tensor, *args, **kwargs: dist.distributed_c10d.P2POp(
-        op, tensor.detach().as_subclass(GpuTensor), *args, **kwargs
-    )  # torch makes its buffers and gradients as plain tensors
-    torch.manual_seed(0)
-    layers, inputs = [torch.nn.Linear(5, 5) for _ in range(size)], torch.randn(8, 5)
-    loss = torch.nn.functional.mse_loss
-    whole = loss(layers[1](layers[0](inputs)), inputs)
-    (expected,) = torch.autograd.grad(whole, layers[rank].weight)
-
-    stage = pipelining.PipelineStage(layers[rank], rank, size, torch.device("cpu"))
-    schedule = pipelining.Schedule1F1B(stage, 4, loss_fn=loss)
-    schedule.step(target=inputs) if rank else schedule.step(inputs)
-    torch.testing.assert_close(layers[rank].weight.grad, expected)
-    sizes = carried(cards, 1 - rank, rank)
-    assert sizes.count(inputs.nbytes // 4) == 4, sizes
     dist.barrier()
 
 
