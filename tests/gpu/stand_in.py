@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from ringcomm.gpu import hardware, worker
 
-ON_RIG = "GPU_RIG" in os.environ
+ON_RIG = "RIG_FOLDER" in os.environ
 DEVICE = torch.device("cuda", 1)
 """Where the rig keeps every rank's tensors. It is no thread's default, so a slip shows on GPU 0."""
 CARD = contextvars.ContextVar("card")

@@ -1,4 +1,4 @@
-/* Simulated GPUs, as much of the CUDA runtime and driver as torch calls. Their memory is the host's.
+/* Simulated GPUs: what torch calls of the CUDA runtime and driver. Their memory is the host's.
 
    They run no kernels: kernels.py does torch's arithmetic. A function that is missing here falls
    through to NVIDIA's runtime, which finds no driver and returns an error. */

@@ -1,7 +1,7 @@
 /* A simulated NCCL, between the threads or processes of one host.
 
-   A communicator is a file that its ranks map, with a channel from each rank to each. A call becomes
-   a kernel: sends and receives on those channels, and then perhaps a reduction, run by its stream.
+   A communicator is a file that its ranks map, with a channel from each rank to each. A call
+   becomes a kernel, which its stream runs: sends and receives, and then perhaps a reduction.
 
    It fails as NCCL does, going by NCCL's source:
    - Start-up waits for every rank, and nothing can interrupt it.
@@ -79,7 +79,8 @@ static double combine_floats(double a, double b, ncclRedOp_t op) {
 
 static int64_t combine_integers(int64_t a, int64_t b, ncclRedOp_t op) {
     uint64_t wraps = a;
-    return op == ncclSum ? wraps + b : op == ncclProd ? wraps * b : op == ncclMax ? MAX(a, b) : MIN(a, b);
+    if (op == ncclSum || op == ncclProd) return op == ncclSum ? wraps + b : wraps * b;
+    return op == ncclMax ? MAX(a, b) : MIN(a, b);
 }
 
 static uint16_t combine_bfloat16(uint16_t a, uint16_t b, ncclRedOp_t op) {
@@ -159,7 +160,8 @@ static _Thread_local Kernel *building;
 static bool connect_peers(Kernel *kernel) {
     Shared *shared = kernel->comm->shared;
     int rank = kernel->comm->rank;
-    for (int i = 0; i < kernel->count; i++) shared->connected[rank][kernel->transfers[i].peer] = true;
+    for (int i = 0; i < kernel->count; i++)
+        shared->connected[rank][kernel->transfers[i].peer] = true;
     for (int i = 0; i < kernel->count; i++)
         while (!shared->connected[kernel->transfers[i].peer][rank]) {
             if (shared->aborted[rank]) return false;
@@ -205,11 +207,13 @@ static void add(int peer, bool sends, const void *data, size_t size) {
 }
 
 static void send_to_all(const char *data, size_t size, size_t stride) {
-    for (int peer = 0; peer < building->comm->size; peer++) add(peer, true, data + peer * stride, size);
+    for (int peer = 0; peer < building->comm->size; peer++)
+        add(peer, true, data + peer * stride, size);
 }
 
 static void receive_from_all(char *room, size_t size) {
-    for (int peer = 0; peer < building->comm->size; peer++) add(peer, false, room + peer * size, size);
+    for (int peer = 0; peer < building->comm->size; peer++)
+        add(peer, false, room + peer * size, size);
 }
 
 static void reduce_from_all(void *result, size_t count, ncclDataType_t type, ncclRedOp_t op) {
@@ -267,8 +271,8 @@ ncclResult_t ncclReduceScatter(const void *in, void *out, size_t count, ncclData
     return launch();
 }
 
-ncclResult_t ncclReduce(const void *in, void *out, size_t count, ncclDataType_t type, ncclRedOp_t op,
-                        int root, ncclComm_t comm, cudaStream_t stream) {
+ncclResult_t ncclReduce(const void *in, void *out, size_t count, ncclDataType_t type,
+                        ncclRedOp_t op, int root, ncclComm_t comm, cudaStream_t stream) {
     begin(comm, stream);
     add(root, true, in, count * WIDTH[type]);
     if (comm->rank == root) reduce_from_all(out, count, type, op);
@@ -279,7 +283,7 @@ ncclResult_t ncclReduce(const void *in, void *out, size_t count, ncclDataType_t 
 
 ncclResult_t ncclGetUniqueId(ncclUniqueId *id) {
     *id = (ncclUniqueId){0};
-    snprintf(id->internal, sizeof id->internal, "%s/nccl-XXXXXX", getenv("GPU_RIG"));
+    snprintf(id->internal, sizeof id->internal, "%s/nccl-XXXXXX", getenv("RIG_FOLDER"));
     return close(mkstemp(id->internal)) ? ncclSystemError : ncclSuccess;
 }
 
