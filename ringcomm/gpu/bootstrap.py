@@ -62,7 +62,7 @@ class Startup(threading.Thread):
         try:
             return _result(made, comm)
         except Exception:
-            made.add_done_callback(lambda _: made.exception() or discard(made.result()))
+            made.add_done_callback(lambda _: None if made.exception() else discard(made.result()))
             raise
 
 
