@@ -47,8 +47,8 @@ async def _post(
         dst, tag, sync = on_host.dst, on_host.pattern[1], invocation.comm.strict
     suits = x is not None and x.numel() and dst != invocation.comm.rank
     if not (suits and hardware.current.library) or bridge.excluded:
-        encoded = Layout(EMPTY.dtype, (on_host.content[2],))
-        layout = encoded if x is None else tensors.layout_of(x)
+        data = on_host.content[0]  # an encoded object, or the array that describes `x`
+        layout = Layout(EMPTY.dtype, (len(data),)) if x is None else Layout.of(data)
         return await _post_staged(invocation, bridge.worker, layout, dst, tag, sync)
     item = WorkItem(call.describe(), invocation.events)
     request = SendRequest(bridge.messages, invocation, dst, tag, sync)
