@@ -180,7 +180,7 @@ async def test_a_receive_that_is_cancelled_as_it_ends_loses_no_message(cards, mo
         with monkeypatch.context() as patch:
             patch.setattr(receiver._comm.progress, "pause_due", 0)
             patch.setattr("ringcomm.engine.waiting.SLICE", -1)
-            patch.setattr("ringcomm.calls.running.pause", cancel)
+            patch.setattr("ringcomm.calls.order.pause", cancel)
             with pytest.raises(asyncio.CancelledError):
                 await recv(receiver, gpu([0]))
         assert stand_in.carried(cards, 0, 1) == [8]
