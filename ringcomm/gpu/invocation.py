@@ -12,8 +12,8 @@ from ringcomm.engine import Call, Communicator, Operation, digest
 from ringcomm.gpu import hardware, tensors
 from ringcomm.operations import metrics
 from ringcomm.operations.containers import CONTAINERS
-from ringcomm.support import objects
-from ringcomm.support.arrays import Array
+from ringcomm.support import objects, overlap
+from ringcomm.support.arrays import Array, footprint
 
 DATA = ("x", "pieces", "obj", "objs", "out")
 """The parameters of operations that may hold tensors."""
@@ -63,6 +63,13 @@ class Invocation:
     def prepare(self, arguments: dict[str, Any]) -> Any:
         return self.operation(self.comm, **arguments)
 
+    def claim_outputs(self) -> None:
+        """Do for the GPU tensors that the call writes what the operation does for host arrays."""
+        outputs = [each for each in tensors.leaves(self._written()) if tensors.on_gpu(each)]
+        if self.name == "all_to_all":
+            overlap.check_apart([footprint(each) for each in outputs])
+        torch.autograd.graph.increment_version(outputs)
+
     def start(self) -> None:
         """On the caller's thread. The call's GPU work comes after all that its streams hold now."""
         self.location = self._locate()
@@ -71,8 +78,6 @@ class Invocation:
         if self.name.endswith("_object") and self.is_source:
             for name in self.arguments.keys() & DATA:
                 self.arguments[name] = tensors.replace(self[name], _as_sent, _is_mutable)
-        written = tensors.leaves(self._written())
-        torch.autograd.graph.increment_version([x for x in written if tensors.on_gpu(x)])
 
     @property
     def is_source(self) -> bool:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ringcomm.base import GroupBase, route
 from ringcomm.engine import Call, Operation, Prepared, Receive, Request
-from ringcomm.support import arrays
+from ringcomm.support import arrays, overlap
 from ringcomm.torch import private
 
 Flat = Any
@@ -120,6 +120,15 @@ class Outputs:
         copy = tensor.new_empty(tensor.shape, dtype=dtype).copy_(tensor)
         self._copies.append((tensor, copy))
         return view(copy, self._raw)
+
+    def add_each(self, tensors: list[Tensor]) -> list[Flat]:
+        """As `add`, for outputs that get different results, and so must not share memory."""
+        targets = [self.add(each) for each in tensors]
+        if not self._copies and all(type(each) is np.ndarray for each in targets):
+            overlap.check_apart(targets)
+        else:
+            overlap.check_apart([arrays.footprint(private.unwrapped(each)) for each in tensors])
+        return targets
 
     def filled_by(self, call: S) -> S:
         return ending_with(call, self._copy_back) if self._copies else call
