@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from ringcomm import AbortedError, CommunicationError
-from ringcomm.testing import Simulation
+from ringcomm.testing import Simulation, local_groups
 from tests.processes import assert_blames, failure
 from tests.ranks import on_ranks
 
@@ -194,8 +194,7 @@ async def test_a_coroutine_that_ends_before_it_starts_takes_no_place(fate):
         doomed = [group.all_reduce(x), group.send(x, 1), group.recv(1)] if not group.rank else []
         while doomed:
             if fate == "cancelled":
-                (task := asyncio.create_task(doomed[-1])).cancel()
-                await asyncio.wait([task])
+                asyncio.create_task(doomed[-1]).cancel()
             elif fate == "closed":
                 doomed[-1].close()
             del doomed[-1]
@@ -203,6 +202,15 @@ async def test_a_coroutine_that_ends_before_it_starts_takes_no_place(fate):
         return await group.all_reduce(1), await group.sendrecv(np.array(5), other, other), x
 
     assert await on_ranks(2, body) == [(2, 5, 100)] * 2
+
+
+async def test_a_send_that_is_cancelled_as_it_lets_older_calls_start_is_delivered():
+    async with local_groups(2) as (a, b):
+        older, send = a.send_object(1, 1), asyncio.create_task(a.send_object(2, 1))
+        await asyncio.sleep(0)
+        send.cancel()
+        assert [await b.recv_object(0), await b.recv_object(0), await older] == [1, 2, None]
+        assert send.cancelled()
 
 
 async def test_a_coroutine_reads_its_array_when_it_starts():

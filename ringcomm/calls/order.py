@@ -98,10 +98,21 @@ class Order:
                 return site
         return None
 
-    def take_turn(self, number: int) -> None:
-        """The call with that number starts, so those before it do first."""
-        self.start_through(number - 1)
+    async def take_turn(self, number: int) -> asyncio.CancelledError | None:
+        """The call with that number starts, so those before it do first.
+
+        Those in tasks get the chance to do so themselves, since a task that has been cancelled only
+        then closes its call. Returns this call's own cancellation meanwhile, for once it has begun.
+        """
+        cancellation = None
+        if self.started + 1 < number:
+            try:
+                await asyncio.sleep(0)
+            except asyncio.CancelledError as error:
+                cancellation = error
+            self.start_through(number - 1)
         self._pass()
+        return cancellation
 
     def start_through(self, number: int) -> None:
         """Start the calls up to that one. One that has been closed or dropped takes no place."""
@@ -143,7 +154,8 @@ class Order:
         if site:
             self.unfinished[number] = None, site
         try:
-            await self.suspend_if_forced()
+            if self.forcing or self.made != self.started:
+                await asyncio.sleep(0)
             if request:
                 await until_ended(comm.progress, request, self.made == self.started)
             if monotonic() > comm.progress.pause_due:

@@ -104,9 +104,9 @@ class Awaiting(GroupBase):
     ) -> Any:
         order, plan, call, finish = self._order, None, None, None
         if order.made == order.started + 1:
-            order.started, spin = number, SPIN
+            order.started, spin, cancellation = number, SPIN, None
         else:  # other tasks may have calls to start, on which this one's end depends
-            order.take_turn(number)
+            cancellation = await order.take_turn(number)
             spin = SPIN if order.made == number else 0.0
         try:
             try:
@@ -119,7 +119,10 @@ class Awaiting(GroupBase):
                 if not plan and isinstance(error, REFUSALS):
                     explain_refusal(error, comm, args)
                 await order.suspend_if_forced()
-                raise
+                if not cancellation:
+                    raise
+            if cancellation:
+                raise cancellation
             if call or order.forcing or monotonic() > comm.progress.pause_due:
                 await order.wait(number, site if key is None else None, comm, call)
             if call:
@@ -137,9 +140,9 @@ class Awaiting(GroupBase):
     ) -> Any:
         order, request = self._order, None
         if order.made == order.started + 1:
-            order.started, spin = number, SPIN
+            order.started, spin, cancellation = number, SPIN, None
         else:  # other tasks may have calls to start, on which this one's end depends
-            order.take_turn(number)
+            cancellation = await order.take_turn(number)
             spin = SPIN if order.made == number else 0.0
         try:
             try:
@@ -150,7 +153,10 @@ class Awaiting(GroupBase):
                 request.begin(site, timeout, spin)
             except BaseException:
                 await order.suspend_if_forced()
-                raise
+                if not cancellation:
+                    raise
+            if cancellation:
+                raise cancellation
             if not request.ended or order.forcing or monotonic() > comm.progress.pause_due:
                 await order.wait(number, site if key is None else None, comm, request)
             return request.result() if request.fault or request.finish else request.value
