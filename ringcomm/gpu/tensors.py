@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ringcomm.gpu import hardware
-from ringcomm.support import arrays, limits
+from ringcomm.support import arrays, limits, overlap
 from ringcomm.support.arrays import Array, Layout
 
 _CONTAINERS = list, tuple, Mapping
@@ -60,7 +60,9 @@ def describe(tensor: Tensor) -> Array:
     torch refuses to write to an expanded tensor, so the array for one is read-only.
     """
     dtype, shape = layout_of(tensor)
-    array: Array = np.ndarray(shape, dtype, bytearray(dtype.itemsize), strides=[0] * len(shape))
+    array: Array = np.ndarray(
+        shape, dtype, overlap.NoMemory(dtype.itemsize), strides=[0] * len(shape)
+    )
     array.flags.writeable = not (array.size and arrays.is_expanded(tensor))
     return array
 
