@@ -296,7 +296,7 @@ class Generation:
         if engine.leaving or self.rank in engine.losses:
             return
         if host is not None and host != self.rank and not engine.world.has_left(host):
-            loss = Fault("lost", (host,), f"was lost: it hosted {reason}")
+            loss = Fault("lost", (host,), f"was lost: it was the server's host, and {reason}")
             self.notified({"notice": "failed", "context": None, "fault": loss.encode()})
         else:
             level = logging.INFO if host not in (None, self.rank) else logging.WARNING

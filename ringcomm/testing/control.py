@@ -124,14 +124,14 @@ class SimulatedServer(Server):
         if self.node.dead:
             raise ConnectionRefusedError("nothing listens there")
         self.nodes[node.number] = node
-        host, id = self.node, None
+        host, id, is_first = self.node, None, True
 
         def serve(message: Message | None) -> None:
-            nonlocal id
+            nonlocal id, is_first
             if host.dead:
                 return
-            if message and id is None:
-                id = self.accept(server, message)
+            if message and is_first:
+                id, is_first = self.accept(server, message), False
             elif message and id is not None:
                 self.receive(id, server, message)
             elif id is not None and self.interrupt(id, server):
