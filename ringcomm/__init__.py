@@ -25,6 +25,7 @@ from ringcomm.world import WorldInfo
 
 if TYPE_CHECKING:
     from ringcomm import data as data
+    from ringcomm import mpi as mpi
     from ringcomm import parallel as parallel
     from ringcomm import sync as sync
     from ringcomm import testing as testing
@@ -87,7 +88,7 @@ _HOMES = {
     "spawn": "launch.spawn",
     "wait_any": "engine",
 }
-_SUBMODULES = ("data", "parallel", "sync", "testing", "window")
+_SUBMODULES = ("data", "mpi", "parallel", "sync", "testing", "window")
 
 
 def _load(name: str) -> Any:

@@ -8,6 +8,7 @@ from pathlib import Path
 import click
 
 from ringcomm.launch.agent import Agent
+from ringcomm.launch.mpi import mpi_variables
 from ringcomm.launch.registry_client import NodeLayout
 from ringcomm.support import limits, system
 from ringcomm.world import WorldInfo
@@ -104,6 +105,7 @@ def _spellings(name: str) -> tuple[str, str]:
 @click.option(
     *_spellings("replace-gloo"), is_flag=True, help="Serve torch's Gloo groups with ringcomm."
 )
+@click.option(*_spellings("replace-mpi"), is_flag=True, help="Stand in for mpi4py's MPI module.")
 @click.option("--standalone", is_flag=True, hidden=True, expose_value=False)
 @click.argument("script")
 @click.argument("args", nargs=-1, type=click.UNPROCESSED)
@@ -122,6 +124,7 @@ def command(
     master_port: int | None,
     trace: Path | None,
     replace_gloo: bool,
+    replace_mpi: bool,
     script: str,
     args: tuple[str, ...],
 ) -> None:
@@ -142,6 +145,7 @@ def command(
     program = [*_interpreter(script, module, no_python), script, *args]
     if replace_gloo:
         env["RINGCOMM_REPLACE_GLOO"] = "1"
+    env |= mpi_variables(replace_mpi, env)
     os.environ.update({key: value for key, value in env.items() if key.startswith("RINGCOMM_")})
     min_ranks = min_ranks or layout.world_size
     agent = Agent(program, layout, env, min_ranks, max_restarts, prefix, trace, shutdown_timeout)

@@ -53,6 +53,7 @@ class Engine(Endpoint):
         self._freed: OrderedDict[int, tuple[int, Fault]] = OrderedDict()
         """How many collectives each had started, and why it ended."""
         self.leaving: Completion | None = None
+        self.add_to_report: Callable[[], dict[str, Any]] = dict
         self.world = self.communicator(WORLD)
         self.world.open(range(len(settings.places)))
         system.disown_in_children(self)
@@ -284,7 +285,7 @@ class Engine(Endpoint):
         oldest = min(filter(None, firsts), key=lambda call: call.started, default=None)
         ends = (Record(*comm.history[-1]) for comm in comms if comm.history)
         latest = max(ends, key=lambda record: record.started, default=None)
-        answer: dict[str, Any] = {"last": latest and latest.describe()}
+        answer: dict[str, Any] = {"last": latest and latest.describe(), **self.add_to_report()}
         if oldest:
             answer["doing"] = oldest.describe()
             answer["seconds"] = self.clock() - oldest.started

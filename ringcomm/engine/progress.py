@@ -225,6 +225,10 @@ class Progress:
         if sleeper in self._sleepers:
             held(self._get_up, sleeper) if shield else self._get_up(sleeper)
 
+    def slept_on(self, thread: int) -> Completion | None:
+        """What that thread is asleep for, if it is. Needs the lock."""
+        return next((each for ident, each in self._sleepers if ident == thread), None)
+
     def _turn(self, sleeper: _Sleeper, until: float) -> Callable[[float | None], None] | None:
         """Spin, and then return the function to sleep in, unless the caller has things to do."""
         self._get_up(sleeper)

@@ -1,0 +1,1 @@
+"""Only `sitecustomize` belongs here: this directory is on the ranks' `PYTHONPATH`."""
