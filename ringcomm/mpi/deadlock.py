@@ -41,7 +41,7 @@ class Detector(threading.Thread):
                 if not (state := self._look()) or state != self._seen:
                     self._seen, self._drained = state, None
                 elif not self._drained:
-                    self._drained = engine.drain(engine.connections)
+                    self._drained = engine.drain(engine.connections.keys() - {engine.rank})
                 mine = self._blocked()
             # Every deadlock has a rank that waits for no lower one, so only such ranks ask.
             found = self._survey() if mine and min(mine["wakers"]) == engine.rank else None

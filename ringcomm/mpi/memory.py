@@ -3,6 +3,7 @@
 import ctypes
 import math
 import os
+import struct
 from enum import Enum
 from typing import Any
 
@@ -13,6 +14,10 @@ from ringcomm.support.arrays import EMPTY, Array
 
 Marker = Enum("Marker", ["BOTTOM", "IN_PLACE"])
 BOTTOM, IN_PLACE = Marker.BOTTOM, Marker.IN_PLACE
+_DL_TENSOR = struct.Struct("PiiiBBHPPQ")
+_open_capsule = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
 
 
 def flat(x: Any) -> Array:
@@ -36,12 +41,19 @@ def _adapt(x: Any) -> Array:
         if not hasattr(x, "__dlpack__"):
             text = f"expected a buffer, not {type(x).__name__}: the lower-case calls take objects"
             raise TypeError(text) from None
-    array = np.from_dlpack(x)
-    try:
-        x.__dlpack__(max_version=(1, 0))
-    except TypeError:  # before version 1, DLPack cannot say, and numpy assumes read-only
-        return at_address(array.ctypes.data, flat(array).nbytes, array).view(array.dtype)
-    return array
+    return _from_dlpack(x)
+
+
+def _from_dlpack(x: Any) -> Array:
+    """numpy's own function takes no long double, and makes the result read-only."""
+    head = ctypes.string_at(_open_capsule(capsule := x.__dlpack__(), b"dltensor"), _DL_TENSOR.size)
+    address, device, _, ndim, code, bits, lanes, *lists, offset = _DL_TENSOR.unpack(head)
+    if device != 1 or code > 6:
+        raise TypeError(f"this {type(x).__name__} is not an array of numbers in host memory")
+    shape, steps = (at_address(at, 8 * ndim * bool(at)).view(np.int64) for at in lists)
+    dtype = np.dtype(f"{'iuf??cb'[5 if lanes == 2 else code]}{bits * lanes // 8}")
+    row = at_address(address + offset, int(shape.prod()) * dtype.itemsize, capsule)
+    return np.ndarray(shape.tolist(), dtype, row, 0, (steps * dtype.itemsize).tolist() or None)
 
 
 def _mapped_to_host(x: Any) -> Array:

@@ -25,7 +25,7 @@ class Receive(engine.Receive):
 
     def expect(self, buf: Any) -> None:
         row, self.finish = buffers.incoming(buf)
-        self.into(row, row)
+        self.into(row)
 
     def expect_object(self) -> None:
         self.fingerprint, self.is_object, self.finish = OBJECT, True, pickle.loads
