@@ -1,43 +1,59 @@
 """A stand-in for mpi4py 4's `MPI` module, with its names and meanings. See docs/mpi.md."""
 
 import operator
+import socket
 import sys
+import threading
+import time
 from typing import Any
 
-from ringcomm.mpi import datatypes, errors, handles
-from ringcomm.mpi.communicators import (
-    Cartcomm,
-    Comm,
-    Intercomm,
-    Intracomm,
-    Topocomm,
-    _comm_lock,
-    _commctx_inter,
-    _commctx_intra,
-)
+from ringcomm.mpi import communicators, constants, datatypes, handles, job
+from ringcomm.mpi.buffers import BOTTOM, IN_PLACE, Get_address, buffer
+from ringcomm.mpi.communicators import Cartcomm, Comm, Compute_dims, Intercomm, Intracomm
 from ringcomm.mpi.constants import *
 from ringcomm.mpi.datatypes import _typealign, _typecode, _typedict
-from ringcomm.mpi.environment import *
-from ringcomm.mpi.environment import _set_abort_status
-from ringcomm.mpi.errors import Get_error_class, Get_error_string
-from ringcomm.mpi.errors import MPIError as Exception
 from ringcomm.mpi.groups import Group
-from ringcomm.mpi.handles import Errhandler, File, Info, Session
-from ringcomm.mpi.memory import BOTTOM, IN_PLACE, Get_address, buffer
+from ringcomm.mpi.handles import File, Get_error_string, Info, Session, constant
+from ringcomm.mpi.handles import MPIError as Exception
+from ringcomm.mpi.messages import Message
 from ringcomm.mpi.ops import Op
 from ringcomm.mpi.pickling import Pickle, pickle
-from ringcomm.mpi.receiving import Message
 from ringcomm.mpi.requests import Grequest, Prequest, Request, Status
 from ringcomm.mpi.startup.sitecustomize import replace_mpi4py
 from ringcomm.mpi.windows import Win
 
 globals().update(handles.PREDEFINED)
-Aint_add, Aint_diff = operator.add, operator.sub
-Graphcomm, Distgraphcomm = (type(name, (Topocomm,), {}) for name in ("Graphcomm", "Distgraphcomm"))
-_addressof = _handleof = _sizeof = errors.refuse_c
-_MISSING = """Open_port Close_port Publish_name Unpublish_name Lookup_name Register_datarep
-    Add_error_class Add_error_code Add_error_string Flush_buffer Iflush_buffer Get_hw_resource_info"""
-globals().update({name: errors.missing(name) for name in _MISSING.split()})
+_comm_lock = communicators._comm_lock
+_commctx_intra, _commctx_inter = communicators._commctx_intra, communicators._commctx_inter
+Graphcomm, Distgraphcomm = (type(name, (Intracomm,), {}) for name in ("Graphcomm", "Distgraphcomm"))
+INFO_NULL, INFO_ENV, ERRORS_RETURN, ERRORS_ABORT, ERRORS_ARE_FATAL = Info(), Info(), 0, 1, 2
+Wtime, Wtick = time.perf_counter, constant(time.get_clock_info("perf_counter").resolution)
+Get_processor_name, Aint_add, Aint_diff = socket.gethostname, operator.add, operator.sub
+Get_version, Query_thread = constant((3, 1)), constant(constants.THREAD_MULTIPLE)
+get_vendor, Get_library_version = constant(("ringcomm", (0, 1, 0))), constant("ringcomm")
+Is_thread_main = lambda: threading.current_thread() is threading.main_thread()  # noqa: E731
+Is_finalized, Alloc_mem = lambda: job.is_finalized, lambda size, info=None: buffer.allocate(size)
+_addressof = _handleof = _sizeof = handles.refuse_c
+# Memory is freed once it is dropped, buffered sends make copies, and a failed rank ends the job.
+Free_mem = Attach_buffer = Detach_buffer = Pcontrol = _set_abort_status = constant(None)
+_MISSING = "Open_port Close_port Publish_name Unpublish_name Lookup_name Register_datarep"
+globals().update({name: handles.missing(name) for name in _MISSING.split()})
+
+
+def Init_thread(required: int = constants.THREAD_MULTIPLE) -> int:
+    job.world()
+    return constants.THREAD_MULTIPLE
+
+
+def Is_initialized() -> bool:
+    """True from the start, unless `mpi4py.rc.initialize` is false."""
+    return bool(job.group or getattr(sys.modules.get("mpi4py.rc"), "initialize", True))
+
+
+def Finalize() -> None:
+    for keyval in reversed([*communicators.COMM_SELF._open.attributes]):
+        communicators.COMM_SELF.Delete_attr(keyval)
+    job.leave()
 
 
 def __getattr__(name: str) -> Any:
@@ -49,5 +65,8 @@ def __getattr__(name: str) -> Any:
     if name == "Datatype" and sys._getframe(1).f_code.co_name != "_call_with_frames_removed":
         return datatypes.Datatype
     if name in ("Datatype", "__pyx_capi__"):
-        errors.refuse_c()
+        handles.refuse_c()
     raise AttributeError(f"ringcomm's stand-in for mpi4py does not have MPI.{name}")
+
+
+Init, Topocomm = Init_thread, Cartcomm

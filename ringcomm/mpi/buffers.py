@@ -4,7 +4,12 @@ What travels is a *row*: the elements packed into one flat array of their basic 
 contiguous buffer that is a view, and for any other it is a copy.
 """
 
+import ctypes
+import math
+import os
+import struct
 from collections.abc import Callable
+from enum import Enum
 from itertools import accumulate
 from operator import index
 from typing import Any, NamedTuple
@@ -13,11 +18,85 @@ import numpy as np
 
 from ringcomm.engine import split_evenly
 from ringcomm.mpi.constants import ERR_BUFFER
-from ringcomm.mpi.datatypes import BYTE, Datatype, _typedict, of_dtype
-from ringcomm.mpi.errors import MPIError
-from ringcomm.mpi.memory import BOTTOM, at_address, flat
-from ringcomm.mpi.typemaps import Typemap
+from ringcomm.mpi.datatypes import BYTE, Datatype, Typemap, _typedict, of_dtype
+from ringcomm.mpi.handles import MPIError
 from ringcomm.support.arrays import EMPTY, Array, Dtype
+from ringcomm.support.memory import HAS_MEMFD, read_process
+
+Marker = Enum("Marker", ["BOTTOM", "IN_PLACE"])
+BOTTOM, IN_PLACE = Marker.BOTTOM, Marker.IN_PLACE
+_DL_TENSOR = struct.Struct("PiiiBBHPPQ")
+_GetPointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+_open_capsule = _GetPointer(("PyCapsule_GetPointer", ctypes.pythonapi))
+
+
+def flat(x: Any) -> Array:
+    """The items of `x` in the order in which they lie."""
+    array: Array = x if isinstance(x, np.ndarray) else EMPTY if x is None else _adapt(x)
+    if array.dtype.hasobject or not array.flags.forc:
+        raise ValueError("a buffer must be contiguous, and hold no objects: pass a copy")
+    return np.asarray(array).ravel("K")
+
+
+def _adapt(x: Any) -> Array:
+    try:
+        return np.asarray(memoryview(x))
+    except TypeError:
+        if hasattr(x, "__cuda_array_interface__"):
+            return _mapped_to_host(x)
+        if hasattr(x, "__dlpack__"):
+            return _from_dlpack(x)
+    raise TypeError(f"expected a buffer, not {type(x).__name__}: the lower-case calls take objects")
+
+
+def _from_dlpack(x: Any) -> Array:
+    """numpy's own function takes no long double, and makes the result read-only."""
+    head = ctypes.string_at(_open_capsule(capsule := x.__dlpack__(), b"dltensor"), _DL_TENSOR.size)
+    address, device, _, ndim, code, bits, lanes, *lists, offset = _DL_TENSOR.unpack(head)
+    if device != 1 or code > 6:
+        raise TypeError(f"this {type(x).__name__} is not an array of numbers in host memory")
+    shape, steps = (at_address(at, 8 * ndim * bool(at)).view(np.int64) for at in lists)
+    dtype = np.dtype(f"{'iuf??cb'[5 if lanes == 2 else code]}{bits * lanes // 8}")
+    row = at_address(address + offset, int(shape.prod()) * dtype.itemsize, capsule)
+    return np.ndarray(shape.tolist(), dtype, row, 0, (steps * dtype.itemsize).tolist() or None)
+
+
+def _mapped_to_host(x: Any) -> Array:
+    """A GPU array whose memory the CPU can read too, as it can pinned or managed memory."""
+    interface, byte = x.__cuda_array_interface__, ctypes.c_char()
+    (address, readonly), dtype = interface["data"], np.dtype(interface["typestr"])
+    nbytes, here = math.prod(interface["shape"]) * dtype.itemsize, ctypes.addressof(byte)
+    if nbytes and not (HAS_MEMFD and read_process(os.getpid(), [(here, address, 1)])):
+        raise TypeError(f"this {type(x).__name__} is on a GPU: copy it to the host first")
+    row = at_address(address, nbytes, x)
+    row.flags.writeable = not readonly
+    return np.ndarray(interface["shape"], dtype, row, 0, interface.get("strides"))
+
+
+def at_address(address: int, nbytes: int, owner: object = None) -> Array:
+    there: Any = (ctypes.c_char * nbytes).from_address(address or 1)
+    there.owner = owner
+    return np.frombuffer(there, np.uint8)
+
+
+def Get_address(location: Any) -> int:
+    return 0 if location is BOTTOM else int(flat(location).ctypes.data)
+
+
+class buffer(np.ndarray[Any, Any]):
+    """Bytes, whoever owns them. It is an array because Python 3.11 lets no other class be one."""
+
+    def __new__(cls, buf: Any = None) -> "buffer":
+        return flat(buf).view(np.uint8).view(cls)
+
+    allocate = staticmethod(lambda nbytes, clear=False: np.zeros(nbytes, np.uint8).view(buffer))
+    fromaddress = staticmethod(lambda address, nbytes: buffer(at_address(address, nbytes)))
+    frombuffer = staticmethod(lambda obj: buffer(obj))
+    address, readonly = property(Get_address), property(lambda self: not self.flags.writeable)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        super().__setitem__(key, value if isinstance(value, int) else buffer(value))
+
 
 Store = Callable[[Any], None] | None
 """Puts a row that is a copy back into the user's memory. It ignores its argument."""
@@ -54,13 +133,11 @@ class Region(NamedTuple):
 def select(memory: Array | None, typemap: Typemap, start: int, count: int) -> Region:
     """`count` items from byte `start` on. With no `memory`, offsets are addresses."""
     base = typemap.base
-    if count < 0:
-        raise ValueError(f"a count must not be negative, but is {count}")
     if not (count and typemap.length):
         return Region(np.empty(0, base))
-    if typemap.is_dense and memory is not None:
-        if 0 <= start <= memory.nbytes - count * typemap.extent:
-            return Region(np.ndarray(count * typemap.length, base, memory, start))
+    room = -1 if memory is None else memory.nbytes - count * typemap.extent
+    if typemap.is_dense and count > 0 and 0 <= start <= room:
+        return Region(np.ndarray(count * typemap.length, base, memory, start))
     whole = typemap if count == 1 else typemap.repeated(count, typemap.extent)
     (low, high), positions = whole.bounds, whole.index
     if memory is None:
@@ -79,8 +156,6 @@ def select(memory: Array | None, typemap: Typemap, start: int, count: int) -> Re
 def _take_apart(spec: Any) -> tuple[Array | None, Any, Any, Any]:
     """The memory, counts, displacements and datatypes. What is left out is `None`."""
     buf, *rest = spec if isinstance(spec, _LISTS) and spec else (spec,)
-    if len(rest) > 3:
-        raise ValueError(f"a buffer is given by up to four items, not {len(spec)}")
     memory = None if buf is BOTTOM else flat(buf)
     kind = rest.pop() if len(rest) > 1 or (rest and isinstance(rest[0], Datatype | str)) else None
     if isinstance(kind, str):
@@ -89,7 +164,7 @@ def _take_apart(spec: Any) -> tuple[Array | None, Any, Any, Any]:
         kind = BYTE if memory is None else of_dtype(memory.dtype)
     if len(rest) == 1 and isinstance(rest[0], tuple) and len(rest[0]) == 2:
         rest = list(rest[0])
-    counts, displacements, *_ = *rest, None, None
+    counts, displacements = rest + [None] * (2 - len(rest))
     return memory, counts, displacements, kind
 
 
@@ -103,51 +178,50 @@ def _capacity(memory: Array | None, typemap: Typemap, start: int, blocks: int) -
     return nbytes // typemap.extent // blocks
 
 
-def region(spec: Any, blocks: int = 1) -> Region:
-    """With several `blocks`, a count is that of each one."""
-    memory, count, displacement, datatype = _take_apart(spec)
-    typemap = datatype._open
-    start = index(displacement or 0) * typemap.extent
-    count = _capacity(memory, typemap, start, blocks) if count is None else index(count)
-    return select(memory, typemap, start, count * blocks)
+def blocks(spec: Any, ranks: int, joined: bool = False) -> list[Region]:
+    """Equal parts, one for each rank, or one region of them all. A count is that of each part."""
+    memory, count, displacement, kind = _take_apart(spec)
+    start = index(displacement or 0) * (typemap := kind._open).extent
+    count = _capacity(memory, typemap, start, ranks) if count is None else index(count)
+    if joined:
+        return [select(memory, typemap, start, count * ranks)]
+    step = count * typemap.extent
+    return [select(memory, typemap, start + rank * step, count) for rank in range(ranks)]
+
+
+def region(spec: Any) -> Region:
+    return blocks(spec, 1, True)[0] if (row := _as_row(spec, 1)) is None else Region(row)
 
 
 def datatype_of(spec: Any) -> Datatype:
     return _take_apart(spec)[3]  # type: ignore[no-any-return]
 
 
-def outgoing(spec: Any, blocks: int = 1) -> Array:
-    if type(spec) is _NDARRAY and spec.dtype in _BASIC and spec.flags.c_contiguous:
-        if blocks == 1 or not spec.size % blocks:
-            return spec if spec.ndim == 1 else spec.ravel()
-    return region(spec, blocks).pack()
+def _as_row(spec: Any, ranks: int) -> Array | None:
+    """A plain array, alone or with its own datatype, is a row as it is."""
+    if type(spec) is not _NDARRAY:
+        if type(spec) not in _LISTS or len(spec) != 2 or type(spec[0]) is not _NDARRAY:
+            return None
+        if spec[1] is not _typedict.get((spec := spec[0]).dtype.char):
+            return None
+    if spec.dtype in _BASIC and spec.flags.carray and (ranks == 1 or not spec.size % ranks):
+        return spec if spec.ndim == 1 else spec.ravel()  # type: ignore[no-any-return]
+    return None
 
 
-def incoming(spec: Any, blocks: int = 1) -> tuple[Array, Store]:
-    if type(spec) is _NDARRAY and spec.dtype in _BASIC and spec.flags.carray:
-        if blocks == 1 or not spec.size % blocks:
-            return spec if spec.ndim == 1 else spec.ravel(), None
-    return region(spec, blocks).room()
+def outgoing(spec: Any, ranks: int = 1) -> Array:
+    return blocks(spec, ranks, True)[0].pack() if (row := _as_row(spec, ranks)) is None else row
+
+
+def incoming(spec: Any, ranks: int = 1) -> tuple[Array, Store]:
+    row = _as_row(spec, ranks)
+    return blocks(spec, ranks, True)[0].room() if row is None else (row, None)
 
 
 def _one_each(what: str, values: Any, ranks: int) -> list[Any]:
     if len(values) != ranks:
         raise ValueError(f"there are {len(values)} {what} for {ranks} ranks")
     return values.tolist() if type(values) is _NDARRAY else list(values)
-
-
-def _starts(lengths: list[int]) -> list[int]:
-    return [0, *accumulate(lengths[:-1])]
-
-
-def blocks(spec: Any, ranks: int) -> list[Region]:
-    """Equal parts, one for each rank."""
-    memory, count, displacement, datatype = _take_apart(spec)
-    typemap = datatype._open
-    start = index(displacement or 0) * typemap.extent
-    count = _capacity(memory, typemap, start, ranks) if count is None else index(count)
-    step = count * typemap.extent
-    return [select(memory, typemap, start + rank * step, count) for rank in range(ranks)]
 
 
 def vector(spec: Any, ranks: int) -> list[Region]:
@@ -158,7 +232,7 @@ def vector(spec: Any, ranks: int) -> list[Region]:
         counts = split_evenly(_capacity(memory, typemap, 0, 1), ranks)
     counts = _one_each("counts", counts if hasattr(counts, "__len__") else [counts] * ranks, ranks)
     if places is None:
-        places = _starts(counts)
+        places = [0, *accumulate(counts[:-1])]
     elif not hasattr(places, "__len__"):
         places = [rank * places for rank in range(ranks)]
     parts = zip(_one_each("displacements", places, ranks), counts, strict=True)
@@ -167,21 +241,18 @@ def vector(spec: Any, ranks: int) -> list[Region]:
 
 def typed_vector(spec: Any, ranks: int) -> list[Region]:
     """The parts of `Alltoallw`, each with its own datatype and a displacement in bytes."""
-    memory, counts, places, kinds = _take_apart(
-        [spec[0], None, spec[1]] if len(spec) == 2 else spec
-    )
+    spec = [spec[0], None, spec[1]] if len(spec) == 2 else spec
+    memory, counts, places, kinds = _take_apart(spec)
     typemaps = [kind._open for kind in _one_each("datatypes", kinds, ranks)]
     counts = [1] * ranks if counts is None else _one_each("counts", counts, ranks)
     if places is None:
-        places = _starts([n * each.extent for n, each in zip(counts, typemaps, strict=True)])
+        places = [0, *accumulate(n * x.extent for n, x in zip(counts, typemaps, strict=True))][:-1]
     parts = zip(typemaps, _one_each("displacements", places, ranks), counts, strict=True)
     return [select(memory, each, int(at), int(n)) for each, at, n in parts]
 
 
-def _meaning(dtype: Dtype) -> tuple[bool, int]:
-    return dtype.kind in "fc", dtype.itemsize // (2 if dtype.kind == "c" else 1)
-
-
 def may_receive(sent: Dtype, wanted: Dtype) -> bool:
     """Whether the bits keep their meaning. Bytes stand for anything."""
-    return sent == wanted or EMPTY.dtype in (sent, wanted) or _meaning(sent) == _meaning(wanted)
+    if sent is wanted or EMPTY.dtype in (sent, wanted):
+        return True
+    return len({(x.kind in "fc", x.itemsize >> (x.kind == "c")) for x in (sent, wanted)}) == 1

@@ -1,247 +1,222 @@
-"""A communicator's collective methods, on buffers and on objects."""
+"""The collectives on buffers. As in mpi4py, `None` means `IN_PLACE` wherever that is allowed."""
 
-from collections.abc import Callable, Mapping, Sequence
-from functools import reduce
+import functools
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from ringcomm.engine import Prepared
-from ringcomm.mpi import preparing
-from ringcomm.mpi.buffers import blocks, datatype_of, outgoing, typed_vector, vector
-from ringcomm.mpi.constants import PROC_NULL, ROOT
-from ringcomm.mpi.job import site
-from ringcomm.mpi.ops import SUM, Function, Op
-from ringcomm.mpi.pickling import pickle
+from ringcomm.mpi import buffers
+from ringcomm.mpi.buffers import IN_PLACE, Region, Store, incoming, outgoing
+from ringcomm.mpi.constants import ERR_ROOT, PROC_NULL, ROOT
+from ringcomm.mpi.handles import lacking
+from ringcomm.mpi.job import CommBase, State, site
+from ringcomm.mpi.ops import SUM, Op
 from ringcomm.mpi.requests import Request
-from ringcomm.mpi.state import CommBase
-from ringcomm.operations import barriers, object_collectives, reducing
+from ringcomm.operations import barriers, data_movement, reducing
+from ringcomm.operations.object_collectives import all_gather_object
 from ringcomm.operations.shapes import Labelled
-from ringcomm.support.arrays import EMPTY, Array
+from ringcomm.support.arrays import EMPTY, Array, Layout
 
-_BYTE = EMPTY.dtype
+Ready, Parts, Cut = Prepared[Any], dict[int, Region], Callable[[Any, int], list[Region]]
+_NOTHING = Region(EMPTY)
 
 
-def run(prepared: Prepared[Any]) -> Any:
+def _then(prepared: Ready, store: Store) -> Ready:
+    return prepared if store is None else (prepared[0], prepared[1], prepared[2], store)
+
+
+def _is_in_place(spec: Any) -> bool:
+    return spec is IN_PLACE or spec is None or (type(spec) in (list, tuple) and spec[0] is IN_PLACE)
+
+
+def broadcast(state: State, buf: Any, root: int = 0) -> Ready:
+    if state.local:
+        mine = buffers.region(None if root == PROC_NULL else buf)
+        given = dict.fromkeys(state.peers, mine) if root == ROOT else {}
+        wanted = {} if root in (ROOT, PROC_NULL) else {state.peer(root, ERR_ROOT): mine}
+        return _between_groups(state, "Bcast", given, wanted)
+    comm, root = state.comm, state.peer(root, ERR_ROOT)
+    row, store = (outgoing(buf), None) if comm.rank == root else incoming(buf)
+    return _then(data_movement.broadcast(comm, False, row, root), store)
+
+
+def gather(state: State, sendbuf: Any, recvbuf: Any, root: int | None = 0) -> Ready:
+    """With no `root`, this is `Allgather`."""
+    comm = state.intra
+    if root is not None and comm.rank != (root := state.peer(root, ERR_ROOT)):
+        return data_movement.gather(comm, False, outgoing(sendbuf), root)
+    row, store = incoming(recvbuf, comm.size)
+    rows = row.reshape(comm.size, len(row) // comm.size)
+    mine = rows[comm.rank] if _is_in_place(sendbuf) else outgoing(sendbuf)
+    if mine.dtype is not rows.dtype or len(mine) != rows.shape[1]:
+        if mine.nbytes != rows[0].nbytes or not buffers.may_receive(mine.dtype, rows.dtype):
+            text = f"each rank sends {Layout.of(mine)}, but has room for {Layout.of(rows[0])}"
+            raise ValueError(f"{text} in the receive buffer")
+        rows = rows.view(mine.dtype)
+    if root is None:
+        return _then(data_movement.all_gather(comm, False, mine, rows), store)
+    return _then(data_movement.gather(comm, False, mine, root, rows), store)
+
+
+def _move(state: State, kind: str, name: str, root: Any, given: Parts, wanted: Parts) -> Ready:
+    """Move parts that may differ in length. An empty part has no type, so it fits any other."""
+    sources = {rank: part.pack() if part.view.size else EMPTY for rank, part in given.items()}
+    targets, stores = dict.fromkeys(wanted, EMPTY), []
+    for rank, part in wanted.items():
+        if part.view.size:
+            targets[rank], store = part.room(keep=False)
+            if store:
+                stores.append(store)
+    how: Labelled = state.comm.plans[Labelled, kind, name, root, None, False]
+    finish = (lambda _: [store(None) for store in stores]) if stores else None
+    return how.prepare(sources, targets, None, finish)
+
+
+def _between_groups(state: State, name: str, given: Parts, wanted: Parts) -> Ready:
+    nothing = dict.fromkeys(range(state.comm.size), _NOTHING)
+    return _move(state, "all_to_all", name, None, {**nothing, **given}, {**nothing, **wanted})
+
+
+def gather_v(state: State, sendbuf: Any, recvbuf: Any, root: int = 0) -> Ready:
+    comm, root = state.intra, state.peer(root, ERR_ROOT)
+    wanted = dict(enumerate(buffers.vector(recvbuf, comm.size))) if comm.rank == root else {}
+    if comm.rank == root and _is_in_place(sendbuf):
+        wanted[root], sendbuf = _NOTHING, None
+    return _move(state, "gather", "Gatherv", root, {comm.rank: buffers.region(sendbuf)}, wanted)
+
+
+def all_gather_v(state: State, sendbuf: Any, recvbuf: Any) -> Ready:
+    comm = state.intra
+    wanted = dict(enumerate(buffers.vector(recvbuf, comm.size)))
+    mine = wanted[comm.rank] if _is_in_place(sendbuf) else buffers.region(sendbuf)
+    return _move(state, "all_gather", "Allgatherv", None, {comm.rank: mine}, wanted)
+
+
+def scatter(name: str, cut: Cut, state: State, sendbuf: Any, recvbuf: Any, root: int = 0) -> Ready:
+    comm, root = state.intra, state.peer(root, ERR_ROOT)
+    given = dict(enumerate(cut(sendbuf, comm.size))) if comm.rank == root else {}
+    if comm.rank == root and _is_in_place(recvbuf):
+        given[root], recvbuf = _NOTHING, None
+    return _move(state, "scatter", name, root, given, {comm.rank: buffers.region(recvbuf)})
+
+
+def all_to_all(name: str, cut: Cut, state: State, sendbuf: Any, recvbuf: Any) -> Ready:
+    wanted, in_place = cut(recvbuf, size := state.intra.size), _is_in_place(sendbuf)
+    given = [Region(part.pack().copy()) for part in wanted] if in_place else cut(sendbuf, size)
+    return _move(state, "all_to_all", name, None, dict(enumerate(given)), dict(enumerate(wanted)))
+
+
+def all_reduce(state: State, sendbuf: Any, recvbuf: Any, op: Op = SUM) -> Ready:
+    if state.local:
+        return _reduce_other_group(state, sendbuf, recvbuf, op)
+    row, store = incoming(recvbuf)
+    mine = row if sendbuf is IN_PLACE or _is_in_place(sendbuf) else outgoing(sendbuf)
+    prepared = reducing.all_reduce(state.comm, False, mine, op._for_engine(row, recvbuf), row)
+    return prepared if store is None else _then(prepared, store)
+
+
+def _reduce_other_group(state: State, sendbuf: Any, recvbuf: Any, op: Op) -> Ready:
+    result, datatype = buffers.region(recvbuf), buffers.datatype_of(recvbuf)
+    op._for_engine(row := result.pack(), recvbuf)
+    theirs = {rank: Region(np.empty_like(row)) for rank in state.peers}
+    rows, function = [part.view for part in theirs.values()], partial(op._open.on_rows, datatype)
+    given = dict.fromkeys(state.peers, buffers.region(sendbuf))
+    prepared = _between_groups(state, "Allreduce", given, theirs)
+    return _then(prepared, lambda _: result.unpack(functools.reduce(function, rows)))
+
+
+def reduce(state: State, sendbuf: Any, recvbuf: Any, op: Op = SUM, root: int = 0) -> Ready:
+    comm, root = state.intra, state.peer(root, ERR_ROOT)
+    if comm.rank != root:
+        mine = outgoing(sendbuf)
+        return reducing.reduce(comm, False, mine, root, op._for_engine(mine, sendbuf))
+    row, store = incoming(recvbuf)
+    mine = row if _is_in_place(sendbuf) else outgoing(sendbuf)
+    return _then(reducing.reduce(comm, False, mine, root, op._for_engine(row, recvbuf), row), store)
+
+
+def _copied_to(row: Array, store: Store, prepared: Ready) -> Ready:
+    """For an operation that returns a new array."""
+
+    def finish(result: Array) -> None:
+        row[: len(result)] = result
+        if store:
+            store(None)
+
+    return _then(prepared, finish)
+
+
+def reduce_scatter_block(
+    state: State, sendbuf: Any, recvbuf: Any, op: Op = SUM, counts: Any = None
+) -> Ready:
+    comm, in_place = state.intra, _is_in_place(sendbuf)
+    spec, blocks = recvbuf if in_place else sendbuf, comm.size if counts is None else 1
+    mine, (row, store) = outgoing(spec, blocks), incoming(recvbuf, blocks if in_place else 1)
+    function = op._for_engine(mine, spec)
+    if in_place:
+        return _copied_to(row, store, reducing.reduce_scatter(comm, False, mine, function, counts))
+    return _then(reducing.reduce_scatter(comm, False, mine, function, counts, row), store)
+
+
+def reduce_scatter(
+    state: State, sendbuf: Any, recvbuf: Any, recvcounts: Any = None, op: Op = SUM
+) -> Ready:
+    if recvcounts is None:
+        counts = run(all_gather_object(state.intra, False, len(outgoing(recvbuf))))
+    else:
+        counts = [count * buffers.datatype_of(recvbuf)._open.length for count in recvcounts]
+    return reduce_scatter_block(state, sendbuf, recvbuf, op, counts)
+
+
+def scan(operation: Any, state: State, sendbuf: Any, recvbuf: Any, op: Op = SUM) -> Ready:
+    mine = outgoing(spec := recvbuf if _is_in_place(sendbuf) else sendbuf)
+    prepared: Ready = operation(state.intra, False, mine, op._for_engine(mine, spec))
+    if operation is reducing.exscan and not state.comm.rank:
+        return prepared
+    row, store = incoming(recvbuf)
+    if Layout.of(row) != Layout.of(mine):
+        raise ValueError(f"the buffers differ: {Layout.of(mine)} and {Layout.of(row)}")
+    return _copied_to(row, store, prepared)
+
+
+def run(prepared: Ready) -> Any:
     return prepared[0].complete(prepared, None, None, site())
 
 
-def start(prepared: Prepared[Any]) -> Request:
+def start(prepared: Ready) -> Request:
     return Request._of(prepared[0].detach(prepared, None, None, site()))
 
 
+def _forms(prepare: Callable[..., Ready]) -> tuple[Any, Any]:
+    """The blocking method, and the one that returns a request."""
+
+    def blocking(self: CommBase, *args: Any, **kwargs: Any) -> None:
+        (prepared := prepare(self._open, *args, **kwargs))[0].complete(prepared, None, None, site())
+
+    return blocking, lambda self, *args, **kwargs: start(prepare(self._open, *args, **kwargs))
+
+
+@lacking("""Barrier_init Bcast_init Gather_init Gatherv_init Scatter_init Scatterv_init Reduce_init
+    Allgather_init Allgatherv_init Alltoall_init Alltoallv_init Alltoallw_init Allreduce_init
+    Reduce_scatter_block_init Reduce_scatter_init Scan_init Exscan_init""")
 class Collectives(CommBase):
-    def Barrier(self) -> None:
-        run(barriers.barrier(self._open.comm, False))
-
-    def Ibarrier(self) -> Request:
-        return start(barriers.barrier(self._open.comm, False))
-
-    def Bcast(self, buf: Any, root: int = 0) -> None:
-        run(preparing.broadcast(self._open, buf, root))
-
-    def Ibcast(self, buf: Any, root: int = 0) -> Request:
-        return start(preparing.broadcast(self._open, buf, root))
-
-    def Gather(self, sendbuf: Any, recvbuf: Any, root: int = 0) -> None:
-        run(preparing.gather(self._open, sendbuf, recvbuf, root))
-
-    def Igather(self, sendbuf: Any, recvbuf: Any, root: int = 0) -> Request:
-        return start(preparing.gather(self._open, sendbuf, recvbuf, root))
-
-    def Gatherv(self, sendbuf: Any, recvbuf: Any, root: int = 0) -> None:
-        run(preparing.gather_v(self._open, sendbuf, recvbuf, root))
-
-    def Igatherv(self, sendbuf: Any, recvbuf: Any, root: int = 0) -> Request:
-        return start(preparing.gather_v(self._open, sendbuf, recvbuf, root))
-
-    def Scatter(self, sendbuf: Any, recvbuf: Any, root: int = 0) -> None:
-        run(preparing.scatter(self._open, "Scatter", blocks, sendbuf, recvbuf, root))
-
-    def Iscatter(self, sendbuf: Any, recvbuf: Any, root: int = 0) -> Request:
-        return start(preparing.scatter(self._open, "Scatter", blocks, sendbuf, recvbuf, root))
-
-    def Scatterv(self, sendbuf: Any, recvbuf: Any, root: int = 0) -> None:
-        run(preparing.scatter(self._open, "Scatterv", vector, sendbuf, recvbuf, root))
-
-    def Iscatterv(self, sendbuf: Any, recvbuf: Any, root: int = 0) -> Request:
-        return start(preparing.scatter(self._open, "Scatterv", vector, sendbuf, recvbuf, root))
-
-    def Allgather(self, sendbuf: Any, recvbuf: Any) -> None:
-        run(preparing.gather(self._open, sendbuf, recvbuf, None))
-
-    def Iallgather(self, sendbuf: Any, recvbuf: Any) -> Request:
-        return start(preparing.gather(self._open, sendbuf, recvbuf, None))
-
-    def Allgatherv(self, sendbuf: Any, recvbuf: Any) -> None:
-        run(preparing.all_gather_v(self._open, sendbuf, recvbuf))
-
-    def Iallgatherv(self, sendbuf: Any, recvbuf: Any) -> Request:
-        return start(preparing.all_gather_v(self._open, sendbuf, recvbuf))
-
-    def Alltoall(self, sendbuf: Any, recvbuf: Any) -> None:
-        run(preparing.all_to_all(self._open, "Alltoall", blocks, sendbuf, recvbuf))
-
-    def Ialltoall(self, sendbuf: Any, recvbuf: Any) -> Request:
-        return start(preparing.all_to_all(self._open, "Alltoall", blocks, sendbuf, recvbuf))
-
-    def Alltoallv(self, sendbuf: Any, recvbuf: Any) -> None:
-        run(preparing.all_to_all(self._open, "Alltoallv", vector, sendbuf, recvbuf))
-
-    def Ialltoallv(self, sendbuf: Any, recvbuf: Any) -> Request:
-        return start(preparing.all_to_all(self._open, "Alltoallv", vector, sendbuf, recvbuf))
-
-    def Alltoallw(self, sendbuf: Any, recvbuf: Any) -> None:
-        run(preparing.all_to_all(self._open, "Alltoallw", typed_vector, sendbuf, recvbuf))
-
-    def Ialltoallw(self, sendbuf: Any, recvbuf: Any) -> Request:
-        return start(preparing.all_to_all(self._open, "Alltoallw", typed_vector, sendbuf, recvbuf))
-
-    def Reduce(self, sendbuf: Any, recvbuf: Any, op: Op = SUM, root: int = 0) -> None:
-        run(preparing.reduce(self._open, sendbuf, recvbuf, op, root))
-
-    def Ireduce(self, sendbuf: Any, recvbuf: Any, op: Op = SUM, root: int = 0) -> Request:
-        return start(preparing.reduce(self._open, sendbuf, recvbuf, op, root))
-
-    def Allreduce(self, sendbuf: Any, recvbuf: Any, op: Op = SUM) -> None:
-        run(preparing.all_reduce(self._open, sendbuf, recvbuf, op))
-
-    def Iallreduce(self, sendbuf: Any, recvbuf: Any, op: Op = SUM) -> Request:
-        return start(preparing.all_reduce(self._open, sendbuf, recvbuf, op))
-
-    def Reduce_scatter_block(self, sendbuf: Any, recvbuf: Any, op: Op = SUM) -> None:
-        run(preparing.reduce_scatter(self._open, sendbuf, recvbuf, None, op))
-
-    def Ireduce_scatter_block(self, sendbuf: Any, recvbuf: Any, op: Op = SUM) -> Request:
-        return start(preparing.reduce_scatter(self._open, sendbuf, recvbuf, None, op))
-
-    def Reduce_scatter(
-        self, sendbuf: Any, recvbuf: Any, recvcounts: Any = None, op: Op = SUM
-    ) -> None:
-        run(self._reduce_scatter(sendbuf, recvbuf, recvcounts, op))
-
-    def Ireduce_scatter(
-        self, sendbuf: Any, recvbuf: Any, recvcounts: Any = None, op: Op = SUM
-    ) -> Request:
-        return start(self._reduce_scatter(sendbuf, recvbuf, recvcounts, op))
-
-    def Scan(self, sendbuf: Any, recvbuf: Any, op: Op = SUM) -> None:
-        run(preparing.scan(self._open, reducing.scan, sendbuf, recvbuf, op))
-
-    def Iscan(self, sendbuf: Any, recvbuf: Any, op: Op = SUM) -> Request:
-        return start(preparing.scan(self._open, reducing.scan, sendbuf, recvbuf, op))
-
-    def Exscan(self, sendbuf: Any, recvbuf: Any, op: Op = SUM) -> None:
-        run(preparing.scan(self._open, reducing.exscan, sendbuf, recvbuf, op))
-
-    def Iexscan(self, sendbuf: Any, recvbuf: Any, op: Op = SUM) -> Request:
-        return start(preparing.scan(self._open, reducing.exscan, sendbuf, recvbuf, op))
-
-    def _reduce_scatter(self, sendbuf: Any, recvbuf: Any, counts: Any, op: Op) -> Prepared[Any]:
-        if counts is None:
-            mine = len(outgoing(recvbuf)) // datatype_of(recvbuf)._open.length
-            counts = run(object_collectives.all_gather_object(self._open.intra, False, mine))
-        return preparing.reduce_scatter(self._open, sendbuf, recvbuf, counts, op)
-
-    # Objects. Every rank gets copies, even of its own, and reduces them in the order of the ranks.
-
-    barrier = Barrier
-
-    def _share(
-        self,
-        collective: str,
-        name: str,
-        root: int | None,
-        objs: Mapping[int, Any],
-        senders: Sequence[int],
-        op: object = None,
-    ) -> list[Any]:
-        """Send `objs`, and return those of `senders`. Both go by the engine's chunks."""
-        comm, found = self._open.comm, dict[int, Any].fromkeys(senders)
-        given: dict[int, Array] = {}
-        for chunk, obj in objs.items():
-            given[chunk] = np.frombuffer(pickle.dumps(obj), _BYTE)
-        if collective == "all_to_all" and len(given) + len(found) < 2 * comm.size:
-            nothing = dict.fromkeys(range(comm.size), EMPTY)
-            given, found = nothing | given, nothing | found
-        how: Labelled = comm.plans[Labelled, collective, name, root, None, False, None, op]
-        prepared: Prepared[Any] = how.prepare(given, found, None, None)
-        prepared[0].complete(prepared, None, None, site())
-        return [pickle.loads(found[chunk].data) for chunk in senders]
-
-    def _one_each(self, objs: Any) -> dict[int, Any]:
-        peers = self._open.peers
-        if len(objs := [None] * len(peers) if objs is None else list(objs)) != len(peers):
-            raise ValueError(f"there are {len(objs)} objects for {len(peers)} ranks")
-        return dict(zip(peers, objs, strict=True))
-
-    def _from_other_root(self, name: str, objs: Callable[[], Any], root: int) -> Any:
-        """On an intercommunicator, one group's root sends to each rank of the other group."""
-        state, given = self._open, self._one_each(objs()) if root == ROOT else {}
-        senders = [] if root in (ROOT, PROC_NULL) else [state.peers[state.root(root)]]
-        return next(iter(self._share("all_to_all", name, None, given, senders)), None)
-
-    def bcast(self, obj: Any, root: int = 0) -> Any:
-        if (state := self._open).local:
-            return self._from_other_root("bcast", lambda: [obj] * len(state.peers), root)
-        if state.comm.rank != (root := state.root(root)):
-            return self._share("broadcast", "bcast", root, {}, (0,))[0]
-        how: Labelled = state.comm.plans[Labelled, "broadcast", "bcast", root, None, False]
-        run(how.prepare({0: np.frombuffer(data := pickle.dumps(obj), _BYTE)}, {}, None, None))
-        return pickle.loads(data)
-
-    def scatter(self, sendobj: Any, root: int = 0) -> Any:
-        if (state := self._open).local:
-            return self._from_other_root("scatter", lambda: sendobj, root)
-        rank, root = state.comm.rank, state.root(root)
-        given = self._one_each(sendobj) if rank == root else {}
-        return self._share("scatter", "scatter", root, given, (rank,))[0]
-
-    def _gather(self, name: str, obj: Any, root: int, op: object = None) -> list[Any]:
-        if (state := self._open).local:
-            given = {} if root in (ROOT, PROC_NULL) else {state.peers[state.root(root)]: obj}
-            return self._share("all_to_all", name, None, given, state.peers if root == ROOT else ())
-        rank, root = state.comm.rank, state.root(root)
-        return self._share(
-            "gather", name, root, {rank: obj}, state.peers if rank == root else (), op
-        )
-
-    def _allgather(self, name: str, obj: Any, op: object = None) -> list[Any]:
-        if (state := self._open).local:
-            given = dict.fromkeys(state.peers, obj)
-            return self._share("all_to_all", name, None, given, state.peers)
-        return self._share("all_gather", name, None, {state.comm.rank: obj}, state.peers, op)
-
-    def gather(self, sendobj: Any, root: int = 0) -> list[Any] | None:
-        return self._gather("gather", sendobj, root) or None
-
-    def allgather(self, sendobj: Any) -> list[Any]:
-        return self._allgather("allgather", sendobj)
-
-    def alltoall(self, sendobj: Any) -> list[Any]:
-        return self._share(
-            "all_to_all", "alltoall", None, self._one_each(sendobj), self._open.peers
-        )
-
-    def reduce(self, sendobj: Any, op: Op | Function = SUM, root: int = 0) -> Any:
-        name, function = _on_objects(op)
-        objs = self._gather("reduce", sendobj, root, name)
-        return reduce(function, objs) if objs else None
-
-    def allreduce(self, sendobj: Any, op: Op | Function = SUM) -> Any:
-        name, function = _on_objects(op)
-        return reduce(function, self._allgather("allreduce", sendobj, name))
-
-    def scan(self, sendobj: Any, op: Op | Function = SUM) -> Any:
-        (name, function), rank = _on_objects(op), self._open.intra.rank
-        return reduce(function, self._allgather("scan", sendobj, name)[: rank + 1])
-
-    def exscan(self, sendobj: Any, op: Op | Function = SUM) -> Any:
-        (name, function), rank = _on_objects(op), self._open.intra.rank
-        objs = self._allgather("exscan", sendobj, name)[:rank]
-        return reduce(function, objs) if objs else None
-
-
-def _on_objects(op: Op | Function) -> tuple[str, Function]:
-    """The name that the ranks compare, and the function."""
-    return op._open[:2] if isinstance(op, Op) else (getattr(op, "__name__", "function"), op)
+    barrier, _ = Barrier, Ibarrier = _forms(lambda state: barriers.barrier(state.comm, False))
+    Bcast, Ibcast = _forms(broadcast)
+    Gather, Igather = _forms(gather)
+    Gatherv, Igatherv = _forms(gather_v)
+    Scatter, Iscatter = _forms(partial(scatter, "Scatter", buffers.blocks))
+    Scatterv, Iscatterv = _forms(partial(scatter, "Scatterv", buffers.vector))
+    Allgather, Iallgather = _forms(lambda it, sendbuf, recvbuf: gather(it, sendbuf, recvbuf, None))
+    Allgatherv, Iallgatherv = _forms(all_gather_v)
+    Alltoall, Ialltoall = _forms(partial(all_to_all, "Alltoall", buffers.blocks))
+    Alltoallv, Ialltoallv = _forms(partial(all_to_all, "Alltoallv", buffers.vector))
+    Alltoallw, Ialltoallw = _forms(partial(all_to_all, "Alltoallw", buffers.typed_vector))
+    Reduce, Ireduce = _forms(reduce)
+    Allreduce, Iallreduce = _forms(all_reduce)
+    Reduce_scatter_block, Ireduce_scatter_block = _forms(reduce_scatter_block)
+    Reduce_scatter, Ireduce_scatter = _forms(reduce_scatter)
+    Scan, Iscan = _forms(partial(scan, reducing.scan))
+    Exscan, Iexscan = _forms(partial(scan, reducing.exscan))

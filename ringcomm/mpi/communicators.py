@@ -13,17 +13,16 @@ from ringcomm.engine import Communicator, Prepared, Signature, locate
 from ringcomm.mpi import constants, job
 from ringcomm.mpi.collectives import Collectives, run, start
 from ringcomm.mpi.constants import ERR_ARG, ERR_DIMS, ERR_GROUP, ERR_KEYVAL, PROC_NULL, UNDEFINED
-from ringcomm.mpi.errors import MPIError, lacking
 from ringcomm.mpi.groups import Group
-from ringcomm.mpi.handles import ERRORS_RETURN, Errhandler, Info
+from ringcomm.mpi.handles import Info, MPIError, constant, getter, lacking
+from ringcomm.mpi.job import State
 from ringcomm.mpi.messages import LARGEST_TAG, Messages
+from ringcomm.mpi.objects import ObjectCollectives
 from ringcomm.mpi.requests import Request
-from ringcomm.mpi.state import State
 from ringcomm.operations import barriers, messages, object_collectives, subgroups
 from ringcomm.support.arrays import EMPTY
 
-_keyvals: dict[int, tuple[Any, Any]] = {}
-"""For each key of attributes, what copies one to a duplicate and what deletes one."""
+_keyvals: dict[int, tuple[Any, Any]] = {}  # the functions that copy and delete an attribute
 _next_keyval = itertools.count(100)
 
 
@@ -35,44 +34,23 @@ def _agreeing(comm: Communicator, name: str, *arguments: object) -> Prepared[Non
     return comm.plans[barriers.plan_barrier, None, False, signature], (EMPTY,), None, None
 
 
-@lacking("""Join Revoke Is_revoked Get_failed Ack_failed Agree Iagree Shrink Ishrink Psend_init
-    Precv_init Create_errhandler Flush_buffer Iflush_buffer Barrier_init Bcast_init Gather_init
-    Gatherv_init Scatter_init Scatterv_init Allgather_init Allgatherv_init Alltoall_init
-    Alltoallv_init Alltoallw_init Reduce_init Allreduce_init Reduce_scatter_block_init
-    Reduce_scatter_init Scan_init Exscan_init""")
-class Comm(Messages, Collectives):
-    @property
-    def _own(self) -> Communicator:
-        """That of this rank's group."""
-        return (self._open.local or self._open).comm
+@lacking("Join Revoke Is_revoked Get_failed Ack_failed Agree Iagree Shrink Ishrink")
+class Comm(Messages, Collectives, ObjectCollectives):
+    _own = property(lambda self: (self._open.local or self._open).comm)  # of this rank's group
+    Get_rank, rank = getter(lambda self: self._own.rank)
+    Get_size, size = getter(lambda self: self._own.size)
+    Get_group, group = getter(lambda self: Group._with(self._own.members))
+    Is_inter, is_inter = getter(lambda self: self._open.local is not None)
+    Is_intra, is_intra = getter(lambda self: self._open.local is None)
+    Get_topology, topology = getter(lambda self: constants.CART if self._open.grid else UNDEFINED)
+    Get_name, Set_name = lambda it: it._open.name, lambda it, name: setattr(it._open, "name", name)
+    name, is_topo = property(Get_name, Set_name), property(lambda self: bool(self._open.grid))
+    Get_parent = staticmethod(lambda: Intercomm())
+    # Errors are always raised, and no hint is used.
+    Set_errhandler = Get_errhandler = Call_errhandler = Set_info = constant(None)
 
-    def Get_rank(self) -> int:
-        return self._own.rank
-
-    def Get_size(self) -> int:
-        return self._own.size
-
-    def Get_group(self) -> Group:
-        return Group._with(self._own.members)
-
-    def Get_name(self) -> str:
-        return self._open.name
-
-    def Set_name(self, name: str) -> None:
-        self._open.name = name
-
-    def Is_inter(self) -> bool:
-        return self._open.local is not None
-
-    def Is_intra(self) -> bool:
-        return self._open.local is None
-
-    def Get_topology(self) -> int:
-        return UNDEFINED if self._open.dims is None else constants.CART
-
-    rank, size, group = property(Get_rank), property(Get_size), property(Get_group)
-    is_inter, is_intra, name = property(Is_inter), property(Is_intra), property(Get_name, Set_name)
-    topology, is_topo = property(Get_topology), property(lambda self: self.topology != UNDEFINED)
+    def Abort(self, errorcode: int = 0) -> None:
+        job.abort(errorcode, locate(job.site()))
 
     def Compare(self, comm: "Comm") -> int:
         if self == comm:
@@ -80,17 +58,14 @@ class Comm(Messages, Collectives):
         wholes = [Group._with(each._open.comm.members) for each in (self, comm)]
         return max(constants.CONGRUENT, self.group.Compare(comm.group), Group.Compare(*wholes))
 
-    # Making others
-
     def Idup(self, info: Info | None = None) -> tuple[Self, Request]:
         state = self._open
         request = start(_agreeing(state.comm, "Dup"))
         twin = self._of(state.duplicate(("number", state.comm.count)))
         for key, value in state.attributes.items():
-            if copy := _keyvals[key][0]:
-                value = value if copy is True else copy(self, key, value)
-                if value is not NotImplemented:
-                    twin._open.attributes[key] = value
+            value = copy(self, key, value) if callable(copy := _keyvals[key][0]) else value
+            if copy and value is not NotImplemented:
+                twin._open.attributes[key] = value
         return twin, request
 
     def Dup(self, info: Info | None = None) -> Self:
@@ -113,19 +88,15 @@ class Comm(Messages, Collectives):
             raise MPIError(ERR_GROUP, "the group has a rank that the communicator has not")
         return ranks
 
-    def _intracomm(self, state: State | None) -> Any:
-        keeps_class = isinstance(self, Intracomm) and not isinstance(self, Topocomm)
-        return (type(self) if keeps_class else Intracomm)._of(state)
-
     def Create(self, group: Group) -> Any:
-        return self._intracomm(self._subset(self._ranks_of(group), self._agree("Create")))
+        return Intracomm._of(self._subset(self._ranks_of(group), self._agree("Create")))
 
     def Split(self, color: int = 0, key: int = 0) -> Any:
         if (color := index(color)) < 0 and color != UNDEFINED:
             raise MPIError(ERR_ARG, f"a color is MPI.UNDEFINED or at least 0, not {color}")
         chosen = None if color == UNDEFINED else color
         made = run(subgroups.split(self._open.intra, False, chosen, index(key), None))
-        return self._intracomm(made and State.of(made))
+        return Intracomm._of(made and State.of(made))
 
     def Split_type(self, split_type: int, key: int = 0, info: Info | None = None) -> Any:
         if split_type not in (UNDEFINED, constants.COMM_TYPE_SHARED):
@@ -139,23 +110,12 @@ class Comm(Messages, Collectives):
         super().Free()
 
     Disconnect = Free
+    Free_keyval = staticmethod(constant(constants.KEYVAL_INVALID))
 
-    @classmethod
-    def Get_parent(cls) -> "Intercomm":
-        return Intercomm()
-
-    # Attributes
-
-    @classmethod
-    def Create_keyval(
-        cls, copy_fn: Any = None, delete_fn: Any = None, nopython: bool = False
-    ) -> int:
+    @staticmethod
+    def Create_keyval(copy_fn: Any = None, delete_fn: Any = None, nopython: bool = False) -> int:
         _keyvals[key := next(_next_keyval)] = copy_fn, delete_fn
         return key
-
-    @classmethod
-    def Free_keyval(cls, keyval: int) -> int:
-        return constants.KEYVAL_INVALID
 
     def Get_attr(self, keyval: int) -> Any:
         builtin = {constants.TAG_UB: LARGEST_TAG, constants.WTIME_IS_GLOBAL: 0}
@@ -173,26 +133,6 @@ class Comm(Messages, Collectives):
                 delete(self, keyval, attributes[keyval])
             del attributes[keyval]
 
-    # Errors and hints
-
-    def Abort(self, errorcode: int = 0) -> None:
-        job.abort(errorcode, locate(job.site()))
-
-    def Call_errhandler(self, errorcode: int) -> None:
-        """Errors are raised, so there is no handler to call."""
-
-    def Set_errhandler(self, errhandler: Errhandler) -> None:
-        """Errors are raised, which ends the job unless they are caught."""
-
-    def Get_errhandler(self) -> Errhandler:
-        return Errhandler(ERRORS_RETURN)
-
-    def Set_info(self, info: Info) -> None:
-        """No hint is used."""
-
-    def Get_info(self) -> Info:
-        return Info.Create()
-
 
 @lacking("""Spawn Spawn_multiple Accept Connect Create_from_group Create_graph Create_dist_graph
     Create_dist_graph_adjacent Cart_map Graph_map""")
@@ -200,11 +140,9 @@ class Intracomm(Comm):
     def Create_group(self, group: Group, tag: int = 0) -> Any:
         ranks, made = self._ranks_of(group), self._open.subgroups
         made[key := (tag, *ranks)] += 1
-        return self._intracomm(self._subset(ranks, ("group", tag, made[key])))
+        return Intracomm._of(self._subset(ranks, ("group", tag, made[key])))
 
-    def Create_cart(
-        self, dims: Sequence[int], periods: Any = None, reorder: bool = False
-    ) -> "Cartcomm":
+    def Create_cart(self, dims: Any, periods: Any = None, reorder: bool = False) -> "Cartcomm":
         dims = [*map(index, dims)]
         periods = np.broadcast_to(np.asarray(periods, bool), len(dims)).astype(int).tolist()
         if min(dims, default=1) < 1 or math.prod(dims) > self.size:
@@ -213,17 +151,16 @@ class Intracomm(Comm):
         return Cartcomm._grid(self._subset(range(math.prod(dims)), origin), dims, periods)
 
     def Create_intercomm(
-        self, local_leader: int, peer_comm: "Intracomm", remote_leader: int, tag: int = 0
-    ) -> "Intercomm":
+        self, local_leader: int, peer_comm: Comm, remote_leader: int, tag: int = 0
+    ) -> Any:
         own, world, sides = self._own, job.world(), None
-        if own.rank == self._open.root(local_leader):  # the leaders swap their groups
+        if own.rank == self._open.peer(local_leader):  # the leaders swap their groups
             mine = [world.unique_id(), *own.members]
             peers, leader = peer_comm._open.hidden.comm, peer_comm._open.peer(remote_leader)
             where, timeout = job.site(), job.MESSAGE_TIMEOUT
             messages.send_object(peers, mine, leader, tag).start(where, timeout)
-            sides = sorted(
-                [mine, messages.recv_object(peers, leader, tag).complete(where, timeout)]
-            )
+            theirs = messages.recv_object(peers, leader, tag).complete(where, timeout)
+            sides = sorted([mine, theirs])
         low, high = run(object_collectives.broadcast_object(own, False, sides, local_leader))
         if {*low[1:]} & {*high[1:]}:
             raise MPIError(ERR_GROUP, "the two groups of an intercommunicator must not overlap")
@@ -236,51 +173,32 @@ class Intracomm(Comm):
 
 @lacking("Create_from_groups")
 class Intercomm(Comm):
-    def Get_remote_size(self) -> int:
-        return len(self._open.peers)
-
-    def Get_remote_group(self) -> Group:
-        return Group._with(self._open.comm.members[rank] for rank in self._open.peers)
-
-    remote_size, remote_group = property(Get_remote_size), property(Get_remote_group)
+    Get_remote_size, remote_size = getter(lambda self: len(self._open.peers))
+    Get_remote_group, remote_group = getter(
+        lambda self: Group._with(self._open.comm.members).Incl(self._open.peers)
+    )
 
     def Merge(self, high: bool = False) -> Intracomm:
-        return Intracomm._of(
-            State.of(run(subgroups.split(self._open.comm, False, 0, int(high), None)))
-        )
+        merged = run(subgroups.split(self._open.comm, False, 0, int(high), None))
+        return Intracomm._of(State.of(merged))
 
 
 @lacking("""Neighbor_allgather Neighbor_allgatherv Neighbor_alltoall Neighbor_alltoallv
     Neighbor_alltoallw Ineighbor_allgather Ineighbor_allgatherv Ineighbor_alltoall
     Ineighbor_alltoallv Ineighbor_alltoallw neighbor_allgather neighbor_alltoall""")
-class Topocomm(Intracomm):
-    pass
-
-
-class Cartcomm(Topocomm):
+class Cartcomm(Intracomm):
     """Ranks are numbered row by row, so the last axis varies fastest."""
+
+    dims, periods = property(lambda x: [*x._open.grid[0]]), property(lambda x: [*x._open.grid[1]])
+    coords = property(lambda self: self.Get_coords(self.rank))
+    Get_topo, topo = getter(lambda self: (self.dims, self.periods, self.coords))
+    Get_dim, dim = _, ndim = getter(lambda self: len(self.dims))
 
     @classmethod
     def _grid(cls, state: State | None, dims: list[int], periods: list[int]) -> Self:
         if state:
-            state.dims, state.periods = dims, periods
+            state.grid = dims, periods
         return cls._of(state)
-
-    def Get_topo(self) -> tuple[list[int], list[int], list[int]]:
-        return self.dims, self.periods, self.coords
-
-    def Get_dim(self) -> int:
-        return len(self.dims)
-
-    @property
-    def dims(self) -> list[int]:
-        if (dims := self._open.dims) is None:
-            raise MPIError(constants.ERR_TOPOLOGY, "this communicator has no Cartesian topology")
-        return list(dims)
-
-    topo, dim, ndim = property(Get_topo), property(Get_dim), property(Get_dim)
-    periods = property(lambda self: list(self._open.periods))
-    coords = property(lambda self: self.Get_coords(self.rank))
 
     def Get_coords(self, rank: int) -> list[int]:
         return [*map(int, np.unravel_index(self._open.peer(rank), self.dims))]
@@ -309,19 +227,30 @@ class Cartcomm(Topocomm):
         return self._grid(self._subset(ranks, self._agree("Sub", kept)), dims, periods)
 
 
-def _alone() -> Communicator:
-    return (world := job.world()).derive("self", [world.rank])
+def Compute_dims(nnodes: int, dims: int | Sequence[int]) -> list[int]:
+    """Fill in the zeros of `dims` with lengths that are as even as can be, the largest first."""
+    given = [*map(int, dims)] if hasattr(dims, "__len__") else [0] * int(dims)  # type: ignore[arg-type]
+    rest, remainder = divmod(nnodes, math.prod(filter(None, given)))
+    if remainder or rest < 1 or (free := _factors(rest, given.count(0), rest)) is None:
+        raise MPIError(ERR_DIMS, f"{nnodes} ranks do not make a grid of {given}")
+    return [length or free.pop(0) for length in given]
+
+
+def _factors(product: int, count: int, most: int) -> list[int] | None:
+    for first in (n for n in range(1, min(most, product) + 1) if count and not product % n):
+        if (rest := _factors(product // first, count - 1, first)) is not None:
+            return [first, *rest]
+    return [] if (product, count) == (1, 0) else None
 
 
 Comm._predefine("COMM_NULL")
-COMM_SELF = Intracomm._predefine("COMM_SELF", State(_alone, "MPI_COMM_SELF"))
+_alone = State(lambda: job.world().derive("self", [job.world().rank]), "MPI_COMM_SELF")
+COMM_SELF = Intracomm._predefine("COMM_SELF", _alone)
 Intracomm._predefine("COMM_WORLD", State(job.world, "MPI_COMM_WORLD"))
 
 
-# The private names that mpi4py's own Python modules import
-
-
 def _comm_lock(comm: Comm, key: object = None) -> Any:
+    """This and the next two are private names that mpi4py's own Python modules import."""
     return comm._open.locks.setdefault(key, threading.Lock())
 
 

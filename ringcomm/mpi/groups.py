@@ -1,53 +1,34 @@
 """Groups: lists of ranks of the job, on which nothing communicates."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
+from itertools import filterfalse
 from operator import index
-from typing import Self
+from typing import Any, Self
 
-from ringcomm.mpi import job
-from ringcomm.mpi.constants import (
-    ERR_GROUP,
-    ERR_RANK,
-    IDENT,
-    PROC_NULL,
-    SIMILAR,
-    UNDEFINED,
-    UNEQUAL,
-)
-from ringcomm.mpi.errors import MPIError, lacking
-from ringcomm.mpi.handles import Handle
-
-Ranges = Iterable[tuple[int, int, int]]
-"""Each has a first rank, a last one and a stride."""
+from ringcomm.mpi import constants, job
+from ringcomm.mpi.constants import ERR_RANK, IDENT, PROC_NULL, SIMILAR, UNDEFINED, UNEQUAL
+from ringcomm.mpi.handles import Handle, MPIError, getter
 
 
-@lacking("Create_from_session_pset")
-class Group(Handle[tuple[int, ...]]):
-    _ERROR = ERR_GROUP
+class Group(Handle[list[int]]):
+    _ERROR = constants.ERR_GROUP
+    Get_size, size = getter(lambda self: len(self._open))
+    Get_rank, rank = getter(lambda self: self._places().get(job.world().rank, UNDEFINED))
 
     @classmethod
     def _with(cls, members: Iterable[int]) -> Self:
-        return cls._of(tuple([*members]))
+        return cls._of(list(members))
 
-    def Get_size(self) -> int:
-        return len(self._open)
-
-    def Get_rank(self) -> int:
-        mine = job.world().rank
-        return self._open.index(mine) if mine in self._open else UNDEFINED
-
-    size, rank = property(Get_size), property(Get_rank)
+    def _places(self) -> dict[int, int]:
+        return {member: rank for rank, member in enumerate(self._open)}
 
     def _member(self, rank: int) -> int:
         if not 0 <= index(rank) < len(self._open):
             raise MPIError(ERR_RANK, f"there is no rank {rank} among {len(self._open)}")
         return self._open[rank]
 
-    def Translate_ranks(
-        self, ranks: Sequence[int] | None = None, group: "Group | None" = None
-    ) -> list[int]:
-        members = job.world().members if group is None else group._open
-        places = {member: rank for rank, member in enumerate(members)}
+    def Translate_ranks(self, ranks: Any = None, group: "Group | None" = None) -> list[int]:
+        places = (self._with(job.world().members) if group is None else group)._places()
         ranks = range(self.size) if ranks is None else ranks
         return [n if n == PROC_NULL else places.get(self._member(n), UNDEFINED) for n in ranks]
 
@@ -58,18 +39,14 @@ class Group(Handle[tuple[int, ...]]):
     def Dup(self) -> Self:
         return self._with(self._open)
 
-    @classmethod
-    def Union(cls, group1: "Group", group2: "Group") -> Self:
-        return cls._with(dict.fromkeys(group1._open + group2._open))
+    def Union(self, other: "Group") -> Self:
+        return self._with(self._places() | other._places())
 
-    @classmethod
-    def Intersection(cls, group1: "Group", group2: "Group") -> Self:
-        return cls._with(filter({*group2._open}.__contains__, group1._open))
+    def Intersection(self, other: "Group") -> Self:
+        return self._with(filter(other._places().__contains__, self._open))
 
-    @classmethod
-    def Difference(cls, group1: "Group", group2: "Group") -> Self:
-        unwanted = {*group2._open}
-        return cls._with(member for member in group1._open if member not in unwanted)
+    def Difference(self, other: "Group") -> Self:
+        return self._with(filterfalse(other._places().__contains__, self._open))
 
     def Incl(self, ranks: Iterable[int]) -> Self:
         if len(members := [*map(self._member, ranks)]) != len({*members}):
@@ -77,15 +54,15 @@ class Group(Handle[tuple[int, ...]]):
         return self._with(members)
 
     def Excl(self, ranks: Iterable[int]) -> Self:
-        return self.Difference(self, self.Incl(ranks))
+        return self.Difference(self.Incl(ranks))
 
-    def Range_incl(self, ranks: Ranges) -> Self:
+    def Range_incl(self, ranks: Iterable[Any]) -> Self:
         runs = (range(first, last + (1 if step > 0 else -1), step) for first, last, step in ranks)
         return self.Incl(rank for run in runs for rank in run)
 
-    def Range_excl(self, ranks: Ranges) -> Self:
-        return self.Difference(self, self.Range_incl(ranks))
+    def Range_excl(self, ranks: Iterable[Any]) -> Self:
+        return self.Difference(self.Range_incl(ranks))
 
 
 Group._predefine("GROUP_NULL")
-Group._predefine("GROUP_EMPTY", ())
+Group._predefine("GROUP_EMPTY", [])

@@ -1,23 +1,71 @@
-"""MPI's objects are handles: a copy refers to the same thing, and freeing one makes it null."""
+"""Handles and errors. A copy of a handle refers to the same thing, and `Free` makes one null."""
 
-from collections.abc import Iterator, MutableMapping
-from typing import Any, ClassVar, Generic, Self, TypeVar
+from collections.abc import Callable
+from typing import Any, ClassVar, Generic, NoReturn, Self, TypeVar
 
-from ringcomm.mpi.constants import ERR_ARG, ERR_INFO
-from ringcomm.mpi.errors import MPIError, lacking, refuse_c
+from ringcomm.mpi import constants
+
+T = TypeVar("T", bound=type)
+_ERRORS = {code: name for name, code in vars(constants).items() if name.startswith("ERR_")}
+
+
+def getter(function: Callable[[Any], Any]) -> tuple[Any, Any]:
+    """A method such as `Get_size`, and the property that goes with it."""
+    return function, property(function)
+
+
+def constant(value: Any) -> Any:
+    """A function or a method that ignores its arguments."""
+    return lambda *args, **kwargs: value
+
+
+def Get_error_string(errorcode: int) -> str:
+    return f"MPI_{_ERRORS.get(errorcode, 'ERR_UNKNOWN') if errorcode else 'SUCCESS'}"
+
+
+class MPIError(RuntimeError):
+    """`MPI.Exception`: a call that MPI would refuse."""
+
+    Get_error_code, error_code = Get_error_class, error_class = getter(lambda self: self.args[0])
+    Get_error_string, error_string = getter(lambda self: str(self))
+
+    def __str__(self) -> str:
+        return ": ".join([Get_error_string(self.error_code), *self.args[1:]])
+
+
+def missing(name: str) -> Callable[..., NoReturn]:
+    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
+        raise NotImplementedError(f"ringcomm's stand-in for mpi4py does not have MPI.{name}")
+
+    return refuse
+
+
+def lacking(names: str) -> Callable[[T], T]:
+    """Give a class methods with those names, each of which raises `NotImplementedError`."""
+
+    def add(cls: T) -> T:
+        for name in names.split():
+            setattr(cls, name, staticmethod(missing(f"{cls.__name__}.{name}")))
+        return cls
+
+    return add
+
+
+def refuse_c(*args: Any) -> NoReturn:
+    raise NotImplementedError(
+        "this code hands an MPI object to C, but ringcomm stands in for mpi4py and there is no"
+        " MPI library: use a serial build of that extension, or run under a real MPI"
+    )
+
 
 S = TypeVar("S")
-PREDEFINED: dict[str, "Handle[Any]"] = {}
-"""By name, the module's constants."""
+PREDEFINED: dict[str, Any] = {}
 
 
 class Handle(Generic[S]):
-    _state: S | None = None
-    """What it refers to."""
-    _name = ""
-    """Set only for a constant of the module."""
-    _ERROR: ClassVar[int] = ERR_ARG
-    """What using a null handle raises. It also tells the kinds of handle apart."""
+    _state: S | None = None  # what it refers to
+    _name = ""  # only for a constant of the module
+    _ERROR: ClassVar[int]  # what using a null handle raises, which also tells the kinds apart
 
     def __new__(cls, other: "Handle[S] | None" = None) -> Self:
         if other is not None and getattr(other, "_ERROR", None) != cls._ERROR:
@@ -42,12 +90,7 @@ class Handle(Generic[S]):
             raise MPIError(self._ERROR, f"this {type(self).__name__} is null, or has been freed")
         return state
 
-    def _constant(self) -> "Handle[S] | None":
-        return next((each for each in PREDEFINED.values() if each == self), None)
-
-    @property
-    def is_predefined(self) -> bool:
-        return self._constant() is not None
+    is_predefined = property(lambda self: self in PREDEFINED.values())
 
     def Free(self) -> None:
         if self._name or self._state is None:
@@ -61,85 +104,35 @@ class Handle(Generic[S]):
     def __bool__(self) -> bool:
         return self._state is not None
 
-    def __eq__(self, other: object) -> bool:
+    def __eq__(self, other: Any) -> bool:
         if not isinstance(other, Handle):
-            return NotImplemented
+            return NotImplemented  # type: ignore[no-any-return]
         return self._state is other._state and self._ERROR == other._ERROR
 
     def __hash__(self) -> int:
         return id(self._state)
 
     def __reduce__(self) -> Any:
-        if self._name:
-            return _look_up, (self._name,)
-        if (constant := self._constant()) is None:
+        if not self.is_predefined:
             raise ValueError(f"a {type(self).__name__} cannot be pickled")
-        return type(self), (constant,)
-
-    def __repr__(self) -> str:
-        return f"MPI.{self._name}" if self._name else f"<MPI.{type(self).__name__}>"
+        same = (each for each in PREDEFINED.values() if each == self)
+        return (_look_up, (self._name,)) if self._name else (type(self), (next(same),))
 
     handle = property(refuse_c)
     py2f = toint = f2py = fromint = fromhandle = staticmethod(refuse_c)
 
 
-def _look_up(name: str) -> Handle[Any]:
+def _look_up(name: str) -> Any:
     return PREDEFINED[name]
 
 
-class Info(Handle[dict[str, str]], MutableMapping[str, str]):
+class Info(dict[str, str]):
     """Hints, which every call accepts and none needs."""
 
-    _ERROR = ERR_INFO
-
-    @classmethod
-    def Create(cls, items: Any = None) -> Self:
-        return cls._of(dict(items or ()))
-
-    def Dup(self) -> Self:
-        return self.Create(self._open)
-
-    def Get(self, key: str) -> str | None:
-        return self._open.get(key)
-
-    def Set(self, key: str, value: str) -> None:
-        self._open[key] = value
-
-    def Delete(self, key: str) -> None:
-        del self._open[key]
-
-    def Get_nkeys(self) -> int:
-        return len(self._state or ())
-
-    def Get_nthkey(self, n: int) -> str:
-        return [*self][n]
-
-    def __getitem__(self, key: str) -> str:
-        return (self._state or {})[key]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._state or ())
-
-    copy, __setitem__, __delitem__, __len__ = Dup, Set, Delete, Get_nkeys
+    Create: Any = classmethod(lambda cls, items=(): cls(items or ()))
+    Get, Set, Delete, Get_nkeys = dict.get, dict.__setitem__, dict.__delitem__, dict.__len__
+    Dup, Free, free = lambda self: Info(self), constant(None), constant(None)
 
 
-class Errhandler(Handle[object]):
-    """Whichever is set, errors are raised."""
-
-
-@lacking("Open Delete")
-class File(Handle[object]):
-    _ERROR = -1
-
-
-@lacking("Init")
-class Session(Handle[object]):
-    _ERROR = -2
-
-
-INFO_NULL, INFO_ENV = Info._predefine("INFO_NULL"), Info._predefine("INFO_ENV", {})
-ERRORS_RETURN = Errhandler._predefine("ERRORS_RETURN", object())
-Errhandler._predefine("ERRORS_ARE_FATAL", object())
-Errhandler._predefine("ERRORS_ABORT", object())
-for _kind in Errhandler, File, Session:
-    _kind._predefine(f"{_kind.__name__.upper()}_NULL")
+File: Any = lacking("Open Delete")(type("File", (), {}))
+Session: Any = lacking("Init")(type("Session", (), {}))

@@ -1,17 +1,21 @@
-"""This process's place in the job, which it joins when it first needs to."""
+"""This process's place in the job, which it joins on first use, and its communicators."""
 
 import math
 import os
 import sys
 import threading
+from collections import Counter
+from collections.abc import Callable
+from functools import cached_property
 from sys import _getframe
+from typing import Any
 
 from ringcomm import sync
 from ringcomm.config import BackendConfig
-from ringcomm.engine import Communicator, Site
+from ringcomm.engine import WORLD, Communicator, Site
 from ringcomm.mpi import deadlock
-from ringcomm.mpi.constants import ERR_OTHER
-from ringcomm.mpi.errors import MPIError
+from ringcomm.mpi.constants import ERR_COMM, ERR_OTHER, ERR_RANK
+from ringcomm.mpi.handles import Handle, MPIError
 
 _FOREVER = 1e9
 """Seconds. Unlike infinity, this keeps the warning of a collective that has stalled."""
@@ -23,7 +27,7 @@ is_finalized = False
 _joining = threading.Lock()
 
 
-def join() -> sync.ProcessGroup:
+def world() -> Communicator:
     global group
     with _joining:
         if group is None:
@@ -32,11 +36,7 @@ def join() -> sync.ProcessGroup:
             group = sync.connect(config=BackendConfig(timeout=None if _HAS_TIMEOUT else _FOREVER))
             group.config.timeout = BackendConfig().timeout  # from now on, only leaving reads it
             deadlock.Detector(group._generation).start()
-    return group
-
-
-def world() -> Communicator:
-    return join()._open
+    return group._open
 
 
 def leave(error: BaseException | None = None) -> None:
@@ -65,3 +65,48 @@ def site() -> Site | None:
     while frame.f_globals.get("__package__") in deadlock.LIBRARIES and frame.f_back:
         frame = frame.f_back
     return frame.f_code, frame.f_lasti
+
+
+class State:
+    """An intercommunicator is one of the engine's communicators, with both groups in it."""
+
+    local: "State | None" = None  # of an intercommunicator, this rank's own group
+    grid: tuple[list[int], list[int]] | None = None  # the dimensions and periods
+
+    def __init__(self, make: Callable[[], Communicator], name: str = "") -> None:
+        """`make` is put off, so that `COMM_WORLD` can exist before this process has joined."""
+        self._make, self.name = make, name
+        self.attributes: dict[int, Any] = {}
+        self.locks: dict[Any, Any] = {}
+        self.subgroups: Counter[Any] = Counter()
+
+    @classmethod
+    def of(cls, comm: Communicator) -> "State":
+        (state := cls(lambda: comm)).comm = comm
+        return state
+
+    @cached_property
+    def comm(self) -> Communicator:
+        return self._make()
+
+    @cached_property
+    def intra(self) -> Communicator:
+        """For the calls that only an intracommunicator has here."""
+        if self.local:
+            raise NotImplementedError("ringcomm does not have this call on an MPI.Intercomm")
+        return self.comm
+
+    @cached_property
+    def peer(self, rank: int, error: int = ERR_RANK) -> int:
+        if 0 <= rank < len(peers := self.peers):
+            return peers[rank]
+        raise MPIError(error, f"there is no rank {rank} among {len(peers)}")
+
+    def __del__(self) -> None:
+        """The engine frees it once what was begun in it has ended, so `Free` is optional."""
+        if (comm := vars(self).get("comm")) and comm.id != WORLD and group:
+            group._generation.engine.dropped.append(comm)
+
+
+class CommBase(Handle[State]):
+    _ERROR = ERR_COMM

@@ -1,21 +1,138 @@
-"""A communicator's point-to-point methods."""
+"""Point-to-point calls. They match as MPI's do, by type and not by shape."""
 
+import warnings
 from functools import partial
 from operator import index
 from typing import Any
 
-from ringcomm.engine import ANY, Probe, Send, array_content, object_content
-from ringcomm.mpi.buffers import outgoing
-from ringcomm.mpi.constants import ANY_SOURCE, ANY_TAG, ERR_TAG, PROC_NULL
-from ringcomm.mpi.errors import MPIError
-from ringcomm.mpi.job import MESSAGE_TIMEOUT, site
-from ringcomm.mpi.pickling import pickle
-from ringcomm.mpi.receiving import MESSAGE_NO_PROC, Claim, Message, Receive, complete, start
-from ringcomm.mpi.requests import NoProc, Prequest, Request, Started, Status, report
-from ringcomm.mpi.state import CommBase
+import numpy as np
 
-LARGEST_TAG = 2**31 - 1
-_Status = Status | None
+from ringcomm import engine
+from ringcomm.engine import (
+    ANY,
+    OBJECT,
+    Envelope,
+    Fault,
+    Probe,
+    Send,
+    Site,
+    array_content,
+    object_content,
+)
+from ringcomm.mpi import buffers
+from ringcomm.mpi.buffers import outgoing
+from ringcomm.mpi.constants import ERR_TAG, ERR_TRUNCATE, PROC_NULL
+from ringcomm.mpi.handles import Handle, MPIError, lacking
+from ringcomm.mpi.job import MESSAGE_TIMEOUT, CommBase, site
+from ringcomm.mpi.pickling import pickle
+from ringcomm.mpi.requests import NoProc, Prequest, Request, Started, Status
+from ringcomm.support.arrays import EMPTY, Layout
+
+LARGEST_TAG, _Status = 2**31 - 1, Status | None
+
+
+class Receive(engine.Receive):
+    """Takes any message whose elements fit at the start of its buffer."""
+
+    first = 0  # the engine's number for the rank that the user calls 0
+    is_object = False
+
+    def expect(self, name: str, buf: Any) -> "Receive":
+        if name >= "a":  # a lower-case call
+            self.fingerprint, self.is_object, self.finish = OBJECT, True, pickle.loads
+        else:
+            row, self.finish = buffers.incoming(buf)
+            self.into(row)
+        return self
+
+    def takes(self, envelope: Envelope) -> bool:
+        sent, target = envelope.layout, self.target
+        if target is None:
+            fits = sent.dtype == EMPTY.dtype or not sent.nbytes
+        elif envelope.is_object:
+            fits = target.itemsize == 1
+        else:
+            fits = not sent.nbytes or buffers.may_receive(sent.dtype, target.dtype)
+        if not fits or (target is not None and sent.nbytes > target.nbytes):
+            return self._refuse(envelope, is_too_long=fits)
+        envelope.is_object = target is None
+        if target is not None:
+            self.target = np.ndarray(sent.shape, sent.dtype, target if sent.nbytes else None)
+        return super().takes(envelope)
+
+    def _refuse(self, envelope: Envelope, is_too_long: bool) -> bool:
+        sender = self.mailbox.sender_of(envelope)
+        sent = f"a pickle of {envelope.layout.nbytes} bytes" if envelope.is_object else None
+        wanted = "a pickle" if self.target is None else Layout.of(self.target)
+        text = (
+            f"{self.context.name(sender)} sent {sent or envelope.layout} with tag {envelope.tag},"
+            f" but {self.context.name(self.context.rank)} expects {wanted} in {self.describe()}"
+        )
+        if is_too_long:
+            self.error = MPIError(ERR_TRUNCATE, text)
+        self.stop(Fault("mismatch", (sender,), text))
+        return False
+
+
+class Claim(engine.Claim):
+    """Takes a message of any kind."""
+
+    first = 0
+
+    def takes(self, envelope: Envelope) -> bool:
+        if envelope.is_object:
+            self.fingerprint = OBJECT
+        return super().takes(envelope)
+
+
+class _Claimed(Receive):
+    claim: Claim
+
+    def post(self, queues: Any = None) -> None:
+        self.run(self.takes, self.claim.value)
+
+
+def _wait(request: Any, where: Site | None, status: _Status = None) -> Any:
+    value = request.complete(where, MESSAGE_TIMEOUT)
+    if status is not None:
+        status._describe(request)
+    return value if getattr(request, "is_object", False) else None
+
+
+def _start(request: Started, where: Site | None) -> Request:
+    return Request._of(request.start(where, MESSAGE_TIMEOUT))
+
+
+class Message(Handle[Any]):
+    """A message that a probe has matched, and that no other receive can take."""
+
+    _ERROR, _owner = -1, None  # the owner keeps the communicator open
+    Probe = probe = staticmethod(lambda comm, *args, **kwargs: comm.Mprobe(*args, **kwargs))
+    Iprobe = iprobe = staticmethod(lambda comm, *args, **kwargs: comm.Improbe(*args, **kwargs))
+
+    def _receive(self, name: str, buf: Any) -> Started:
+        claim, self._state = self._open, self._state if self._name else None
+        if isinstance(claim, NoProc):
+            return claim
+        receive = _Claimed(claim.mailbox, name, *claim.status[:2])
+        receive.first, receive.claim = claim.first, claim
+        return receive.expect(name, buf)
+
+    def Recv(self, buf: Any, status: _Status = None) -> None:
+        _wait(self._receive("Mrecv", buf), site(), status)
+
+    def recv(self, status: _Status = None) -> Any:
+        return _wait(self._receive("mrecv", None), site(), status)
+
+    def Irecv(self, buf: Any) -> Request:
+        return _start(self._receive("Imrecv", buf), site())
+
+    def irecv(self) -> Request:
+        return _start(self._receive("imrecv", None), site())
+
+
+Message._predefine("MESSAGE_NULL")
+MESSAGE_NO_PROC = Message._predefine("MESSAGE_NO_PROC", NoProc())
 
 
 def _check_tag(tag: int, lowest: int) -> int:
@@ -24,219 +141,141 @@ def _check_tag(tag: int, lowest: int) -> int:
     return index(tag)
 
 
+def _buffer(request: Started, where: Site | None) -> Request:
+    """A buffered send is over at once, and the engine sees its copy through."""
+    _start(request, where).Test()
+    return Request._of(NoProc())
+
+
+def _sends(name: str, run: Any, mode: str = "") -> tuple[Any, Any]:
+    """The method for buffers, and the one for objects."""
+
+    def of_buffer(self: "Messages", buf: Any, dest: int, tag: int = 0) -> Any:
+        return run(self._send(name, buf, dest, tag, mode), site())
+
+    def of_object(self: "Messages", obj: Any, dest: int, tag: int = 0) -> Any:
+        return run(self._send(lower, obj, dest, tag, mode), site())
+
+    lower = name.lower()
+    return of_buffer, of_object
+
+
+def _persistent(method: Any) -> Any:
+    return lambda comm, *args, **kw: Prequest._of(partial(method, Messages(comm), *args, **kw))
+
+
+def _probing(method: Any, waits: bool) -> Any:
+    return lambda self, source=ANY, tag=ANY, status=None: method(self, source, tag, status, waits)
+
+
+@lacking("Psend_init Precv_init Flush_buffer Iflush_buffer")
 class Messages(CommBase):
+    """`ANY` is the engine's name for both `ANY_SOURCE` and `ANY_TAG`."""
+
     def _send(self, name: str, x: Any, dest: int, tag: int, mode: str = "") -> Started:
-        """`mode` is "sync" or "copy". A lower-case `name` pickles."""
+        """`mode` may be "sync" or "copy"."""
         if dest == PROC_NULL:
             return NoProc()
-        if type(tag) is not int or not 0 <= tag <= LARGEST_TAG:
-            tag = _check_tag(tag, 0)
-        if name >= "a":
+        tag = tag if type(tag) is int and not tag >> 31 else _check_tag(tag, 0)
+        if name >= "a":  # a lower-case call
             content = object_content(pickle.dumps(x))
         else:
             content = array_content(outgoing(x).copy() if mode == "copy" else outgoing(x))
         state = self._open
         return Send(state.comm.mailbox, name, state.peer(dest), tag, content, mode == "sync")
 
-    def _match(self, kind: Any, name: str, source: int, tag: int) -> Any:
+    def _receive(self, name: str, buf: Any, source: int, tag: int, kind: Any = Receive) -> Any:
         if source == PROC_NULL:
             return NoProc()
-        if type(tag) is not int or not ANY_TAG <= tag <= LARGEST_TAG:
-            tag = _check_tag(tag, ANY_TAG)
+        tag = tag if type(tag) is int and ANY <= tag <= LARGEST_TAG else _check_tag(tag, ANY)
         state = self._open
         request = kind(state.comm.mailbox, name, ANY if source == ANY else state.peer(source), tag)
         if state.local:
             request.first = state.peers.start
-        return request
+        return request.expect(name, buf) if kind is Receive else request
 
-    def _receive(self, name: str, buf: Any, source: int, tag: int) -> Started:
-        receive: Receive = self._match(Receive, name, source, tag)
-        if source != PROC_NULL:
-            receive.expect_object() if name >= "a" else receive.expect(buf)
-        return receive
+    Rsend, _ = Send, send = _sends("Send", _wait)
+    Irsend, _ = Isend, isend = _sends("Isend", _start)
+    Ssend, ssend = _sends("Ssend", _wait, "sync")
+    Issend, issend = _sends("Issend", _start, "sync")
+    Ibsend, ibsend = Bsend, bsend = _sends("Bsend", _buffer, "copy")
 
-    # Sends. A buffered one is over at once, and the engine sees its copy through.
+    def Recv(self, buf: Any, source: int = ANY, tag: int = ANY, status: _Status = None) -> None:
+        _wait(self._receive("Recv", buf, source, tag), site(), status)
 
-    def Send(self, buf: Any, dest: int, tag: int = 0) -> None:
-        self._send("Send", buf, dest, tag).complete(site(), MESSAGE_TIMEOUT)
+    def recv(self, buf: Any = None, source: int = ANY, tag: int = ANY, status: Any = None) -> Any:
+        if buf is not None:
+            warnings.warn("recv ignores its buffer, since an object needs none", stacklevel=2)
+        return _wait(self._receive("recv", buf, source, tag), site(), status)
 
-    def send(self, obj: Any, dest: int, tag: int = 0) -> None:
-        self._send("send", obj, dest, tag).complete(site(), MESSAGE_TIMEOUT)
+    def Irecv(self, buf: Any, source: int = ANY, tag: int = ANY) -> Request:
+        return _start(self._receive("Irecv", buf, source, tag), site())
 
-    def Ssend(self, buf: Any, dest: int, tag: int = 0) -> None:
-        complete(self._send("Ssend", buf, dest, tag, "sync"), None)
+    def irecv(self, buf: Any = None, source: int = ANY, tag: int = ANY) -> Request:
+        return _start(self._receive("irecv", buf, source, tag), site())
 
-    def ssend(self, obj: Any, dest: int, tag: int = 0) -> None:
-        complete(self._send("ssend", obj, dest, tag, "sync"), None)
-
-    def Bsend(self, buf: Any, dest: int, tag: int = 0) -> None:
-        start(self._send("Bsend", buf, dest, tag, "copy")).Test()
-
-    def bsend(self, obj: Any, dest: int, tag: int = 0) -> None:
-        start(self._send("bsend", obj, dest, tag)).Test()
-
-    def Isend(self, buf: Any, dest: int, tag: int = 0) -> Request:
-        return Request._of(self._send("Isend", buf, dest, tag).start(site(), MESSAGE_TIMEOUT))
-
-    def isend(self, obj: Any, dest: int, tag: int = 0) -> Request:
-        return Request._of(self._send("isend", obj, dest, tag).start(site(), MESSAGE_TIMEOUT))
-
-    def Issend(self, buf: Any, dest: int, tag: int = 0) -> Request:
-        return start(self._send("Issend", buf, dest, tag, "sync"))
-
-    def issend(self, obj: Any, dest: int, tag: int = 0) -> Request:
-        return start(self._send("issend", obj, dest, tag, "sync"))
-
-    def Ibsend(self, buf: Any, dest: int, tag: int = 0) -> Request:
-        Messages.Bsend(self, buf, dest, tag)
-        return Request._of(NoProc())
-
-    def ibsend(self, obj: Any, dest: int, tag: int = 0) -> Request:
-        Messages.bsend(self, obj, dest, tag)
-        return Request._of(NoProc())
-
-    Rsend, Irsend = Send, Isend
-
-    # Receives. An object needs no buffer, whatever its size.
-
-    def Recv(
-        self, buf: Any, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: _Status = None
-    ) -> None:
-        (receive := self._receive("Recv", buf, source, tag)).complete(site(), MESSAGE_TIMEOUT)
-        if status is not None:
-            report(receive, status)
-
-    def recv(
-        self, buf: Any = None, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: _Status = None
-    ) -> Any:
-        obj = (receive := self._receive("recv", buf, source, tag)).complete(site(), MESSAGE_TIMEOUT)
-        if status is not None:
-            report(receive, status)
-        return obj
-
-    def Irecv(self, buf: Any, source: int = ANY_SOURCE, tag: int = ANY_TAG) -> Request:
-        return Request._of(self._receive("Irecv", buf, source, tag).start(site(), MESSAGE_TIMEOUT))
-
-    def irecv(self, buf: Any = None, source: int = ANY_SOURCE, tag: int = ANY_TAG) -> Request:
-        return Request._of(self._receive("irecv", buf, source, tag).start(site(), MESSAGE_TIMEOUT))
-
-    # Both at once
+    Rsend_init = Send_init = _persistent(Isend)
+    Ssend_init, Bsend_init, Recv_init = map(_persistent, (Issend, Ibsend, Irecv))
 
     def Sendrecv(
-        self,
-        sendbuf: Any,
-        dest: int,
-        sendtag: int = 0,
-        recvbuf: Any = None,
-        source: int = ANY_SOURCE,
-        recvtag: int = ANY_TAG,
-        status: _Status = None,
-    ) -> None:
+        self, sendbuf: Any, dest: int, sendtag: int = 0, recvbuf: Any = None, source: int = ANY,
+        recvtag: int = ANY, status: _Status = None,
+    ) -> None:  # fmt: skip
+        if dest == source == PROC_NULL and status is None:
+            return
         send = self._send("Sendrecv", sendbuf, dest, sendtag)
-        _exchange(send, self._receive("Sendrecv", recvbuf, source, recvtag), status)
+        _exchange(send, self._receive("Sendrecv", recvbuf, source, recvtag), site(), status)
 
     def sendrecv(
-        self,
-        sendobj: Any,
-        dest: int,
-        sendtag: int = 0,
-        recvbuf: Any = None,
-        source: int = ANY_SOURCE,
-        recvtag: int = ANY_TAG,
-        status: _Status = None,
-    ) -> Any:
+        self, sendobj: Any, dest: int, sendtag: int = 0, recvbuf: Any = None, source: int = ANY,
+        recvtag: int = ANY, status: _Status = None,
+    ) -> Any:  # fmt: skip
         send = self._send("sendrecv", sendobj, dest, sendtag)
-        return _exchange(send, self._receive("sendrecv", recvbuf, source, recvtag), status)
+        return _exchange(send, self._receive("sendrecv", None, source, recvtag), site(), status)
 
     def Sendrecv_replace(
-        self,
-        buf: Any,
-        dest: int,
-        sendtag: int = 0,
-        source: int = ANY_SOURCE,
-        recvtag: int = ANY_TAG,
-        status: _Status = None,
+        self, buf: Any, dest: int, sendtag: int = 0, *receive: Any, **named: Any
     ) -> None:
-        send = self._send("Sendrecv_replace", buf, dest, sendtag, "copy")
-        _exchange(send, self._receive("Sendrecv_replace", buf, source, recvtag), status)
+        self.Sendrecv(outgoing(buf).copy(), dest, sendtag, buf, *receive, **named)
 
     def Isendrecv(
-        self,
-        sendbuf: Any,
-        dest: int,
-        sendtag: int = 0,
-        recvbuf: Any = None,
-        source: int = ANY_SOURCE,
-        recvtag: int = ANY_TAG,
-    ) -> Request:
-        send = start(self._send("Isendrecv", sendbuf, dest, sendtag, "copy"))
-        request = start(self._receive("Isendrecv", recvbuf, source, recvtag))
-        request._send = send._state
-        return request
+        self, sendbuf: Any, dest: int, sendtag: int = 0, recvbuf: Any = None, source: int = ANY,
+        recvtag: int = ANY,
+    ) -> Request:  # fmt: skip
+        """The send is a buffered one, so the request is that of the receive."""
+        self.Bsend(sendbuf, dest, sendtag)
+        return self.Irecv(recvbuf, source, recvtag)
 
     def Isendrecv_replace(
-        self, buf: Any, dest: int, sendtag: int = 0, source: int = ANY, recvtag: int = ANY_TAG
-    ) -> Request:
-        return self.Isendrecv(buf, dest, sendtag, buf, source, recvtag)
-
-    # Persistent requests
-
-    def Send_init(self, buf: Any, dest: int, tag: int = 0) -> Prequest:
-        return Prequest._of(partial(Messages(self).Isend, buf, dest, tag))
-
-    def Ssend_init(self, buf: Any, dest: int, tag: int = 0) -> Prequest:
-        return Prequest._of(partial(Messages(self).Issend, buf, dest, tag))
-
-    def Bsend_init(self, buf: Any, dest: int, tag: int = 0) -> Prequest:
-        return Prequest._of(partial(Messages(self).Ibsend, buf, dest, tag))
-
-    def Recv_init(self, buf: Any, source: int = ANY_SOURCE, tag: int = ANY_TAG) -> Prequest:
-        return Prequest._of(partial(Messages(self).Irecv, buf, source, tag))
-
-    Rsend_init = Send_init
-
-    # Probes
+        self, buf: Any, dest: int, sendtag: int = 0, *rest: Any, **kw: Any
+    ) -> Any:
+        return self.Isendrecv(buf, dest, sendtag, buf, *rest, **kw)
 
     def _probe(self, source: int, tag: int, status: _Status, waits: bool) -> bool:
-        probe = self._match(Probe, "probe", source, tag)
-        probe.waits = waits
-        found = NoProc.status if source == PROC_NULL else probe.complete(site(), MESSAGE_TIMEOUT)
+        (probe := self._receive("probe", None, source, tag, Probe)).waits = waits
+        found = probe.complete(site(), MESSAGE_TIMEOUT) or probe.status
         if found and status is not None:
-            status._describe(found, getattr(probe, "first", 0))
+            status._describe(probe, found)
         return found is not None
 
-    def Probe(self, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: _Status = None) -> bool:
-        return self._probe(source, tag, status, True)
-
-    def Iprobe(self, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: _Status = None) -> bool:
-        return self._probe(source, tag, status, False)
-
-    def _claim(self, source: int, tag: int, status: _Status, waits: bool) -> Any:
-        claim = self._match(Claim, "Mprobe", source, tag).start(site(), MESSAGE_TIMEOUT)
+    def _claim(self, source: int, tag: int, status: _Status, waits: bool) -> Message | None:
+        if not (waits or self._probe(source, tag, None, False)):
+            return None
+        request = _start(claim := self._receive("Mprobe", None, source, tag, Claim), site())
         if not (waits or claim.ended) and claim.cancel():  # another thread has been quicker
             return None
-        claim.wait()
-        if status is not None:
-            report(claim, status)
-        message = Message(MESSAGE_NO_PROC) if source == PROC_NULL else Message._of(claim)
+        request.wait(status)
+        message: Any = Message(MESSAGE_NO_PROC) if source == PROC_NULL else Message._of(claim)
         message._owner = self._state
-        return message
+        return message  # type: ignore[no-any-return]
 
-    def Mprobe(self, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: _Status = None) -> Any:
-        return self._claim(source, tag, status, True)
-
-    def Improbe(self, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: _Status = None) -> Any:
-        is_there = self._probe(source, tag, None, False)
-        return self._claim(source, tag, status, False) if is_there else None
-
-    probe, iprobe, mprobe, improbe = Probe, Iprobe, Mprobe, Improbe
+    Probe, Iprobe = probe, iprobe = _probing(_probe, True), _probing(_probe, False)
+    Mprobe, Improbe = mprobe, improbe = _probing(_claim, True), _probing(_claim, False)
 
 
-def _exchange(send: Started, receive: Started, status: _Status) -> Any:
-    send.start(where := site(), MESSAGE_TIMEOUT)
-    value = receive.complete(where, MESSAGE_TIMEOUT)
+def _exchange(send: Started, receive: Started, where: Site | None, status: _Status) -> Any:
+    send.start(where, MESSAGE_TIMEOUT)
+    value = _wait(receive, where, status)
     if send.fault or not send.ended:
         send.wait()
-    if status is not None:
-        report(receive, status)
     return value

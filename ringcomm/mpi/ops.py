@@ -8,11 +8,10 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from ringcomm.mpi import buffers
+from ringcomm.mpi.buffers import buffer
 from ringcomm.mpi.constants import ERR_OP
 from ringcomm.mpi.datatypes import Datatype
-from ringcomm.mpi.errors import MPIError
-from ringcomm.mpi.handles import Handle
-from ringcomm.mpi.memory import buffer
+from ringcomm.mpi.handles import Handle, MPIError, getter
 from ringcomm.support.arrays import Array
 
 Function = Callable[[Any, Any], Any]
@@ -22,15 +21,14 @@ class Operator(NamedTuple):
     name: str
     on_objects: Function
     on_rows: Callable[[Datatype, Array, Array], Array]
-    kinds: str | None = None
-    """The kinds of dtype that a built-in operator takes. `p` is a pair."""
-    native: str | None = None
-    """The name of ringcomm's own operator that does the same."""
+    kinds: str | None = None  # of the dtypes that a built-in operator takes; `p` is a pair
+    native: str | None = None  # the name of ringcomm's own operator that does the same
     commutes: bool = True
 
 
 class Op(Handle[Operator]):
     _ERROR = ERR_OP
+    Is_commutative, is_commutative = getter(lambda self: self._open.commutes)
 
     @classmethod
     def Create(cls, function: Callable[[Any, Any, Any], Any], commute: bool = False) -> Self:
@@ -39,11 +37,6 @@ class Op(Handle[Operator]):
 
     def __call__(self, x: Any, y: Any) -> Any:
         return self._open.on_objects(x, y)
-
-    def Is_commutative(self) -> bool:
-        return self._open.commutes
-
-    is_commutative = property(Is_commutative)
 
     def Reduce_local(self, inbuf: Any, inoutbuf: Any) -> None:
         source, target = buffers.outgoing(inbuf), buffers.region(inoutbuf)
@@ -73,10 +66,8 @@ class Op(Handle[Operator]):
 
 def _by_user(function: Callable[..., Any], datatype: Datatype, a: Array, b: Array) -> Array:
     """The function sees its operands laid out as the datatype says, and overwrites the second."""
-    if not len(a):
-        return b
     typemap = datatype._open
-    count = len(a) // typemap.length
+    count = len(a) // (typemap.length or 1)
     nbytes = max(count * typemap.extent, typemap.repeated(count, typemap.extent).bounds[1])
     memories = buffer.allocate(nbytes), buffer.allocate(nbytes)
     regions = [buffers.select(memory, typemap, 0, count) for memory in memories]
@@ -87,10 +78,8 @@ def _by_user(function: Callable[..., Any], datatype: Datatype, a: Array, b: Arra
 
 
 def _elementwise(name: str, function: Function, ufunc: Any, kinds: str, native: Any = None) -> Op:
-    def on_rows(datatype: Datatype, a: Array, b: Array) -> Array:
-        return np.asarray(ufunc(a, b), a.dtype)
-
-    return Op._predefine(name, Operator(name, function, on_rows, kinds, native))
+    made = Operator(name, function, lambda _, a, b: np.asarray(ufunc(a, b), a.dtype), kinds, native)
+    return Op._predefine(name, made)
 
 
 def _located(name: str, beats: Function) -> Op:

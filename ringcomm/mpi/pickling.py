@@ -1,23 +1,19 @@
 """Objects as bytes. This is the one place where ringcomm unpickles what another rank has sent."""
 
 import pickle as _pickle
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 from ringcomm.errors import AuthenticationError
 from ringcomm.mpi import job
-from ringcomm.mpi.memory import buffer
+from ringcomm.mpi.buffers import buffer
 
 
 class Pickle:
     """`MPI.pickle.__init__(dill.dumps, dill.loads)` changes how the lower-case calls pickle."""
 
     def __init__(
-        self,
-        dumps: Callable[..., bytes] | None = None,
-        loads: Callable[..., Any] | None = None,
-        protocol: int | None = None,
-        threshold: int | None = None,
+        self, dumps: Any = None, loads: Any = None, protocol: Any = None, threshold: Any = None
     ) -> None:
         self._dumps, self._loads = dumps or _pickle.dumps, loads or _pickle.loads
         self.PROTOCOL = _pickle.HIGHEST_PROTOCOL if protocol is None and not dumps else protocol
@@ -29,10 +25,13 @@ class Pickle:
     def dumps(self, obj: Any) -> bytes:
         return self._dumps(obj) if self.PROTOCOL is None else self._dumps(obj, self.PROTOCOL)
 
-    def loads(self, data: Any) -> Any:
+    def loads(self, data: Any, **options: Any) -> Any:
         if job.group and job.group._backend.config.insecure:
-            raise _refusal()
-        return self._loads(data) if len(data) else None
+            raise AuthenticationError(
+                "MPI's lower-case calls unpickle, which would let anyone run code in a job that is"
+                " `insecure`: unset RINGCOMM_INSECURE, and give every rank one RINGCOMM_TOKEN"
+            )
+        return self._loads(data, **options) if len(data) else None
 
     def dumps_oob(self, obj: Any) -> tuple[bytes, list[buffer]]:
         """The buffers of `THRESHOLD` bytes or more are left out of the pickle, and not copied."""
@@ -46,16 +45,7 @@ class Pickle:
         return self._dumps(obj, _pickle.HIGHEST_PROTOCOL, buffer_callback=is_in_band), apart
 
     def loads_oob(self, data: Any, buffers: Iterable[Any]) -> Any:
-        if job.group and job.group._backend.config.insecure:
-            raise _refusal()
-        return self._loads(data, buffers=buffers)
-
-
-def _refusal() -> AuthenticationError:
-    return AuthenticationError(
-        "MPI's lower-case calls unpickle, which would let anyone run code in a job that is"
-        " `insecure`: unset RINGCOMM_INSECURE, and give every rank the same RINGCOMM_TOKEN"
-    )
+        return self.loads(data, buffers=buffers)
 
 
 pickle = Pickle()

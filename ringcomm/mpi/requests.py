@@ -1,15 +1,17 @@
 """`Status`, and the `Wait`, `Test` and `Cancel` families."""
 
 from collections.abc import Callable, Sequence
+from operator import attrgetter, itemgetter
 from typing import Any, Self
 
 from ringcomm import engine
 from ringcomm.mpi.constants import ANY_SOURCE, ANY_TAG, ERR_REQUEST, PROC_NULL, SUCCESS, UNDEFINED
 from ringcomm.mpi.datatypes import BYTE, Datatype
-from ringcomm.mpi.errors import MPIError, lacking
-from ringcomm.mpi.handles import Handle
+from ringcomm.mpi.handles import Handle, MPIError, constant, lacking
 
 Started = engine.Request[Any]
+Requests, Statuses = Sequence["Request"], list["Status"] | None
+_EMPTY = ANY_SOURCE, ANY_TAG, False, 0
 
 
 def _accessors(name: str) -> tuple[Callable[..., Any], Callable[..., None]]:
@@ -18,12 +20,10 @@ def _accessors(name: str) -> tuple[Callable[..., Any], Callable[..., None]]:
 
 class Status:
     source, tag, error, cancelled = ANY_SOURCE, ANY_TAG, SUCCESS, False
-    count = 0
-    """In bytes."""
+    count = 0  # in bytes
 
     def __init__(self, status: "Status | None" = None) -> None:
-        if status is not None:
-            vars(self).update(vars(status))
+        vars(self).update(() if status is None else vars(status))
 
     Get_source, Set_source = _accessors("source")
     Get_tag, Set_tag = _accessors("tag")
@@ -41,71 +41,46 @@ class Status:
     def Set_elements(self, datatype: Datatype, count: int) -> None:
         self.count = count * datatype.size // datatype._open.elements
 
-    def _describe(self, found: engine.Status | None, first: int = 0) -> None:
-        """`first` is the engine's number for the communicator's rank 0."""
-        self.cancelled = False
-        if found is None:
-            self.source, self.tag, self.count = ANY_SOURCE, ANY_TAG, 0
-        else:
-            self.source, self.tag, self.count = found.src - first, found.tag, found.nbytes
+    def _describe(self, request: Any, found: engine.Status | None = None) -> None:
+        """With no `request`, this becomes the empty status."""
+        self.cancelled = bool(request and request.cancelled())
+        source, self.tag, _, self.count = found or (request and request.status) or _EMPTY
+        self.source = source if source < 0 else source - getattr(request, "first", 0)
 
 
 class NoProc(engine.Request[Any]):
     """A message to or from `PROC_NULL`, or any other call that is over at once."""
 
-    ended = True
-    status = engine.Status(PROC_NULL, ANY_TAG, False, 0)
-
-    def __init__(self) -> None:
-        pass
-
-    def complete(self, *_: Any, **__: Any) -> Any:
-        return None
+    ended, status = True, engine.Status(PROC_NULL, ANY_TAG, False, 0)
+    __init__ = complete = constant(None)
 
     def start(self, *_: Any, **__: Any) -> Self:
         return self
 
 
-def report(started: Started, status: Status) -> None:
-    status._describe(started.status, getattr(started, "first", 0))
-    status.cancelled = started.cancelled()
+def _without_objects(name: str, pick: Callable[[Any], Any]) -> Any:
+    """The upper-case twin of a class method."""
+    return classmethod(lambda cls, *args, **kwargs: pick(getattr(cls, name)(*args, **kwargs)))
 
 
-Requests, Statuses = Sequence["Request"], list[Status] | None
-
-
-@lacking("Get_status_any Get_status_some get_status_any get_status_some")
+@lacking("""Get_status_all Get_status_any Get_status_some
+    get_status_all get_status_any get_status_some""")
 class Request(Handle[Any]):
     """The lower-case methods also return the objects that were received."""
 
-    _ERROR = ERR_REQUEST
-    _send: Started | None = None
-    """The other half of an `Isendrecv`."""
-
-    @property
-    def _active(self) -> Started | None:
-        return self._state
-
-    def _retire(self) -> None:
-        self._state = self._send = None
-
-    def _pending(self) -> Started | None:
-        if (started := self._active) and not started.ended:
-            return started
-        return self._send if self._send and not self._send.ended else None
+    _ERROR, _SLOT = ERR_REQUEST, "_state"  # the attribute that has the call while it is active
+    _active = property(attrgetter(_SLOT))
 
     def wait(self, status: Status | None = None) -> Any:
-        if (started := self._active) is None:
-            return None if status is None else status._describe(None)
+        started, value = self._active, None
         try:
-            value = None if started.cancelled() else started.wait()
-            if self._send:
-                self._send.wait()
+            if started and not started.cancelled():
+                value = started.wait()
         finally:
-            if started.ended:
-                self._retire()
+            if started and started.ended:
+                setattr(self, self._SLOT, None)
         if status is not None:
-            report(started, status)
+            status._describe(started)
         return value if getattr(started, "is_object", False) else None
 
     def Wait(self, status: Status | None = None) -> bool:
@@ -113,11 +88,9 @@ class Request(Handle[Any]):
         return True
 
     def Get_status(self, status: Status | None = None) -> bool:
-        if (pending := self._pending()) and not (pending.done() and not self._pending()):
-            return False
-        if status is not None:
-            report(started, status) if (started := self._active) else status._describe(None)
-        return True
+        if (is_done := not self._active or self._active.done()) and status is not None:
+            status._describe(self._active)
+        return is_done
 
     def test(self, status: Status | None = None) -> tuple[bool, Any]:
         return (True, self.wait(status)) if self.Get_status() else (False, None)
@@ -142,9 +115,8 @@ class Request(Handle[Any]):
 
     @classmethod
     def testall(cls, requests: Requests, statuses: Statuses = None) -> tuple[bool, Any]:
-        if all(each.Get_status() for each in requests):
-            return True, cls.waitall(requests, statuses)
-        return False, None
+        are_done = all(each.Get_status() for each in requests)
+        return are_done, cls.waitall(requests, statuses) if are_done else None
 
     @classmethod
     def waitany(cls, requests: Requests, status: Status | None = None) -> tuple[int, Any]:
@@ -169,66 +141,29 @@ class Request(Handle[Any]):
     def testsome(cls, requests: Requests, statuses: Statuses = None) -> tuple[Any, Any]:
         return ([], []) if _ready(requests, block=False) == [] else cls.waitsome(requests, statuses)
 
-    @classmethod
-    def Waitall(cls, requests: Requests, statuses: Statuses = None) -> bool:
-        cls.waitall(requests, statuses)
-        return True
-
-    @classmethod
-    def Testall(cls, requests: Requests, statuses: Statuses = None) -> bool:
-        return cls.testall(requests, statuses)[0]
-
-    @classmethod
-    def Waitany(cls, requests: Requests, status: Status | None = None) -> int:
-        return cls.waitany(requests, status)[0]
-
-    @classmethod
-    def Testany(cls, requests: Requests, status: Status | None = None) -> tuple[int, bool]:
-        return cls.testany(requests, status)[:2]
-
-    @classmethod
-    def Waitsome(cls, requests: Requests, statuses: Statuses = None) -> Any:
-        return cls.waitsome(requests, statuses)[0]
-
-    @classmethod
-    def Testsome(cls, requests: Requests, statuses: Statuses = None) -> Any:
-        return cls.testsome(requests, statuses)[0]
-
-    @classmethod
-    def Get_status_all(cls, requests: Requests, statuses: Statuses = None) -> bool:
-        if statuses is not None:
-            statuses += [Status() for _ in range(len(statuses), len(requests))]
-        return all(each.Get_status(statuses and statuses[n]) for n, each in enumerate(requests))  # type: ignore[arg-type]
-
-    get_status_all = Get_status_all
+    Waitall = _without_objects("waitall", constant(True))
+    Testall = _without_objects("testall", itemgetter(0))
+    Waitany = _without_objects("waitany", itemgetter(0))
+    Testany = _without_objects("testany", itemgetter(0, 1))
+    Waitsome = _without_objects("waitsome", itemgetter(0))
+    Testsome = _without_objects("testsome", itemgetter(0))
 
 
 def _ready(requests: Requests, block: bool) -> list[int] | None:
     """The places of the requests that have ended, or `None` if none is active."""
-    has_polled = False
-    while True:
-        active = {n: each._pending() for n, each in enumerate(requests) if each._active}
-        if not active:
-            return None
-        ready = [n for n, pending in active.items() if not pending]
-        if ready or (has_polled and not block):
-            return ready
-        waiting = [pending for pending in active.values() if pending]
-        engine.wait_any(waiting) if block else waiting[0].done()
-        has_polled = True
+    if not (active := {n: each._active for n, each in enumerate(requests) if each._active}):
+        return None
+    if not any(each.ended for each in active.values()):
+        engine.wait_any(active.values()) if block else active[min(active)].done()
+    return [n for n, each in active.items() if each.ended]
 
 
 class Prequest(Request):
     """Its state is a function that starts the call anew."""
 
     _started: Started | None = None
-
-    @property
-    def _active(self) -> Started | None:
-        return self._started if self else None
-
-    def _retire(self) -> None:
-        self._started = None
+    _SLOT = "_started"
+    _active = property(attrgetter(_SLOT))
 
     def Start(self) -> None:
         if self._started:
@@ -241,9 +176,5 @@ class Prequest(Request):
             each.Start()
 
 
-@lacking("Start")
-class Grequest(Request):
-    pass
-
-
+Grequest = lacking("Start")(type("Grequest", (Request,), {}))
 Request._predefine("REQUEST_NULL")

@@ -3,33 +3,25 @@
 import os
 from itertools import accumulate
 from operator import index
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 
-from ringcomm.mpi import constants
+from ringcomm.mpi.buffers import buffer
 from ringcomm.mpi.collectives import run
 from ringcomm.mpi.communicators import COMM_SELF, Comm
-from ringcomm.mpi.constants import ERR_COMM, ERR_WIN, LOCK_EXCLUSIVE, LOCK_SHARED, PROC_NULL
-from ringcomm.mpi.errors import MPIError, lacking
-from ringcomm.mpi.handles import Handle
-from ringcomm.mpi.memory import buffer
+from ringcomm.mpi.constants import ERR_COMM, ERR_WIN, PROC_NULL
+from ringcomm.mpi.handles import Handle, MPIError, lacking
 from ringcomm.operations.object_collectives import all_gather_object
 from ringcomm.support import memory
 
 
-class _Shared(NamedTuple):
-    comm: Comm
-    parts: list[tuple[buffer, int]]
-    """Each rank's memory, and its unit of displacements."""
-    file: Any
-    """Rank `n`'s lock is the system's lock on byte `n` of it."""
+@lacking("""Create Allocate Create_dynamic Attach Detach Put Get Accumulate Get_accumulate Lock
+    Unlock Fetch_and_op Compare_and_swap Rput Rget Raccumulate Rget_accumulate Start Complete Post
+    Wait Test""")
+class Win(Handle[tuple[Comm, list[tuple[buffer, int]]]]):
+    """Its state is a communicator, and each rank's memory and unit of displacements."""
 
-
-@lacking("""Create Allocate Create_dynamic Attach Detach Put Get Accumulate Get_accumulate
-    Fetch_and_op Compare_and_swap Rput Rget Raccumulate Rget_accumulate Start Complete Post Wait
-    Test""")
-class Win(Handle[_Shared]):
     _ERROR = ERR_WIN
 
     @classmethod
@@ -42,68 +34,38 @@ class Win(Handle[_Shared]):
             raise MPIError(ERR_COMM, "only the ranks of one host share memory: use Split_type")
         asked = run(all_gather_object(own, False, (index(size), index(disp_unit))))
         if min(sizes := [size for size, _ in asked]) < 0:
-            raise MPIError(constants.ERR_ARG, f"a window's size is negative: {sizes}")
-        starts, place = [0, *accumulate(sizes)], None
-        if not own.rank:
-            file = os.fdopen(memory.create_shared_memory(starts[-1] or 1), "r+b", 0)
-            place = f"/proc/{os.getpid()}/fd/{file.fileno()}", os.fstat(file.fileno()).st_ino
-        path, inode = run(all_gather_object(own, False, place))[0]
-        if own.rank:
+            raise MPIError(ERR_WIN, f"a window's size is negative: {sizes}")
+        starts, fd = [0, *accumulate(sizes)], -1
+        try:
+            fd = fd if own.rank else memory.create_shared_memory(starts[-1] or 1)
+            place = None if own.rank else (f"/proc/{os.getpid()}/fd/{fd}", os.fstat(fd).st_ino)
+            path, inode = run(all_gather_object(own, False, place))[0]
             if os.stat(path).st_ino != inode:
-                raise OSError("the ranks cannot share a window: their process ids are apart")
-            file = os.fdopen(os.open(path, os.O_RDWR), "r+b", 0)
-        whole = buffer(np.asarray(memory.Mapping(file.fileno(), starts[-1] or 1)))
-        comm.Barrier()
+                raise OSError("ranks in different containers cannot share a window")
+            fd = os.open(path, os.O_RDWR) if own.rank else fd
+            whole: Any = buffer(np.asarray(memory.Mapping(fd, starts[-1] or 1)))
+            comm.Barrier()
+        finally:
+            os.close(fd) if fd >= 0 else None
         parts = [(whole[at : at + n], unit) for at, (n, unit) in zip(starts, asked, strict=False)]
-        return cls._of(_Shared(comm, parts, file))  # type: ignore[arg-type]
+        return cls._of((comm, parts))
 
     def Shared_query(self, rank: int) -> tuple[buffer, int]:
-        comm, parts, _ = self._open
-        if rank == PROC_NULL:
-            return next((part for part in parts if part[0]), parts[0])
-        return parts[comm._open.peer(rank)]
+        comm, parts = self._open
+        first = next((part for part in parts if len(part[0])), parts[0])
+        return first if rank == PROC_NULL else parts[comm._open.peer(rank)]
 
     def tomemory(self) -> buffer:
-        return self.Shared_query(self._open.comm.rank)[0]
-
-    def Get_attr(self, keyval: int) -> Any:
-        mine, unit = self.Shared_query(self._open.comm.rank)
-        known = {constants.WIN_BASE: mine.address, constants.WIN_SIZE: len(mine)}
-        return unit if keyval == constants.WIN_DISP_UNIT else known.get(keyval)
-
-    def Get_group(self) -> Any:
-        return self._open.comm.group
+        return self.Shared_query(self._open[0].rank)[0]
 
     def Fence(self, assertion: int = 0) -> None:
-        self._open.comm.Barrier()
+        self._open[0].Barrier()
 
-    def Sync(self, rank: int = 0) -> None:
+    def Sync(self, *args: Any, **kwargs: Any) -> None:
+        """With no exclusive locks, the shared lock on all ranks only has to order memory."""
         memory.full_barrier()
 
-    Flush = Flush_all = Flush_local = Flush_local_all = Sync
-
-    def _lock(self, how: str, first: int = 0, count: int = 0) -> None:
-        import fcntl  # Windows has none
-
-        fcntl.lockf(self._open.file, getattr(fcntl, how), count, first)
-
-    def Lock(self, rank: int, lock_type: int = LOCK_EXCLUSIVE, assertion: int = 0) -> None:
-        self._lock("LOCK_SH" if lock_type == LOCK_SHARED else "LOCK_EX", rank, 1)
-
-    def Unlock(self, rank: int) -> None:
-        self._lock("LOCK_UN", rank, 1)
-
-    def Lock_all(self, assertion: int = 0) -> None:
-        self._lock("LOCK_SH")
-
-    def Unlock_all(self) -> None:
-        self._lock("LOCK_UN")
-
-    def Free(self) -> None:
-        """The memory stays valid for as long as an array refers to it."""
-        self.Fence()
-        self._open.file.close()
-        super().Free()
+    Lock_all = Unlock_all = Flush = Flush_all = Sync
 
 
 Win._predefine("WIN_NULL")
