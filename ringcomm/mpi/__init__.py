@@ -33,6 +33,7 @@ Get_version, Query_thread = constant((3, 1)), constant(constants.THREAD_MULTIPLE
 get_vendor, Get_library_version = constant(("ringcomm", (0, 1, 0))), constant("ringcomm")
 Is_thread_main = lambda: threading.current_thread() is threading.main_thread()  # noqa: E731
 Is_finalized, Alloc_mem = lambda: job.is_finalized, lambda size, info=None: buffer.allocate(size)
+Get_error_class, Errhandler, FILE_NULL, ERRHANDLER_NULL = int, int, None, None
 _addressof = _handleof = _sizeof = handles.refuse_c
 # Memory is freed once it is dropped, buffered sends make copies, and a failed rank ends the job.
 Free_mem = Attach_buffer = Detach_buffer = Pcontrol = _set_abort_status = constant(None)

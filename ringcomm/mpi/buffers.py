@@ -202,7 +202,8 @@ def _as_row(spec: Any, ranks: int) -> Array | None:
     if type(spec) is not _NDARRAY:
         if type(spec) not in _LISTS or len(spec) != 2 or type(spec[0]) is not _NDARRAY:
             return None
-        if spec[1] is not _typedict.get((spec := spec[0]).dtype.char):
+        spec, kind = spec
+        if type(kind) is not Datatype or not (kind := kind._open).code or kind.base != spec.dtype:
             return None
     if spec.dtype in _BASIC and spec.flags.carray and (ranks == 1 or not spec.size % ranks):
         return spec if spec.ndim == 1 else spec.ravel()  # type: ignore[no-any-return]

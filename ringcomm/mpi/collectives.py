@@ -201,7 +201,7 @@ def _forms(prepare: Callable[..., Ready]) -> tuple[Any, Any]:
 
 @lacking("""Barrier_init Bcast_init Gather_init Gatherv_init Scatter_init Scatterv_init Reduce_init
     Allgather_init Allgatherv_init Alltoall_init Alltoallv_init Alltoallw_init Allreduce_init
-    Reduce_scatter_block_init Reduce_scatter_init Scan_init Exscan_init""")
+    Reduce_scatter_block_init Reduce_scatter_init Scan_init Exscan_init""", "Comm")  # fmt: skip
 class Collectives(CommBase):
     barrier, _ = Barrier, Ibarrier = _forms(lambda state: barriers.barrier(state.comm, False))
     Bcast, Ibcast = _forms(broadcast)

@@ -40,12 +40,12 @@ def missing(name: str) -> Callable[..., NoReturn]:
     return refuse
 
 
-def lacking(names: str) -> Callable[[T], T]:
+def lacking(names: str, owner: str = "") -> Callable[[T], T]:
     """Give a class methods with those names, each of which raises `NotImplementedError`."""
 
     def add(cls: T) -> T:
         for name in names.split():
-            setattr(cls, name, staticmethod(missing(f"{cls.__name__}.{name}")))
+            setattr(cls, name, staticmethod(missing(f"{owner or cls.__name__}.{name}")))
         return cls
 
     return add

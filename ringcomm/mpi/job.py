@@ -97,6 +97,21 @@ class State:
         return self.comm
 
     @cached_property
+    def peers(self) -> range:
+        """The engine's numbers for the ranks that a call can name."""
+        return range(self.comm.size)
+
+    @cached_property
+    def hidden(self) -> "State":
+        """The same ranks, for messages that the user's receives must not see."""
+        return self.duplicate("hidden")
+
+    def duplicate(self, origin: object) -> "State":
+        twin = State.of(self.comm.derive(origin, range(self.comm.size)))
+        twin.peers, twin.grid = self.peers, self.grid
+        twin.local = self.local and self.local.duplicate((origin, twin.comm.id))
+        return twin
+
     def peer(self, rank: int, error: int = ERR_RANK) -> int:
         if 0 <= rank < len(peers := self.peers):
             return peers[rank]

@@ -168,7 +168,7 @@ def _probing(method: Any, waits: bool) -> Any:
     return lambda self, source=ANY, tag=ANY, status=None: method(self, source, tag, status, waits)
 
 
-@lacking("Psend_init Precv_init Flush_buffer Iflush_buffer")
+@lacking("Psend_init Precv_init Flush_buffer Iflush_buffer", "Comm")
 class Messages(CommBase):
     """`ANY` is the engine's name for both `ANY_SOURCE` and `ANY_TAG`."""
 
