@@ -104,7 +104,7 @@ def sendrecv(
     src, tag = _check(comm, "src", src, tag)
     request = Exchange(comm.mailbox, "sendrecv", src, tag)
     if dst is not None:
-        request.dst, request.content = dst, array_content(x)
+        request.dst, request.send_tag, request.content = dst, tag, array_content(x)
     if out is not None:
         request.into(out)
     elif type(x) is not np.ndarray:

@@ -347,6 +347,7 @@ class Exchange(Receive):
     dst: int = None  # type: ignore[assignment]
     """`None` if it only receives."""
     content: Content
+    send_tag: int
     _has_sent = False
 
     @property
@@ -361,7 +362,7 @@ class Exchange(Receive):
     def post(self, queues: Queues | None = None) -> None:
         context, dst = self.context, self.dst
         is_plain = dst is not None and context.is_plain and not context.strict
-        if is_plain and put(context, dst, self.pattern[1], self.content, self.counters):
+        if is_plain and put(context, dst, self.send_tag, self.content, self.counters):
             self._has_sent = True
         elif dst is not None:
             self.run(self._transmit)
@@ -371,7 +372,7 @@ class Exchange(Receive):
 
     def _transmit(self) -> None:
         """After a loss, the repeat of an interrupted call takes over that call's send."""
-        context, mailbox, dst, tag = self.context, self.mailbox, self.dst, self.pattern[1]
+        context, mailbox, dst, tag = self.context, self.mailbox, self.dst, self.send_tag
         earlier = mailbox.half_done.get((dst, tag))
         if earlier and earlier[0][0] == self._identity():
             rest: Completion | None = earlier.popleft()[1]
@@ -405,6 +406,6 @@ class Exchange(Receive):
             *context.lost.values(),
         )
         if self._has_sent and is_loss and not self.ended and self.dst not in context.lost:
-            sent = self.mailbox.half_done.setdefault((self.dst, self.pattern[1]), deque())
+            sent = self.mailbox.half_done.setdefault((self.dst, self.send_tag), deque())
             sent.append((self._identity(), self.outgoing or ENDED))
         super().stop(fault)
