@@ -139,7 +139,12 @@ def _calls(group: Any) -> dict[str, tuple[Run, Run]]:
             *(x, None),
         ),
         "bcast": (lambda n: comm.bcast(n), lambda n: group.broadcast_object(n), x, None),
-        "allreduce": (
+        "allreduce, of an object": (
+            lambda n: comm.allreduce(n / 2),
+            lambda n: group.all_reduce_object(n / 2),
+            *(x, None),
+        ),
+        "allreduce, beside that of a number": (
             lambda n: comm.allreduce(n / 2),
             lambda n: group.all_reduce(n / 2),
             *(x, None),

@@ -100,7 +100,7 @@ class buffer(np.ndarray[Any, Any]):
 
 Store = Callable[[Any], None] | None
 """Puts a row that is a copy back into the user's memory. It ignores its argument."""
-_NDARRAY, _LISTS = np.ndarray, (list, tuple)
+_NDARRAY, _LISTS, _KINDS = np.ndarray, (list, tuple), (Datatype, str)
 _BASIC = frozenset(map(np.dtype, _typedict))
 
 
@@ -130,6 +130,10 @@ class Region(NamedTuple):
         return row, lambda _: self.unpack(row)
 
 
+Part = Region | Array
+"""One rank's share of a collective. An array is a writable row of the user's own memory."""
+
+
 def select(memory: Array | None, typemap: Typemap, start: int, count: int) -> Region:
     """`count` items from byte `start` on. With no `memory`, offsets are addresses."""
     base = typemap.base
@@ -153,11 +157,11 @@ def select(memory: Array | None, typemap: Typemap, start: int, count: int) -> Re
     return Region(np.ndarray(shape, base, memory, start, strides), positions)
 
 
-def _take_apart(spec: Any) -> tuple[Array | None, Any, Any, Any]:
+def _take_apart(spec: Any) -> tuple[Any, Any, Any, Any]:
     """The memory, counts, displacements and datatypes. What is left out is `None`."""
     buf, *rest = spec if isinstance(spec, _LISTS) and spec else (spec,)
-    memory = None if buf is BOTTOM else flat(buf)
-    kind = rest.pop() if len(rest) > 1 or (rest and isinstance(rest[0], Datatype | str)) else None
+    memory = None if buf is BOTTOM else flat(buf) if (row := _as_row(buf, 1)) is None else row
+    kind = rest.pop() if len(rest) > 1 or (rest and isinstance(rest[0], _KINDS)) else None
     if isinstance(kind, str):
         kind = Datatype.fromcode(kind)
     elif kind is None:
@@ -178,8 +182,10 @@ def _capacity(memory: Array | None, typemap: Typemap, start: int, blocks: int) -
     return nbytes // typemap.extent // blocks
 
 
-def blocks(spec: Any, ranks: int, joined: bool = False) -> list[Region]:
+def blocks(spec: Any, ranks: int, joined: bool = False) -> list[Any]:
     """Equal parts, one for each rank, or one region of them all. A count is that of each part."""
+    if not joined and (row := _as_row(spec, ranks)) is not None:
+        return [*row.reshape(ranks, len(row) // ranks)]
     memory, count, displacement, kind = _take_apart(spec)
     start = index(displacement or 0) * (typemap := kind._open).extent
     count = _capacity(memory, typemap, start, ranks) if count is None else index(count)
@@ -190,7 +196,11 @@ def blocks(spec: Any, ranks: int, joined: bool = False) -> list[Region]:
 
 
 def region(spec: Any) -> Region:
-    return blocks(spec, 1, True)[0] if (row := _as_row(spec, 1)) is None else Region(row)
+    return blocks(spec, 1, True)[0]  # type: ignore[no-any-return]
+
+
+def part(spec: Any) -> Part:
+    return region(spec) if (row := _as_row(spec, 1)) is None else row
 
 
 def datatype_of(spec: Any) -> Datatype:
@@ -211,7 +221,8 @@ def _as_row(spec: Any, ranks: int) -> Array | None:
 
 
 def outgoing(spec: Any, ranks: int = 1) -> Array:
-    return blocks(spec, ranks, True)[0].pack() if (row := _as_row(spec, ranks)) is None else row
+    row = _as_row(spec, ranks)
+    return blocks(spec, ranks, True)[0].pack() if row is None else row
 
 
 def incoming(spec: Any, ranks: int = 1) -> tuple[Array, Store]:
@@ -225,7 +236,7 @@ def _one_each(what: str, values: Any, ranks: int) -> list[Any]:
     return values.tolist() if type(values) is _NDARRAY else list(values)
 
 
-def vector(spec: Any, ranks: int) -> list[Region]:
+def vector(spec: Any, ranks: int) -> list[Any]:
     """The parts of a call whose name ends in `v`."""
     memory, counts, places, datatype = _take_apart(spec)
     typemap = datatype._open
@@ -236,11 +247,15 @@ def vector(spec: Any, ranks: int) -> list[Region]:
         places = [0, *accumulate(counts[:-1])]
     elif not hasattr(places, "__len__"):
         places = [rank * places for rank in range(ranks)]
-    parts = zip(_one_each("displacements", places, ranks), counts, strict=True)
+    parts = [*zip(_one_each("displacements", places, ranks), counts, strict=True)]
+    if typemap.code and _as_row(memory, 1) is not None and memory.dtype == typemap.base:
+        rows = [memory[at : at + n] for at, n in parts if at >= 0]
+        if [*map(len, rows)] == counts:
+            return rows
     return [select(memory, typemap, int(at) * typemap.extent, int(n)) for at, n in parts]
 
 
-def typed_vector(spec: Any, ranks: int) -> list[Region]:
+def typed_vector(spec: Any, ranks: int) -> list[Any]:
     """The parts of `Alltoallw`, each with its own datatype and a displacement in bytes."""
     spec = [spec[0], None, spec[1]] if len(spec) == 2 else spec
     memory, counts, places, kinds = _take_apart(spec)

@@ -20,8 +20,7 @@ from ringcomm.operations.object_collectives import all_gather_object
 from ringcomm.operations.shapes import Labelled
 from ringcomm.support.arrays import EMPTY, Array, Layout
 
-Ready, Parts, Cut = Prepared[Any], dict[int, Region], Callable[[Any, int], list[Region]]
-_NOTHING = Region(EMPTY)
+Ready, Parts, Cut = Prepared[Any], dict[int, Any], Callable[[Any, int], list[Any]]
 
 
 def _then(prepared: Ready, store: Store) -> Ready:
@@ -63,20 +62,22 @@ def gather(state: State, sendbuf: Any, recvbuf: Any, root: int | None = 0) -> Re
 
 def _move(state: State, kind: str, name: str, root: Any, given: Parts, wanted: Parts) -> Ready:
     """Move parts that may differ in length. An empty part has no type, so it fits any other."""
-    sources = {rank: part.pack() if part.view.size else EMPTY for rank, part in given.items()}
-    targets, stores = dict.fromkeys(wanted, EMPTY), []
+    stores = []
+    for rank, part in given.items():
+        row = part.pack() if type(part) is Region else part
+        given[rank] = row if len(row) else EMPTY
     for rank, part in wanted.items():
-        if part.view.size:
-            targets[rank], store = part.room(keep=False)
-            if store:
-                stores.append(store)
+        if type(part) is Region:
+            part, store = part.room(keep=False)
+            stores += [store] if store else []
+        wanted[rank] = part if len(part) else EMPTY
     how: Labelled = state.comm.plans[Labelled, kind, name, root, None, False]
     finish = (lambda _: [store(None) for store in stores]) if stores else None
-    return how.prepare(sources, targets, None, finish)
+    return how.prepare(given, wanted, None, finish)
 
 
 def _between_groups(state: State, name: str, given: Parts, wanted: Parts) -> Ready:
-    nothing = dict.fromkeys(range(state.comm.size), _NOTHING)
+    nothing = dict.fromkeys(range(state.comm.size), EMPTY)
     return _move(state, "all_to_all", name, None, {**nothing, **given}, {**nothing, **wanted})
 
 
@@ -84,14 +85,14 @@ def gather_v(state: State, sendbuf: Any, recvbuf: Any, root: int = 0) -> Ready:
     comm, root = state.intra, state.peer(root, ERR_ROOT)
     wanted = dict(enumerate(buffers.vector(recvbuf, comm.size))) if comm.rank == root else {}
     if comm.rank == root and _is_in_place(sendbuf):
-        wanted[root], sendbuf = _NOTHING, None
-    return _move(state, "gather", "Gatherv", root, {comm.rank: buffers.region(sendbuf)}, wanted)
+        wanted[root], sendbuf = EMPTY, None
+    return _move(state, "gather", "Gatherv", root, {comm.rank: buffers.part(sendbuf)}, wanted)
 
 
 def all_gather_v(state: State, sendbuf: Any, recvbuf: Any) -> Ready:
     comm = state.intra
     wanted = dict(enumerate(buffers.vector(recvbuf, comm.size)))
-    mine = wanted[comm.rank] if _is_in_place(sendbuf) else buffers.region(sendbuf)
+    mine = wanted[comm.rank] if _is_in_place(sendbuf) else buffers.part(sendbuf)
     return _move(state, "all_gather", "Allgatherv", None, {comm.rank: mine}, wanted)
 
 
@@ -99,13 +100,17 @@ def scatter(name: str, cut: Cut, state: State, sendbuf: Any, recvbuf: Any, root:
     comm, root = state.intra, state.peer(root, ERR_ROOT)
     given = dict(enumerate(cut(sendbuf, comm.size))) if comm.rank == root else {}
     if comm.rank == root and _is_in_place(recvbuf):
-        given[root], recvbuf = _NOTHING, None
-    return _move(state, "scatter", name, root, given, {comm.rank: buffers.region(recvbuf)})
+        given[root], recvbuf = EMPTY, None
+    return _move(state, "scatter", name, root, given, {comm.rank: buffers.part(recvbuf)})
+
+
+def _copy(part: buffers.Part) -> Array:
+    return (part.pack() if isinstance(part, Region) else part).copy()
 
 
 def all_to_all(name: str, cut: Cut, state: State, sendbuf: Any, recvbuf: Any) -> Ready:
     wanted, in_place = cut(recvbuf, size := state.intra.size), _is_in_place(sendbuf)
-    given = [Region(part.pack().copy()) for part in wanted] if in_place else cut(sendbuf, size)
+    given = [*map(_copy, wanted)] if in_place else cut(sendbuf, size)
     return _move(state, "all_to_all", name, None, dict(enumerate(given)), dict(enumerate(wanted)))
 
 
@@ -121,8 +126,8 @@ def all_reduce(state: State, sendbuf: Any, recvbuf: Any, op: Op = SUM) -> Ready:
 def _reduce_other_group(state: State, sendbuf: Any, recvbuf: Any, op: Op) -> Ready:
     result, datatype = buffers.region(recvbuf), buffers.datatype_of(recvbuf)
     op._for_engine(row := result.pack(), recvbuf)
-    theirs = {rank: Region(np.empty_like(row)) for rank in state.peers}
-    rows, function = [part.view for part in theirs.values()], partial(op._open.on_rows, datatype)
+    theirs = {rank: np.empty_like(row) for rank in state.peers}
+    rows, function = [*theirs.values()], partial(op._open.on_rows, datatype)
     given = dict.fromkeys(state.peers, buffers.region(sendbuf))
     prepared = _between_groups(state, "Allreduce", given, theirs)
     return _then(prepared, lambda _: result.unpack(functools.reduce(function, rows)))

@@ -74,6 +74,10 @@ class Receive(engine.Receive):
         return False
 
 
+class Exchange(Receive, engine.Exchange):
+    """A receive that first sends."""
+
+
 class Claim(engine.Claim):
     """Takes a message of any kind."""
 
@@ -141,6 +145,12 @@ def _check_tag(tag: int, lowest: int) -> int:
     return index(tag)
 
 
+def _content(name: str, x: Any, copy: bool) -> Any:
+    if name >= "a":  # a lower-case call
+        return object_content(pickle.dumps(x))
+    return array_content(outgoing(x).copy() if copy else outgoing(x))
+
+
 def _buffer(request: Started, where: Site | None) -> Request:
     """A buffered send is over at once, and the engine sees its copy through."""
     _start(request, where).Test()
@@ -177,11 +187,7 @@ class Messages(CommBase):
         if dest == PROC_NULL:
             return NoProc()
         tag = tag if type(tag) is int and not tag >> 31 else _check_tag(tag, 0)
-        if name >= "a":  # a lower-case call
-            content = object_content(pickle.dumps(x))
-        else:
-            content = array_content(outgoing(x).copy() if mode == "copy" else outgoing(x))
-        state = self._open
+        state, content = self._open, _content(name, x, mode == "copy")
         return Send(state.comm.mailbox, name, state.peer(dest), tag, content, mode == "sync")
 
     def _receive(self, name: str, buf: Any, source: int, tag: int, kind: Any = Receive) -> Any:
@@ -192,7 +198,7 @@ class Messages(CommBase):
         request = kind(state.comm.mailbox, name, ANY if source == ANY else state.peer(source), tag)
         if state.local:
             request.first = state.peers.start
-        return request.expect(name, buf) if kind is Receive else request
+        return request.expect(name, buf) if kind is Receive or kind is Exchange else request
 
     Rsend, _ = Send, send = _sends("Send", _wait)
     Irsend, _ = Isend, isend = _sends("Isend", _start)
@@ -221,22 +227,31 @@ class Messages(CommBase):
         self, sendbuf: Any, dest: int, sendtag: int = 0, recvbuf: Any = None, source: int = ANY,
         recvtag: int = ANY, status: _Status = None,
     ) -> None:  # fmt: skip
-        if dest == source == PROC_NULL and status is None:
-            return
-        send = self._send("Sendrecv", sendbuf, dest, sendtag)
-        _exchange(send, self._receive("Sendrecv", recvbuf, source, recvtag), site(), status)
+        if status is not None or not dest == source == PROC_NULL:
+            request = self._both("Sendrecv", sendbuf, dest, sendtag, recvbuf, source, recvtag)
+            _wait(request, site(), status)
 
     def sendrecv(
         self, sendobj: Any, dest: int, sendtag: int = 0, recvbuf: Any = None, source: int = ANY,
         recvtag: int = ANY, status: _Status = None,
     ) -> Any:  # fmt: skip
-        send = self._send("sendrecv", sendobj, dest, sendtag)
-        return _exchange(send, self._receive("sendrecv", None, source, recvtag), site(), status)
+        request = self._both("sendrecv", sendobj, dest, sendtag, None, source, recvtag)
+        return _wait(request, site(), status)
+
+    def _both(self, name: str, x: Any, dest: int, tag: int, buf: Any, src: int, rtag: int) -> Any:
+        if src == PROC_NULL:
+            _wait(self._send(name, x, dest, tag), site())
+            return NoProc()
+        request = self._receive(name, buf, src, rtag, Exchange)
+        if dest != PROC_NULL:
+            request.send_tag = tag if type(tag) is int and not tag >> 31 else _check_tag(tag, 0)
+            request.dst, request.content = self._open.peer(dest), _content(name, x, False)
+        return request
 
     def Sendrecv_replace(
         self, buf: Any, dest: int, sendtag: int = 0, *receive: Any, **named: Any
     ) -> None:
-        self.Sendrecv(outgoing(buf).copy(), dest, sendtag, buf, *receive, **named)
+        self.Sendrecv(buf, dest, sendtag, buf, *receive, **named)
 
     def Isendrecv(
         self, sendbuf: Any, dest: int, sendtag: int = 0, recvbuf: Any = None, source: int = ANY,
@@ -271,11 +286,3 @@ class Messages(CommBase):
 
     Probe, Iprobe = probe, iprobe = _probing(_probe, True), _probing(_probe, False)
     Mprobe, Improbe = mprobe, improbe = _probing(_claim, True), _probing(_claim, False)
-
-
-def _exchange(send: Started, receive: Started, where: Site | None, status: _Status) -> Any:
-    send.start(where, MESSAGE_TIMEOUT)
-    value = _wait(receive, where, status)
-    if send.fault or not send.ended:
-        send.wait()
-    return value
