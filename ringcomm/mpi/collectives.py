@@ -16,6 +16,7 @@ from ringcomm.mpi.job import CommBase, State, site
 from ringcomm.mpi.ops import SUM, Op
 from ringcomm.mpi.requests import Request
 from ringcomm.operations import barriers, data_movement, reducing
+from ringcomm.operations.checks import are_apart
 from ringcomm.operations.object_collectives import all_gather_object
 from ringcomm.operations.shapes import Labelled
 from ringcomm.support.arrays import EMPTY, Array, Layout
@@ -48,16 +49,16 @@ def gather(state: State, sendbuf: Any, recvbuf: Any, root: int | None = 0) -> Re
     if root is not None and comm.rank != (root := state.peer(root, ERR_ROOT)):
         return data_movement.gather(comm, False, outgoing(sendbuf), root)
     row, store = incoming(recvbuf, comm.size)
-    rows = row.reshape(comm.size, len(row) // comm.size)
-    mine = rows[comm.rank] if _is_in_place(sendbuf) else outgoing(sendbuf)
-    if mine.dtype is not rows.dtype or len(mine) != rows.shape[1]:
-        if mine.nbytes != rows[0].nbytes or not buffers.may_receive(mine.dtype, rows.dtype):
-            text = f"each rank sends {Layout.of(mine)}, but has room for {Layout.of(rows[0])}"
-            raise ValueError(f"{text} in the receive buffer")
-        rows = rows.view(mine.dtype)
-    if root is None:
-        return _then(data_movement.all_gather(comm, False, mine, rows), store)
-    return _then(data_movement.gather(comm, False, mine, root, rows), store)
+    if _is_in_place(sendbuf):
+        mine = row.reshape(comm.size, len(row) // comm.size)[comm.rank].copy()
+    elif not are_apart(mine := outgoing(sendbuf), recvbuf if type(recvbuf) is np.ndarray else row):
+        mine = mine.copy()
+    if mine.nbytes * comm.size != row.nbytes or not buffers.may_receive(mine.dtype, row.dtype):
+        text = f"{comm.size} ranks each send {Layout.of(mine)}"
+        raise ValueError(f"{text}, but the receive buffer is {Layout.of(row)}")
+    name = "all_gather" if root is None else "gather"
+    plan = comm.plans[data_movement._plan, name, mine.dtype, mine.shape, root, None, False]
+    return plan, (mine.view(np.uint8), row.view(np.uint8)), None, store
 
 
 def _move(state: State, kind: str, name: str, root: Any, given: Parts, wanted: Parts) -> Ready:

@@ -8,7 +8,7 @@ import numpy as np
 
 from ringcomm.mpi.collectives import run
 from ringcomm.mpi.constants import ERR_ROOT, PROC_NULL, ROOT
-from ringcomm.mpi.job import CommBase
+from ringcomm.mpi.job import CommBase, site
 from ringcomm.mpi.ops import SUM, Function, Op
 from ringcomm.mpi.pickling import pickle
 from ringcomm.operations.shapes import Labelled
@@ -17,19 +17,28 @@ from ringcomm.support.arrays import EMPTY
 _BYTE = EMPTY.dtype
 
 
+def _encode(obj: Any) -> Any:
+    """numpy's floats, which most sums are, take long to pickle."""
+    return np.array(obj) if type(obj) is np.float64 else np.frombuffer(pickle.dumps(obj), _BYTE)
+
+
+def _decode(row: Any) -> Any:
+    return pickle.loads(row.data) if row.ndim else row[()]
+
+
 class ObjectCollectives(CommBase):
     def _share(
         self, collective: str, name: str, root: Any, objs: Any, senders: Any, op: object = None
     ) -> list[Any]:
         """Send `objs`, and return those of `senders`. Both go by the engine's chunks."""
         comm, found = self._open.comm, cast(Any, dict.fromkeys(senders))
-        given = {chunk: np.frombuffer(pickle.dumps(obj), _BYTE) for chunk, obj in objs.items()}
+        given = dict(zip(objs, map(_encode, objs.values()), strict=True))
         if collective == "all_to_all" and len(given) + len(found) < 2 * comm.size:
             nothing = dict.fromkeys(range(comm.size), EMPTY)
             given, found = nothing | given, dict.fromkeys(nothing)
         how: Labelled = comm.plans[Labelled, collective, name, root, None, False, None, op]
         run(how.prepare(given, found, found, None))
-        return [pickle.loads(found[chunk].data) for chunk in senders]
+        return [*map(_decode, map(found.get, senders))]
 
     def _one_each(self, objs: Any) -> dict[int, Any]:
         peers = self._open.peers
@@ -49,8 +58,8 @@ class ObjectCollectives(CommBase):
         if state.comm.rank != (root := state.peer(root, ERR_ROOT)):
             return self._share("broadcast", "bcast", root, {}, (0,))[0]
         how: Labelled = state.comm.plans[Labelled, "broadcast", "bcast", root, None, False]
-        run(how.prepare({0: np.frombuffer(data := pickle.dumps(obj), _BYTE)}, {}, None, None))
-        return pickle.loads(data)
+        run(how.prepare({0: (row := _encode(obj))}, {}, None, None))
+        return _decode(row)
 
     def scatter(self, sendobj: Any, root: int = 0) -> Any:
         if (state := self._open).local:
@@ -89,7 +98,13 @@ class ObjectCollectives(CommBase):
 
     def allreduce(self, sendobj: Any, op: Op | Function = SUM) -> Any:
         name, function = _on_objects(op)
-        return reduce(function, self._allgather("allreduce", sendobj, name))
+        if (state := self._open).local:
+            return reduce(function, self._allgather("allreduce", sendobj, name))
+        comm, found = state.comm, dict.fromkeys(state.peers)
+        how = comm.plans[Labelled, "all_gather", "allreduce", None, None, False, None, name]
+        prepared = how.prepare({comm.rank: _encode(sendobj)}, found, found, None)
+        prepared[0].complete(prepared, None, None, site())
+        return reduce(function, map(_decode, found.values()))
 
     def scan(self, sendobj: Any, op: Op | Function = SUM) -> Any:
         (name, function), rank = _on_objects(op), self._open.intra.rank
