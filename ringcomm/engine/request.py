@@ -16,6 +16,7 @@ from ringcomm.engine.signature import Record, Signature, Site
 from ringcomm.engine.stats import Counters
 from ringcomm.engine.waiting import Watch, until_ended
 from ringcomm.errors import CollectiveTimeoutError, name_ranks
+from ringcomm.support.signals import held
 from ringcomm.support.system import monotonic
 
 log = logging.getLogger("ringcomm")
@@ -128,8 +129,8 @@ class Request(Completion, Generic[T]):
 
     def result(self) -> T:
         """The result of a call that is done. Raises its error, or else `InvalidStateError`."""
-        if error := self.exception():
-            raise error
+        if self.exception() is not None:
+            raise self.error  # type: ignore[misc]  # a local would make a cycle with its traceback
         return self.value  # type: ignore[no-any-return]
 
     def exception(self) -> BaseException | None:
@@ -173,6 +174,8 @@ class Request(Completion, Generic[T]):
         try:
             result = finish(value) if finish else self.value
         except Exception as error:
+            if self.partner is not None and finish and _succeeds(finish, value):
+                raise  # so a signal handler has raised this, which must not cost the message
             self.error = error
         else:
             if self.finish:
@@ -244,6 +247,7 @@ class Request(Completion, Generic[T]):
                 progress.shielded(partial(self.abandon, error))
             if not self.ended:
                 self.join(math.inf)
+        self.error = None  # its traceback leads here, and the cycle would keep the arrays alive
 
     async def abandon_on_loop(self, error: BaseException) -> None:
         """As `interrupted`, for a task. It returns once the call's arrays are the caller's."""
@@ -253,6 +257,7 @@ class Request(Completion, Generic[T]):
             progress.submit(abandon) if progress.is_inside() else abandon()
             if not isinstance(error, GeneratorExit):
                 await until_ended(progress, self)
+        self.error = None
 
     def when_done(self, callback: Callable[[], object]) -> None:
         """Have one of the engine's threads call back, outside the engine, once the call ends."""
@@ -385,6 +390,14 @@ class Request(Completion, Generic[T]):
         whom = whom or ("any rank" if self.partner == ANY else "the other ranks")
         text = f"Timed out after {seconds:g} s waiting for {whom} in {self.describe()}"
         return Fault("timeout", tuple(ranks), text)
+
+
+def _succeeds(finish: Callable[[Any], Any], value: Any) -> bool:
+    try:
+        held(finish, value)
+    except Exception:
+        return False
+    return True
 
 
 class _Unread:
