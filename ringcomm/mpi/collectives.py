@@ -21,7 +21,9 @@ from ringcomm.operations.object_collectives import all_gather_object
 from ringcomm.operations.shapes import Labelled
 from ringcomm.support.arrays import EMPTY, Array, Layout
 
-Ready, Parts, Cut = Prepared[Any], dict[int, Any], Callable[[Any, int], list[Any]]
+Ready = Prepared[Any]
+Parts = dict[int, Any]
+Cut = Callable[[Any, int], list[Any]]
 
 
 def _then(prepared: Ready, store: Store) -> Ready:

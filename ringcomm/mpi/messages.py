@@ -28,7 +28,8 @@ from ringcomm.mpi.pickling import pickle
 from ringcomm.mpi.requests import NoProc, Prequest, Request, Started, Status
 from ringcomm.support.arrays import EMPTY, Layout
 
-LARGEST_TAG, _Status = 2**31 - 1, Status | None
+LARGEST_TAG = 2**31 - 1
+_Status = Status | None
 
 
 class Receive(engine.Receive):

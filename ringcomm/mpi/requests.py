@@ -10,7 +10,8 @@ from ringcomm.mpi.datatypes import BYTE, Datatype
 from ringcomm.mpi.handles import Handle, MPIError, constant, lacking
 
 Started = engine.Request[Any]
-Requests, Statuses = Sequence["Request"], list["Status"] | None
+Requests = Sequence["Request"]
+Statuses = list["Status"] | None
 _EMPTY = ANY_SOURCE, ANY_TAG, False, 0
 
 
