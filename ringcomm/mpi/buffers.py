@@ -17,9 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ringcomm.engine import split_evenly
-from ringcomm.mpi.constants import ERR_BUFFER
 from ringcomm.mpi.datatypes import BYTE, Datatype, Typemap, _typedict, of_dtype
-from ringcomm.mpi.handles import MPIError
 from ringcomm.support.arrays import EMPTY, Array, Dtype
 from ringcomm.support.memory import HAS_MEMFD, read_process
 
@@ -148,7 +146,7 @@ def select(memory: Array | None, typemap: Typemap, start: int, count: int) -> Re
         memory, start = at_address(start + low, high - low), -low
     if start + low < 0 or start + high > memory.nbytes:
         text = f"the datatype and count reach from byte {start + low} to {start + high}"
-        raise MPIError(ERR_BUFFER, f"{text}, but the buffer has {memory.nbytes}")
+        raise ValueError(f"{text}, but the buffer has {memory.nbytes}")
     axes, start = whole.axes or ((1, 0),), start + whole.offset
     if positions is not None:  # the last axis has an element at every byte
         start, positions = start + positions.min(), positions - positions.min()

@@ -106,7 +106,7 @@ class Handle(Generic[S]):
 
     def __eq__(self, other: Any) -> bool:
         if not isinstance(other, Handle):
-            return NotImplemented  # type: ignore[no-any-return]
+            return NotImplemented
         return self._state is other._state and self._ERROR == other._ERROR
 
     def __hash__(self) -> int:

@@ -113,7 +113,7 @@ class State:
         return twin
 
     def peer(self, rank: int, error: int = ERR_RANK) -> int:
-        if 0 <= rank < len(peers := self.peers):
+        if len(peers := self.peers) > rank >= 0:
             return peers[rank]
         raise MPIError(error, f"there is no rank {rank} among {len(peers)}")
 

@@ -115,7 +115,7 @@ class Message(Handle[Any]):
     Probe = probe = staticmethod(lambda comm, *args, **kwargs: comm.Mprobe(*args, **kwargs))
     Iprobe = iprobe = staticmethod(lambda comm, *args, **kwargs: comm.Improbe(*args, **kwargs))
 
-    def _receive(self, name: str, buf: Any) -> Started:
+    def _receive(self, name: str, buf: Any) -> Any:
         claim, self._state = self._open, self._state if self._name else None
         if isinstance(claim, NoProc):
             return claim
@@ -183,7 +183,7 @@ def _probing(method: Any, waits: bool) -> Any:
 class Messages(CommBase):
     """`ANY` is the engine's name for both `ANY_SOURCE` and `ANY_TAG`."""
 
-    def _send(self, name: str, x: Any, dest: int, tag: int, mode: str = "") -> Started:
+    def _send(self, name: str, x: Any, dest: int, tag: int, mode: str = "") -> Any:
         """`mode` may be "sync" or "copy"."""
         if dest == PROC_NULL:
             return NoProc()

@@ -90,7 +90,8 @@ def _located(name: str, beats: Function) -> Op:
         return (x, i) if beats(x, y) else (y, j) if beats(y, x) or j < i else (x, i)
 
     def on_rows(datatype: Datatype, a: Array, b: Array) -> Array:
-        x, y = a.view(datatype._open.pair), b.view(datatype._open.pair)
+        pair: Any = datatype._open.pair
+        x, y = a.view(pair), b.view(pair)
         takes_second = beats(y["f0"], x["f0"]) | ((y["f0"] == x["f0"]) & (y["f1"] < x["f1"]))
         return np.where(takes_second, y, x).view(a.dtype)
 

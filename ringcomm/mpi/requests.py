@@ -112,7 +112,8 @@ class Request(Handle[Any]):
             return [each.wait() for each in requests]
         if isinstance(statuses, list):
             statuses += [Status() for _ in range(len(statuses), len(requests))]
-        return [each.wait(statuses[n]) for n, each in enumerate(requests)]
+        given = iter(statuses)
+        return [each.wait(next(given, None)) for each in requests]
 
     @classmethod
     def testall(cls, requests: Requests, statuses: Statuses = None) -> tuple[bool, Any]:

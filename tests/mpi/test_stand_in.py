@@ -60,7 +60,8 @@ def test_alone_it_refuses_what_it_cannot_do_and_never_unpickles_if_insecure(tmp_
         "pytest.raises(NotImplementedError, world.Spawn, 'x').match('Intracomm.Spawn')\n"
         "pytest.raises(NotImplementedError, MPI.File.Open, world, 'x').match('File.Open')\n"
         "pytest.raises(NotImplementedError, MPI._addressof, world).match('no MPI library')\n"
-        "pytest.raises(MPI.Exception, world.Send, [np.ones(2), 3, 'd'], 0).match('has 16')\n"
+        "pytest.raises(MPI.Exception, world.bcast, 1, root=-3).match('ERR_ROOT')\n"
+        "pytest.raises(ValueError, world.Send, [np.ones(2), 3, 'd'], 0).match('has 16')\n"
         "pytest.raises(MPI.Exception, world.Sendrecv, b'ab', 0, 0, bytearray(1)).match('TRUNC')\n"
     )
     insecure = os.environ | {"RINGCOMM_INSECURE": "1"}
