@@ -93,7 +93,8 @@ def _located(name: str, beats: Function) -> Op:
         pair: Any = datatype._open.pair
         x, y = a.view(pair), b.view(pair)
         takes_second = beats(y["f0"], x["f0"]) | ((y["f0"] == x["f0"]) & (y["f1"] < x["f1"]))
-        return np.where(takes_second, y, x).view(a.dtype)
+        chosen: Array = np.where(takes_second, y, x)
+        return chosen.view(a.dtype)
 
     return Op._predefine(name, Operator(name, on_objects, on_rows, "p"))
 

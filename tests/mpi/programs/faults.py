@@ -35,16 +35,13 @@ def abort():
 
 
 def deadlock():
-    twin, start = world.Dup(), time.monotonic()
-    try:
-        if rank == 0:
-            MPI.Request.Waitany([twin.irecv(source=2)])  # first
-        elif rank == 1:
-            world.Barrier()  # second
-        else:
-            world.Ssend(np.ones(1), 1)  # third
-    finally:
-        print(f"after {time.monotonic() - start:.1f} s")
+    twin = world.Dup()
+    if rank == 0:
+        MPI.Request.Waitany([twin.irecv(source=2)])  # first
+    elif rank == 1:
+        world.Barrier()  # second
+    else:
+        world.Ssend(np.ones(1), 1)  # third
 
 
 def slow_thread():
