@@ -1,0 +1,71 @@
+"""`Win.Allocate_shared`: memory that all the ranks of a host map."""
+
+import os
+from itertools import accumulate
+from operator import index
+from typing import Any, Self
+
+import numpy as np
+
+from ringcomm.mpi.buffers import buffer
+from ringcomm.mpi.collectives import run
+from ringcomm.mpi.communicators import COMM_SELF, Comm
+from ringcomm.mpi.constants import ERR_COMM, ERR_WIN, PROC_NULL
+from ringcomm.mpi.handles import Handle, MPIError, lacking
+from ringcomm.operations.object_collectives import all_gather_object
+from ringcomm.support import memory
+
+
+@lacking("""Create Allocate Create_dynamic Attach Detach Put Get Accumulate Get_accumulate Lock
+    Unlock Fetch_and_op Compare_and_swap Rput Rget Raccumulate Rget_accumulate Start Complete Post
+    Wait Test""")
+class Win(Handle[tuple[Comm, list[tuple[buffer, int]]]]):
+    """Its state is a communicator, and each rank's memory and unit of displacements."""
+
+    _ERROR = ERR_WIN
+
+    @classmethod
+    def Allocate_shared(
+        cls, size: int, disp_unit: int = 1, info: Any = None, comm: Comm = COMM_SELF
+    ) -> Self:
+        """The ranks' parts lie one after the other, in a file with no name that rank 0 makes."""
+        own = (comm := Comm._of(comm._open.duplicate(comm._agree("Allocate_shared"))))._own
+        if len({*own.topology.hosts}) > 1:
+            raise MPIError(ERR_COMM, "only the ranks of one host share memory: use Split_type")
+        asked = run(all_gather_object(own, False, (index(size), index(disp_unit))))
+        if min(sizes := [size for size, _ in asked]) < 0:
+            raise MPIError(ERR_WIN, f"a window's size is negative: {sizes}")
+        starts, fd = [0, *accumulate(sizes)], -1
+        try:
+            fd = fd if own.rank else memory.create_shared_memory(starts[-1] or 1)
+            place = None if own.rank else (f"/proc/{os.getpid()}/fd/{fd}", os.fstat(fd).st_ino)
+            path, inode = run(all_gather_object(own, False, place))[0]
+            if os.stat(path).st_ino != inode:
+                raise OSError("ranks in different containers cannot share a window")
+            fd = os.open(path, os.O_RDWR) if own.rank else fd
+            whole: Any = buffer(np.asarray(memory.Mapping(fd, starts[-1] or 1)))
+            comm.Barrier()
+        finally:
+            os.close(fd) if fd >= 0 else None
+        parts = [(whole[at : at + n], unit) for at, (n, unit) in zip(starts, asked, strict=False)]
+        return cls._of((comm, parts))
+
+    def Shared_query(self, rank: int) -> tuple[buffer, int]:
+        comm, parts = self._open
+        first = next((part for part in parts if len(part[0])), parts[0])
+        return first if rank == PROC_NULL else parts[comm._open.peer(rank)]
+
+    def tomemory(self) -> buffer:
+        return self.Shared_query(self._open[0].rank)[0]
+
+    def Fence(self, assertion: int = 0) -> None:
+        self._open[0].Barrier()
+
+    def Sync(self, *args: Any, **kwargs: Any) -> None:
+        """With no exclusive locks, the shared lock on all ranks only has to order memory."""
+        memory.full_barrier()
+
+    Lock_all = Unlock_all = Flush = Flush_all = Sync
+
+
+Win._predefine("WIN_NULL")
