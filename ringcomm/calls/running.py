@@ -119,8 +119,9 @@ class Awaiting(GroupBase):
                 if not plan and isinstance(error, REFUSALS):
                     explain_refusal(error, comm, args)
                 await order.suspend_if_forced()
-                if not cancellation:
-                    raise
+                if cancellation:
+                    raise cancellation from None
+                raise
             if cancellation:
                 raise cancellation
             if call or order.forcing or monotonic() > comm.progress.pause_due:
@@ -153,8 +154,9 @@ class Awaiting(GroupBase):
                 request.begin(site, timeout, spin)
             except BaseException:
                 await order.suspend_if_forced()
-                if not cancellation:
-                    raise
+                if cancellation:
+                    raise cancellation from None
+                raise
             if cancellation:
                 raise cancellation
             if not request.ended or order.forcing or monotonic() > comm.progress.pause_due:
@@ -196,5 +198,5 @@ class Starting:
             operation = _checked(group, operation, None, timeout, args)
         if order := self._order:
             order.start_through(order.made)
-        request: Request[T] = operation(group._comm or group._open, *args)
-        return request.start((frame.f_code, frame.f_lasti), timeout)
+        request = operation(group._comm or group._open, *args)
+        return request.start((frame.f_code, frame.f_lasti), timeout)  # type: ignore[no-any-return]
