@@ -13,6 +13,7 @@ from ringcomm.engine import (
     ON_LOOP,
     SPIN,
     Operation,
+    Plan,
     Prepared,
     Request,
     Site,
@@ -187,10 +188,11 @@ class Starting:
         except REFUSALS as error:
             explain_refusal(error, comm, args)
             raise
+        plan: Plan = prepared[0]
         if not order or key is not None:
-            return prepared[0].detach(prepared, key, timeout, site)
+            return plan.detach(prepared, key, timeout, site)
         order.make_room(comm, site)
-        return order.note_request(site, prepared[0].detach(prepared, key, timeout, site))
+        return order.note_request(site, plan.detach(prepared, key, timeout, site))
 
     def _message(self, operation: Message[T], timeout: Any, *args: Any) -> Request[T]:
         group, frame = self._group, _getframe(2)
@@ -198,5 +200,5 @@ class Starting:
             operation = _checked(group, operation, None, timeout, args)
         if order := self._order:
             order.start_through(order.made)
-        request = operation(group._comm or group._open, *args)
-        return request.start((frame.f_code, frame.f_lasti), timeout)  # type: ignore[no-any-return]
+        request: Request[T] = operation(group._comm or group._open, *args)
+        return request.start((frame.f_code, frame.f_lasti), timeout)
