@@ -1,7 +1,6 @@
 """One rank's connections, and the thread that looks after them."""
 
 import asyncio
-import atexit
 from collections.abc import Coroutine
 from concurrent.futures import Future
 from functools import partial
@@ -79,7 +78,7 @@ class TcpBackend:
         self._service, self._membership = self._assemble()
         self._leaving = None
         _connected[self] = None
-        exits.watch_for_errors()
+        exits.at_exit(_leave_all)
         try:
             if self.config.backend in (Backend.NCCL, Backend.RCCL):
                 from ringcomm.gpu import require
@@ -114,7 +113,6 @@ class TcpBackend:
             membership.generation.engine.release_loop()
 
 
-@atexit.register
 def _leave_all() -> None:
     """A script that ends without closing its groups still leaves them in good order."""
     error = exits.uncaught_error()

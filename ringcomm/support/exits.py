@@ -1,11 +1,66 @@
-"""Finding out which exception is ending the process, and whether it is a root cause."""
+"""The end of the process: acting last in it, and finding out which exception is its cause."""
 
+import atexit
+import os
 import sys
+import threading
+from collections.abc import Callable
 from types import CodeType
 
 from ringcomm.errors import AbortedError, PeerLostError
 
 _child_error: list[BaseException] = []
+_callbacks: dict[Callable[[], None], None] = {}
+_watched_process = 0
+
+
+def at_exit(callback: Callable[[], None]) -> None:
+    """Call `callback` as this process ends, after all else that could still use a group.
+
+    That is after its other threads, its `atexit` handlers and its finalizers, whenever those were
+    registered. Callbacks run newest first, and may run twice.
+    """
+    global _watched_process
+    _callbacks[callback] = None
+    if _watched_process != os.getpid():
+        _watched_process = os.getpid()
+        atexit.register(_LastHandler())
+        process = sys.modules.get("multiprocessing.process")
+        if process and process.parent_process():
+            from multiprocessing.util import Finalize
+
+            Finalize(None, _end_child, exitpriority=-sys.maxsize)
+            _watch_for_errors()
+
+
+def _run_callbacks() -> None:
+    for callback in reversed(list(_callbacks)):
+        callback()
+
+
+class _LastHandler:
+    """`atexit` lets go of its handlers once it has called them all, while threads still run."""
+
+    _is_exiting = False
+
+    def __call__(self) -> None:
+        self._is_exiting = True
+
+    def __del__(self) -> None:
+        if self._is_exiting:
+            _run_callbacks()
+
+
+def _end_child() -> None:
+    """The last finalizer of a child of `multiprocessing`, which has yet to wait for its threads."""
+    import multiprocessing
+
+    if error := sys.exception():
+        _child_error[:] = [error]
+    method = getattr(multiprocessing.current_process(), "_start_method", None)
+    if (method or multiprocessing.get_start_method()) in ("fork", "forkserver"):
+        threading._shutdown()  # type: ignore[attr-defined]
+        _run_callbacks()  # since such a child ends by `os._exit`
 
 
 def uncaught_error() -> BaseException | None:
@@ -26,15 +81,14 @@ def is_secondary(error: BaseException | None) -> bool:
     return False
 
 
-def watch_for_errors() -> None:
+def _watch_for_errors() -> None:
     """Make `uncaught_error` work in a child of `multiprocessing`.
 
     Older Pythons run such a child's exit handlers while its exception is being handled. Newer ones
     first print and drop it, with no hook. So watch the lines of the one function that does that.
     """
-    process = sys.modules.get("multiprocessing.process")
-    if sys.version_info >= (3, 12) and process and process.parent_process():
-        monitoring = sys.monitoring
+    if sys.version_info >= (3, 12):
+        process, monitoring = sys.modules["multiprocessing.process"], sys.monitoring
         owners = {monitoring.get_tool(tool): tool for tool in (3, 4)}  # the ids that are unreserved
         if "ringcomm" not in owners and (tool := owners.get(None)):
             monitoring.use_tool_id(tool, "ringcomm")

@@ -23,7 +23,8 @@ class Recorder:
 
     def __init__(self, folder: str) -> None:
         self._fd, _ = tempfile.mkstemp(dir=folder)
-        weakref.finalize(self, os.close, self._fd)  # calls may end after their engine has closed
+        # Calls may end after their engine has closed, and exit handlers may make more.
+        weakref.finalize(self, os.close, self._fd).atexit = False
         self._pack = msgpack.Packer(unicode_errors="replace").pack
         self._room = limits.TRACED_CALLS
         self._contexts: set[int] = set()

@@ -258,8 +258,8 @@ def test_a_rank_killed_inside_the_library_is_named_and_the_survivors_go_on(tmp_p
 
 def test_a_script_that_never_closes_its_group_exits_cleanly():
     script = """
-import atexit
-atexit.register(lambda: print(cards.libraries[0].ended))
+from ringcomm.support import exits
+exits.at_exit(lambda: print(cards.libraries[0].ended))
 import ringcomm
 from tests.gpu.stand_in import gpu, install
 cards = install()

@@ -7,13 +7,11 @@ import sys
 import pytest
 
 SOURCE = """
-import multiprocessing.util, sys
+import functools, multiprocessing, sys
 from ringcomm.support import exits
 
 def child(fails):
-    exits.watch_for_errors()
-    show = lambda: print(repr(exits.uncaught_error()), flush=True)
-    multiprocessing.util.Finalize(None, show, exitpriority=0)
+    exits.at_exit(functools.cache(lambda: print(repr(exits.uncaught_error()), flush=True)))
     if fails:
         raise KeyError("the reason")
 
