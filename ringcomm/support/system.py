@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import errno
+import importlib.machinery
+import importlib.util
 import math
 import os
 import select
@@ -31,8 +33,17 @@ _LONGEST_WAIT = 0.1 if sys.platform.startswith("win") else 3600.0
 T = TypeVar("T")
 _OWN_CGROUPS, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
-# Before Python 3.13, Windows' monotonic clock moves in steps of 16 ms: too coarse to spin by.
-monotonic = time.perf_counter if sys.platform.startswith("win") else time.monotonic
+
+def _real_clock() -> Callable[[], float]:
+    """From a `time` module of its own. freezegun replaces the usual one's clocks in all modules."""
+    spec = importlib.machinery.BuiltinImporter.find_spec("time")
+    assert spec
+    importlib.machinery.BuiltinImporter.exec_module(own := importlib.util.module_from_spec(spec))
+    # Before Python 3.13, Windows' monotonic clock moves in steps of 16 ms: too coarse to spin by.
+    return own.perf_counter if sys.platform.startswith("win") else own.monotonic  # type: ignore[no-any-return]
+
+
+monotonic = _real_clock()
 yield_cpu: Callable[[], object] = getattr(os, "sched_yield", partial(time.sleep, 0))
 
 
@@ -75,8 +86,18 @@ def new_event_loop() -> asyncio.AbstractEventLoop:
     try:
         import uvloop
     except ImportError:
-        return asyncio.SelectorEventLoop()
+        loop = asyncio.SelectorEventLoop()
+        loop.time = monotonic  # type: ignore[method-assign]
+        return loop
     return uvloop.new_event_loop()
+
+
+def green_threads() -> str | None:
+    """The library that has made coroutines of this process's threads, if one has."""
+    gevent, eventlet = map(sys.modules.get, ("gevent.monkey", "eventlet.patcher"))
+    if gevent and gevent.is_module_patched("threading"):
+        return "gevent"
+    return "eventlet" if eventlet and eventlet.is_monkey_patched("thread") else None
 
 
 def new_epoll() -> "select.epoll":
@@ -278,6 +299,7 @@ class Duplicate:
     def __init__(self, fd: int) -> None:
         self._fd = os.dup(fd)
         self.close = weakref.finalize(self, os.close, self._fd)
+        self.close.atexit = False
         private(self)
 
     def fileno(self) -> int:

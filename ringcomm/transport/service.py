@@ -7,6 +7,7 @@ from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
+from ringcomm.errors import ConfigurationError
 from ringcomm.support import system
 
 T = TypeVar("T")
@@ -23,6 +24,11 @@ async def run_to_end(clean_up: Coroutine[Any, Any, None]) -> None:
 
 class ServiceLoop:
     def __init__(self, name: str) -> None:
+        if library := system.green_threads():
+            raise ConfigurationError(
+                f"{library} has replaced this process's threads, and ringcomm needs real ones:"
+                " patch with thread=False, or use ringcomm from another process"
+            )
         self.loop = system.new_event_loop()
         self._last: asyncio.Task[None] | None = None
         self._finished: Future[None] = Future()
