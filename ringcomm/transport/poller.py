@@ -1,8 +1,11 @@
 """Finding the links that are ready, and sleeping until one is."""
 
 import contextlib
+import io
+import os
 import selectors
 import socket
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Protocol
@@ -70,20 +73,32 @@ def new_poller() -> Poller:
 
 
 class Doorbell:
-    """Wakes whoever polls it, from any thread."""
+    """Wakes whoever polls it, from any thread. Where there is `eventfd`, it needs no socket."""
 
     def __init__(self) -> None:
-        self._in, self._out = map(system.private, socket.socketpair())
-        self._in.setblocking(False)
-        self._out.setblocking(False)
+        self._in: io.FileIO | socket.socket
+        self._out: io.FileIO | socket.socket
+        if hasattr(os, "eventfd"):
+            counter = io.FileIO(os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK), "r+")
+            self._in = self._out = system.private(counter)
+            self._write: Callable[[], object] = partial(
+                counter.write, (1).to_bytes(8, sys.byteorder)
+            )
+            self._read: Callable[[int], object] = counter.read
+        else:
+            self._in, self._out = map(system.private, socket.socketpair())
+            self._in.setblocking(False)
+            self._out.setblocking(False)
+            self._write = partial(self._out.send, b"\0", system.NO_SIGPIPE)
+            self._read = self._in.recv
         self._rung = False
 
     def ring(self) -> None:
         try:
             if not self._rung:
                 self._rung = True
-                self._out.send(b"\0", system.NO_SIGPIPE)
-        except BaseException:  # such as Ctrl-C before the send, which must not silence the next
+                self._write()
+        except BaseException:  # such as Ctrl-C before the write, which must not silence the next
             self._rung = False
             raise
 
@@ -93,7 +108,7 @@ class Doorbell:
     def readable(self) -> None:
         self._rung = False  # first, for the same reason
         with contextlib.suppress(BlockingIOError):
-            self._in.recv(64)
+            self._read(64)
 
     def writable(self) -> None:
         """A doorbell is never polled for writing."""
