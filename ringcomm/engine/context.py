@@ -75,6 +75,8 @@ class Context:
     size: int
     topology: Topology
     peers: Peers
+    label = ""
+    """What its user calls it, for errors."""
 
     def __init__(self, endpoint: Endpoint, id: int, tracer: Tracer | None) -> None:
         self.endpoint, self.progress, self.id = endpoint, endpoint.progress, id

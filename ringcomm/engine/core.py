@@ -286,7 +286,8 @@ class Engine(Endpoint):
         latest = max(ends, key=lambda record: record.started, default=None)
         answer: dict[str, Any] = {"last": latest and latest.describe()}
         if oldest:
-            answer["doing"] = oldest.describe()
+            label = oldest.context.id != context and oldest.context.label
+            answer["doing"] = oldest.describe() + (f" of {label}" if label else "")
             answer["seconds"] = self.clock() - oldest.started
             answer["collective"] = oldest.partner is None
             answer["awaits"] = [oldest.context.members[rank] for rank in oldest.waits_for()]
