@@ -1,6 +1,7 @@
 """Reading settings from text, and refusing a bad value with an error that names the setting."""
 
 import difflib
+import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Protocol, TypeVar
 
@@ -9,6 +10,7 @@ from ringcomm.errors import ConfigurationError
 
 T = TypeVar("T")
 Parsers = Mapping[str, Callable[[str], object]]
+_GENERATED = "generated-"
 
 
 class HasParameters(Protocol):
@@ -52,6 +54,16 @@ def check_flag(name: str, value: object) -> None:
 def check_seconds(name: str, value: object) -> None:
     if value is True or not (isinstance(value, int | float) and value > 0):
         raise ConfigurationError(f"{name} must be a positive number, not {value!r}")
+
+
+def generate_token() -> str:
+    """A token for a job whose user has given none."""
+    return _GENERATED + os.urandom(32).hex()
+
+
+def is_generated(token: str | None) -> bool:
+    """Whether a launcher has made the token, which no other job can then know."""
+    return (token or "").startswith(_GENERATED)
 
 
 def check_token(token: object) -> None:

@@ -2,13 +2,13 @@
 
 import asyncio
 import contextlib
-import secrets
 import time
 from collections.abc import Coroutine
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
 from ringcomm.config import BackendConfig, TcpConfig
+from ringcomm.config.checks import generate_token
 from ringcomm.errors import ConfigurationError, RendezvousError
 from ringcomm.launch.agent_registry import AgentRegistry, Failure, JobStatus, NodeStatus
 from ringcomm.launch.trace import LogCollector
@@ -51,7 +51,7 @@ class RegistryClient:
         self._config = config = BackendConfig()
         config.validate()
         self._host = Address.parse(layout.master_addr or "127.0.0.1", 0).host
-        self.token = config.token or (secrets.token_hex(32) if layout.nodes == 1 else None)
+        self.token = config.token or (generate_token() if layout.nodes == 1 else None)
         self._credentials = Credentials(self.token, None, config.insecure)
         self._resources = contextlib.AsyncExitStack()
 

@@ -3,12 +3,11 @@
 import contextlib
 import math
 import pickle
-import secrets
 from collections.abc import Callable
 from typing import Any
 
 from ringcomm.config import BackendConfig, Configuration, resolve
-from ringcomm.config.checks import check_range, check_seconds
+from ringcomm.config.checks import check_range, check_seconds, generate_token
 from ringcomm.errors import (
     CollectiveTimeoutError,
     ConfigurationError,
@@ -47,7 +46,7 @@ def spawn(
     """
     config = resolve(config)
     _check(fn, world_size, config, timeout)
-    config.token = config.token or secrets.token_hex(32)
+    config.token = config.token or generate_token()
     call = task.encode((fn, args, config, registered.inherited))
     environment = base_environment(world_size, {"RINGCOMM_TOKEN": config.token})
     with (

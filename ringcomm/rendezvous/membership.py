@@ -30,8 +30,8 @@ class Membership:
     generation: Generation
     address: Address
     """Of the rendezvous server."""
-    linger = math.inf
-    """The most seconds that a server hosted here outlasts this rank, for the sake of the others."""
+    lingers = True
+    """Whether a server hosted here outlasts this rank, for the sake of the others."""
 
     def __init__(self, config: BackendConfig) -> None:
         self.config = config
@@ -202,7 +202,6 @@ class Membership:
     async def _await_other_ranks(self, server: SocketServer, timeout: float) -> None:
         """The rank that hosts the server may finish first, while the others still need it."""
         jobs = [job for job in server.state.jobs.get(self._name, ()) if job.generation >= 0]
-        waited = 0.0
-        while jobs and hasattr(self, "generation") and jobs[0].present:
-            if (waited := waited + await wire.tick(0.005)) > min(timeout, self.linger):
-                return
+        left = timeout if self.lingers else 0.0
+        while left > 0 and jobs and hasattr(self, "generation") and jobs[0].present:
+            left -= await wire.tick(0.005)

@@ -121,7 +121,7 @@ def _leave_all() -> None:
         # The exit status cannot be seen from here. It may be a failure, of which the launcher must
         # hear soon, so rank 0's server does not wait for the other ranks to finish.
         if membership := runtime._backend._membership:
-            membership.linger = _SERVER_LINGERS
+            membership.lingers = False
         runtime._leave(error, BLOCKING)
 
 
