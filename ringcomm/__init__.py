@@ -21,7 +21,6 @@ from ringcomm.errors import (
     ProtocolError,
     RendezvousError,
 )
-from ringcomm.world import WorldInfo
 
 if TYPE_CHECKING:
     from ringcomm import data as data
@@ -38,6 +37,7 @@ if TYPE_CHECKING:
     from ringcomm.rendezvous.server import RendezvousServer
     from ringcomm.support.registered import register_type
     from ringcomm.window import Window
+    from ringcomm.world import WorldInfo
 
 __all__ = [
     "AbortedError",
@@ -81,6 +81,7 @@ _HOMES = {
     "Status": "engine",
     "TcpBackend": "backend",
     "Window": "window",
+    "WorldInfo": "world",
     "connect": "group",
     "invite": "launch.invitation",
     "register_type": "support.registered",

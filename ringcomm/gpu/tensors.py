@@ -51,7 +51,7 @@ def torch_dtype(dtype: arrays.Dtype) -> torch.dtype:
 def layout_of(tensor: Tensor) -> Layout:
     if tensor.layout != torch.strided:
         raise TypeError(f"expected a dense tensor, not {tensor.layout} on {tensor.device}")
-    return Layout(arrays.numpy_type(tensor.dtype)[0], tuple(tensor.shape))
+    return Layout(arrays.numpy_type(tensor.dtype), tuple(tensor.shape))
 
 
 def describe(tensor: Tensor) -> Array:

@@ -21,7 +21,7 @@ def empty(
     if min(lengths, default=0) < 0:
         raise ValueError(f"shape={shape} has a negative length")
     is_torch = type(dtype).__module__ == "torch"
-    kind = arrays.view(np.empty(0, arrays.numpy_type(dtype)[0] if is_torch else dtype))
+    kind = arrays.view(np.empty(0, arrays.numpy_type(dtype) if is_torch else dtype))
     lengths += kind.shape[1:]  # a dtype may have a shape of its own
     plan = comm.plans[plan_barrier, None, keyed, Signature.of("empty")]
 

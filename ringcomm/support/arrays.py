@@ -5,6 +5,7 @@ represented by a one-field structured dtype that carries its name, so its bytes 
 """
 
 import contextlib
+import ctypes
 import importlib
 import math
 import os
@@ -142,36 +143,32 @@ def _view_tensor(tensor: Any, writable: bool) -> Array:
     return tensor_memory(tensor, tuple(tensor.shape), tuple([size * n for n in tensor.stride()]))
 
 
-def tensor_memory(tensor: Any, shape: Shape, strides: Shape | None = None) -> Array:
+def tensor_memory(tensor: Any, shape: Shape | int, strides: Shape | None = None) -> Array:
     """An array over a CPU tensor's memory. `Tensor.numpy` would forbid resizing that for ever."""
-    dtype, code = numpy_type(tensor.dtype)
+    dtype = numpy_type(tensor.dtype)
     if address := tensor.data_ptr():
-        array = np.asarray(_Memory(tensor, address, code, shape, strides))
-        return array.view(dtype) if dtype.names else array
+        memory = _memory_at(address)
+        memory.owner = tensor
+        return _NDARRAY(shape, dtype, memory, 0, strides)
     if tensor.numel():
         raise ValueError(f"this {type(tensor).__name__} has no memory of its own, or it was freed")
     return np.empty(shape, dtype)
 
 
-class _Memory:
-    __slots__ = ("__array_interface__", "owner")
+class _Memory(ctypes.Array[ctypes.c_char]):
+    """The bytes from an address on, which belong to its `owner`. One type serves all lengths."""
 
-    def __init__(
-        self, owner: object, address: int, code: str, shape: Shape, strides: Shape | None
-    ) -> None:
-        self.owner = owner
-        self.__array_interface__ = {
-            "data": (address, False),
-            "shape": shape,
-            "strides": strides,
-            "typestr": code,
-            "version": 3,
-        }
+    __slots__ = ("owner",)
+    _type_, _length_ = ctypes.c_char, sys.maxsize // 2
+    owner: object
+
+
+_memory_at: Callable[[int], Any] = _Memory.from_address
 
 
 @cache
-def numpy_type(dtype: Any) -> tuple[Dtype, str]:
-    """numpy's type for one of torch's, or a stand-in; and its code. Refuses quantized types."""
+def numpy_type(dtype: Any) -> Dtype:
+    """numpy's type for one of torch's, or a stand-in. Refuses quantized types."""
     if str(dtype).startswith(("torch.qint", "torch.quint")):
         raise TypeError(
             f"a quantized tensor ({dtype}) would lose its scale and zero point: pass its"
@@ -181,7 +178,7 @@ def numpy_type(dtype: Any) -> tuple[Dtype, str]:
         found: Dtype = sys.modules["torch"].empty(0, dtype=dtype, device="cpu").numpy().dtype
     except TypeError:
         found = _stand_in(str(dtype).removeprefix("torch."), dtype.itemsize)
-    return found, found.str
+    return found
 
 
 @cache

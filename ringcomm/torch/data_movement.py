@@ -11,12 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ringcomm.base import GroupBase
+from ringcomm.base import GroupBase, route
 from ringcomm.engine import Prepared, Receive, Request
 from ringcomm.operations import barriers, data_movement, messages, shapes, vcollectives
 from ringcomm.operations.checks import check_rank
 from ringcomm.torch import flat
-from ringcomm.torch.flat import Flat, Outputs, collective, prepare
+from ringcomm.torch.flat import Flat, Outputs, collective
 
 
 def barrier(group: GroupBase) -> Prepared[Any]:
@@ -154,24 +154,21 @@ def _split(whole: Flat, tensor: Tensor, splits: list[int], ranks: int) -> list[F
     return [whole[begin:end] for begin, end in itertools.pairwise(edges)]
 
 
-def send(group: GroupBase, tensor: Tensor, dst: int, tag: int, raw: bool) -> Request[Any]:
-    x = _shaped(group, flat.read(tensor, raw), tensor)
-    request: Request[Any] = prepare(group, messages.send, x, dst, tag)
-    return request
+def send(
+    group: GroupBase, tensor: Tensor, dst: int, tag: int, raw: bool, sync: bool
+) -> Request[Any]:
+    comm, x = group._open, flat.read(tensor, raw)
+    args = x.reshape(tensor.shape) if comm.strict else x, dst, tag, sync
+    return route(group, messages.send, args)(comm, *args)  # type: ignore[no-any-return]
 
 
 def recv(group: GroupBase, tensor: Tensor, src: int | None, tag: int, raw: bool) -> Request[Any]:
     """Unless the group is strict, a shorter message fills the start of `tensor`."""
-    outputs = Outputs(raw)
-    out = _shaped(group, outputs.add(tensor), tensor)
-    if src is None:
-        request: Request[Any] = prepare(group, messages.recv_any, tag, out)
-    else:
-        request = prepare(group, messages.recv, src, tag, out)
-    if isinstance(request, Receive):
-        request.takes_shorter = not request.context.strict
+    comm, outputs = group._open, Outputs(raw)
+    out = outputs.add(tensor).reshape(tensor.shape) if comm.strict else outputs.add(tensor)
+    args = (tag, out) if src is None else (src, tag, out)
+    operation = messages.recv_any if src is None else messages.recv
+    request: Request[Any] = route(group, operation, args)(comm, *args)
+    if type(request) is Receive:
+        request.takes_shorter = not comm.strict
     return outputs.filled_by(request)
-
-
-def _shaped(group: GroupBase, row: Flat, tensor: Tensor) -> Flat:
-    return row.reshape(tensor.shape) if group._open.strict else row

@@ -17,13 +17,15 @@ import torch.distributed as dist
 from torch.utils._pytree import tree_leaves, tree_map
 
 from ringcomm.torch import private
+from ringcomm.torch.errors import translate
 from ringcomm.torch.flat import NoDataError
 from ringcomm.torch.overloads import Overloads
+from ringcomm.torch.private import is_observed
 from ringcomm.torch.reducing import ScaledOp
 
 T = TypeVar("T")
 _METHODS = {
-    "allreduce_": "_allreduce",
+    "allreduce_": "allreduce",
     "allreduce_coalesced_": "allreduce_coalesced",
     "reduce_": "reduce",
     "reduce_scatter_": "reduce_scatter",
@@ -62,18 +64,21 @@ def dispatched(name: str) -> Callable[[Callable[..., T]], Callable[..., T]]:
 
         @functools.wraps(method)
         def choose(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if (
-                kwargs
-                or len(args) != count
-                or not (isinstance(args[0], first) and isinstance(args[-1], last))
-            ):
-                args = overloads.full_form(args, kwargs)
-            if not private.is_observed():
-                try:
-                    return method(self, *args)
-                except NoDataError:  # preparing has no side effect
-                    pass
-            return getattr(self._proxy, name)(*_without_factor(self.rank(), *args))
+            try:
+                if (
+                    kwargs
+                    or len(args) != count
+                    or not (isinstance(args[0], first) and isinstance(args[-1], last))
+                ):
+                    args = overloads.full_form(args, kwargs)
+                if not is_observed():
+                    try:
+                        return method(self, *args)
+                    except NoDataError:  # preparing has no side effect
+                        pass
+                return getattr(self._proxy, name)(*_without_factor(self.rank(), *args))
+            except (TypeError, ValueError) as error:
+                raise translate(error) from error.__cause__
 
         return choose
 

@@ -7,11 +7,12 @@ from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
+from torch._C._distributed_c10d import HashStore
 
 from ringcomm.errors import DistributedError, NotInitializedError
 from ringcomm.torch import gloo, private
 from ringcomm.torch.errors import translate
-from ringcomm.torch.group import ProcessGroupRingcomm
+from ringcomm.torch.factory import serves
 from ringcomm.torch.store import JobStore
 
 
@@ -25,21 +26,21 @@ def regroup(
     meshes and `DistributedDataParallel` again.
     """
     old: Any = dist.group.WORLD
-    if not isinstance(old, ProcessGroupRingcomm):
+    if not serves():
         raise translate(NotInitializedError("regroup needs a default group that ringcomm serves"))
     runtime, backend = old._runtime, dist.get_backend()
     try:
         runtime.regroup(min_size, exclude, timeout)
     except DistributedError as error:
         raise translate(error) from None
-    old._owns_runtime = False
+    old._owns_runtime = bool(runtime.solo)
     dist.destroy_process_group()
     dist.init_process_group(
         backend,
         timeout=timedelta(seconds=old._comm.timeout),
         world_size=runtime.job.world_size,
         rank=runtime.job.rank,
-        store=JobStore(runtime),
+        store=HashStore() if runtime.solo else JobStore(runtime),
     )
 
 
@@ -55,7 +56,8 @@ def join_late() -> None:
         nonlocal joined
         given = inspect.signature(init).bind(*args, **kwargs).arguments
         backend = given.get("backend") or "undefined"
-        if not joined and ("ringcomm" in private.backends_of(backend) or gloo.serves(backend)):
+        is_ours = "ringcomm" in private.backends_of(backend) or gloo.takes_over(backend)
+        if is_ours and not joined:
             # The group takes its rank and size from the job, and torch reads them from the group.
             given.update(store=JobStore(None), init_method=None, rank=0, world_size=1)
         init(**given)

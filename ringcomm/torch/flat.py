@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ringcomm.base import GroupBase, route
 from ringcomm.engine import Call, Operation, Prepared, Receive, Request
-from ringcomm.support import arrays
+from ringcomm.support.arrays import is_expanded, tensor_memory
 from ringcomm.torch import private
 
 Flat = Any
@@ -23,20 +23,16 @@ Startable = Prepared[Any] | Request[Any]
 """A collective that is prepared, or the request of a message that has not begun."""
 S = TypeVar("S", Prepared[Any], Request[Any])
 PLAIN = (Tensor, torch.nn.Parameter)
+_STRIDED = torch.strided
 
 
 class NoDataError(TypeError):
     """The tensor is a meta or fake one, which only torch's dispatcher can serve."""
 
 
-def prepare(group: GroupBase, operation: Operation, *args: Any) -> Any:
-    """Call one of ringcomm's operations, by the GPU route if its arguments need that."""
-    return route(group, operation, args)(group._open, *args)
-
-
 def collective(group: GroupBase, operation: Operation, *args: Any) -> Prepared[Any]:
-    """As `prepare`, for a collective, which has no key."""
-    return route(group, operation, args)(group._open, False, *args)  # type: ignore[no-any-return]
+    """Prepare one of ringcomm's collectives, by the GPU route if its arguments need that."""
+    return route(group, operation, args)(group._comm, False, *args)  # type: ignore[no-any-return]
 
 
 @overload
@@ -61,15 +57,12 @@ def ending_with(first: Any, last: Callable[[Any], object]) -> Startable:
     return first[0].composed, work, None, None
 
 
-def is_direct(tensor: Tensor) -> bool:
-    """Whether `view` can give the tensor's own memory, with no need of a copy."""
-    if tensor.layout is not torch.strided:
+def view(tensor: Tensor, raw: bool = False) -> Flat | None:
+    """The tensor's own memory, or `None` if its elements do not lie there in order as they are."""
+    if tensor.layout is not _STRIDED:
         raise TypeError(f"this call needs a dense tensor, not one of layout {tensor.layout}")
-    return tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
-
-
-def view(tensor: Tensor, raw: bool = False) -> Flat:
-    """The memory of a tensor that `is_direct`."""
+    if not tensor.is_contiguous() or tensor.is_neg() or tensor.is_conj():
+        return None
     if type(tensor) not in PLAIN:
         tensor = private.unwrapped(tensor)
     if type(tensor) not in PLAIN or not tensor.is_cpu:
@@ -78,13 +71,13 @@ def view(tensor: Tensor, raw: bool = False) -> Flat:
         whole = tensor.detach().view(-1)
         # A tensor of at most one element is contiguous with any stride, but `view` needs 1.
         return whole.as_strided(whole.shape, (1,)).view(torch.uint8) if raw else whole
-    array = arrays.tensor_memory(tensor, (tensor.numel(),))
+    array = tensor_memory(tensor, tensor.numel())
     return array.view(np.uint8) if raw else array
 
 
 def read(tensor: Tensor, raw: bool = False) -> Flat:
-    if is_direct(tensor):
-        return view(tensor, raw)
+    if (own := view(tensor, raw)) is not None:
+        return own
     return view(tensor.detach().resolve_conj().resolve_neg().contiguous(), raw)
 
 
@@ -112,10 +105,10 @@ class Outputs:
 
     def add(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Flat:
         """Where to write. It starts with the tensor's values, converted if a `dtype` is given."""
-        if is_direct(tensor) and dtype in (None, tensor.dtype):
-            return view(tensor, self._raw)
+        if (own := view(tensor, self._raw)) is not None and dtype in (None, tensor.dtype):
+            return own
         tensor = private.unwrapped(tensor).data  # autograd does not count a write through this
-        if arrays.is_expanded(tensor):
+        if is_expanded(tensor):
             raise ValueError("this call writes to the tensor, but it is expanded: clone it first")
         copy = tensor.new_empty(tensor.shape, dtype=dtype).copy_(tensor)
         self._copies.append((tensor, copy))

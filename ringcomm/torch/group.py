@@ -3,6 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from datetime import timedelta
 from functools import cached_property
 from types import SimpleNamespace
@@ -14,7 +15,7 @@ from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 
 from ringcomm.config import BackendConfig
-from ringcomm.engine import FORKED, Request, Site
+from ringcomm.engine import ANY, FORKED, Request, Site
 from ringcomm.errors import DistributedError
 from ringcomm.support.signals import WARNINGS, held
 from ringcomm.torch import data_movement, private, reducing, strict
@@ -25,33 +26,12 @@ from ringcomm.torch.properties import GroupProperties
 from ringcomm.torch.reducing import ScaledOp
 from ringcomm.torch.runtime import Runtime
 from ringcomm.torch.store import JobStore
-from ringcomm.torch.work import Work
+from ringcomm.torch.work import ENDED, Work
 
 T = TypeVar("T")
 Tensors = list[Tensor]
 Preparer = Callable[..., Startable]
-_ENDED = Work([])
-"""For a blocking function of `torch.distributed`, which only calls `wait` on its work."""
-_NOW = SimpleNamespace(asyncOp=False, timeout=None)
-_LATER = SimpleNamespace(asyncOp=True, timeout=None)
-"""The options of a message. As on Gloo, the time of an `isend` or `irecv` runs from its `wait`."""
 private.add_wrapper_file(__file__)
-
-
-def create(options: Any, backend_options: Any) -> "ProcessGroupRingcomm":
-    """Make a group for torch. A subgroup of our default group needs no communication.
-
-    `backend_options` may be the subclass of `ProcessGroupRingcomm` to make.
-    """
-    private.add_kernels()
-    parent = dist.group.WORLD if dist.is_initialized() else None
-    kind = ProcessGroupRingcomm
-    if isinstance(backend_options, type) and issubclass(backend_options, kind):
-        kind = backend_options
-    try:
-        return kind(options, parent if options.global_ranks_in_group else None)
-    except DistributedError as error:
-        raise translate(error) from None
 
 
 def _only(given: Sequence[T]) -> T:
@@ -67,9 +47,7 @@ def _inner(lists: list[Tensors]) -> Tensors:
 
 def _timeout(opts: Any) -> float | None:
     """The call's own, if its options have one. torch's "unset" is -1 ms."""
-    if opts is _LATER:
-        return math.inf
-    timeout = getattr(opts, "timeout", None)
+    timeout = opts.timeout
     return None if timeout is None or timeout.days < 0 else timeout.total_seconds()
 
 
@@ -77,6 +55,8 @@ def _timeout(opts: Any) -> float | None:
 class ProcessGroupRingcomm(GroupProperties):
     _raw = False
     """Whether the calls that move data see only its bytes, so that ranks may differ in dtype."""
+    _sends_wait = False
+    """Whether a send ends only once a receive has matched it."""
 
     def __init__(self, options: Any, parent: object) -> None:
         self._owns_runtime = not isinstance(parent, ProcessGroupRingcomm)
@@ -89,10 +69,17 @@ class ProcessGroupRingcomm(GroupProperties):
         self._group = self._runtime.derive(members, options.group_id)
         super().__init__(self._group.rank, self._group.world_size, options)
         self._comm = self._group._open
+        self._comm.strict |= c10d.get_debug_level() == c10d.DebugLevel.DETAIL
         self._raw &= not self._comm.strict
         self._coalescing: list[Work] | None = None
         self._kept: deque[Work] = deque(maxlen=256)
         self.set_timeout(options.timeout)
+        self.setGroupDesc("")
+
+    def setGroupDesc(self, description: str) -> None:
+        super().setGroupDesc(description)
+        described = "" if description in ("", "undefined") else f" ({description})"
+        self._comm.label = f"group {self._name!r}{described}"
 
     def _join(self, options: Any) -> Runtime:
         config = BackendConfig(timeout=options.timeout.total_seconds())
@@ -114,35 +101,47 @@ class ProcessGroupRingcomm(GroupProperties):
 
     # Running a call
 
-    def _run(self, name: str, outputs: Tensors, opts: Any, prepare: Preparer, *args: Any) -> Work:
-        """Block on this thread if `opts` says that the caller is about to wait anyway."""
-        with self._profiled(name, outputs, [args]):
-            call, timeout = self._prepare(prepare, args), _timeout(opts)
-            if getattr(opts, "asyncOp", True):
-                return self._start(outputs, [call], timeout, private.call_site(2))
-            try:
-                if isinstance(call, Request):
-                    call.complete(private.call_site(2), timeout)
-                    return Work(outputs, [call]) if prepare is data_movement.recv else _ENDED
-                held(call[0].complete, call, None, timeout, private.call_site(2), numbers=WARNINGS)
-            except DistributedError as error:
-                raise translate(error) from None
-        return _ENDED if private.serves_function(3) else Work(outputs)
+    def _run(self, name: str, outputs: Tensors, opts: Any, prepare: Preparer, args: Any) -> Work:
+        """Block on this thread if the caller is about to wait anyway."""
+        site, by_function, blocks = private.caller(3)
+        if span := private.is_profiling() and self._profiled(name, outputs, [args]):
+            span.__enter__()
+        try:
+            call = self._prepare(prepare, args)
+            if type(call) is tuple:
+                timeout = _timeout(opts)
+                if getattr(opts, "asyncOp", True):
+                    return self._start(outputs, [call], timeout, site)
+                held(call[0].complete, call, None, timeout, site, numbers=WARNINGS)
+                return ENDED if by_function else Work(outputs)
+            assert not isinstance(call, tuple)
+            if not blocks:  # as on Gloo, the time of an `isend` or `irecv` runs from its `wait`
+                return self._start(outputs, [call], math.inf, site)
+            call.complete(site, None)
+            return Work(outputs, [call]) if call.partner == ANY else ENDED
+        except DistributedError as error:
+            raise translate(error, self._comm.label) from None
+        finally:
+            if span:
+                span.__exit__(None, None, None)
 
     def _run_each(
         self, name: str, outputs: Tensors, opts: Any, prepare: Preparer, calls: list[Any]
     ) -> Work:
         """Start several calls, which then run at the same time."""
-        with self._profiled(name, outputs, calls):
-            prepared = [self._prepare(prepare, args) for args in calls]
-            return self._start(outputs, prepared, _timeout(opts), private.call_site(2))
+        with self._profiled(name, outputs, calls) if private.is_profiling() else nullcontext():
+            try:
+                prepared = [self._prepare(prepare, args) for args in calls]
+                return self._start(outputs, prepared, _timeout(opts), private.caller(3)[0])
+            except DistributedError as error:
+                raise translate(error, self._comm.label) from None
 
     def _profiled(self, name: str, outputs: Tensors, calls: list[Any]) -> Any:
         return private.profiled(name, outputs)
 
     def _prepare(self, prepare: Preparer, args: Any) -> Startable:
         if self._runtime.inherited:
-            raise translate(FORKED.error())
+            raise FORKED.error()
         call = prepare(self._group, *args)
         if self._comm.strict and not isinstance(call, Request):
             call = strict.signed(call, prepare, args)
@@ -152,12 +151,15 @@ class ProcessGroupRingcomm(GroupProperties):
     def _start(
         self, outputs: Tensors, calls: list[Startable], timeout: float | None, site: Site | None
     ) -> Work:
-        requests = [
-            call.start(site, timeout)
-            if isinstance(call, Request)
-            else held(call[0].detach, call, None, timeout, site, numbers=WARNINGS)
-            for call in calls
-        ]
+        requests, solo = [], self._runtime.solo
+        for call in calls:
+            if isinstance(call, Request):
+                solo.keep_going() if solo else None
+                requests.append(call.start(site, timeout))
+            elif solo:  # there is nobody to wait for, and no thread to leave it to
+                held(call[0].complete, call, None, timeout, site, numbers=WARNINGS)
+            else:
+                requests.append(held(call[0].detach, call, None, timeout, site, numbers=WARNINGS))
         work = Work(outputs, requests)
         if self._coalescing is not None:
             self._coalescing.append(work)
@@ -167,40 +169,30 @@ class ProcessGroupRingcomm(GroupProperties):
 
     # Reducing
 
-    def allreduce(self, *args: Any, **kwargs: Any) -> Work:
-        work = self._allreduce(*args, **kwargs)
-        if isinstance(work, Work) and work.outputs and not private.serves_function(1):
-            work.typed = work.outputs[0].dtype is torch.float16  # for DDP's built-in fp16 hook
-        return work
-
     @dispatched("allreduce")
-    def _allreduce(self, tensors: Tensors, opts: c10d.AllreduceOptions) -> Work:
-        return self._run(
-            "all_reduce", tensors, opts, reducing.all_reduce, tensors, ScaledOp.of(opts)
-        )
+    def allreduce(self, tensors: Tensors, opts: c10d.AllreduceOptions) -> Work:
+        arguments = tensors, ScaledOp.of(opts)
+        work = self._run("all_reduce", tensors, opts, reducing.all_reduce, arguments)
+        if work is not ENDED and tensors[0].dtype is torch.float16:
+            work.typed = not private.caller(2)[1]  # for DDP's built-in fp16 hook
+        return work
 
     @dispatched("allreduce_coalesced")
     def allreduce_coalesced(self, tensors: Tensors, opts: c10d.AllreduceCoalescedOptions) -> Work:
-        return self._run(
-            "all_reduce_coalesced",
-            tensors,
-            opts,
-            reducing.all_reduce_many,
-            tensors,
-            ScaledOp.of(opts),
-        )
+        arguments = tensors, ScaledOp.of(opts)
+        return self._run("all_reduce_coalesced", tensors, opts, reducing.all_reduce_many, arguments)
 
     @dispatched("reduce")
     def reduce(self, tensors: Tensors, opts: c10d.ReduceOptions) -> Work:
         arguments = _only(tensors), opts.rootRank, ScaledOp.of(opts)
-        return self._run("reduce", tensors, opts, reducing.reduce, *arguments)
+        return self._run("reduce", tensors, opts, reducing.reduce, arguments)
 
     @dispatched("reduce_scatter")
     def reduce_scatter(
         self, outputs: Tensors, inputs: list[Tensors], opts: c10d.ReduceScatterOptions
     ) -> Work:
         arguments = _only(outputs), _inner(inputs), ScaledOp.of(opts)
-        return self._run("reduce_scatter", outputs, opts, reducing.reduce_scatter, *arguments)
+        return self._run("reduce_scatter", outputs, opts, reducing.reduce_scatter, arguments)
 
     @dispatched("_reduce_scatter_base")
     def reduce_scatter_single(
@@ -208,7 +200,7 @@ class ProcessGroupRingcomm(GroupProperties):
     ) -> Work:
         arguments = output, input, ScaledOp.of(opts)
         return self._run(
-            "reduce_scatter", [output], opts, reducing.reduce_scatter_single, *arguments
+            "reduce_scatter", [output], opts, reducing.reduce_scatter_single, arguments
         )
 
     @dispatched("reduce_scatter_tensor_coalesced")
@@ -225,18 +217,18 @@ class ProcessGroupRingcomm(GroupProperties):
     @dispatched("broadcast")
     def broadcast(self, tensors: Tensors, opts: c10d.BroadcastOptions) -> Work:
         arguments = tensors, opts.rootRank, opts.rootTensor, self._raw
-        return self._run("broadcast", tensors, opts, data_movement.broadcast, *arguments)
+        return self._run("broadcast", tensors, opts, data_movement.broadcast, arguments)
 
     @dispatched("allgather")
     def allgather(
         self, outputs: list[Tensors], inputs: Tensors, opts: c10d.AllgatherOptions
     ) -> Work:
         if len(inputs) == len(outputs) == 1:
-            arguments = outputs[0], inputs[0], None, self._raw
-            return self._run("all_gather", outputs[0], opts, data_movement.gather, *arguments)
+            arguments: Any = outputs[0], inputs[0], None, self._raw
+            return self._run("all_gather", outputs[0], opts, data_movement.gather, arguments)
         tensors = [tensor for each in outputs for tensor in each]
         return self._run(
-            "all_gather", tensors, opts, data_movement.gather_several, outputs, inputs, self._raw
+            "all_gather", tensors, opts, data_movement.gather_several, (outputs, inputs, self._raw)
         )
 
     @dispatched("allgather_coalesced")
@@ -252,7 +244,7 @@ class ProcessGroupRingcomm(GroupProperties):
     @dispatched("_allgather_base")
     def all_gather_single(self, output: Tensor, input: Tensor, opts: c10d.AllgatherOptions) -> Work:
         arguments = output, input, None, self._raw
-        return self._run("all_gather", [output], opts, data_movement.gather_single, *arguments)
+        return self._run("all_gather", [output], opts, data_movement.gather_single, arguments)
 
     @dispatched("allgather_into_tensor_coalesced")
     def all_gather_single_coalesced(
@@ -264,35 +256,35 @@ class ProcessGroupRingcomm(GroupProperties):
     @dispatched("gather")
     def gather(self, outputs: list[Tensors], inputs: Tensors, opts: c10d.GatherOptions) -> Work:
         arguments = _inner(outputs), _only(inputs), opts.rootRank, self._raw
-        return self._run("gather", arguments[0], opts, data_movement.gather, *arguments)
+        return self._run("gather", arguments[0], opts, data_movement.gather, arguments)
 
     @dispatched("gather_single")
     def gather_single(self, output: Tensor, input: Tensor, opts: c10d.GatherOptions) -> Work:
         arguments = output, input, opts.rootRank, self._raw
-        return self._run("gather", [output], opts, data_movement.gather_single, *arguments)
+        return self._run("gather", [output], opts, data_movement.gather_single, arguments)
 
     @dispatched("scatter")
     def scatter(self, outputs: Tensors, inputs: list[Tensors], opts: c10d.ScatterOptions) -> Work:
         arguments = _only(outputs), _inner(inputs), opts.rootRank, self._raw
-        return self._run("scatter", outputs, opts, data_movement.scatter, *arguments)
+        return self._run("scatter", outputs, opts, data_movement.scatter, arguments)
 
     @dispatched("alltoall")
     def alltoall(self, outputs: Tensors, inputs: Tensors, opts: c10d.AllToAllOptions) -> Work:
         arguments = outputs, inputs, self._raw
-        return self._run("all_to_all", outputs, opts, data_movement.all_to_all, *arguments)
+        return self._run("all_to_all", outputs, opts, data_movement.all_to_all, arguments)
 
     @dispatched("alltoall_base")
     def all_to_all_single(
         self, output: Tensor, input: Tensor, received: Any, sent: Any, opts: c10d.AllToAllOptions
     ) -> Work:
         arguments = output, input, list(received), list(sent), self._raw
-        return self._run("all_to_all", [output], opts, data_movement.all_to_all_single, *arguments)
+        return self._run("all_to_all", [output], opts, data_movement.all_to_all_single, arguments)
 
     @dispatched("barrier")
     def barrier(self, opts: c10d.BarrierOptions) -> Work:
         """Also waits for the group's earlier asynchronous collectives, as Gloo's does."""
         earlier = self._runtime.collectives(self._comm)
-        work = self._run("barrier", [], opts, data_movement.barrier)
+        work = self._run("barrier", [], opts, data_movement.barrier, ())
         work = Work([], [*work.calls, *earlier]) if earlier else work
         if not opts.asyncOp:
             work.wait()
@@ -302,32 +294,24 @@ class ProcessGroupRingcomm(GroupProperties):
         self, timeout: timedelta | None = None, wait_all_ranks: bool = False
     ) -> None:
         """A barrier with a timeout. As with any call, the error names all the missing ranks."""
-        opts = SimpleNamespace(asyncOp=False, timeout=timeout)
-        self._run("barrier", [], opts, data_movement.barrier)
+        opts = c10d.BarrierOptions()
+        opts.asyncOp = False
+        self.barrier(opts, timeout=timeout)
 
     @dispatched("send")
     def send(self, tensors: Tensors, dst: int, tag: int) -> Work:
-        opts, arguments = (
-            _NOW if private.waits_at_once() else _LATER,
-            (_only(tensors), dst, tag, self._raw),
-        )
-        return self._run("send", tensors, opts, data_movement.send, *arguments)
+        arguments = _only(tensors), dst, tag, self._raw, self._sends_wait
+        return self._run("send", tensors, None, data_movement.send, arguments)
 
     @dispatched("recv")
     def recv(self, tensors: Tensors, src: int, tag: int) -> Work:
-        opts, arguments = (
-            _NOW if private.waits_at_once() else _LATER,
-            (_only(tensors), src, tag, self._raw),
-        )
-        return self._run("recv", tensors, opts, data_movement.recv, *arguments)
+        arguments = _only(tensors), src, tag, self._raw
+        return self._run("recv", tensors, None, data_movement.recv, arguments)
 
     @dispatched("recv_anysource")
     def recv_anysource(self, tensors: Tensors, tag: int) -> Work:
-        opts, arguments = (
-            _NOW if private.waits_at_once() else _LATER,
-            (_only(tensors), None, tag, self._raw),
-        )
-        return self._run("recv", tensors, opts, data_movement.recv, *arguments)
+        arguments = _only(tensors), None, tag, self._raw
+        return self._run("recv", tensors, None, data_movement.recv, arguments)
 
     # The names that other versions of torch use
     allreduce_sparse = allreduce
@@ -381,9 +365,9 @@ class ProcessGroupRingcomm(GroupProperties):
     def commit(self) -> None:
         """Return on all of the group's surviving ranks, or raise on all of them."""
         try:
-            self._group.commit()
+            self._group.barrier() if self._runtime.solo else self._group.commit()
         except DistributedError as error:
-            raise translate(error) from None
+            raise translate(error, self._comm.label) from None
 
     @property
     def waiting(self) -> int:
@@ -404,15 +388,16 @@ class ProcessGroupRingcomm(GroupProperties):
         """Fail this group's calls, running ones included, on every rank."""
         if not self._runtime.inherited:
             self._comm.abort("aborted the group")
+        self._store = None  # torch's own stays open, as it does when Gloo is aborted
         self.shutdown()
 
     def shutdown(self) -> None:
         """Wait for the running collectives, then leave. Safe to call twice."""
-        self._store = None
-        if self._runtime.inherited:
-            return
-        if self._owns_runtime:
-            self._runtime.close()
-        else:
-            self._runtime.drain(self._comm)
-            self._group.close()
+        runtime = self._runtime
+        if not runtime.inherited:
+            runtime.drain(None if self._owns_runtime else self._comm)
+            is_default = self._owns_runtime and self._store and self is dist.group.WORLD
+            if is_default and not runtime.solo and private.has_own_tcp_store():
+                runtime.give_up_store(self._store)
+            self._store = None
+            runtime.close() if self._owns_runtime else self._group.close()

@@ -2,17 +2,19 @@
 
 import functools
 import inspect
+import os
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, TypeVar
+from contextlib import AbstractContextManager, contextmanager
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch._C import _distributed_c10d as c10d
 from torch.distributed import c10d_logger, distributed_c10d
 
-from ringcomm.engine import Site
+if TYPE_CHECKING:
+    from ringcomm.engine import Site
 
 T = TypeVar("T", bound=type)
 _C: Any = torch._C
@@ -22,9 +24,14 @@ add_wrapper_file = _WRAPPERS.add
 
 _PRE_DISPATCH = _C.DispatchKey.PreDispatch
 is_profiling = _C._autograd._profiler_enabled
-_UNPROFILED = nullcontext()
 _GLOO: Any = getattr(c10d, "ProcessGroupGloo", None)
-_GLOO_MAKERS = {"_new_process_group_helper", "_create_gloo_process_group", "add_idle_gloo"}
+_FUNCTIONS = distributed_c10d.__file__
+_BLOCKING, _SETS_TIMEOUT, _DROPS_WORK = ("send", "recv"), "_set_pg_timeout", "notify_join_context"
+CALLERS = {
+    "torch.distributed.distributed_c10d": [*_BLOCKING, _SETS_TIMEOUT],
+    "torch.distributed.algorithms.join:Join": [_DROPS_WORK],
+}
+"""The functions that are known by their frames, since their calls do not differ from others."""
 
 
 def is_observed() -> bool:
@@ -39,8 +46,6 @@ def is_observed() -> bool:
 
 def profiled(name: str, tensors: list[torch.Tensor]) -> AbstractContextManager[None]:
     """A range in the profiler, with the shapes of `tensors`."""
-    if not is_profiling():
-        return _UNPROFILED
     span: AbstractContextManager[None] = _C._profiler._RecordFunctionFast(
         f"ringcomm:{name}", tensors
     )
@@ -70,25 +75,23 @@ def uncompiled(cls: T) -> T:
     return cls
 
 
-def call_site(depth: int) -> Site | None:
-    """The line that called `torch.distributed`, looking from `depth` frames above the caller."""
+def caller(depth: int) -> "tuple[Site | None, bool, bool]":
+    """What is known of a call to a group, from the frame `depth` above the caller's and beyond.
+
+    That is the line that called `torch.distributed`; whether a function such as `dist.all_reduce`
+    made the call; and whether `dist.send` or `dist.recv` did, which pose as `isend` and `irecv`.
+    """
     try:
         frame = sys._getframe(depth + 1)
     except ValueError:  # one of torch's own threads
-        return None
-    while frame.f_code.co_filename in _WRAPPERS and frame.f_back:
-        frame = frame.f_back
-    return frame.f_code, frame.f_lasti
-
-
-def waits_at_once() -> bool:
-    """Whether the caller serves `dist.send` or `dist.recv`, which pose as `isend` and `irecv`."""
-    frame = sys._getframe(1).f_back
-    while frame and frame.f_code.co_filename in _WRAPPERS:
-        if frame.f_code.co_name in ("send", "recv"):
-            return True
-        frame = frame.f_back
-    return False
+        return None, False, False
+    code, blocks = frame.f_code, False
+    is_function = code.co_filename == _FUNCTIONS
+    while code.co_filename in _WRAPPERS and (outer := frame.f_back):
+        if code.co_name in _BLOCKING:
+            blocks = is_function
+        frame, code = outer, outer.f_code
+    return (code, frame.f_lasti), is_function, blocks
 
 
 class _PosingAsGloo:
@@ -107,15 +110,15 @@ def as_backend(group: Any) -> Any:
     one Python call, so the pose never reaches C++.
     """
     asker = sys._getframe(1).f_back
-    return _PosingAsGloo(group) if asker and asker.f_code.co_name == "_set_pg_timeout" else group
+    return _PosingAsGloo(group) if asker and asker.f_code.co_name == _SETS_TIMEOUT else group
 
 
-def outlives_its_handle(site: Site | None) -> bool:
+def outlives_its_handle(site: "Site | None") -> bool:
     """Whether the work made at `site` must be kept alive for its caller.
 
     DDP's `join` hands its work to C++ and drops the Python half, without which `wait` hangs.
     """
-    return site is not None and site[0].co_name == "notify_join_context"
+    return site is not None and site[0].co_name == _DROPS_WORK
 
 
 def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
@@ -145,10 +148,11 @@ def redirect_groups(wanted: Callable[[str], bool], backend_options: object) -> N
     """Make a group on "ringcomm" if its backend is `wanted`, and record it under that backend."""
     module: Any = distributed_c10d
     make = module._new_process_group_helper
+    signature = inspect.signature(make)
 
     @functools.wraps(make)
     def redirected(*args: Any, **kwargs: Any) -> Any:
-        given = inspect.signature(make).bind(*args, **kwargs)
+        given = signature.bind(*args, **kwargs)
         if not wanted(backend := given.arguments["backend"]):
             return make(*args, **kwargs)
         given.arguments.update(backend="ringcomm", backend_options=backend_options)
@@ -167,7 +171,7 @@ def watch_real_gloo(report: Callable[[str], None]) -> None:
 
     def reporting(self: Any, /, *args: Any, **kwargs: Any) -> None:
         caller = sys._getframe(1)
-        if caller.f_code.co_name not in _GLOO_MAKERS:
+        if caller.f_code.co_filename not in (_FUNCTIONS, __file__):
             report(f"{caller.f_code.co_filename}:{caller.f_lineno}")
         init(self, *args, **kwargs)
 
@@ -238,12 +242,6 @@ def typed_future(ended: Any, tensors: list[torch.Tensor]) -> Any:
     return _scripts().chain(ended, tensors)
 
 
-def serves_function(depth: int) -> bool:
-    """Whether a function such as `dist.all_reduce` is `depth` frames above the caller."""
-    frame = sys._getframe(depth).f_back
-    return frame is not None and frame.f_code.co_filename == distributed_c10d.__file__
-
-
 def innermost(store: Any) -> Any:
     """The store behind any number of `PrefixStore`s."""
     return getattr(store, "_underlying_non_prefix_store", store)
@@ -253,6 +251,26 @@ def store_host(store: Any) -> str | None:
     """Where this process reaches the store, if that is over TCP."""
     inner = innermost(store)
     return inner.host if isinstance(inner, _C._distributed_c10d.TCPStore) else None
+
+
+def has_own_tcp_store() -> bool:
+    """Whether `init_process_group` has made a TCP store that rank 0 hosts."""
+    is_agents = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    method = distributed_c10d._default_pg_init_method or ""
+    return method.startswith(("env:", "tcp:")) and not is_agents
+
+
+def empty_default_store(store: Any) -> None:
+    """Delete the keys of all groups. Others, such as those of torch's RPC, may share the server."""
+    for key in (inner := innermost(store)).list_keys():
+        if key.startswith("default_pg/"):
+            inner.delete_key(key)
+
+
+def forget_stores() -> None:
+    """Drop torch's references to the groups' stores, as `destroy_process_group` is about to."""
+    groups: Any = distributed_c10d._world.pg_map
+    groups.update({group: (backend, None) for group, (backend, _) in groups.items()})
 
 
 def _all_gather_out(input: torch.Tensor, size: int, group: Any, *, out: torch.Tensor) -> Any:

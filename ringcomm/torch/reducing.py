@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ringcomm.base import GroupBase
+from ringcomm.base import GroupBase, route
 from ringcomm.engine import Operation, Prepared
 from ringcomm.operations import object_collectives, reducing
 from ringcomm.reductions import ReduceOp
@@ -17,7 +17,6 @@ from ringcomm.support import arrays
 from ringcomm.torch import flat, private
 from ringcomm.torch.flat import Flat, Outputs, collective
 
-_OPS = {int(getattr(dist.ReduceOp, op.name)): op for op in ReduceOp}
 _COMBINE: dict[ReduceOp, Callable[[Tensor, Tensor], Tensor]] = {
     ReduceOp.SUM: torch.add,
     ReduceOp.AVG: torch.add,
@@ -28,23 +27,23 @@ _COMBINE: dict[ReduceOp, Callable[[Tensor, Tensor], Tensor]] = {
     ReduceOp.BOR: torch.bitwise_or,
     ReduceOp.BXOR: torch.bitwise_xor,
 }
-_PREMULTIPLIED = int(dist.ReduceOp.RedOpType.PREMUL_SUM)  # type: ignore[attr-defined]
 
 
 class ScaledOp(NamedTuple):
-    op: ReduceOp
+    op: str
+    """The value of a `ReduceOp`."""
     factor: Tensor | float | None = None
     """What each rank multiplies its input by first."""
 
     @staticmethod
     def of(options: Any) -> "ScaledOp":
         given = options.reduceOp
-        number = getattr(given, "op", given).value
-        if number == _PREMULTIPLIED:
-            return ScaledOp(ReduceOp.SUM, private.premul_factor(given))
-        if number not in _PLAIN:
-            raise ValueError(f"{given} is not a reduction")
-        return _PLAIN[number]
+        for theirs, ours in _PLAIN:
+            if given == theirs:
+                return ours
+        if given == dist.ReduceOp.RedOpType.PREMUL_SUM:  # type: ignore[attr-defined]
+            return ScaledOp("sum", private.premul_factor(given))
+        raise ValueError(f"{given} is not a reduction")
 
     def input(self, tensor: Tensor) -> Flat:
         if self.factor is None and _working_type(tensor) is tensor.dtype:
@@ -66,7 +65,7 @@ class ScaledOp(NamedTuple):
         return target if self.factor is None else self.input(tensor), target
 
 
-_PLAIN = {number: ScaledOp(op) for number, op in _OPS.items()}
+_PLAIN = [(getattr(dist.ReduceOp, op.name), ScaledOp(op.value)) for op in ReduceOp]
 
 
 def _working_type(tensor: Tensor) -> torch.dtype:
@@ -85,52 +84,50 @@ def _prepare(
     op: ScaledOp,
     tensors: list[Tensor],
     targets: list[Flat],
-    before: tuple[Any, ...],
-    *after: Any,
+    args: tuple[Any, ...],
 ) -> Prepared[Any]:
     """Prepare a reduction of `tensors`, whose results on this rank are in `targets`.
 
-    `before` and `after` are the operation's arguments on either side of its op.
-
     ringcomm's operations refuse to average integers. NCCL sums them and rounds toward zero.
     """
-    if op.op is not ReduceOp.AVG or not all(map(_is_integer, tensors)):
-        return collective(group, operation, *before, op.op.value, *after)
+    if op.op != "avg" or not all(map(_is_integer, tensors)):
+        return route(group, operation, args)(group._comm, False, *args)  # type: ignore[no-any-return]
+    summing = collective(group, operation, *("sum" if each is op.op else each for each in args))
+    return _dividing(summing, targets, group.world_size)
 
+
+def _dividing(summing: Prepared[Any], targets: list[Flat], ranks: int) -> Prepared[Any]:
     def divide(_: object) -> None:
         for target in targets:
             if isinstance(target, Tensor):
-                flat.synchronize(target.data.div_(group.world_size, rounding_mode="trunc"))
+                flat.synchronize(target.data.div_(ranks, rounding_mode="trunc"))
             else:
-                size = np.array(group.world_size, f"{target.dtype.kind}8")
+                size = np.array(ranks, f"{target.dtype.kind}8")
                 target[...] = (target - np.fmod(target, size)) // size
 
-    plan, work, _, _ = flat.ending_with(
-        collective(group, operation, *before, "sum", *after), divide
-    )
-    return (
-        plan.signed(plan.signature.adding("to average")),
-        work,
-        None,
-        None,
-    )  # which no sum matches
+    plan, work, _, _ = flat.ending_with(summing, divide)
+    return plan.signed(plan.signature.adding("to average")), work, None, None  # unlike any sum
 
 
 def all_reduce(group: GroupBase, tensors: list[Tensor], op: ScaledOp) -> Prepared[Any]:
-    """Several `tensors` are first reduced with each other, and all get the result."""
     if len(tensors) != 1:
-        flat.check_alike(tensors)
-        parts = [each.detach().to(tensors[0].device, _working_type(each)) for each in tensors]
-        total = functools.reduce(_COMBINE[op.op], parts)
-        return flat.ending_with(all_reduce(group, [total], op), lambda _: flat.fill(tensors, total))
+        return _all_reduce_several(group, tensors, op)
     if (tensor := tensors[0]).is_sparse:
         return _all_reduce_sparse(group, tensor, op)
     outputs = Outputs()
     x, target = op.in_place(tensor, outputs)
     out = None if x is target else target
     return outputs.filled_by(
-        _prepare(group, reducing.all_reduce, op, [tensor], [target], (x,), out)
+        _prepare(group, reducing.all_reduce, op, [tensor], [target], (x, op.op, out))
     )
+
+
+def _all_reduce_several(group: GroupBase, tensors: list[Tensor], op: ScaledOp) -> Prepared[Any]:
+    """They are first reduced with each other, and all get the result."""
+    flat.check_alike(tensors)
+    parts = [each.detach().to(tensors[0].device, _working_type(each)) for each in tensors]
+    total = functools.reduce(_COMBINE[ReduceOp(op.op)], parts)
+    return flat.ending_with(all_reduce(group, [total], op), lambda _: flat.fill(tensors, total))
 
 
 def all_reduce_many(group: GroupBase, tensors: list[Tensor], op: ScaledOp) -> Prepared[Any]:
@@ -138,15 +135,17 @@ def all_reduce_many(group: GroupBase, tensors: list[Tensor], op: ScaledOp) -> Pr
     pairs = [op.in_place(tensor, outputs) for tensor in tensors]
     xs, targets = [x for x, _ in pairs], [target for _, target in pairs]
     out = None if op.factor is None else targets
-    return outputs.filled_by(_prepare(group, reducing.all_reduce, op, tensors, targets, (xs,), out))
+    return outputs.filled_by(
+        _prepare(group, reducing.all_reduce, op, tensors, targets, (xs, op.op, out))
+    )
 
 
 def _all_reduce_sparse(group: GroupBase, tensor: Tensor, op: ScaledOp) -> Prepared[Any]:
     """Every rank gets every rank's entries, and adds them up in the same order."""
-    if op.op not in (ReduceOp.SUM, ReduceOp.AVG):
-        raise ValueError(f"a sparse all-reduce sums or averages; it cannot do {op.op.name}")
+    if op.op not in ("sum", "avg"):
+        raise ValueError(f"a sparse all-reduce sums or averages; it cannot do {op.op.upper()}")
     mine = tensor.detach().coalesce().cpu()
-    if op.op is ReduceOp.AVG and mine.dtype is torch.bool:
+    if op.op == "avg" and mine.dtype is torch.bool:
         raise ValueError(f"AVG of {mine.dtype} would be rounded: convert to a float type first")
 
     def add_up(shared: list[Any]) -> None:
@@ -156,7 +155,7 @@ def _all_reduce_sparse(group: GroupBase, tensor: Tensor, op: ScaledOp) -> Prepar
         values = values.view(indices.shape[1], *mine.shape[mine.sparse_dim() :])
         total = torch.sparse_coo_tensor(indices, values, mine.shape, check_invariants=True)
         total = total.coalesce()
-        if op.op is ReduceOp.AVG:
+        if op.op == "avg":
             total.values().div_(len(shared), rounding_mode="trunc" if _is_integer(mine) else None)
         flat.fill([tensor], total)
 
@@ -168,12 +167,12 @@ def _all_reduce_sparse(group: GroupBase, tensor: Tensor, op: ScaledOp) -> Prepar
 
 def reduce(group: GroupBase, tensor: Tensor, root: int, op: ScaledOp) -> Prepared[Any]:
     if group.rank != root:
-        return _prepare(group, reducing.reduce, op, [tensor], [], (op.input(tensor), root))
+        return _prepare(group, reducing.reduce, op, [tensor], [], (op.input(tensor), root, op.op))
     outputs = Outputs()
     x, target = op.in_place(tensor, outputs)
     out = None if x is target else target
     return outputs.filled_by(
-        _prepare(group, reducing.reduce, op, [tensor], [target], (x, root), out)
+        _prepare(group, reducing.reduce, op, [tensor], [target], (x, root, op.op, out))
     )
 
 
@@ -204,5 +203,7 @@ def _reduce_scatter(
         raise TypeError(f"the output is {output.dtype}, but the input is {input.dtype}")
     outputs = Outputs()
     source, out = op.input(input), outputs.add(output, _working_type(output))
-    prepared = _prepare(group, reducing.reduce_scatter, op, [input], [out], (source,), counts, out)
+    prepared = _prepare(
+        group, reducing.reduce_scatter, op, [input], [out], (source, op.op, counts, out)
+    )
     return outputs.filled_by(prepared)

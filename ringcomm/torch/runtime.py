@@ -1,38 +1,43 @@
 """The connections and threads that the default group and all its subgroups share."""
 
-import atexit
 import contextlib
 import math
-import multiprocessing.util
-import threading
+import time
 from collections import Counter
 from collections.abc import Iterable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
+import torch
+
 from ringcomm import sync
 from ringcomm.backend import TcpBackend
 from ringcomm.config import BackendConfig
 from ringcomm.engine import BLOCKING, FORKED, Communicator, Request, Waiter, complete
+from ringcomm.errors import RendezvousError
 from ringcomm.operations import subgroups
 from ringcomm.support import exits, system
 from ringcomm.support.system import monotonic
 from ringcomm.torch import bootstrap, private
+from ringcomm.torch.solo import Solo
 
 T = TypeVar("T")
-_GRACE = 2.0
-_STORE_LINGERS = 1.0
-_SERVER_LINGERS = 1.0
+_DRAIN_AT_EXIT = 2.0
+_GOODBYE_SECONDS = 0.5
+"""A peer answers a goodbye within moments, unless it is stopped or holds the GIL."""
+_STORE_CLOSES_IN = 0.05
 _open: "dict[Runtime, None]" = {}
 
 
 class _TimedWaiter(Waiter):
     async def result(self, future: Future[T]) -> T:
-        return future.result(_GRACE)
+        return future.result(_GOODBYE_SECONDS)
 
 
 class Runtime:
     """Calls run only in derived groups, so that after one has failed another can still be made."""
+
+    solo: Solo | None = None
 
     def __init__(self, config: BackendConfig, options: Any, interface: str | None) -> None:
         """Join as torch's `options` say, or late if there are none.
@@ -41,24 +46,32 @@ class Runtime:
         """
         self.inherited = False
         """Whether this process is a forked child of the one that joined."""
+        if options and options.group_size == 1 and not torch.cuda.is_available():
+            self._backend = TcpBackend(config)  # a GPU's library would need the server's store
+            self.solo = Solo(self._backend)
+            self._enter(self.solo.group())
+        else:
+            self._join(config, options, interface)
+        _open[self] = None
+        exits.at_exit(_leave_all)
+
+    def _join(self, config: BackendConfig, options: Any, interface: str | None) -> None:
         own = dict(config.parameters)
         config.update(parameters={"tcp_interface": interface} | own).validate()
-        self._hosted_store = None
         if options is None:
             joining = bootstrap.launcher_options(None, None)
         else:
             store, rank, size = options.store, options.group_rank, options.group_size
-            is_default = not options.global_ranks_in_group
-            joining = bootstrap.join_options(store, rank, size, config, is_default)
-            self._hosted_store = store if rank == 0 and private.store_host(store) else None
+            joining = bootstrap.join_options(store, rank, size, config)
         if not (config.token or config.insecure):  # such a job may only listen on loopback
             config.parameters = own
+            for name in () if joining.worker_id else ("tcp_interface", "tcp_advertise"):
+                own.pop(name, None)  # all the ranks are on this host
         self._backend = TcpBackend(config)
         complete(self._backend._join(joining, BLOCKING))
+        # Rank 0 must not wait for ranks that are still at work. They go on without its server.
+        self._backend._member.lingers = False
         self._enter(sync.ProcessGroup(self._backend))
-        _open[self] = None
-        # A forked child of `multiprocessing` runs these, but no `atexit` function.
-        self._finalizer = multiprocessing.util.Finalize(None, _leave_all, exitpriority=0)
 
     def _enter(self, job: sync.ProcessGroup) -> None:
         self.job = job
@@ -75,7 +88,10 @@ class Runtime:
 
     def regroup(self, min_size: int, exclude: Iterable[int], timeout: float | None) -> None:
         self._refuse_child()
-        self._enter(self.job.regroup(min_size, exclude=exclude, timeout=timeout))
+        if not self.solo:
+            self._enter(self.job.regroup(min_size, exclude=exclude, timeout=timeout))
+        elif min_size != 1 or list(exclude):
+            raise RendezvousError("a job that began with one rank can neither grow nor shrink")
 
     def _refuse_child(self) -> None:
         if self.inherited:
@@ -92,36 +108,36 @@ class Runtime:
         for each in self.collectives(comm):
             each.join(until)
 
+    def give_up_store(self, store: Any) -> None:
+        """Let torch's TCP store close, so that a rank which joins again at once finds a new one.
+
+        Rank 0 closes it before it leaves, and the others wait a moment for it to do so.
+        """
+        world, until = self.job._open, monotonic() + _STORE_CLOSES_IN
+        if world.rank == 0:
+            bootstrap.keep_if_awaited(store)
+            private.forget_stores()
+        while world.rank and not world.has_left(0) and monotonic() < until:
+            if not self.job._generation.engine.poll():
+                time.sleep(0.001)
+
     def close(self) -> None:
-        """Leave. Rank 0's server serves any rank that is still at work, but in the background."""
-        self.drain(None)
+        """Leave. If a peer does not answer, that goes on in the background."""
         with contextlib.suppress(TimeoutError):
             self._leave(None, _TimedWaiter())
-        # A rank that joins again at once may reach torch's store before rank 0 has let go of it.
-        # If it is still there when rank 0 joins again, torch goes on using it.
-        if store := self._hosted_store:
-            self._hosted_store = None
-            timer = threading.Timer(_STORE_LINGERS, id, [store])
-            timer.daemon = True
-            with contextlib.suppress(RuntimeError):  # no new threads as Python exits
-                timer.start()
 
     def _leave(self, error: BaseException | None, waiter: Waiter) -> None:
+        if self.solo:
+            self.solo.close()
         complete(self._backend._leave(error, waiter))
-        self._finalizer.cancel()
         _open.pop(self, None)
 
 
-@atexit.register
 def _leave_all() -> None:
     """A thread that is inside torch when Python ends aborts the process, so none may be left."""
     error = exits.uncaught_error()
     for runtime in reversed(list(_open)):
-        runtime.drain(None, monotonic() + (0 if error else _GRACE))
-        # The exit status cannot be seen from here. It may be a failure, of which the launcher must
-        # hear soon, so rank 0's server does not wait for the other ranks to finish.
-        if membership := runtime._backend._membership:
-            membership.lingers = False
+        runtime.drain(None, monotonic() + (0 if error else _DRAIN_AT_EXIT))
         runtime._leave(error, BLOCKING)
 
 

@@ -2,17 +2,18 @@
 
 from collections.abc import Sequence
 from datetime import timedelta
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch._C._distributed_c10d import Store
 
-from ringcomm.torch.runtime import Runtime
+if TYPE_CHECKING:
+    from ringcomm.torch.runtime import Runtime
 
 
 class JobStore(Store):
     """Keeps its keys on the rendezvous server, apart from those of other generations."""
 
-    def __init__(self, runtime: Runtime | None) -> None:
+    def __init__(self, runtime: "Runtime | None") -> None:
         """A replacement rank has no `runtime` until its default group has joined the job."""
         super().__init__()
         self.runtime = runtime

@@ -40,7 +40,7 @@ class Work(dist.Work):
                 self._join(timeout.total_seconds() if timeout else 0)
             if (each.fault or each.finish) and (error := each.exception()):
                 self._settle()
-                raise translate(error)
+                raise translate(error, each.context.label)
         self._settle()
         return True
 
@@ -48,10 +48,10 @@ class Work(dist.Work):
         until = monotonic() + seconds if seconds > 0 else math.inf
         if until == math.inf:
             self._start_timeouts()
-        with private.profiled("wait", []):
+        with private.profiled("wait", []) if private.is_profiling() else contextlib.nullcontext():
             for each in self.calls:
                 if not _join(each, until):
-                    raise translate(each.timed_out(seconds).error())
+                    raise translate(each.timed_out(seconds).error(), each.context.label)
 
     def _start_timeouts(self) -> None:
         for each in self.calls:
@@ -64,8 +64,10 @@ class Work(dist.Work):
         return self.exception() is None
 
     def exception(self) -> BaseException | None:
-        errors = (each.exception() for each in self.calls if each.ended)
-        return next((translate(error) for error in errors if error), None)
+        for each in self.calls:
+            if each.ended and (error := each.exception()):
+                return translate(error, each.context.label)
+        return None
 
     def result(self) -> list[torch.Tensor]:
         self.wait()
@@ -102,6 +104,16 @@ class Work(dist.Work):
             if ended:
                 with _on_gpu_of(self.outputs):  # callbacks get the device of the completing thread
                     ended.set_result(self.exception() or self.outputs)
+
+
+@private.uncompiled
+class _Ended(Work):
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        return True
+
+
+ENDED = _Ended([])
+"""For a blocking function of `torch.distributed`, which only calls `wait` on its work."""
 
 
 def _join(each: Request[Any], until: float) -> bool:

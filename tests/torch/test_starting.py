@@ -89,9 +89,6 @@ def test_joining_again_at_once_on_one_port(nursery, method):
 
 @on_ranks(3, backend=None)
 def join_again(rank, size, method, port):
-    from ringcomm.torch import runtime
-
-    runtime._STORE_LINGERS = 10  # for a rank 0 that stalls between two joins
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
     url = "env://" if method == "env" else f"tcp://127.0.0.1:{port}"
     for _ in range(5):
