@@ -7,13 +7,14 @@ from collections.abc import Coroutine, Sequence
 from typing import Any
 
 from ringcomm.config import BackendConfig, TcpConfig
-from ringcomm.errors import DistributedError, RendezvousError
+from ringcomm.errors import RendezvousError
 from ringcomm.rendezvous import joining, wire
-from ringcomm.rendezvous.client import Client, SocketClient
+from ringcomm.rendezvous.client import Client
 from ringcomm.rendezvous.generation import Generation, rank_info
 from ringcomm.rendezvous.joining import Hosting, JoinOptions
 from ringcomm.rendezvous.port_mapper import PortMapper
 from ringcomm.rendezvous.server import SocketServer
+from ringcomm.rendezvous.socket_client import SocketClient
 from ringcomm.support import exits
 from ringcomm.transport import interface
 from ringcomm.transport.address import Address, is_loopback, is_wildcard
@@ -30,6 +31,7 @@ class Membership:
     generation: Generation
     address: Address
     """Of the rendezvous server."""
+    standbys: Sequence[Address] = ()
     lingers = True
     """Whether a server hosted here outlasts this rank, for the sake of the others."""
 
@@ -63,7 +65,7 @@ class Membership:
         loop = asyncio.get_running_loop()
         deadline = loop.time() + self.config.timeout
         self._name, self._worker_id = options.name, options.worker_id
-        self.address = await self._locate(options)
+        self.address, self.standbys = await self._locate(options), options.standbys
         earlier: RendezvousError | None = None
         while True:
             try:
@@ -73,13 +75,14 @@ class Membership:
                     self.config.heartbeat_timeout,
                     deadline,
                     is_rank=True,
+                    standbys=self.standbys,
                 )
             except RendezvousError as error:
                 raise earlier or error from None
             try:
                 request = {"name": options.name, "rank": options.rank, "size": options.world_size}
                 await self._enter_generation(
-                    "join", deadline - loop.time(), late=bool(options.late), **request
+                    "join", deadline - loop.time(), late=options.late, **request
                 )
                 options.count_join()
                 return
@@ -190,14 +193,12 @@ class Membership:
             if hasattr(self, "generation"):
                 stack.push_async_callback(self.generation.close, "the group has been closed")
                 await self.generation.leave(error, timeout)
-                with contextlib.suppress(DistributedError, TimeoutError):
-                    await asyncio.sleep(0)  # news of a failure goes first
-                    request = self.client.request(
-                        "leave",
-                        wrote_to=self.generation.engine.unacknowledged(),
-                        secondary=exits.is_secondary(error),
-                    )
-                    await asyncio.wait_for(request, _QUICK_EXIT)
+                await asyncio.sleep(0)  # news of a failure goes first
+                await self.client.leave(
+                    timeout,
+                    wrote_to=self.generation.engine.unacknowledged(),
+                    secondary=exits.is_secondary(error),
+                )
 
     async def _await_other_ranks(self, server: SocketServer, timeout: float) -> None:
         """The rank that hosts the server may finish first, while the others still need it."""
