@@ -5,6 +5,7 @@ user's processes share a secret, in a file that only that user can read.
 """
 
 import contextlib
+import functools
 import ipaddress
 import os
 import socket
@@ -18,6 +19,7 @@ from ringcomm.errors import AuthenticationError
 
 _SECRET_FILE, _SECRET_BYTES = ".ringcomm-secret", 32
 _ESTABLISHED = 1
+_parse_ip = functools.lru_cache(ipaddress.ip_address)
 # From linux/sock_diag.h and linux/inet_diag.h
 _NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY, _NO_COOKIE = 4, 20, b"\xff" * 8
 _REQUEST = struct.Struct("=IHH8xBB2xI2s2s16s16s4x8s")
@@ -30,7 +32,7 @@ class _End(NamedTuple):
 
     @classmethod
     def of(cls, address: tuple[str, int]) -> "_End":
-        ip = ipaddress.ip_address(address[0])
+        ip = _parse_ip(address[0])
         return cls(getattr(ip, "ipv4_mapped", None) or ip, address[1])
 
 

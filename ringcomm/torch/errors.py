@@ -53,9 +53,14 @@ class ArgumentTypeError(TypeError, RuntimeError):
     pass
 
 
-_REFUSALS: dict[type, type[Exception]] = {
-    ValueError: ArgumentValueError,
-    TypeError: ArgumentTypeError,
+class ArgumentError(ArgumentTypeError, ArgumentValueError):
+    """A dtype and an op that do not go together."""
+
+
+_REFUSALS: dict[tuple[bool, bool], type[Exception]] = {
+    (True, False): ArgumentTypeError,
+    (False, True): ArgumentValueError,
+    (True, True): ArgumentError,
 }
 _COUNTERPARTS = (
     *(PeerLostError, MismatchError, CollectiveTimeoutError, AbortedError, ProtocolError),
@@ -63,12 +68,21 @@ _COUNTERPARTS = (
 )
 
 
+def _as_refusal(error: BaseException) -> BaseException:
+    """Other people's subclasses, as from a signal handler, keep their types."""
+    kind = type(error)
+    refusal = _REFUSALS.get((issubclass(kind, TypeError), issubclass(kind, ValueError)))
+    if refusal and (kind in (TypeError, ValueError) or kind.__module__.startswith("ringcomm.")):
+        return refusal(*error.args).with_traceback(error.__traceback__)
+    return error
+
+
 def translate(error: BaseException, group: str = "") -> BaseException:
     """The counterpart of a refusal or of one of ringcomm's errors; any other error as it is."""
-    if type(error) in _REFUSALS:
-        return _REFUSALS[type(error)](*error.args).with_traceback(error.__traceback__)
-    if not isinstance(error, errors.DistributedError) or isinstance(error, dist.DistError):
+    if isinstance(error, RuntimeError):
         return error
+    if not isinstance(error, errors.DistributedError):
+        return _as_refusal(error)
     counterpart = next(kind for kind in _COUNTERPARTS if isinstance(error, kind.__bases__[0]))
     translated = counterpart(f"ringcomm: {f'{group}: ' if group else ''}{error}")
     vars(translated).update(vars(error))

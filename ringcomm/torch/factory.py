@@ -1,5 +1,7 @@
 """Making the groups that torch asks for, and telling them from those of other backends."""
 
+import gc
+import importlib
 from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
@@ -15,7 +17,23 @@ AS_GLOO = object()
 """As a group's `backend_options`, asks for Gloo's name and ways."""
 
 
+def load_engine() -> None:
+    """Import the rest of the backend.
+
+    Its many new objects would set off a collection of all of torch's, which takes longer than the
+    import does. None of them is garbage.
+    """
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        importlib.import_module("ringcomm.torch.stand_in")
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def group_type(backend_options: object) -> "type[ProcessGroupRingcomm]":
+    load_engine()
     from ringcomm.torch.group import ProcessGroupRingcomm
     from ringcomm.torch.stand_in import GlooStandIn
 

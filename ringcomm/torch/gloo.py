@@ -7,7 +7,7 @@ import os
 import torch.distributed as dist
 
 from ringcomm.torch import private
-from ringcomm.torch.factory import AS_GLOO
+from ringcomm.torch.factory import AS_GLOO, load_engine
 
 log = logging.getLogger("ringcomm")
 VARIABLE = "RINGCOMM_REPLACE_GLOO"
@@ -31,6 +31,8 @@ def takes_over(backend: str) -> bool:
 @functools.cache
 def _install() -> None:
     private.redirect_groups(_replaces, AS_GLOO)
+    if hasattr(os, "register_at_fork"):  # or else each forked rank of a test suite would load it
+        os.register_at_fork(before=load_engine)
     if dist.is_gloo_available():
         private.watch_real_gloo(_warn_of_real_gloo)
 

@@ -5,6 +5,7 @@ import contextlib
 import ipaddress
 import os
 import socket
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from ringcomm.errors import ConfigurationError, RendezvousError
@@ -76,10 +77,12 @@ class Address(NamedTuple):
             await asyncio.sleep(_NAME_RETRY)
 
 
+@lru_cache
 def is_loopback(ip: str) -> bool:
     address = ipaddress.ip_address(ip)
     return (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
 
+@lru_cache
 def is_wildcard(ip: str) -> bool:
     return ipaddress.ip_address(ip).is_unspecified

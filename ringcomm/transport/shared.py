@@ -70,9 +70,19 @@ def map_whole(fd: int) -> Array:
 class Outbox:
     def __init__(self) -> None:
         """Raises `OSError` where shared memory cannot be had."""
-        self.fd = create_shared_memory(OUTBOX_SIZE)
+        self.fd, self.has_pages = create_shared_memory(1), False
+        os.ftruncate(self.fd, OUTBOX_SIZE)
         self.memory = map_whole(self.fd).data
         self.free = (1 << _BLOCKS) - 1
+
+    def allocate(self) -> None:
+        """This takes milliseconds, which a rank that sends only short payloads need not spend."""
+        self.has_pages = True
+        try:
+            os.posix_fallocate(self.fd, 0, OUTBOX_SIZE)
+        except OSError as error:
+            log.warning("long payloads go through the ring, which is slower: %s", error)
+            self.free = 0
 
     def close(self) -> None:
         self.memory = EMPTY.data  # unmaps, once the last view of it is gone
@@ -195,6 +205,8 @@ class SharedLink(Link):
         outbox, lent = self._outbox, self._lent.bit_count()
         if self._urgent and (lent >= _BLOCKS_PER_LINK or outbox.free.bit_count() < _BLOCKS // 2):
             return 0
+        if not outbox.has_pages:
+            outbox.allocate()
         blocks = _put(payload, outbox.memory, outbox.free)
         outbox.free ^= blocks
         self._lent |= blocks
