@@ -16,7 +16,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
@@ -219,6 +219,7 @@ def interface_addresses(name: str) -> list[str]:
 # Local sockets
 
 
+@cache
 def boot_id() -> str:
     """On Linux, a random name for this run of the kernel. Elsewhere it is empty."""
     try:

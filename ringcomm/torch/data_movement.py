@@ -157,14 +157,14 @@ def _split(whole: Flat, tensor: Tensor, splits: list[int], ranks: int) -> list[F
 def send(
     group: GroupBase, tensor: Tensor, dst: int, tag: int, raw: bool, sync: bool
 ) -> Request[Any]:
-    comm, x = group._open, flat.read(tensor, raw)
+    comm, x = group._comm or group._open, flat.read(tensor, raw)
     args = x.reshape(tensor.shape) if comm.strict else x, dst, tag, sync
     return route(group, messages.send, args)(comm, *args)  # type: ignore[no-any-return]
 
 
 def recv(group: GroupBase, tensor: Tensor, src: int | None, tag: int, raw: bool) -> Request[Any]:
     """Unless the group is strict, a shorter message fills the start of `tensor`."""
-    comm, outputs = group._open, Outputs(raw)
+    comm, outputs = group._comm or group._open, Outputs(raw)
     out = outputs.add(tensor).reshape(tensor.shape) if comm.strict else outputs.add(tensor)
     args = (tag, out) if src is None else (src, tag, out)
     operation = messages.recv_any if src is None else messages.recv

@@ -17,10 +17,17 @@ class GroupProperties(dist.ProcessGroup):
     def __init__(self, rank: int, size: int, options: Any) -> None:
         super().__init__(rank, size)  # type: ignore[call-arg]
         self._name, self._description, self._store = options.group_id, "", options.store
-        self._sequence_number = 0
+        self._rank, self._size, self._sequence_number = rank, size, 0
         self.options = private.backend_options(self.name())
         self.options.global_ranks_in_group = options.global_ranks_in_group
         self.options.group_name = options.group_id
+
+    def rank(self) -> int:
+        """torch's own method takes ten times as long, and every `dist.send` calls it."""
+        return self._rank
+
+    def size(self) -> int:
+        return self._size
 
     def name(self) -> str:
         return "ringcomm"

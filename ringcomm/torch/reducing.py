@@ -116,10 +116,8 @@ def all_reduce(group: GroupBase, tensors: list[Tensor], op: ScaledOp) -> Prepare
         return _all_reduce_sparse(group, tensor, op)
     outputs = Outputs()
     x, target = op.in_place(tensor, outputs)
-    out = None if x is target else target
-    return outputs.filled_by(
-        _prepare(group, reducing.all_reduce, op, [tensor], [target], (x, op.op, out))
-    )
+    args = x, op.op, None if x is target else target
+    return outputs.filled_by(_prepare(group, reducing.all_reduce, op, tensors, [target], args))
 
 
 def _all_reduce_several(group: GroupBase, tensors: list[Tensor], op: ScaledOp) -> Prepared[Any]:
