@@ -93,11 +93,12 @@ def new_event_loop() -> asyncio.AbstractEventLoop:
 
 
 def green_threads() -> str | None:
-    """The library that has made coroutines of this process's threads, if one has."""
+    """The library that has replaced this process's threads or its polling, if one has."""
     gevent, eventlet = map(sys.modules.get, ("gevent.monkey", "eventlet.patcher"))
-    if gevent and gevent.is_module_patched("threading"):
+    if gevent and any(map(gevent.is_module_patched, ("threading", "select"))):
         return "gevent"
-    return "eventlet" if eventlet and eventlet.is_monkey_patched("thread") else None
+    is_patched = eventlet and any(map(eventlet.is_monkey_patched, ("thread", "select")))
+    return "eventlet" if is_patched else None
 
 
 def new_epoll() -> "select.epoll":

@@ -164,11 +164,14 @@ def send(
 
 def recv(group: GroupBase, tensor: Tensor, src: int | None, tag: int, raw: bool) -> Request[Any]:
     """Unless the group is strict, a shorter message fills the start of `tensor`."""
-    comm, outputs = group._comm or group._open, Outputs(raw)
-    out = outputs.add(tensor).reshape(tensor.shape) if comm.strict else outputs.add(tensor)
+    if (out := flat.view(tensor, raw)) is None:
+        outputs = Outputs()
+        return outputs.filled_by(recv(group, outputs.copy_of(tensor), src, tag, raw))
+    comm = group._comm or group._open
+    out = out.reshape(tensor.shape) if comm.strict else out
     args = (tag, out) if src is None else (src, tag, out)
     operation = messages.recv_any if src is None else messages.recv
     request: Request[Any] = route(group, operation, args)(comm, *args)
     if type(request) is Receive:
         request.takes_shorter = not comm.strict
-    return outputs.filled_by(request)
+    return request

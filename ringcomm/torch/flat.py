@@ -23,7 +23,7 @@ Startable = Prepared[Any] | Request[Any]
 """A collective that is prepared, or the request of a message that has not begun."""
 S = TypeVar("S", Prepared[Any], Request[Any])
 PLAIN = (Tensor, torch.nn.Parameter)
-_STRIDED = torch.strided
+_STRIDED, _BYTES = torch.strided, np.dtype(np.uint8)
 
 
 class NoDataError(TypeError):
@@ -63,16 +63,16 @@ def view(tensor: Tensor, raw: bool = False) -> Flat | None:
         raise TypeError(f"this call needs a dense tensor, not one of layout {tensor.layout}")
     if not tensor.is_contiguous() or tensor.is_neg() or tensor.is_conj():
         return None
-    if type(tensor) not in PLAIN:
-        tensor = private.unwrapped(tensor)
-    if type(tensor) not in PLAIN or not tensor.is_cpu:
-        if private.has_no_data(tensor):
-            raise NoDataError("this tensor has no data to send or receive")
-        whole = tensor.detach().view(-1)
-        # A tensor of at most one element is contiguous with any stride, but `view` needs 1.
-        return whole.as_strided(whole.shape, (1,)).view(torch.uint8) if raw else whole
-    array = tensor_memory(tensor, tensor.numel())
-    return array.view(np.uint8) if raw else array
+    if type(tensor) in PLAIN and tensor.is_cpu:
+        array = tensor_memory(tensor, tensor.numel())
+        return array.view(_BYTES) if raw else array
+    if (inner := private.unwrapped(tensor)) is not tensor:
+        return view(inner, raw)
+    if private.has_no_data(tensor):
+        raise NoDataError("this tensor has no data to send or receive")
+    whole = tensor.detach().view(-1)
+    # A tensor of at most one element is contiguous with any stride, but `view` needs 1.
+    return whole.as_strided(whole.shape, (1,)).view(torch.uint8) if raw else whole
 
 
 def read(tensor: Tensor, raw: bool = False) -> Flat:
@@ -107,12 +107,16 @@ class Outputs:
         """Where to write. It starts with the tensor's values, converted if a `dtype` is given."""
         if (own := view(tensor, self._raw)) is not None and dtype in (None, tensor.dtype):
             return own
+        return view(self.copy_of(tensor, dtype), self._raw)
+
+    def copy_of(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        """A contiguous copy, which is copied back once the call has written to it."""
         tensor = private.unwrapped(tensor).data  # autograd does not count a write through this
         if is_expanded(tensor):
             raise ValueError("this call writes to the tensor, but it is expanded: clone it first")
         copy = tensor.new_empty(tensor.shape, dtype=dtype).copy_(tensor)
         self._copies.append((tensor, copy))
-        return view(copy, self._raw)
+        return copy
 
     def filled_by(self, call: S) -> S:
         return ending_with(call, self._copy_back) if self._copies else call

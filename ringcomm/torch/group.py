@@ -22,6 +22,7 @@ from ringcomm.torch import data_movement, private, reducing, strict
 from ringcomm.torch.dispatcher import Proxy, dispatched
 from ringcomm.torch.errors import translate
 from ringcomm.torch.flat import Startable
+from ringcomm.torch.private import caller, is_profiling
 from ringcomm.torch.properties import GroupProperties
 from ringcomm.torch.reducing import ScaledOp
 from ringcomm.torch.runtime import Runtime
@@ -103,8 +104,8 @@ class ProcessGroupRingcomm(GroupProperties):
 
     def _run(self, name: str, outputs: Tensors, opts: Any, prepare: Preparer, args: Any) -> Work:
         """Block on this thread if the caller is about to wait anyway."""
-        site, by_function, blocks = private.caller(3)
-        if span := private.is_profiling() and self._profiled(name, outputs, [args]):
+        site, by_function, blocks = caller(3)
+        if span := is_profiling() and self._profiled(name, outputs, [args]):
             span.__enter__()
         try:
             call = self._prepare(prepare, args)
@@ -129,10 +130,10 @@ class ProcessGroupRingcomm(GroupProperties):
         self, name: str, outputs: Tensors, opts: Any, prepare: Preparer, calls: list[Any]
     ) -> Work:
         """Start several calls, which then run at the same time."""
-        with self._profiled(name, outputs, calls) if private.is_profiling() else nullcontext():
+        with self._profiled(name, outputs, calls) if is_profiling() else nullcontext():
             try:
                 prepared = [self._prepare(prepare, args) for args in calls]
-                return self._start(outputs, prepared, _timeout(opts), private.caller(3)[0])
+                return self._start(outputs, prepared, _timeout(opts), caller(3)[0])
             except DistributedError as error:
                 raise translate(error, self._comm.label) from None
 
@@ -174,7 +175,7 @@ class ProcessGroupRingcomm(GroupProperties):
         arguments = tensors, ScaledOp.of(opts)
         work = self._run("all_reduce", tensors, opts, reducing.all_reduce, arguments)
         if work is not ENDED and tensors[0].dtype is torch.float16:
-            work.typed = not private.caller(2)[1]  # for DDP's built-in fp16 hook
+            work.typed = not caller(2)[1]  # for DDP's built-in fp16 hook
         return work
 
     @dispatched("allreduce_coalesced")

@@ -23,6 +23,8 @@ _WRAPPERS = {distributed_c10d.__file__, c10d_logger.__file__}
 add_wrapper_file = _WRAPPERS.add
 
 _PRE_DISPATCH = _C.DispatchKey.PreDispatch
+_modes, _has_transforms = _C._len_torch_dispatch_stack, _C._are_functorch_transforms_active
+_is_tracing, _includes = _C._is_tracing, _C._dispatch_tls_is_dispatch_key_included
 is_profiling = _C._autograd._profiler_enabled
 _GLOO: Any = getattr(c10d, "ProcessGroupGloo", None)
 _FUNCTIONS = distributed_c10d.__file__
@@ -36,12 +38,7 @@ CALLERS = {
 
 def is_observed() -> bool:
     """Whether a dispatch mode, a `torch.func` transform or a tracer must see each operator."""
-    return bool(
-        _C._len_torch_dispatch_stack()
-        or _C._are_functorch_transforms_active()
-        or _C._is_tracing()
-        or _C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
-    )
+    return bool(_modes() or _has_transforms() or _is_tracing() or _includes(_PRE_DISPATCH))
 
 
 def profiled(name: str, tensors: list[torch.Tensor]) -> AbstractContextManager[None]:

@@ -27,6 +27,8 @@ _COMBINE: dict[ReduceOp, Callable[[Tensor, Tensor], Tensor]] = {
     ReduceOp.BOR: torch.bitwise_or,
     ReduceOp.BXOR: torch.bitwise_xor,
 }
+_DTYPES = {each for each in vars(torch).values() if type(each) is torch.dtype}
+_FLOAT8 = {dtype for dtype in _DTYPES if dtype.is_floating_point and dtype.itemsize == 1}
 
 
 class ScaledOp(NamedTuple):
@@ -70,8 +72,7 @@ _PLAIN = [(getattr(dist.ReduceOp, op.name), ScaledOp(op.value)) for op in Reduce
 
 def _working_type(tensor: Tensor) -> torch.dtype:
     """8-bit floats have no arithmetic. They are reduced as float32, and rounded once."""
-    dtype = tensor.dtype
-    return torch.float32 if dtype.itemsize == 1 and dtype.is_floating_point else dtype
+    return torch.float32 if tensor.dtype in _FLOAT8 else tensor.dtype
 
 
 def _is_integer(tensor: Tensor) -> bool:
@@ -114,10 +115,18 @@ def all_reduce(group: GroupBase, tensors: list[Tensor], op: ScaledOp) -> Prepare
         return _all_reduce_several(group, tensors, op)
     if (tensor := tensors[0]).is_sparse:
         return _all_reduce_sparse(group, tensor, op)
+    x = flat.view(tensor)
+    if x is None or op.factor is not None or tensor.dtype in _FLOAT8:
+        return _all_reduce_copy(group, tensor, op)
+    return _prepare(group, reducing.all_reduce, op, tensors, [x], (x, op.op))
+
+
+def _all_reduce_copy(group: GroupBase, tensor: Tensor, op: ScaledOp) -> Prepared[Any]:
     outputs = Outputs()
-    x, target = op.in_place(tensor, outputs)
-    args = x, op.op, None if x is target else target
-    return outputs.filled_by(_prepare(group, reducing.all_reduce, op, tensors, [target], args))
+    copy = outputs.copy_of(tensor, _working_type(tensor))
+    if op.factor is not None:
+        copy.copy_(op.operand(copy).detach())
+    return outputs.filled_by(all_reduce(group, [copy], ScaledOp(op.op)))
 
 
 def _all_reduce_several(group: GroupBase, tensors: list[Tensor], op: ScaledOp) -> Prepared[Any]:

@@ -26,8 +26,8 @@ class ServiceLoop:
     def __init__(self, name: str) -> None:
         if library := system.green_threads():
             raise ConfigurationError(
-                f"{library} has replaced this process's threads, and ringcomm needs real ones:"
-                " patch with thread=False, or use ringcomm from another process"
+                f"{library} has replaced this process's threads or `select`, and ringcomm needs the"
+                " real ones: patch with thread=False and select=False, or use another process"
             )
         self.loop = system.new_event_loop()
         self._last: asyncio.Task[None] | None = None

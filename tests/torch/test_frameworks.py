@@ -18,6 +18,9 @@ LAUNCHERS = {
     "trainer": TORCHRUN,
     "lightning": [],  # it starts the other rank itself
     "fabric": [],
+    "lightning_strategies": [],
+    "torchmetrics": [],
+    "tensordict": [],
     "deepspeed": TORCHRUN,
     "megatron": TORCHRUN,
     "sharded_tensor": RUN,

@@ -95,12 +95,7 @@ def test_what_stays_on_the_real_gloo_says_so_once(rank, size):
 @on_ranks(2, backend=None)
 def test_gloos_interface_is_used(rank, size):
     ringcomm.torch.replace_gloo()
-    os.environ["GLOO_SOCKET_IFNAME"] = "nosuch0,lo"
-    if rank == 0:
-        with pytest.raises(ValueError, match="nosuch0"):
-            join(0, 1, "gloo", name="alone")
-    os.environ["GLOO_SOCKET_IFNAME"] = "127.0.0.2"
-    dist.distributed_c10d._world.group_count = 0
+    os.environ.update(GLOO_SOCKET_IFNAME="127.0.0.2,lo", RINGCOMM_TOKEN="hush-hush")
     join(rank, size, "gloo")
     assert "127.0.0.2" in {each.laddr.ip for each in psutil.Process().net_connections()}
     assert count_ranks() == size

@@ -14,6 +14,9 @@ SCRIPT = """
 import os, sys, torch, torch.distributed as dist
 from datetime import timedelta
 rank, backend, path, first, second = int(sys.argv[1]), *sys.argv[2:]
+if backend == "gloo":  # the hosts are also clones of one snapshot
+    import ringcomm.support.system
+    ringcomm.support.system.host_identity = lambda: "the same"
 # The store is with rank 0, which knows it as localhost; and then with rank 1.
 for owner, host in enumerate([first if rank else "127.0.0.1", second]):
     store = dist.TCPStore(host, 29500, is_master=rank == owner, wait_for_workers=False)

@@ -6,15 +6,19 @@ import os
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from functools import partial
+from unittest import mock
 
 import psutil
 import pytest
 import torch
 import torch.distributed as dist
 
-from ringcomm.support import system
+import ringcomm.torch
+from ringcomm.config.checks import generate_token
+from ringcomm.support import system, users
 from tests.torch.nursery import ENVIRONMENT, REPOSITORY, join, on_ranks, outwait, scratch
 
 TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
@@ -138,6 +142,64 @@ def test_a_token_from_the_environment_stays_out_of_the_store(rank, size):
     assert count_ranks() == size
     assert b"127.0.0.1" in (contents := (scratch() / "store").read_bytes())
     assert b"hush-hush" not in contents
+
+
+@pytest.mark.parametrize("variable", ["GLOO_SOCKET_IFNAME", "RINGCOMM_TCP_INTERFACE"])
+@on_ranks(2, backend=None)
+def test_on_one_host_only_the_same_user_gets_in(rank, size, variable):
+    ringcomm.torch.replace_gloo()
+    os.environ[variable] = "127.0.0.2"
+    with mock.patch.object(users, "key_for", wraps=users.key_for) as asked_who:
+        join(rank, size, "gloo")
+    assert count_ranks() == size
+    assert asked_who.called
+    assert dist.group.WORLD._group.config.token is None
+    assert {each.laddr.ip for each in psutil.Process().net_connections()} == {"127.0.0.1"}
+
+
+@pytest.mark.parametrize("launched", [[0, 1], [0], [1]])
+@on_ranks(2, backend=None)
+def test_ranks_of_jobs_that_were_launched_apart(rank, size, launched):
+    if rank in launched:
+        os.environ.update(RINGCOMM_TOKEN=generate_token(), RINGCOMM_WORKER_ID=f"0/{rank}")
+        os.environ.update(RINGCOMM_ADDRESS=f"127.0.0.1:{rank}", WORLD_SIZE="2")
+    join(rank, size)
+    assert count_ranks() == size
+
+
+@pytest.mark.frameworks
+def test_a_trainer_and_its_server_under_two_launchers(tmp_path):
+    (script := tmp_path / "script.py").write_text("""
+import sys, torch, torch.distributed as dist
+from datetime import timedelta
+from torch.distributed.distributed_c10d import _new_process_group_helper as new
+dist.init_process_group("gloo")
+store, me = dist.FileStore(sys.argv[1]), int(sys.argv[2])
+bridge, _ = new(2, me, [], "gloo", store, group_name="bridge", timeout=timedelta(seconds=60))
+bridge.allreduce([x := torch.ones(1)]).wait()
+print(type(bridge).__name__, x.item())
+""")
+    run = (
+        "-m",
+        "ringcomm",
+        "run",
+        "-n",
+        1,
+        "--no-prefix",
+        "--replace-gloo",
+        script,
+        tmp_path / "store",
+    )
+    with ThreadPoolExecutor() as pool:
+        outputs = [done.stdout for done in pool.map(partial(python, *run), range(2))]
+    assert outputs == ["GlooStandIn 2.0\n"] * 2
+
+
+@on_ranks(2, backend=None)
+def test_a_users_token_is_never_given_up(rank, size):
+    os.environ["RINGCOMM_TOKEN"] = generate_token() if rank else "hush-hush"
+    with pytest.raises(ringcomm.RendezvousError, match="token differs" if rank else "rank 1"):
+        join(rank, size, timeout=1)
 
 
 @on_ranks(3, backend="gloo")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 from pathlib import Path
 
 import torch
@@ -19,3 +20,9 @@ def report(*tensors):
     values = [value for tensor in tensors for value in tensor.detach().flatten().tolist()]
     path = Path(os.environ["RESULTS"], f"{dist.get_rank()}.json")
     path.write_text(json.dumps([dist.get_backend(), sorted(groups), values]))
+
+
+def free_port():
+    with socket.socket() as sock:
+        sock.bind(("127.0.0.1", 0))
+        return sock.getsockname()[1]
