@@ -26,6 +26,8 @@ _DRAIN_AT_EXIT = 2.0
 _GOODBYE_SECONDS = 0.5
 """A peer answers a goodbye within moments, unless it is stopped or holds the GIL."""
 _STORE_CLOSES_IN = 0.05
+_STORE_OPENS_IN = 0.01
+"""Rank 0's head start. torch backs off for half a second from a store that is not open yet."""
 _open: "dict[Runtime, None]" = {}
 
 
@@ -38,6 +40,7 @@ class Runtime:
     """Calls run only in derived groups, so that after one has failed another can still be made."""
 
     solo: Solo | None = None
+    _head_start = 0.0
 
     def __init__(self, config: BackendConfig, options: Any, interface: str | None) -> None:
         """Join as torch's `options` say, or late if there are none.
@@ -117,6 +120,8 @@ class Runtime:
         if world.rank == 0:
             bootstrap.keep_if_awaited(store)
             private.forget_stores()
+        else:
+            self._head_start = _STORE_OPENS_IN
         while world.rank and not world.has_left(0) and monotonic() < until:
             if not self.job._generation.engine.poll():
                 time.sleep(0.001)
@@ -125,6 +130,7 @@ class Runtime:
         """Leave. If a peer does not answer, that goes on in the background."""
         with contextlib.suppress(TimeoutError):
             self._leave(None, _TimedWaiter())
+        time.sleep(self._head_start)
 
     def _leave(self, error: BaseException | None, waiter: Waiter) -> None:
         if self.solo:
