@@ -10,6 +10,7 @@ import json
 import os
 import signal
 import socket
+import struct
 import threading
 import time
 import traceback
@@ -21,7 +22,7 @@ import ringcomm
 import ringcomm.sync
 from bench.soak_work import INTERRUPTIONS, Worker
 
-ORDERS = "stop", "reset", "interrupt", "straggle", "fork", "mismatch"
+ORDERS = "stop", "reset", "reconnect", "interrupt", "straggle", "fork", "mismatch", "cut"
 """The soak gives one by the signal SIGRTMIN plus its index."""
 
 
@@ -53,12 +54,24 @@ def resources():
     }
 
 
-async def server(report):
+def drop_incoming(sock):
+    """Attach a socket filter whose one instruction, BPF_RET, keeps no bytes of a packet."""
+    program, so_attach_filter = ctypes.create_string_buffer(struct.pack("HBBI", 6, 0, 0, 0)), 26
+    sock.setsockopt(
+        socket.SOL_SOCKET, so_attach_filter, struct.pack("HP", 1, ctypes.addressof(program))
+    )
+
+
+async def server(report, port, state):
     parent, stopped = os.getppid(), []
     signal.signal(signal.SIGRTMIN, lambda *_: stopped.append(True))
-    with ringcomm.RendezvousServer() as running:
+    with ringcomm.RendezvousServer(port=port, state=state) as running:
         report("serving", running.address)
+        was_active = False
         while not stopped and os.getppid() == parent:
+            if (is_active := running._running[1].is_active) and not was_active:
+                report("active")
+            was_active = is_active
             await asyncio.sleep(0.05)
 
 
@@ -102,6 +115,30 @@ class RealWorker(Worker):
             else:
                 link.stream.sock.shutdown(socket.SHUT_RDWR)
         return True
+
+    async def reconnect(self):
+        """Reset the connection to the server a moment from now, so perhaps in a request."""
+        client = self.group._backend._member.client
+        if not (connection := client._connection):
+            return False
+
+        def reset():
+            if (fd := connection._channel.sock.fileno()) >= 0:
+                ctypes.CDLL(None).connect(fd, bytes(16), 16)
+
+        loop, delay = self.group._generation._loop, 2 ** self.random.uniform(-13, -8)
+        loop.call_soon_threadsafe(loop.call_later, delay, reset)
+        return True
+
+    async def cut(self):
+        """Have the kernel drop all that comes on a TCP link. With no such link, reset one."""
+        with self.group._generation.engine.progress.lock:
+            if links := [each for each in self.open_links() if each[1].transport == "tcp"]:
+                peer, link = self.random.choice(links)
+                self.on_reset(peer)
+                drop_incoming(link.stream)
+                return True
+        return await self.reset()
 
     async def fork(self):
         """The child exits at once, or outlives its parent's next few faults."""

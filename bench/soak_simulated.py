@@ -22,11 +22,22 @@ class SimulatedWorker(Worker):
         link.stream.other.arrived(None)
         return True
 
+    async def cut(self):
+        """One link carries nothing more, as when a NAT forgets it. Later links are not affected."""
+        if not (links := self.open_links()):
+            return False
+        peer, link = self.random.choice(links)
+        self.on_reset(peer)
+        pipes = link.stream.pipe, link.stream.other.pipe
+        pipes[0]._network.cut(pipes.__contains__, None)
+        return True
+
 
 class SimulatedJob(Job):
     weights = (
         *{"kill": 24, "freeze": 3, "reset": 20}.items(),
-        *{"interrupt": 20, "straggle": 12, "mismatch": 4}.items(),
+        *{"interrupt": 20, "straggle": 12, "mismatch": 4, "cut": 6}.items(),
+        *{"reconnect": 15, "restart": 12}.items(),
     )
     """`freeze` is a partition here, and `interrupt` cancels a call."""
 
@@ -58,6 +69,7 @@ class SimulatedJob(Job):
             self.driver = asyncio.create_task(self.run(count))
             self.driver.add_done_callback(self.stop)
 
+        self.simulation._durable = True
         self.simulation._add("soak", self.size - 1, None, 1, 0, begin)
         self.simulation.run(self.rank, return_exceptions=True)
         if self.failure:
@@ -113,10 +125,20 @@ class SimulatedJob(Job):
         elif fault == "straggle":
             self.now(simulation.delay, victim, 2 ** self.random.uniform(-11, 1))
             self.on_report(victim, 0, "fired", fault)
+        elif fault == "reconnect":
+            self.now(simulation.reset, victim)
+            self.on_report(victim, 0, "fired", fault)
+        elif fault == "restart":
+            self.now(simulation.restart_server, 2 ** self.random.uniform(-12, -2))
         elif fault == "stop":
             self.workers[victim].stopping = True
         else:
             self.workers[victim].orders.append(fault)
+
+    def weights_now(self):
+        return (
+            dict(self.weights) | {"restart": 0} if self.cluster.server.node.dead else self.weights
+        )
 
     def thaw(self):
         while self.partitions:

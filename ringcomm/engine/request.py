@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import math
+import sys
 from collections.abc import Callable, Generator, Iterable
 from functools import cached_property, partial
 from typing import Any, Generic, NamedTuple, Self, TypeVar
@@ -41,7 +42,9 @@ def check_timeout(timeout: object) -> float:
         raise TypeError(f"timeout must be a number of seconds, not {type(timeout).__name__}")
     if not timeout >= 0:
         raise ValueError(f"timeout must not be negative, but is {timeout}")
-    return math.inf if timeout > 1e18 else timeout
+    if timeout != math.inf and timeout > sys.float_info.max:
+        raise ValueError("timeout is too large for a float: use math.inf to wait for ever")
+    return timeout
 
 
 class Request(Completion, Generic[T]):
@@ -96,7 +99,7 @@ class Request(Completion, Generic[T]):
                 raise self.timed_out(timeout).error()
         elif not self.ended:
             self.join(math.inf)
-        return self.result() if self.fault or self.finish else self.value  # type: ignore[no-any-return]
+        return self.result() if self.fault or self.finish else self.value
 
     def __await__(self) -> Generator[Any, None, T]:
         if not self.ended:
@@ -193,7 +196,7 @@ class Request(Completion, Generic[T]):
             self.begin(site, timeout, SPIN)
             if not self.ended:
                 progress.block(self, math.inf, True)
-            return self.result() if self.fault or self.finish else self.value  # type: ignore[no-any-return]
+            return self.result() if self.fault or self.finish else self.value
         except BaseException as error:
             self.interrupted(error)
             raise
@@ -245,7 +248,9 @@ class Request(Completion, Generic[T]):
     async def abandon_on_loop(self, error: BaseException) -> None:
         """As `interrupted`, for a task. It returns once the call's arrays are the caller's."""
         if error is not self.error and not (progress := self.context.progress).inherited:
-            progress.enter(self.abandon, error)
+            abandon = partial(progress.enter, self.abandon, error)
+            # The garbage collector may close a coroutine in the middle of the engine's work.
+            progress.submit(abandon) if progress.is_inside() else abandon()
             if not isinstance(error, GeneratorExit):
                 await until_ended(progress, self)
 
@@ -321,7 +326,8 @@ class Request(Completion, Generic[T]):
     def expire(self) -> None:
         """The deadline has passed. Where it may not be plain whose fault that is, ask."""
         context, is_due = self.context, self.deadline != math.inf and not self.ended
-        could_blame_others = context.size > 2 and self.timeout >= _SURVEYED and self.waits_for()
+        is_shared = len(context.endpoint.settings.places) > 2  # even a pair's may wait for a third
+        could_blame_others = is_shared and self.timeout >= _SURVEYED and self.waits_for()
         if is_due and (self.partner is None or could_blame_others):
             self.deadline = math.inf
             context.endpoint.observer.overdue(self)

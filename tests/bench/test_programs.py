@@ -34,13 +34,15 @@ def test_the_farm_gives_a_dead_worker_s_task_to_another():
 
 
 @pytest.mark.parametrize(
-    ("flags", "jobs", "more"), [(["--simulated"], 8, set()), (["--heartbeat", "4"], 4, {"fork"})]
+    ("flags", "jobs", "more"),
+    [(["--simulated"], 8, set()), (["--heartbeat", "4", "--state", "sqlite"], 4, {"fork"})],
 )
 def test_a_minute_of_the_soak(flags, jobs, more):
     output = python("-m", "bench.soak", "--seeds", "0", str(jobs), *flags).stdout
     total = json.loads(output.splitlines()[-1])
     kinds = {"kill", "join", "reset", "interrupt", "straggle", "mismatch", *more}
-    assert total["faults"].keys() - {"freeze"} == kinds
+    kinds |= {"reconnect", "restart"}
+    assert total["faults"].keys() - {"freeze", "cut"} == kinds
     assert sum(total["faults"].values()) == 50 * jobs
     assert total["steps"] >= 10 * jobs
     assert total["exchanges_after_a_loss"] >= jobs

@@ -4,6 +4,7 @@ These need the `frameworks` extra.
 """
 
 import json
+import os
 from pathlib import Path
 
 import pytest
@@ -28,13 +29,17 @@ LAUNCHERS = {
 
 
 @pytest.mark.parametrize("name", LAUNCHERS)
-def test_the_results_are_gloos(name, tmp_path, monkeypatch):
+def test_the_results_are_gloos(name, tmp_path, monkeypatch, capsys):
     def run(replace):
         (folder := tmp_path / replace).mkdir()
         monkeypatch.setenv("RINGCOMM_REPLACE_GLOO", replace)
         monkeypatch.setenv("RESULTS", str(folder))
         monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+        before = os.times()
         python(*LAUNCHERS[name], PROGRAMS / f"with_{name}.py", cwd=folder)
+        *_, user, system, wall = (now - then for now, then in zip(os.times(), before, strict=True))
+        with capsys.disabled():
+            print(f"\n{name}, replace={replace}: {user + system:.1f} s of CPU in {wall:.1f} s")
         return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(2)]
 
     for theirs, ours in zip(run("0"), run("1"), strict=True):
