@@ -14,7 +14,8 @@ from torch import Tensor
 
 from ringcomm.base import GroupBase, route
 from ringcomm.engine import Call, Operation, Prepared, Receive, Request
-from ringcomm.support.arrays import is_expanded, tensor_memory
+from ringcomm.support import overlap
+from ringcomm.support.arrays import footprint, is_expanded, tensor_memory
 from ringcomm.torch import private
 
 Flat = Any
@@ -70,7 +71,7 @@ def view(tensor: Tensor, raw: bool = False) -> Flat | None:
         return view(inner, raw)
     if private.has_no_data(tensor):
         raise NoDataError("this tensor has no data to send or receive")
-    whole = tensor.detach().view(-1)
+    whole = tensor.data.view(-1)  # autograd does not count a write through this
     # A tensor of at most one element is contiguous with any stride, but `view` needs 1.
     return whole.as_strided(whole.shape, (1,)).view(torch.uint8) if raw else whole
 
@@ -117,6 +118,15 @@ class Outputs:
         copy = tensor.new_empty(tensor.shape, dtype=dtype).copy_(tensor)
         self._copies.append((tensor, copy))
         return copy
+
+    def add_each(self, tensors: list[Tensor]) -> list[Flat]:
+        """As `add`, for outputs that get different results, and so must not share memory."""
+        targets = [self.add(each) for each in tensors]
+        if not self._copies and all(type(each) is np.ndarray for each in targets):
+            overlap.check_apart(targets)
+        else:
+            overlap.check_apart([footprint(private.unwrapped(each)) for each in tensors])
+        return targets
 
     def filled_by(self, call: S) -> S:
         return ending_with(call, self._copy_back) if self._copies else call
