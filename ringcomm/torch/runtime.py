@@ -16,6 +16,7 @@ from ringcomm.config import BackendConfig
 from ringcomm.engine import BLOCKING, FORKED, Communicator, Request, Waiter, complete
 from ringcomm.errors import RendezvousError
 from ringcomm.operations import subgroups
+from ringcomm.rendezvous.generation import REGROUPED
 from ringcomm.support import exits, system
 from ringcomm.support.system import monotonic
 from ringcomm.torch import bootstrap, private
@@ -92,7 +93,9 @@ class Runtime:
     def regroup(self, min_size: int, exclude: Iterable[int], timeout: float | None) -> None:
         self._refuse_child()
         if not self.solo:
+            engine = self.job._generation.engine
             self._enter(self.job.regroup(min_size, exclude=exclude, timeout=timeout))
+            engine.keep_subgroups(lambda members: False, REGROUPED)  # torch's groups all end
         elif min_size != 1 or list(exclude):
             raise RendezvousError("a job that began with one rank can neither grow nor shrink")
 
