@@ -25,6 +25,7 @@ from ringcomm.errors import (
 if TYPE_CHECKING:
     from ringcomm import data as data
     from ringcomm import metrics as metrics
+    from ringcomm import mpi as mpi
     from ringcomm import parallel as parallel
     from ringcomm import sync as sync
     from ringcomm import testing as testing
@@ -92,7 +93,7 @@ _HOMES = {
     "stats": "support.totals",
     "wait_any": "engine",
 }
-_SUBMODULES = ("data", "metrics", "parallel", "sync", "testing", "window")
+_SUBMODULES = ("data", "metrics", "mpi", "parallel", "sync", "testing", "window")
 
 
 def _load(name: str) -> Any:
