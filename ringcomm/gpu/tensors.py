@@ -64,7 +64,7 @@ def layout_of(tensor: Tensor) -> Layout:
         raise TypeError("a nested tensor would lose its shapes: pass its unbind() as a list")
     if type(tensor) not in (Tensor, torch.nn.Parameter):
         plain_arrays.check_subclass(tensor, "x.as_subclass(torch.Tensor)")
-    return Layout(arrays.numpy_type(tensor.dtype)[0], tuple(tensor.shape))
+    return Layout(arrays.numpy_type(tensor.dtype), tuple(tensor.shape))
 
 
 def describe(tensor: Tensor) -> Array:

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import secrets
 import time
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future, wait
@@ -10,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
 from ringcomm.config import BackendConfig, TcpConfig
+from ringcomm.config.checks import generate_token
 from ringcomm.errors import ConfigurationError, RendezvousError
 from ringcomm.launch.trace import LogCollector, TraceUpload
 from ringcomm.rendezvous import agents, joining
@@ -83,7 +83,7 @@ class RegistryClient:
         config.validate()
         self._host = Address.parse(layout.master_addr or "127.0.0.1", 0).host
         is_private = layout.nodes == 1 and not layout.rendezvous
-        self.token = config.token or (secrets.token_hex(32) if is_private else None)
+        self.token = config.token or (generate_token() if is_private else None)
         self._credentials = Credentials(self.token, config.tls, config.insecure)
         self._contact: Message | None = None
         self._asking: Future[Any] | None = None
