@@ -49,7 +49,7 @@ def run(pipe, role, *arguments):
 def resources():
     return {
         "descriptors": len(os.listdir("/proc/self/fd")),
-        "threads": threading.active_count(),
+        "threads": sorted(thread.name for thread in threading.enumerate()),
         "shared mappings": Path("/proc/self/maps").read_text().count("/memfd:"),
     }
 

@@ -110,6 +110,16 @@ def test_a_fault_at_any_moment_of_a_simulation(fault):
         assert_exactly_once(simulation.run(count_commit_and_regroup))
 
 
+def test_an_addition_that_was_stored_but_not_answered_counts_once():
+    async def body(group):
+        return [await group.store.add("n") for _ in range(3)]
+
+    for microseconds in range(0, 400, 20):
+        simulation = Simulation(1, jitter=0)
+        simulation.restart_server(0.001, after=microseconds * 1e-6)
+        assert simulation.run(body) == [[1, 2, 3]]
+
+
 def test_a_commit_is_not_split_by_a_kill_and_a_restart_together():
     async def body(group):
         await group.barrier()
