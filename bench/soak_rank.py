@@ -37,6 +37,9 @@ def run(pipe, role, *arguments):
         uvloop.new_event_loop().close()  # libuv keeps a pipe from then on
         before = resources()
         asyncio.run(role(report, *arguments))
+        for thread in threading.enumerate():  # it holds shared arrays while a forked child lives
+            if thread.name == "ringcomm-child":
+                thread.join(10)
         gc.collect()
         assert resources() == before, f"a leak: {before} became {resources()}"
         report("ended")
