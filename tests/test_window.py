@@ -167,7 +167,7 @@ async def test_an_interrupted_call_lets_go_of_its_array_and_still_counts(backend
 
     async def interrupt(window, x, out):
         with pytest.raises(TimeoutError, match=r"rank 1 in window.gather\('w'\) at .*test_window"):
-            await window.gather("w", out=out, timeout=0.05)
+            await window.gather("w", out=out, timeout=0.3)
         task = asyncio.create_task(window.scatter_accumulate("w", x))
         await asyncio.sleep(0.05)
         assert task.cancel()

@@ -294,6 +294,15 @@ class Engine(Endpoint):
         return lambda: all(peer.is_drained or peer.gone for peer in peers)
 
     @locked
+    def credits(self) -> dict[int, int]:
+        """For each rank that this one has dealt with, a number that changes as it sends there."""
+        return {rank: peer.credit for rank, peer in self.connections.items()}
+
+    def sleep_of(self, thread: int) -> tuple[object, int]:
+        """What that thread sleeps on, if it does, and how often any caller has polled."""
+        return self.progress.sleep_of(thread)
+
+    @locked
     def running(self, most: int) -> list[Request[Any]]:
         """The calls that wait for other ranks: of each communicator, the `most` oldest."""
         return [

@@ -87,7 +87,7 @@ class Progress:
         self._wake_thread = Event()
         self._thread: threading.Thread | None = None
         self._loop: asyncio.AbstractEventLoop | None = None
-        self._iterations_owed = self.loop_waiters = 0
+        self._iterations_owed = self.loop_waiters = self._loop_sleeps = 0
         self.woken = Completion()
         """Ends when a task on the loop has been woken, which should then run without delay."""
 
@@ -196,10 +196,12 @@ class Progress:
                 self._iterations_owed = _LOOP_ITERATIONS
                 return False
 
-    def _arm(self, change: int) -> None:
+    def _arm(self, change_of_loop: int = 0) -> None:
+        """Count the sleepers anew, so that one which was interrupted cannot upset their number."""
         with self.lock:
+            self._loop_sleeps += change_of_loop
             if not self.closed:
-                self.poller.arm(change)
+                self.poller.arm(len(self._sleepers) + self._loop_sleeps)
                 if self._deferred:
                     self.poller.wake()
 
@@ -229,9 +231,8 @@ class Progress:
         if sleeper in self._sleepers:
             held(self._get_up, sleeper) if shield else self._get_up(sleeper)
 
-    def slept_on(self, thread: int) -> Completion | None:
-        """What that thread is asleep for, if it is. Needs the lock."""
-        return next((each for ident, each in self._sleepers if ident == thread), None)
+    def sleep_of(self, thread: int) -> tuple[object, int]:
+        return next((each for own, each in self._sleepers if own == thread), None), self._visits
 
     def _turn(self, sleeper: _Sleeper, until: float) -> Callable[[float | None], None] | None:
         """Spin, and then return the function to sleep in, unless the caller has things to do."""
@@ -249,7 +250,7 @@ class Progress:
         completion.wakers += (doorbell.ring,)
         if self.closed:  # another thread will end it
             return functools.partial(system.wait_for_io, [doorbell.fileno()], ())
-        self._arm(1)
+        self._arm()
         return self.poller.sleeper(doorbell)
 
     def _get_up(self, sleeper: _Sleeper) -> None:
@@ -257,7 +258,7 @@ class Progress:
             with self.lock:
                 self._doorbells.append(doorbell := self._sleepers.pop(sleeper))
                 self._idle.notify_all()
-                self._arm(-1)
+                self._arm()
                 sleeper[1].forget(doorbell.ring)
                 doorbell.readable()
                 if self.closed:

@@ -37,27 +37,29 @@ class Detector(threading.Thread):
         engine, earlier = self._engine, None
         while not (engine.closed or engine.leaving):
             time.sleep(_BETWEEN_SURVEYS if earlier else _PERIOD)
-            with engine.progress.lock:
-                if not (state := self._look()) or state != self._seen:
-                    self._seen, self._drained = state, None
-                elif not self._drained:
-                    self._drained = engine.drain(engine.connections.keys() - {engine.rank})
-                mine = self._blocked()
+            mine = engine.world.execute(self._look_again)
             # Every deadlock has a rank that waits for no lower one, so only such ranks ask.
             found = self._survey() if mine and min(mine["wakers"]) == engine.rank else None
             if found and found == earlier:
                 self._fail(found)
             earlier = found
 
-    def _look(self) -> tuple[Any, int, list[int]] | None:
+    def _look_again(self) -> Blocked | None:
+        if not (state := self._look()) or state != self._seen:
+            self._seen, self._drained = state, None
+        elif not self._drained:
+            self._drained = self._engine.drain(state[2].keys() - {self._engine.rank})
+        return self._blocked()
+
+    def _look(self) -> tuple[Any, int, dict[int, int]] | None:
         engine = self._engine
         threads = [each for each in threading.enumerate() if not each.name.startswith("ringcomm")]
         if len(threads) != 1 or not (thread := threads[0].ident) or engine.closed:
             return None
-        request = engine.progress.slept_on(thread)
+        request, _ = engine.sleep_of(thread)
         if not isinstance(request, Request) or request.ended or request.errand:
             return None
-        return request, thread, [peer.credit for peer in engine.connections.values()]
+        return request, thread, engine.credits()
 
     def _blocked(self) -> Blocked | None:
         """Needs the engine's lock."""
@@ -76,7 +78,7 @@ class Detector(threading.Thread):
             text = f"at {line} for {text}"
         return {
             "wakers": sorted(rank for rank in wakers if not engine.world.has_left(rank)),
-            "wakes": engine.progress._visits,
+            "wakes": engine.sleep_of(thread)[1],
             "contexts": sorted({each.context.id for each in calls}),
             "text": f"waits {text}" if text.startswith("at ") else f"waits in {text}",
         }

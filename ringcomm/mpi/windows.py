@@ -38,7 +38,7 @@ class Win(Handle[tuple[Comm, list[tuple[buffer, int]]]]):
         starts, fd = [0, *accumulate(sizes)], -1
         try:
             fd = fd if own.rank else memory.create_shared_memory(starts[-1] or 1)
-            place = None if own.rank else (f"/proc/{os.getpid()}/fd/{fd}", os.fstat(fd).st_ino)
+            place = None if own.rank else (memory.path_of(fd), os.fstat(fd).st_ino)
             path, inode = run(all_gather_object(own, False, place))[0]
             if os.stat(path).st_ino != inode:
                 raise OSError("ranks in different containers cannot share a window")

@@ -383,7 +383,7 @@ class Generation:
             return False
         numbering.follow(latest.number, latest.roster)
         engine.keep_subgroups(numbering.now_all, REGROUPED)
-        for rank in [*engine.connections]:
+        for rank in engine.credits():
             if numbering.now(rank) is None and not engine.world.has_left(rank):
                 engine.lose(Fault("lost", (rank,), "is no longer in the job"))
         self._monitor.regroup_begun, untold, self._untold = None, self._untold, []

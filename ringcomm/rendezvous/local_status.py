@@ -8,11 +8,9 @@ its own job. Both ends check that the other runs as the same user.
 import asyncio
 import contextlib
 import hashlib
-import os
 import re
 import secrets
 from collections import defaultdict
-from pathlib import Path
 
 from ringcomm.errors import ConfigurationError, DistributedError, ProtocolError, RendezvousError
 from ringcomm.rendezvous.socket_client import SocketClient
@@ -27,7 +25,7 @@ _SECONDS = 2.0
 
 
 def _prefix() -> str:
-    return f"status-{os.geteuid()}-"
+    return f"status-{system.user_id()}-"
 
 
 async def serve(client: SocketClient, name: str) -> None:
@@ -63,7 +61,7 @@ def find() -> list[list[str]]:
     if not system.HAS_LOCAL_ADDRESSES:
         raise ConfigurationError("only on Linux can jobs be found: give the server's address")
     jobs: defaultdict[str, set[str]] = defaultdict(set)
-    table = Path("/proc/net/unix").read_text(errors="replace")
+    table = system.local_sockets()
     for name, job in re.findall(rf" @ringcomm-({_prefix()}(\w+)-\w+)$", table, re.MULTILINE):
         jobs[job].add(name)
     return [sorted(names) for _, names in sorted(jobs.items())]

@@ -8,6 +8,8 @@ import os
 import threading
 import weakref
 
+from ringcomm.support import system
+
 _objects: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
 _forks: dict[int, tuple[list[object], int, int]] = {}
 """By the thread that is forking: the objects, and the two ends of the pipe."""
@@ -50,5 +52,4 @@ def _in_child() -> None:
         os.close(_forks.popitem()[1][1])
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_before_fork, after_in_parent=_in_parent, after_in_child=_in_child)
+system.at_fork(before=_before_fork, after_in_parent=_in_parent, after_in_child=_in_child)

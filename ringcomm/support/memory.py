@@ -71,11 +71,21 @@ def create_shared_memory(size: int) -> int:
     try:
         os.fchmod(fd, 0o600)
         if size:
-            os.posix_fallocate(fd, 0, size)  # running out on first touch would be SIGBUS
+            reserve_pages(fd, size)
     except OSError:
         os.close(fd)
         raise
     return fd
+
+
+def reserve_pages(fd: int, size: int) -> None:
+    """Raises `OSError` now if there is no room, where a later write would get SIGBUS."""
+    os.posix_fallocate(fd, 0, size)
+
+
+def path_of(fd: int) -> str:
+    """By which another process of this user can open the same file."""
+    return f"/proc/{os.getpid()}/fd/{fd}"
 
 
 def address_of(array: Any) -> int:

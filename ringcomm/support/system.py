@@ -243,8 +243,17 @@ def same_kernel(host: str, other: str) -> bool:
     return bool(boot) and other.startswith(f"{boot}/")
 
 
-def local_socket() -> socket.socket:
-    return socket.socket(socket.AF_UNIX)
+def local_socket(kind: int = socket.SOCK_STREAM) -> socket.socket:
+    return socket.socket(socket.AF_UNIX, kind)
+
+
+def local_sockets() -> str:
+    """The kernel's table of them."""
+    return Path("/proc/net/unix").read_text(errors="replace")
+
+
+def user_id() -> int:
+    return os.geteuid()
 
 
 def local_address(name: str) -> str:
@@ -320,10 +329,15 @@ def _disown_after_fork() -> None:
         each.disown()
 
 
+def at_fork(**callbacks: Callable[[], object]) -> None:
+    """As `os.register_at_fork`, where there is that."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(**callbacks)
+
+
 def after_fork(callback: Callable[[], None]) -> None:
     """Call `callback` in every child that this process forks."""
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=callback)
+    at_fork(after_in_child=callback)
 
 
 class Inherited(Protocol):

@@ -44,7 +44,7 @@ class MemoryPoller:
     def wake(self) -> None:
         self.mark_ready(-1)
 
-    def arm(self, change: int) -> None:
+    def arm(self, sleepers: int) -> None:
         """Nobody sleeps on it."""
 
     def watch(self, source: MemorySource) -> NoReturn:

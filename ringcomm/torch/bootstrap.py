@@ -144,7 +144,7 @@ def _new_nonce() -> Iterator[str]:
     if not system.HAS_LOCAL_ADDRESSES:
         yield f"{nonce} {system.host_identity()}"
         return
-    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sock:
+    with system.local_socket(socket.SOCK_DGRAM) as sock:
         sock.bind(system.local_address(nonce))
         yield nonce
 
@@ -152,7 +152,7 @@ def _new_nonce() -> Iterator[str]:
 def _is_from_this_host(nonce: str) -> bool:
     if not system.HAS_LOCAL_ADDRESSES:
         return nonce.partition(" ")[2] == system.host_identity()
-    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sock:
+    with system.local_socket(socket.SOCK_DGRAM) as sock:
         return not sock.connect_ex(system.local_address(nonce[:16]))
 
 

@@ -6,6 +6,7 @@ import os
 
 import torch.distributed as dist
 
+from ringcomm.support import system
 from ringcomm.torch import private
 from ringcomm.torch.factory import AS_GLOO, load_engine
 
@@ -31,8 +32,7 @@ def takes_over(backend: str) -> bool:
 @functools.cache
 def _install() -> None:
     private.redirect_groups(_replaces, AS_GLOO)
-    if hasattr(os, "register_at_fork"):  # or else each forked rank of a test suite would load it
-        os.register_at_fork(before=load_engine)
+    system.at_fork(before=load_engine)  # or else each forked rank of a test suite would load it
     if dist.is_gloo_available():
         private.watch_real_gloo(_warn_of_real_gloo)
 

@@ -52,8 +52,8 @@ class Poller(Protocol):
     def watch(self, source: MemorySource) -> None:
         """Poll `source` too. Call this again if it may have become ready with no doorbell."""
 
-    def arm(self, change: int) -> None:
-        """Count a sleeper in, with 1, or out. While there is one, all work wakes it."""
+    def arm(self, sleepers: int) -> None:
+        """There are now so many. While there is one, all work wakes it."""
 
     def wake(self) -> None:
         """Wake the sleepers, if there are any."""
@@ -148,11 +148,11 @@ class _Real:
         self._watched = tuple(each for each in self._watched if each is not source)
         source.arm(False)
 
-    def arm(self, change: int) -> None:
-        before, self._sleepers, self._sockets_due = self._sleepers, self._sleepers + change, 0.0
-        if not (before and self._sleepers):
+    def arm(self, sleepers: int) -> None:
+        before, self._sleepers, self._sockets_due = self._sleepers, sleepers, 0.0
+        if not (before and sleepers):
             for source in self._watched:
-                source.arm(not before)
+                source.arm(sleepers > 0)
         self._wake_if_ready()
 
     def wake(self) -> None:

@@ -23,7 +23,13 @@ import numpy as np
 from ringcomm.errors import ProtocolError
 from ringcomm.support import limits
 from ringcomm.support.arrays import EMPTY, Array
-from ringcomm.support.memory import REORDERS, Mapping, copy_bytes, create_shared_memory
+from ringcomm.support.memory import (
+    REORDERS,
+    Mapping,
+    copy_bytes,
+    create_shared_memory,
+    reserve_pages,
+)
 from ringcomm.transport import cma
 from ringcomm.transport.frames import RELEASE, Fields, Frame, Header, Payload, pack_header
 from ringcomm.transport.link import BLOCKED, HEADER_SIZE, IN_RING, READ, WRITTEN, Link, Sink
@@ -75,7 +81,7 @@ class Outbox:
         """This takes milliseconds, which a rank that sends only short payloads need not spend."""
         self.has_pages = True
         try:
-            os.posix_fallocate(self.fd, 0, OUTBOX_SIZE)
+            reserve_pages(self.fd, OUTBOX_SIZE)
         except OSError as error:
             log.warning("long payloads go through the ring, which is slower: %s", error)
             self.free = 0

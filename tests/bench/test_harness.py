@@ -42,10 +42,10 @@ def test_each_point_is_shown_beside_its_own_target(capsys):
     points = [("all_reduce", 1 << 10), ("all_reduce", 1 << 16), ("gather", 1 << 10), ("scan", 1024)]
     compare.show([{"collective": c, "ranks": 2, "bytes": n, "seconds": seconds} for c, n in points])
     shown = capsys.readouterr().out
-    assert "all_reduce | ringcomm against mpi-shm | 0.50 (≥ 0.4) | **0.50 (≥ 1.2) missed**" in shown
-    assert "gather | ringcomm against mpi-shm | 0.50 (≥ 0.15) |  |" in shown
+    assert "all_reduce | ringcomm against mpi-shm | 0.50 (≥ 0.3) | **0.50 (≥ 1.3) missed**" in shown
+    assert "gather | ringcomm against mpi-shm | 0.50 (≥ 0.2) |  |" in shown
     assert "scan | ringcomm against mpi-shm | 0.50 |" in shown
-    assert "scan | ringcomm against baseline | 1.50 (≥ 1) |" in shown
+    assert "scan | ringcomm against baseline | 1.50 (≥ 0.9) |" in shown
 
 
 def test_results_merge_by_key_but_not_across_machines(tmp_path, monkeypatch):

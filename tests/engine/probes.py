@@ -84,7 +84,7 @@ def _account(peer):
     for link in peer.links:
         if isinstance(link, SharedLink):
             account.update(lent=link._lent, borrowed=link._borrowed, free=link._outbox.free)
-            account["left over"] += link._urgent + len(link._waiting)
+            account["left over"] += link._urgent + len(link.waiting)
     return account
 
 

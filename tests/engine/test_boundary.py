@@ -8,6 +8,7 @@ import ringcomm
 SOURCE = Path(ringcomm.__file__).parent
 INTERNAL = {"connection", "connections", "endpoint", "matching", "peers", "progress"}
 USERS = "gpu", "operations", "torch", "tracing", "rendezvous/generation.py", "rendezvous/monitor.py"
+USERS += ("mpi/deadlock.py",)
 
 
 def reached(source):

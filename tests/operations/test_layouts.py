@@ -91,7 +91,7 @@ async def test_ranks_whose_orders_differ_need_no_temporary_of_the_arrays_size(na
 CONVERSIONS = {
     "a list into out": lambda group, x: group.all_reduce([x], out=[np.empty_like(x)]),
     "a tied list": lambda group, x: group.all_reduce([x, x]),
-    "a wider precision": lambda group, x: group.all_reduce(x, deterministic=True),
+    "another precision": lambda group, x: group.all_reduce(x.astype("f4"), compress="bf16"),
     "sendrecv in place": lambda group, x: group.sendrecv(x, *[1 - group.rank] * 2, out=x),
 }
 

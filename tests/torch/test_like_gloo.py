@@ -187,12 +187,9 @@ def test_the_results_are_gloos(rank, size):
         dist.all_gather_into_tensor(
             *torch.ones(size + 1).to(torch.float if rank else torch.double).split(size), stand_in
         )
+    x = torch.ones(1, dtype=torch.float if rank else torch.int)
     with pytest.raises(ringcomm.MismatchError, match=r"int32(.|\n)*float32"):
-        dist.all_gather(
-            [(x := torch.ones(1, dtype=torch.float if rank else torch.int)).clone()] * size,
-            x,
-            named,
-        )
+        dist.all_gather([x.clone() for _ in range(size)], x, named)
 
 
 @on_ranks(1)

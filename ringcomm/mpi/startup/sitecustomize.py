@@ -61,8 +61,12 @@ if __name__ == "sitecustomize":
     sys.path[:] = [entry for entry in sys.path if entry != here]
     if os.environ.get("RINGCOMM_REPLACE_MPI") == "1":
         replace_mpi4py()
-    elif os.environ.get("WORLD_SIZE", "1") != "1":
-        sys.meta_path.insert(0, _Importer(_NAME, _warn_if_alone))
+    else:  # the rank's own children have no need of this file
+        given = os.environ.pop("PYTHONPATH", here).split(os.pathsep)
+        if rest := [each for each in given if each != here]:
+            os.environ["PYTHONPATH"] = os.pathsep.join(rest)
+        if os.environ.get("WORLD_SIZE", "1") != "1":
+            sys.meta_path.insert(0, _Importer(_NAME, _warn_if_alone))
     if PathFinder.find_spec(__name__):  # the one that this one hides
         del sys.modules[__name__]
         import_module(__name__)
