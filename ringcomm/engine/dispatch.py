@@ -45,15 +45,13 @@ class Dispatcher:
         peer.frames_heard += 1
         peer.credit += header[7]
         if kind in OF_TRANSFERS:
-            comm, key = (
-                comm or self._engine.communicator(header[3]),
-                (header[4], peer.rank, header[5]),
-            )
-            posted = comm.matching.posted.get(key)
+            comm = comm or self._engine.communicator(header[3])
+            posted = comm.matching.posted.get(key := (header[4], peer.rank, header[5]))
             if comm.halted and not comm.carries(key[0]):
                 peer.consumed(header)
-            elif posted and posted[0].fingerprint == header[6]:
-                posted[0].arrived(key, posted[1], posted[2], header, payload, link.placed)
+            elif posted and (receiver := posted[0]).fingerprint == header[6]:
+                if receiver.take(key, header, payload, link.placed):
+                    receiver.go_on()
             else:
                 comm.hold(peer, key, header, link.keep(payload))
         elif kind == MESSAGE or kind == frames.ENVELOPE:

@@ -15,10 +15,8 @@ class Receiver(Protocol):
     fingerprint: int
 
     def target(self, move: Move, cut: slice) -> memoryview: ...
-
-    def arrived(
-        self, key: Key, move: Move, cut: slice, header: Header, payload: memoryview, placed: bool
-    ) -> None: ...
+    def take(self, key: Key, header: Header, payload: memoryview, placed: bool) -> bool: ...
+    def go_on(self) -> None: ...
 
 
 class Matching:
@@ -34,7 +32,7 @@ class Matching:
         """Where the payload of a frame can be read to, if its receive only stores it."""
         if (posted := self.posted.get(key)) and header[0] != RTS:
             receiver, move, cut = posted
-            if receiver.fingerprint == header[6] and not move.mine:
+            if receiver.fingerprint == header[6] and not move.kernel:
                 target = receiver.target(move, cut)
                 return target if len(target) == header[2] else None
         return None
@@ -47,15 +45,14 @@ class Matching:
         waiting[key] = header, payload
         return True
 
-    def take(self, key: Key, fingerprint: int) -> Held | None:
-        """The unexpected frame for a receive, if it has come and has that fingerprint."""
-        waiting = self.unexpected.get(key[0])
-        if not (waiting and (held := waiting.get(key)) and held[0][6] == fingerprint):
-            return None
-        del waiting[key]
-        if not waiting:
-            del self.unexpected[key[0]]
-        return held
+    def offer(self, key: Key, fingerprint: int) -> None:
+        """Give a receive that has just been posted its frame, if that has come and fits."""
+        waiting = self.unexpected[key[0]]
+        if (held := waiting.get(key)) and held[0][6] == fingerprint:
+            del waiting[key]
+            if not waiting:
+                del self.unexpected[key[0]]
+            self.posted[key][0].take(key, *held, False)
 
     def mismatched_rank(self, call: int, fingerprint: int) -> int | None:
         """A rank of the job whose unexpected frame for `call` has another fingerprint."""

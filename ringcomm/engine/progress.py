@@ -164,7 +164,7 @@ class Progress:
         With `atomic` only a frame that takes one step is received, and any other is left.
         """
         yield_after = self.yield_after
-        while True:
+        while self.spins and links:
             for link in links:
                 if not link.await_frame:
                     if link.poll():
@@ -176,6 +176,7 @@ class Progress:
                 return False
             if waited >= yield_after:
                 system.yield_cpu()
+        return False
 
     def spin(self, completion: Completion, until: float) -> bool:
         """Poll while there is work, and a moment longer. True if `completion` needs no more."""

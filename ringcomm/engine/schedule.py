@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -73,14 +73,13 @@ class Move:
     start: int
     size: int
     snapshot: bool = False
+    kernel: Kernel | None = None
+    """For a receive that reduces."""
     mine: Extent | None = None
-    """For a receive that reduces, the other operand."""
+    """The other operand, unless that is where the result goes."""
     mine_first: bool = True
-    whole: slice = field(init=False)
-    """Where it lies, for a schedule of one segment."""
-
-    def __post_init__(self) -> None:
-        self.whole = slice(self.start, self.start + self.size)
+    whole: slice | None = None
+    """Where it lies, if the schedule has one segment."""
 
     def cut(self, offset: int, longest: int) -> slice | None:
         """Where the segment from `offset` lies in arrays that start there, if the move has one."""
@@ -119,7 +118,6 @@ class Schedule:
     scratch: int
     """The elements of scratch that each segment needs."""
     reduction: Reduction | None
-    kernel: Kernel | None
     averaged: Extents
     """Results that are divided by `divisor` as each segment ends."""
     divisor: float
@@ -179,6 +177,11 @@ def build(
     kernel = reduction.kernel(portable=redundant, lone=lone) if reduction else None
     if reduction and reduction.folds and divisor and not averaged:
         kernel = lambda a, b, out: reduction.fold((a, b), out, divisor, portable=redundant)  # noqa: E731
+    for move in builder.combining:
+        move.kernel = kernel
+    for stage in stages if longest <= segment else ():
+        for move in *stage.sends, *stage.receives:
+            move.whole = move.cut(0, segment)
     return Schedule(
         stages,
         dtype,
@@ -189,7 +192,6 @@ def build(
         # Even an empty reduction needs the array, for its dtype.
         scratch=builder.scratch or int(bool(reduction and builder.uses_scratch())),
         reduction=reduction,
-        kernel=kernel,
         averaged=averaged,
         divisor=divisor,
     )
@@ -208,6 +210,7 @@ class _ScheduleBuilder:
         self.ordinals: Counter[tuple[int, bool]] = Counter()
         self.longest = self.scratch = 0
         self.divisor: float = 0
+        self.combining: list[Move] = []
         self._collected: dict[tuple[int, int], Extent] = {}
         if Buffer.SCRATCH not in places:
             self.places[Buffer.SCRATCH] = self._make_scratch(places[Buffer.OUTPUT])
@@ -244,7 +247,9 @@ class _ScheduleBuilder:
                 case Combine(peer, into, mine, mine_first):
                     for extent, operand in self._cut(into, mine):
                         move = self._move(peer, False, extent)
-                        move.mine, move.mine_first = operand, mine_first
+                        move.mine = None if operand[:2] == extent[:2] else operand
+                        move.mine_first = mine_first
+                        self.combining.append(move)
                         stage.receives.append(move)
                 case Copy(source, into):
                     stage.local.extend(([a], b, None) for a, b in self._cut(source, into) if a != b)

@@ -65,11 +65,10 @@ class Segment:
 
     def advance(self) -> None:
         """Run stages until one has to wait. The segment has ended if `waits` is then empty."""
-        context, schedule, call, waits = self.context, self.schedule, self.call, self.waits
-        matching, is_whole = context.matching, schedule.segments == 1
         for sends, local, receives in self._stages:
+            context, call, waits = self.context, self.call, self.waits
             for move in sends:
-                if cut := move.whole if is_whole else move.cut(self.offset, schedule.segment_size):
+                if cut := move.whole or move.cut(self.offset, self.schedule.segment_size):
                     payload, rank = self.views[move.array][cut].data.cast("B"), move.peer
                     if frame := context.peers[rank].send_on_credit(
                         context.id,
@@ -79,24 +78,25 @@ class Segment:
                         payload,
                         self.index,
                     ):
-                        frame.on_sent, waits[frame] = self._done_with, rank
+                        frame.on_sent, waits[frame] = self._sent, rank
                         frame.payload = bytes(frame.payload) if move.snapshot else frame.payload
                     self.counters.sent[rank] += len(payload)
             for step in local:
                 self._work_locally(*step)
             for move in receives:
-                if cut := move.whole if is_whole else move.cut(self.offset, schedule.segment_size):
-                    key = call, context.members[move.peer], self.tags | move.ordinal
-                    held = call in matching.unexpected and matching.take(key, self.fingerprint)
-                    if not (held and self._take(move, cut, *held, False)):
-                        matching.posted[key], waits[key] = (self, move, cut), move.peer
+                if cut := move.whole or move.cut(self.offset, self.schedule.segment_size):
+                    key = call, context.members[rank := move.peer], self.tags | move.ordinal
+                    context.matching.posted[key], waits[key] = (self, move, cut), rank
+                    if call in context.matching.unexpected:
+                        context.matching.offer(key, self.fingerprint)
             if waits:
                 return
-        for array, start, size in schedule.averaged:
+        for array, start, size in self.schedule.averaged:
+            schedule = self.schedule
             assert schedule.reduction
             size = max(0, min(size - self.offset, schedule.segment_size))
             values = self.views[array][start : start + size]
-            context.progress.quietly(schedule.reduction.divide, values, schedule.divisor)
+            self.context.progress.quietly(schedule.reduction.divide, values, schedule.divisor)
 
     def _work_locally(
         self, operands: Sequence[Extent], into: Extent, divisor: float | None
@@ -112,58 +112,53 @@ class Segment:
         """`advance`, and spin on the link that each wait is for, as long as frames come."""
         self.advance()
         context, waits = self.context, self.waits
-        while waits and context.progress.spins and not context.halted:
-            for what in waits:
-                links = context.peers[waits[what]].links if type(what) is tuple else ()
-                break
-            if not (links and context.progress.listen(links, since, spin, False)):
+        while waits and not context.halted:
+            links = context.peers[waits[what := next(iter(waits))]].links
+            if type(what) is Frame or not context.progress.listen(links, since, spin, False):
                 return
 
     def target(self, move: Move, cut: slice) -> memoryview:
         return self.views[move.array][cut].data.cast("B")
 
-    def arrived(
-        self, key: Key, move: Move, cut: slice, header: Header, payload: memoryview, placed: bool
-    ) -> None:
-        if self._take(move, cut, header, payload, placed):
-            del self.context.matching.posted[key]
-            self._done_with(key)
-
-    def _take(
-        self, move: Move, cut: slice, header: Header, payload: memoryview, placed: bool
-    ) -> bool:
-        """Store or reduce a message, or answer its RTS. False if the data is still to come."""
-        context, schedule, kind = self.context, self.schedule, header[0]
-        peer = context.peers[move.peer]
+    def take(self, key: Key, header: Header, payload: memoryview, placed: bool) -> bool:
+        """Store or reduce a message, or answer its RTS. True if the segment can then `go_on`."""
+        context, (kind, _, length) = self.context, header[:3]
         if kind == RTS:
-            peer.signal(CTS, *header[3:6])
+            context.peers[self.waits[key]].signal(CTS, *header[3:6])
             return False
-        if (length := header[2]) != (cut.stop - cut.start) * schedule.dtype.itemsize:
-            raise ProtocolError("a frame has the wrong length for its call", ranks=[peer.rank])
-        if (operand := move.mine) and schedule.kernel:
-            mine = into = self.views[move.array][cut]
-            if operand[0] != move.array or operand[1] != cut.start:
-                mine = self.views[operand[0]][operand[1] : operand[1] + len(into)]
-            theirs = np.frombuffer(payload, schedule.dtype)
+        _, move, cut = context.matching.posted[key]
+        into, rank, dtype = self.views[move.array][cut], move.peer, self.schedule.dtype
+        if length != len(into) * dtype.itemsize:
+            raise ProtocolError("a frame has the wrong length for its call", ranks=[key[1]])
+        if kernel := move.kernel:
+            mine, theirs = into, np.frombuffer(payload, dtype)
+            if other := move.mine:
+                mine = self.views[other.array][other.start : other.start + len(into)]
             if move.mine_first:
-                context.progress.quietly(schedule.kernel, mine, theirs, into)
+                context.progress.quietly(kernel, mine, theirs, into)
             else:
-                context.progress.quietly(schedule.kernel, theirs, mine, into)
+                context.progress.quietly(kernel, theirs, mine, into)
         elif length and not placed:
-            copy_bytes(self.views[move.array][cut].data.cast("B"), payload)
-        self.counters.received[move.peer] += length
+            copy_bytes(into.data.cast("B"), payload)
+        self.counters.received[rank] += length
         if kind == EAGER:
-            peer.owe(length + OVERHEAD)
-        return True
+            context.peers[rank].owe(length + OVERHEAD)
+        del context.matching.posted[key], self.waits[key]
+        if self.transfer:
+            self.transfer.waited_for(rank)
+        return not self.waits
 
-    def _done_with(self, what: Key | Frame) -> None:
-        rank, transfer = self.waits.pop(what), self.transfer
-        if transfer and transfer.owner:
-            transfer.owner.waited_for(rank)
+    def _sent(self, frame: Frame) -> None:
+        rank = self.waits.pop(frame)
+        if self.transfer:
+            self.transfer.waited_for(rank)
         if not self.waits:
-            self.advance()
-            if transfer and transfer.settle(self):
-                transfer.resume()
+            self.go_on()
+
+    def go_on(self) -> None:
+        self.advance()
+        if (transfer := self.transfer) and transfer.settle(self):
+            transfer.resume()
 
     def let_go(self) -> None:
         """Have the links neither read nor write the arrays from now on."""
@@ -229,11 +224,8 @@ class Transfer(Completion):
             spare = self._spare
             views.append(spare.pop() if spare else np.empty(schedule.scratch, schedule.dtype))
         segment = Segment(self.context, schedule, views, self.counters, self.call, self.fingerprint)
-        segment.index, segment.offset, segment.tags = (
-            index,
-            offset,
-            self.phase << PHASE_SHIFT | index << 18,
-        )
+        segment.index, segment.offset = index, offset
+        segment.tags = self.phase << PHASE_SHIFT | index << 18
         return self.adopt(segment)
 
     def adopt(self, segment: Segment) -> Segment:
@@ -257,6 +249,10 @@ class Transfer(Completion):
             self._spare.append(segment.views[-1])
         del self._segments[segment]
         return True
+
+    def waited_for(self, rank: int) -> None:
+        if self.owner:
+            self.owner.waited_for(rank)
 
     def on_departure(self, rank: int) -> None:
         if self.owner:

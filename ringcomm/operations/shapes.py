@@ -5,7 +5,6 @@ messages, the same algorithm runs twice: first for the labels, and then for what
 """
 
 import itertools
-import operator
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from functools import partial
 from typing import Any, TypeVar
@@ -36,7 +35,6 @@ from ringcomm.support import arrays, limits
 from ringcomm.support.arrays import EMPTY, Array
 
 T = TypeVar("T")
-_NBYTES = operator.attrgetter("nbytes")
 _GATHERED = 16
 TYPICAL = 4 * limits.MIB
 """The size that the second run's algorithm is chosen for, since no rank knows the real one."""
@@ -83,11 +81,13 @@ class Labelled:
     ) -> Prepared[T]:
         """Give and take pieces, as `engine.Pieces` says. With no targets, `value` is `wanted`."""
         work: Pieces = given, wanted, None
-        targets = () if value is wanted else wanted.values()
-        longest = max(map(_NBYTES, (EMPTY, *given.values(), *targets)))
-        if longest <= self._longest or _is_direct(given, wanted):
-            return self.plan, work, value, finish
-        return self.plan.composed, partial(_through_copies, self.plan.run, work), value, finish
+        for each in given.values() if value is wanted else (*given.values(), *wanted.values()):
+            if each.nbytes > self._longest:
+                if _is_direct(given, wanted):
+                    break
+                body = partial(_through_copies, self.plan.run, work)
+                return self.plan.composed, body, value, finish
+        return self.plan, work, value, finish
 
 
 def _is_direct(given: Mapping[int, Array], wanted: Mapping[int, Array | None]) -> bool:

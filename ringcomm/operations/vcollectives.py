@@ -1,7 +1,7 @@
 """The collectives whose pieces are arrays that may differ in shape."""
 
-from collections.abc import Iterable
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 from ringcomm.engine import Communicator, Prepared
@@ -10,10 +10,7 @@ from ringcomm.operations.shapes import Labelled
 from ringcomm.support import arrays, overlap
 from ringcomm.support.arrays import Array
 
-
-def _common_dtype(pieces: Iterable[Array]) -> arrays.Dtype | None:
-    dtypes = {piece.dtype for piece in pieces}
-    return dtypes.pop() if len(dtypes) == 1 else None
+_DTYPE = attrgetter("dtype")
 
 
 def _like(model: Any, found: dict[int, Array]) -> list[Any] | None:
@@ -50,7 +47,7 @@ def scatter(
 ) -> Prepared[Any]:
     root, me = check_rank(comm, "root", root), comm.rank
     given = one_each(comm, "pieces", pieces) if me == root else ()
-    sources = dict(enumerate(map(arrays.view, given))) if given else {}
+    sources = arrays.views(given) if given else {}
     how: Labelled = comm.plans[Labelled, "scatter", "scatter", root, algorithm, keyed]
     if out is not None:
         return how.prepare(sources, {me: arrays.view(out, writable=True)}, out, None)
@@ -63,13 +60,14 @@ def all_to_all(
     comm: Communicator, keyed: bool, pieces: Any, out: Any = None, algorithm: str | None = None
 ) -> Prepared[Any]:
     given = one_each(comm, "pieces", pieces)
-    sources = dict(enumerate(map(arrays.view, given)))
-    dtype = _common_dtype(sources.values())
+    sources = arrays.views(given)
+    dtypes = {*map(_DTYPE, sources.values())}
+    dtype = dtypes.pop() if len(dtypes) == 1 else None
     how: Labelled = comm.plans[Labelled, "all_to_all", "all_to_all", None, algorithm, keyed, dtype]
     if out is None:
         found = dict.fromkeys(sources)
         return how.prepare(sources, found, found, partial(_like, given[0]))
     outs = one_each(comm, "out", out)
-    targets = {rank: arrays.view(each, writable=True) for rank, each in enumerate(outs)}
-    overlap.check_apart([*targets.values()])
+    targets = arrays.views(outs, writable=True)
+    overlap.check_apart(targets.values())
     return how.prepare(sources, targets, out if isinstance(out, list) else outs, None)

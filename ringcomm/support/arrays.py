@@ -10,7 +10,7 @@ import importlib
 import math
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
@@ -30,7 +30,7 @@ Shape = tuple[int, ...]
 
 _STAND_IN = "ringcomm:"
 EMPTY: Array = np.empty(0, np.uint8)
-_NDARRAY = np.ndarray
+_NDARRAY, _BYTE = np.ndarray, np.dtype(np.uint8)
 _LARGE = 1 << 29
 """An array of fewer bytes is not checked for its size."""
 _ADDRESS_SPACE = 1 << 47
@@ -66,6 +66,15 @@ def view(x: Any, *, writable: bool = False) -> Array:
     if array.dtype.flags or array.nbytes > _LARGE:  # numpy's own numbers have no flags
         _check_fit_to_send(array)
     return array
+
+
+def views(items: Iterable[Any], *, writable: bool = False) -> dict[int, Array]:
+    """The `view` of each, by its place."""
+    found: dict[int, Array] = {}
+    for x in items:
+        is_plain = type(x) is _NDARRAY and x.flags.carray and not x.dtype.flags
+        found[len(found)] = x if is_plain else view(x, writable=writable)
+    return found
 
 
 def _check_fit_to_write(x: Any, array: Array) -> None:
@@ -300,7 +309,7 @@ def _real_type(name: str, size: int) -> Dtype:
 
 def raw(array: Array) -> Array:
     """The bytes in C order, as one contiguous row: a view if they already lie so."""
-    return array.ravel().view(np.uint8) if array.nbytes else EMPTY
+    return array.ravel().view(_BYTE) if array.nbytes else EMPTY
 
 
 def write_raw(array: Array, target: memoryview) -> None:

@@ -1,6 +1,7 @@
 """Finding elements that share memory, so that a write to one would change another."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from itertools import combinations
 from typing import Any
 
 import numpy as np
@@ -40,7 +41,7 @@ def overlapping(arrays: Sequence[NDArray[Any]]) -> list[tuple[int, int]]:
     """The numbers of each two arrays that share memory, in order. Columns of one array do not."""
     count = len(arrays)
     if count <= 8:  # finding an address takes longer than several such tests
-        pairs = [(i, j) for i in range(count) for j in range(i + 1, count)]
+        pairs = [*combinations(range(count), 2)]
     elif len({id(each) for each in arrays if each.flags.owndata}) == count:
         return []
     else:
@@ -53,8 +54,12 @@ def overlapping(arrays: Sequence[NDArray[Any]]) -> list[tuple[int, int]]:
     return [(i, j) for i, j in pairs if _share(arrays[i], arrays[j])]
 
 
-def check_apart(outputs: Sequence[NDArray[Any]]) -> None:
-    if pairs := overlapping(outputs):
+def check_apart(outputs: Collection[NDArray[Any]]) -> None:
+    if len(outputs) == 2:
+        one, other = outputs
+        if not np.may_share_memory(one, other):
+            return
+    if pairs := overlapping([*outputs]):
         raise refusal(*pairs[0])
 
 

@@ -20,7 +20,7 @@ from ringcomm.support import limits, memory, system
 from ringcomm.transport.address import Address, is_loopback, is_wildcard
 from ringcomm.transport.channel import Channel, Message
 from ringcomm.transport.handshake import Credentials
-from ringcomm.transport.link import Link
+from ringcomm.transport.link import Link, link_of
 from ringcomm.transport.listener import Listener, bind_first_free
 from ringcomm.transport.ring import RING_SIZE, RingStream, map_ring
 from ringcomm.transport.service import Tasks
@@ -250,7 +250,7 @@ class Connector:
         sock, size = channel.sock, self._config.buffer_size
         if sock.family in _TCP:
             self._prepare(sock)
-            link = Link(stream_of(sock), size)
+            link = link_of(stream_of(sock), size)
         else:
             link = await self._share_memory(channel)
         self._linked.add(rank)

@@ -7,7 +7,7 @@ does not fit is read straight to where the sink wants it.
 
 from collections import deque
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 
@@ -73,7 +73,6 @@ class Link:
         self._arriving: tuple[Header, memoryview] | None = None
         self.arrived = 0
         """The bytes that have come of the last payload that was not read in one go."""
-        self._buffered = getattr(stream, "pending", None)
 
     def open(self, sink: Sink, poller: Poller) -> None:
         self._sink, self._poller = sink, poller
@@ -189,12 +188,8 @@ class Link:
             self.parsing = False
         return True
 
-    def poll(self) -> bool:
-        """As `receive`, with whatever else the link has to do. False if there was nothing."""
-        came = self.receive()
-        while self._buffered and not self.closed and self._buffered() and self.receive():
-            pass
-        return came
+    poll: ClassVar[Callable[[Any], bool]] = receive
+    """As `receive`, with whatever else the link has to do. False if there was nothing."""
 
     def readable(self) -> None:
         self.poll()
@@ -292,6 +287,19 @@ class Link:
 
     def _deliver_blocks(self, header: Header) -> None:
         raise ProtocolError("a frame on a TCP link speaks of shared memory")
+
+
+class TlsLink(Link):
+    def poll(self) -> bool:
+        """No poller can see the bytes that have been decrypted and not read."""
+        came = self.receive()
+        while not self.closed and self.stream.pending() and self.receive():  # type: ignore[attr-defined]
+            pass
+        return came
+
+
+def link_of(stream: Stream, buffer_size: int) -> Link:
+    return (TlsLink if hasattr(stream, "pending") else Link)(stream, buffer_size)
 
 
 def _skip(frame: Frame, header: bytes, written: int) -> None:

@@ -147,7 +147,7 @@ class Receive(Message, Posted):
 
     def listen(self, since: float, spin: float) -> None:
         progress, links = self.context.progress, self._links
-        if not (self.queues and links and progress.spins) or self.outgoing:
+        if not (self.queues and links) or self.outgoing:
             return None
         if links[0].interruptible and links[-1].interruptible:
             self.mailbox.listener = self.order

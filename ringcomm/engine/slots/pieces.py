@@ -100,10 +100,17 @@ class PieceProgram:
         self._segment = self.segment(context, collective)
         self._region = (_SEGMENT_START + self._segment) * (_regions(context, collective) > 1)
         self._root = root if collective in ("broadcast", "scatter") else None
-        readers = [rank for rank in ([root] if collective == "gather" else ranks) if rank != me]
-        own = collective in _EACH_ITS_OWN
-        self._readers = [[chunk] * (chunk != me) if own else readers for chunk in ranks]
+        others = [rank for rank in ranks if rank != me]
+        readers = [rank for rank in others if collective != "gather" or rank == root]
         self._senders = [chunk if self._root is None else root for chunk in ranks]
+        self._gives = [(0 if collective == "broadcast" else me, readers)] * bool(readers)
+        """The chunks that other ranks read if this rank gives any, and those ranks."""
+        self._takes = [(rank, rank) for rank in others if collective != "gather" or me == root]
+        """The chunks that come from other ranks, and those ranks."""
+        if collective in _EACH_ITS_OWN:
+            self._gives = [(rank, [rank]) for rank in others]
+        if self._root is not None:
+            self._takes = [(me if collective == "scatter" else 0, root)] * (me != root)
         # The readers of a broadcast copy in parallel with its sender, so CMA would gain nothing.
         self._uses_cma = context.topology.single_copy and collective != "broadcast"
         self._cma_from = _CMA_FROM // (2 * slots.size if collective == "scatter" else 1)
@@ -122,22 +129,21 @@ class PieceProgram:
 
     def run(self, slots: SlotMemory, work: Pieces) -> Steps:
         (given, wanted, on_gpus), rests, me, side = work, None, slots.rank, slots.side
-        for chunk, piece in given.items():
-            if readers := self._readers[chunk]:
+        words, notes, counters = slots.words, slots.notes[side], self._counters
+        if given:
+            for chunk, readers in self._gives:
+                piece = given[chunk]
                 if short := self._outgoing[side, chunk, piece.dtype, piece.shape]:
                     head, head[:], data = short
                     data[...] = piece
                 else:
                     self._give_long(slots, chunk, piece, rests := rests or _Rests())
                 for rank in readers:
-                    self._counters.sent[rank] += piece.nbytes
-        if me in given and me in wanted:
-            rests = self._keep_own(given[me], wanted, rests)
-        words, notes = slots.words, slots.notes[side]
-        mine = (
-            (rests.in_segments, rests.in_place) if rests else (0, 0 if on_gpus is None else _ON_GPU)
-        )
-        words[notes[me]], words[notes[me] + 1] = mine
+                    counters.sent[rank] += piece.nbytes
+            if me in wanted:
+                rests = self._keep_own(given[me], wanted, rests)
+        words[note := notes[me]] = rests.in_segments if rests else 0
+        words[note + 1] = rests.in_place if rests else 0 if on_gpus is None else _ON_GPU
         yield True
         for note in self._notes_of_others[side]:
             if words[note] or words[note + 1] or on_gpus is not None:
@@ -149,10 +155,9 @@ class PieceProgram:
                     return
                 rests = rests or _Rests()
                 break
-        for chunk, target in wanted.items():
-            if (rank := self._senders[chunk]) == me:
-                continue
+        for chunk, rank in self._takes:
             data = self._incoming[side, rank, self._heads[side][rank].tobytes()]
+            target = wanted[chunk]
             if data is not None and target is None:
                 wanted[chunk] = data.copy()
             elif data is not None and data.shape == target.shape and data.dtype == target.dtype:
@@ -160,7 +165,7 @@ class PieceProgram:
             else:
                 yield from self._expect_long(slots, side, chunk, target, rests := rests or _Rests())
                 continue
-            self._counters.received[rank] += data.nbytes
+            counters.received[rank] += data.nbytes
         if rests:
             yield from self._move_rests(slots, side, rests)
             wanted.update({chunk: each.finish() for chunk, each in rests.arrivals.items()})
