@@ -8,6 +8,7 @@ import copy
 import os
 import statistics
 import tempfile
+import threading
 import time
 from collections.abc import Callable
 from functools import partial
@@ -25,6 +26,7 @@ from ringcomm.support.limits import MIB
 
 Groups = dict[str, Any]
 Steps = dict[str, Callable[[], object]]
+_case_ended = threading.Event()
 
 
 def time_steps(steps: Steps, rounds: int, seconds: float) -> dict[str, float]:
@@ -85,6 +87,18 @@ def busy_caller(groups: Groups) -> Steps:
     return {name: lambda g=group: step(g) for name, group in groups.items()}
 
 
+def busy_thread(groups: Groups) -> Steps:
+    """25 MB, a bucket of DDP's, while another thread runs plain Python as a data loader does."""
+    x = checked_zeros(groups, 25_000_000)
+
+    def prepare_batches() -> None:
+        while not _case_ended.is_set():
+            sum(len(str(number)) for number in range(1000))
+
+    threading.Thread(target=prepare_batches).start()
+    return {name: partial(dist.all_reduce, x, group=group) for name, group in groups.items()}
+
+
 def training(groups: Groups, wrap: Callable[[nn.Module, Any], nn.Module]) -> Steps:
     """Four layers of width 256 (3.2 million weights), on 2 sequences of 32 for each rank."""
     torch.manual_seed(0)
@@ -126,11 +140,18 @@ CASES: dict[str, Callable[[Groups], Steps]] = {
     "ddp": partial(training, wrap=ddp),
     "fsdp2": partial(training, wrap=fsdp2),
     "busy": busy_caller,
+    "thread": busy_thread,
 }
 
 
 def measure(groups: Groups, parts: list[str], rounds: int, seconds: float, keep: bool) -> None:
-    times = {case: time_steps(CASES[case](groups), rounds, seconds) for case in parts}
+    times = {}
+    for case in parts:
+        _case_ended.clear()
+        try:
+            times[case] = time_steps(CASES[case](groups), rounds, seconds)
+        finally:
+            _case_ended.set()
     if dist.get_rank() != 0:
         return
     lines = []
