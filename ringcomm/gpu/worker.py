@@ -74,6 +74,12 @@ class Worker:
         self._communicating: set[WorkItem] = set()
         self._stopped = self._clean = False
         self._running: dict[WorkItem, tuple[GpuSteps, Callable[[], bool]]] = {}
+        self._failed: WorkItem | None = None
+        """Once an item has failed, no other goes on until the group has failed too.
+
+        The library may have skipped its collective, and would match the next one with the peers'.
+        Or torch has aborted the communicator, and reports the other collectives on it as successes.
+        """
         self._abort_lock = threading.Lock()
         """Keeps polling and aborting apart. torch's poll waits for an abort, and holds the GIL."""
         self._timer: threading.Timer | None = None
@@ -206,6 +212,8 @@ class Worker:
         return any([self._advance(item) for item in list(self._running)])  # noqa: C419 (every item)
 
     def _advance(self, item: WorkItem) -> bool:
+        if self._failed not in (None, item) and not self._comm.fault:
+            return False
         steps, test = self._running[item]
         try:
             with self._abort_lock:
@@ -218,7 +226,7 @@ class Worker:
             self._comm.execute(self._end, item)
         except Exception as error:
             item.devices = []  # the GPU may be what failed
-            self._running[item] = self._fail(item, describe_exception(error)), lambda: True
+            self._failed, self._running[item] = item, (self._fail(item, error), lambda: True)
         return True
 
     def _enter_streams(self, item: WorkItem) -> None:
@@ -240,11 +248,15 @@ class Worker:
         yield from drain(item.devices)
         return result
 
-    def _fail(self, item: WorkItem, reason: str) -> GpuSteps:
-        """A library mostly fails because a peer has, and then that is the cause to report."""
+    def _fail(self, item: WorkItem, error: Exception) -> GpuSteps:
+        """A library mostly fails because a peer has, and then that is the cause to report.
+
+        Until the abort, `error`'s frames keep the memory of the kernels that the item has started.
+        """
         comm, until = self._comm, monotonic() + _AWAIT_CAUSE
         yield lambda: bool(comm.fault) or monotonic() > until
-        comm.abort(f"failed on its GPU in {item.purpose}: {reason}")
+        comm.abort(f"failed on its GPU in {item.purpose}: {describe_exception(error)}")
+        self._abort()
         assert comm.fault
         comm.finish(item.finished, comm.fault)
 

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -130,6 +131,43 @@ async def test_a_result_does_not_stand_until_every_kernel_has_ended(cards, monke
     async with local_groups(2, config=config()) as groups:
         _, error = await each(groups, on_own_card(body), errors=True)
     assert (type(error), error.ranks) == (AbortedError, [0])
+
+
+async def test_no_later_call_takes_the_place_of_one_that_failed(cards, monkeypatch):
+    """The library matches by order, so it would add rank 0's third tensor to rank 1's second."""
+
+    def run_out_of_memory(library):
+        if (library.rank, len(library.calls)) == (0, 2):
+            raise torch.OutOfMemoryError("no room")
+
+    async def body(group):
+        await group.all_reduce(gpu([0]))
+        calls = [group.all_reduce(gpu([10**n])) for n in range(3)]
+        return await asyncio.gather(*calls, return_exceptions=True)
+
+    cards.before_call = run_out_of_memory
+    monkeypatch.setattr(worker, "_AWAIT_CAUSE", 0.2)
+    for outcomes in await on_ranks(2, on_own_card(body)):
+        assert [type(outcome) for outcome in outcomes] == [AbortedError] * 3
+        assert all("no room" in str(error) for error in outcomes)
+
+
+async def test_a_call_that_fails_halfway_aborts_its_kernels_before_raising(cards, monkeypatch):
+    def fail_the_second(library):
+        if len(library.calls) == 2:
+            raise torch.OutOfMemoryError("no room")
+
+    def slowly(library, abort=stand_in.Library.abort):
+        time.sleep(0.1)
+        abort(library)
+
+    cards.before_call = fail_the_second
+    monkeypatch.setattr(stand_in.Library, "abort", slowly)
+    monkeypatch.setattr(worker, "_AWAIT_CAUSE", 0)
+    async with local_groups(1, config=config()) as (group,):
+        with pytest.raises(AbortedError, match="no room"):
+            await group.all_reduce([gpu([1]), gpu([1.0])])
+        assert endings(cards) == ["aborted"]
 
 
 async def test_no_call_waits_for_a_library_that_is_starting(cards, monkeypatch):

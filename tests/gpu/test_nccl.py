@@ -52,6 +52,30 @@ async def test_the_garbage_from_a_peers_abort_is_never_returned(cards, monkeypat
     assert (type(error), error.ranks) == (AbortedError, [0])
 
 
+async def test_an_error_in_one_call_fails_the_others_that_it_aborts(cards, monkeypatch):
+    """torch gives the error to the work that it polls first, and reports the rest as successes."""
+    failing = ctypes.c_int.in_dll(ctypes.CDLL(None), "rank_with_network_error")
+    goes_on = threading.Event()
+
+    async def body(group):
+        calls = [group.all_reduce(gpu([1.0])) for _ in range(3)]
+        return await asyncio.gather(*calls, return_exceptions=True)
+
+    monkeypatch.setattr(worker, "_AWAIT_CAUSE", 0.5)
+    async with local_groups(2, config=config()) as groups:
+        await each(groups, on_own_card(body))
+        cards.before_call = lambda library: library.rank and goes_on.wait(20)
+        running = asyncio.create_task(each(groups, on_own_card(body)))
+        await until(lambda: any(len(library.calls) == 6 for library in cards.libraries))
+        failing.value = 0
+        await asyncio.sleep(0.1)
+        goes_on.set()
+        outcomes = [outcome for outcomes in await running for outcome in outcomes]
+        failing.value = -1
+    assert [type(outcome) for outcome in outcomes] == [AbortedError] * 6
+    assert all("NCCL error" in str(error) and error.ranks == [0] for error in outcomes)
+
+
 async def test_a_kernel_that_waits_is_aborted_by_the_thread_that_polls_it(cards, monkeypatch):
     """torch's poll would hold the GIL for as long as another thread's abort took."""
     threads, abort = [], stand_in.Library.abort

@@ -318,9 +318,12 @@ ncclResult_t ncclCommAbort(ncclComm_t comm) {
     return ncclCommFinalize(comm);
 }
 
+/* Tests set this. The communicators in which the process has that rank then report an error. */
+atomic_int rank_with_network_error = -1;
+
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *error) {
     if (!comm) return ncclInvalidArgument;
-    *error = ncclSuccess;
+    *error = comm->rank == rank_with_network_error ? ncclRemoteError : ncclSuccess;
     return ncclSuccess;
 }
 
