@@ -11,13 +11,12 @@ import secrets
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from enum import Enum, auto
-from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
 from torch import Tensor
 
 from ringcomm.engine import Call, Communicator, Completion, Fault, describe_exception, handshake
-from ringcomm.gpu.transfer_lock import TransferLock, goes_first
+from ringcomm.gpu.transfer_lock import goes_first, lasting_number, lock_of
 from ringcomm.gpu.worker import GpuSteps, Worker, WorkItem, finish
 from ringcomm.rendezvous.generation import Generation
 from ringcomm.support.arrays import EMPTY, Array
@@ -48,9 +47,6 @@ TRANSITIONS: dict[EndState, set[EndState]] = {
 }
 _COMMITTED = EndState.ASKING, EndState.LOCKING, EndState.TRANSFERRING
 """In these the other end may have chosen the library, and cannot finish without this one."""
-
-_locks: WeakKeyDictionary[Generation, TransferLock] = WeakKeyDictionary()
-"""A rank's groups share its GPU, and so its lock."""
 
 
 class Pair:
@@ -111,7 +107,7 @@ class Manager:
         self.active: dict[End, None] = {}
         self.used = False
         """Whether this rank has sent or received a GPU tensor in the group."""
-        self.lock = _locks.setdefault(generation, TransferLock())
+        self.lock = lock_of(generation)
         limit = generation.engine.settings.early_limit
         self.buffers = defaultdict[int, SendBuffer](lambda: SendBuffer(limit))
         """By receiver."""
@@ -120,6 +116,11 @@ class Manager:
     @property
     def workers(self) -> list[Worker]:
         return [pair.worker for pair in self._pairs.values()]
+
+    def locks_first(self, partner: int) -> bool:
+        """Whether this rank's transfer lock is taken before that of `partner`."""
+        members = self.comm.members[self.comm.rank], self.comm.members[partner]
+        return goes_first(*(lasting_number(self._generation, each) for each in members))
 
     def pair_to(self, receiver: int, mine: Array, theirs: Array) -> Pair | None:
         """Given both ends' locations; `None` if the library cannot link them."""
@@ -211,11 +212,10 @@ class End(Completion):
 
     def lock_both(self, mine: int, theirs: int) -> Iterator[Completion]:
         """Each end takes its rank's lock and says so in these parts. It keeps it until DONE."""
-        members = self.comm.members
-        first = goes_first(members[self.comm.rank], members[self.handshake.partner])
+        first = self.manager.locks_first(self.handshake.partner)
         if not first:
             yield from self.expect(theirs)
-        yield self.manager.lock.acquire(self)
+        yield self.manager.lock.acquire(self, self.comm)
         self.handshake.send(mine, EMPTY)
         if first:
             yield from self.expect(theirs)

@@ -87,15 +87,24 @@ async def test_a_ring_of_sendrecvs_with_no_room_to_buffer(cards, backend):
     assert carried(cards, 0, 1) == ([36] if backend == "auto" else [])
 
 
-async def test_no_gpu_is_asked_to_run_two_transfers_at_once(cards):
-    """CUDA may run only one of them, whose kernel would spin until its partner's runs."""
-    busy = [threading.Lock() for _ in range(3)]
-    partners = {pair: threading.Barrier(2) for pair in itertools.permutations(range(3), 2)}
+@pytest.mark.parametrize("regroups", [False, True])
+async def test_no_gpu_is_asked_to_run_two_transfers_at_once(cards, monkeypatch, regroups):
+    """CUDA may run only one of them, whose kernel would spin until its partner's runs.
+
+    The regroup drops rank 0, so that the subgroup and the new group number the ranks differently.
+    """
+    busy, partners, connect = [threading.Lock() for _ in range(4)], {}, cards.connect
+
+    def noting(store, members, rank, device, settings):
+        library = connect(store, members, rank, device, settings)
+        library.card = members[rank] + store._generation.number - first
+        library.partners = partners.setdefault(store.prefix, threading.Barrier(2))
+        return library
 
     def kernel(library):
-        mine = busy[library.members[library.rank]]
+        mine = busy[library.card]
         assert mine.acquire(blocking=False), "two kernels on one GPU"
-        partners[tuple(library.members)].wait(10)
+        library.partners.wait(10)
         time.sleep(0.005)
         mine.release()
 
@@ -108,10 +117,18 @@ async def test_no_gpu_is_asked_to_run_two_transfers_at_once(cards):
         assert [each.tolist() for each in got] == expected
 
     async def body(group):
-        await asyncio.gather(exchange(await group.split(0, -group.rank)), exchange(group))
+        one = await group.new_group([3, 2, 1])
+        other = None if regroups else await group.new_group([1, 2, 3])
+        if one:
+            await asyncio.gather(exchange(one), exchange(other or await group.regroup(3)))
+        else:
+            await group.close()
 
     cards.before_call = kernel
-    await on_ranks(3, on_own_card(body))
+    monkeypatch.setattr(cards, "connect", noting)
+    async with local_groups(4, config=config()) as groups:
+        first = groups[0]._generation.number
+        await each(groups, on_own_card(body))
     assert sum(len(library.calls) for library in cards.libraries) == 2 * 24
 
 
