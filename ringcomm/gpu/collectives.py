@@ -89,12 +89,13 @@ def _all_reduce(invocation: Invocation, library: Any) -> GpuSteps:
     for number, pair in enumerate(zip(sources, targets, strict=True)):
         packs.setdefault(number if pair[0].nbytes >= _ALONE else pair[0].dtype, []).append(pair)
     storages = Counter(x.untyped_storage().data_ptr() for x in sources)
+    ties = {id(x) for each in invocation.ties for x in each}  # as DLPack's, in other storages
     running = []
     for pairs in packs.values():
         arithmetic = _arithmetic(invocation, pairs[0][0].dtype)
         if len(pairs) == 1:
             source, target = pairs[0]
-            tied = storages[source.untyped_storage().data_ptr()] > 1  # as weights may be
+            tied = id(source) in ties or storages[source.untyped_storage().data_ptr()] > 1
             row = _operand(arithmetic, source, None if tied else target)
         else:
             row = arithmetic.encode(torch.cat([tensors.row(source) for source, _ in pairs]))

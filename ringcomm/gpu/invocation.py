@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from ringcomm.engine import Call, Communicator, Operation, digest
-from ringcomm.gpu import hardware, tensors
+from ringcomm.gpu import hardware, tensors, ties
 from ringcomm.operations import metrics
 from ringcomm.operations.containers import CONTAINERS
-from ringcomm.support import objects, overlap
+from ringcomm.support import objects
 from ringcomm.support.arrays import Array, footprint
 
 DATA = ("x", "pieces", "obj", "objs", "out")
@@ -31,7 +31,15 @@ class Invocation:
     """The caller's current stream on each GPU that the arguments use."""
     call: Call = field(init=False)
     given: dict[str, Any] = field(init=False)
-    """The caller's own arguments. From `start` on, `arguments` has copies of their containers."""
+    """The caller's own arguments. `arguments` has copies of their containers."""
+    ties: list[list[Tensor]] = field(init=False)
+    """The sets of GPU tensors in its containers that share memory."""
+
+    def __post_init__(self) -> None:
+        self.given, self.arguments = self.arguments, self.replaced(lambda tensor: tensor)
+        if self.name.endswith("_object") and self.is_source:
+            for name in self.arguments.keys() & DATA:
+                self.arguments[name] = tensors.replace(self[name], _as_sent, _is_mutable)
 
     @property
     def name(self) -> str:
@@ -60,24 +68,36 @@ class Invocation:
         data = {name: tensors.replace(self[name], once) for name in DATA if name in self.arguments}
         return self.arguments | data
 
+    def described(self) -> dict[str, Any]:
+        """The arguments, with what only stands for the GPU tensors. This finds the `ties`."""
+        containers = [self[name] for name in DATA if isinstance(self[name], CONTAINERS)]
+        contained = [x for x in tensors.leaves(containers) if tensors.on_gpu(x)]
+        for x in contained:
+            tensors.layout_of(x)  # refuses what is not a dense tensor
+        self.ties = ties.find(contained)
+        tied = ties.on_host(self.ties, ties.untouched)
+
+        def describe(x: Tensor) -> Any:
+            if self.name.endswith("_object"):  # whose encoding must have its final length
+                shape = tensors.layout_of(x).shape
+                blank = torch.empty((), dtype=x.dtype, device="cpu").expand(shape)
+                return tensors.in_place_of(x, tied.get(id(x), blank))
+            return footprint(tied[id(x)]) if id(x) in tied else tensors.describe(x)
+
+        return self.replaced(describe)
+
     def prepare(self, arguments: dict[str, Any]) -> Any:
         return self.operation(self.comm, **arguments)
 
     def claim_outputs(self) -> None:
         """Do for the GPU tensors that the call writes what the operation does for host arrays."""
         outputs = [each for each in tensors.leaves(self._written()) if tensors.on_gpu(each)]
-        if self.name == "all_to_all":
-            overlap.check_apart([footprint(each) for each in outputs])
         torch.autograd.graph.increment_version(outputs)
 
     def start(self) -> None:
         """On the caller's thread. The call's GPU work comes after all that its streams hold now."""
         self.location = self._locate()
         self.events = {device: hardware.record(stream) for device, stream in self.streams.items()}
-        self.given, self.arguments = self.arguments, self.replaced(lambda tensor: tensor)
-        if self.name.endswith("_object") and self.is_source:
-            for name in self.arguments.keys() & DATA:
-                self.arguments[name] = tensors.replace(self[name], _as_sent, _is_mutable)
 
     @property
     def is_source(self) -> bool:

@@ -50,7 +50,7 @@ def choose(generation: Generation, operation: Operation, args: tuple[Any, ...]) 
 def _prepare(generation: Generation, invocation: Invocation) -> Any:
     """The same call on host arrays is prepared first. That checks it, and describes it."""
     comm, name = invocation.comm, invocation.name
-    on_host = invocation.prepare(invocation.replaced(tensors.describe))
+    on_host = invocation.prepare(invocation.described())
     invocation.claim_outputs()
     route: Callable[..., Awaitable[Any]]
 

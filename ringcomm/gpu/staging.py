@@ -2,9 +2,10 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from ringcomm.gpu import hardware, tensors
+from ringcomm.gpu import hardware, tensors, ties
 from ringcomm.gpu.bridge import Bridge
 from ringcomm.gpu.invocation import Invocation
 from ringcomm.gpu.worker import GpuSteps
@@ -38,15 +39,20 @@ def download(invocation: Invocation) -> GpuSteps:
     """The arguments, with host tensors in the place of those on GPUs."""
     inputs = [invocation[name] for name in ("x", "pieces", "obj", "objs")]
     read = set(map(id, tensors.leaves(inputs))) if invocation.is_source else set()
+    tied = ties.on_host(invocation.ties, _pinned_bytes)
 
     def copy(tensor: Tensor) -> Tensor:
-        host = hardware.current.pinned(tensor)
+        host = tied[id(tensor)] if id(tensor) in tied else hardware.current.pinned(tensor)
         if id(tensor) in read:
             host.copy_(tensor.data, non_blocking=True)
-        return host
+        return tensors.in_place_of(tensor, host) if invocation.name.endswith("_object") else host
 
     yield from ()
     return invocation.replaced(copy)
+
+
+def _pinned_bytes(nbytes: int) -> Tensor:
+    return hardware.current.pinned(torch.empty(nbytes, dtype=torch.uint8, device="meta"))
 
 
 def upload(targets: Any, copies: Any) -> GpuSteps:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from ringcomm.gpu import hardware
 from ringcomm.support import arrays, limits, overlap, plain_arrays
@@ -62,7 +63,7 @@ def layout_of(tensor: Tensor) -> Layout:
         raise TypeError(f"expected a dense tensor, not {tensor.layout} on {tensor.device}")
     if tensor.is_nested:
         raise TypeError("a nested tensor would lose its shapes: pass its unbind() as a list")
-    if type(tensor) not in (Tensor, torch.nn.Parameter):
+    if type(tensor) not in (Tensor, Parameter):
         plain_arrays.check_subclass(tensor, "x.as_subclass(torch.Tensor)")
     return Layout(arrays.numpy_type(tensor.dtype), tuple(tensor.shape))
 
@@ -78,6 +79,13 @@ def describe(tensor: Tensor) -> Array:
     )
     array.flags.writeable = not (array.size and arrays.is_expanded(tensor))
     return array
+
+
+def in_place_of(model: Tensor, host: Tensor) -> Tensor:
+    """`host`, with all else that an object carries of `model`: its type, flag and attributes."""
+    host = Parameter(host, False) if type(model) is Parameter else host
+    vars(host).update(vars(model))
+    return host.requires_grad_(model.requires_grad)
 
 
 def row(tensor: Tensor) -> Tensor:

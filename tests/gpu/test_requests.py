@@ -2,14 +2,16 @@
 
 import asyncio
 from collections import OrderedDict, namedtuple
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
 import torch
 
+import ringcomm
 from ringcomm import AbortedError
 from ringcomm.testing import local_groups
-from tests.gpu.stand_in import CARD, gpu, host, on_own_card
+from tests.gpu.stand_in import CARD, ON_RIG, gpu, host, on_own_card
 from tests.ranks import config, on_ranks
 
 both_routes = pytest.mark.parametrize("backend", ["auto", "tcp"])
@@ -106,6 +108,40 @@ async def test_an_object_keeps_its_containers_types(cards):
         assert (type(got), got["x"].tolist()) == (OrderedDict, [1])
         with pytest.raises(TypeError, match="Point"):
             await group.all_gather_object(namedtuple("Point", "x")(gpu([1])))
+
+
+async def test_a_tensor_in_an_object_keeps_its_type_flag_and_attributes(cards):
+    def kept(x):
+        return isinstance(x, torch.nn.Parameter), x.requires_grad, vars(x), x.item()
+
+    async def body(group):
+        sent = [gpu([1.0]).requires_grad_(), gpu([2], torch.bfloat16)]
+        if ON_RIG:  # a stand-in is a subclass, so it can be no Parameter and have no attributes
+            sent += [torch.nn.Parameter(gpu([3.0]), learns) for learns in (False, True)]
+            sent[1].unit = sent[2].unit = "km"
+        await group.send_object(sent, 1 - group.rank)
+        for got in await group.recv_object(1 - group.rank), *await group.all_gather_object(sent):
+            assert [*map(kept, got)] == [*map(kept, sent)]
+
+    await on_ranks(2, on_own_card(body))
+
+
+@ringcomm.register_type
+@dataclass
+class Box:
+    content: object
+
+
+async def test_an_object_is_announced_with_the_length_of_its_copy(cards):
+    """The copy of a registered instance has arrays of its own, and so is longer here."""
+
+    async def body(group):
+        ones = np.ones(1000)
+        await group.send_object([gpu([2]), ones, Box(ones)], 1 - group.rank)
+        x, array, box = await group.recv_object(1 - group.rank)
+        return x.item(), array.sum(), box.content.sum()
+
+    assert await on_ranks(2, on_own_card(body), timeout=10) == [(2, 1000, 1000)] * 2
 
 
 async def test_a_tensor_that_carries_more_than_its_numbers_is_refused(cards):
