@@ -74,8 +74,8 @@ class Progress:
         """When a task whose calls end inline must next let other tasks run."""
         self.first_deadline = math.inf
         """No request that its caller has left to itself is due before this."""
-        self._workers = Workers()
-        self.submit: Callable[[Callable[[], object]], object] = self._workers.submit
+        self.workers = Workers()
+        self.submit: Callable[[Callable[[], object]], object] = self.workers.submit
         """Has a function called soon, outside the engine."""
         if not poller.real_time:
             self.submit = asyncio.get_running_loop().call_soon
@@ -382,7 +382,7 @@ class Progress:
         if loop := self._loop:
             with contextlib.suppress(RuntimeError):  # it has closed
                 loop.call_soon_threadsafe(self.unwatch)
-        self._workers.close(_WORKERS_END)
+        self.workers.close(_WORKERS_END)
         if self._thread:
             self._thread.join()
         with self._idle, contextlib.closing(self.poller):

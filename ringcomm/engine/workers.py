@@ -32,6 +32,9 @@ class Workers:
             self._keep_one_idle()
             self._changed.notify()
 
+    def is_busy(self) -> bool:
+        return bool(self._queue or self._busy)
+
     def _keep_one_idle(self) -> None:
         if self._busy == len(self._threads) < _MOST:
             thread = threading.Thread(target=self._serve, name="ringcomm-worker", daemon=True)
