@@ -57,7 +57,8 @@ class Detector(threading.Thread):
         if len(threads) != 1 or not (thread := threads[0].ident) or engine.closed:
             return None
         request, _ = engine.sleep_of(thread)
-        if not isinstance(request, Request) or request.ended or request.errand:
+        is_busy = engine.progress.workers.is_busy()  # as it is with a nonblocking call's `Op`
+        if not isinstance(request, Request) or request.ended or request.errand or is_busy:
             return None
         return request, thread, engine.credits()
 
@@ -68,11 +69,11 @@ class Detector(threading.Thread):
             return None
         request, thread, _ = state
         pending = [each for comm in engine.all_communicators() for each in comm.requests]
+        calls = [request] if request in pending else pending  # which `Waitany` is waiting on
         wakers = {engine.rank}
-        for each in pending:
+        for each in calls:
             members = each.context.members
             wakers.update(members if each.partner in (None, ANY) else [members[each.partner]])
-        calls = [request] if request in pending else pending  # which `Waitany` is waiting on
         text = " or ".join(each.describe() for each in calls[:3]) + " or ..." * (len(calls) > 3)
         if (line := _users_line(thread)) != locate(request.site):
             text = f"at {line} for {text}"
