@@ -72,7 +72,10 @@ PROGRAMS = {
 
 
 def _calls(group: Any) -> dict[str, tuple[Run, Run]]:
-    """Each call on the stand-in and on our own API. It sends `x`, and must leave that in `y`."""
+    """Each call on the stand-in and on our own API. It sends `x`, and must leave that in `y`.
+
+    A receive of MPI's takes any tag by default, so ours is told to do the same.
+    """
     comm, rank, other = stand_in.COMM_WORLD, group.rank, 1 - group.rank
     x, y, both, big = np.zeros(8), np.zeros(8), np.zeros((2, 8)), np.zeros((2, 1 << 17))
     pair, waitall, largest = np.zeros((2, 8)), stand_in.Request.Waitall, stand_in.MAX
@@ -91,18 +94,18 @@ def _calls(group: Any) -> dict[str, tuple[Run, Run]]:
         return (lambda n: send(n) or receive()) if rank else (lambda n: [receive(), send(n)][0])
 
     def own_nonblocking(_: int) -> None:
-        for request in group.start.recv(other, out=y), group.start.send(x, other):
+        for request in group.start.recv(other, None, out=y), group.start.send(x, other):
             request.wait()
 
     root, typed = y if rank else x, [[each, stand_in.DOUBLE] for each in (x, y)]
     calls = {
         "Send, Recv": (
             turns(lambda _: comm.Send(x, other), lambda: comm.Recv(y, other)),
-            turns(lambda _: group.send(x, other), lambda: group.recv(other, out=y)),
+            turns(lambda _: group.send(x, other), lambda: group.recv(other, None, out=y)),
         ),
         "Send, Recv, with a datatype": (
             turns(lambda _: comm.Send(typed[0], other), lambda: comm.Recv(typed[1], other)),
-            turns(lambda _: group.send(x, other), lambda: group.recv(other, out=y)),
+            turns(lambda _: group.send(x, other), lambda: group.recv(other, None, out=y)),
         ),
         "Isend, Irecv, Waitall": (
             lambda _: waitall([comm.Irecv(y, other), comm.Isend(x, other)]),
@@ -135,7 +138,7 @@ def _calls(group: Any) -> dict[str, tuple[Run, Run]]:
         "Barrier": (lambda _: comm.Barrier(), lambda _: group.barrier(), x, x),
         "send, recv": (
             turns(lambda n: comm.send(n, other), lambda: comm.recv(None, other)),
-            turns(lambda n: group.send_object(n, other), lambda: group.recv_object(other)),
+            turns(lambda n: group.send_object(n, other), lambda: group.recv_object(other, None)),
             *(x, None),
         ),
         "bcast": (lambda n: comm.bcast(n), lambda n: group.broadcast_object(n), x, None),
