@@ -37,7 +37,8 @@ Get_error_class, Errhandler, FILE_NULL, ERRHANDLER_NULL = int, int, None, None
 _addressof = _handleof = _sizeof = handles.refuse_c
 # Memory is freed once it is dropped, buffered sends make copies, and a failed rank ends the job.
 Free_mem = Attach_buffer = Detach_buffer = Pcontrol = _set_abort_status = constant(None)
-_MISSING = "Open_port Close_port Publish_name Unpublish_name Lookup_name Register_datarep"
+_MISSING = """Open_port Close_port Publish_name Unpublish_name Lookup_name Register_datarep
+    Add_error_class Add_error_code Add_error_string Flush_buffer Iflush_buffer"""
 globals().update({name: handles.missing(name) for name in _MISSING.split()})
 
 
@@ -52,6 +53,7 @@ def Is_initialized() -> bool:
 
 
 def Finalize() -> None:
+    job.world()  # the other ranks wait for this one to join
     for keyval in reversed([*communicators.COMM_SELF._open.attributes]):
         communicators.COMM_SELF.Delete_attr(keyval)
     job.leave()
@@ -70,4 +72,4 @@ def __getattr__(name: str) -> Any:
     raise AttributeError(f"ringcomm's stand-in for mpi4py does not have MPI.{name}")
 
 
-Init, Topocomm = Init_thread, Cartcomm
+Init, Topocomm, memory = Init_thread, Cartcomm, buffer

@@ -8,7 +8,7 @@ import ctypes
 import math
 import os
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from enum import Enum
 from itertools import accumulate
 from operator import index
@@ -91,6 +91,7 @@ class buffer(np.ndarray[Any, Any]):
     fromaddress = staticmethod(lambda address, nbytes: buffer(at_address(address, nbytes)))
     frombuffer = staticmethod(lambda obj: buffer(obj))
     address, readonly = property(Get_address), property(lambda self: not self.flags.writeable)
+    cast, __bool__ = property(lambda self: self.data.cast), lambda self: self.size > 0
 
     def __setitem__(self, key: Any, value: Any) -> None:
         super().__setitem__(key, value if isinstance(value, int) else buffer(value))
@@ -155,7 +156,7 @@ def select(memory: Array | None, typemap: Typemap, start: int, count: int) -> Re
     return Region(np.ndarray(shape, base, memory, start, strides), positions)
 
 
-def _take_apart(spec: Any) -> tuple[Any, Any, Any, Any]:
+def _take_apart(spec: Any, pairs: Any = _LISTS, kinds: Any = Datatype) -> tuple[Any, ...]:
     """The memory, counts, displacements and datatypes. What is left out is `None`."""
     buf, *rest = spec if isinstance(spec, _LISTS) and spec else (spec,)
     memory = None if buf is BOTTOM else flat(buf) if (row := _as_row(buf, 1)) is None else row
@@ -164,7 +165,9 @@ def _take_apart(spec: Any) -> tuple[Any, Any, Any, Any]:
         kind = Datatype.fromcode(kind)
     elif kind is None:
         kind = BYTE if memory is None else of_dtype(memory.dtype)
-    if len(rest) == 1 and isinstance(rest[0], tuple) and len(rest[0]) == 2:
+    elif not isinstance(kind, kinds):
+        raise TypeError(f"expected an MPI datatype after the buffer and its counts, not {kind!r}")
+    if len(rest) == 1 and isinstance(rest[0], pairs) and len(rest[0]) == 2:
         rest = list(rest[0])
     counts, displacements = rest + [None] * (2 - len(rest))
     return memory, counts, displacements, kind
@@ -202,16 +205,23 @@ def part(spec: Any) -> Part:
 
 
 def datatype_of(spec: Any) -> Datatype:
-    return _take_apart(spec)[3]  # type: ignore[no-any-return]
+    return kept(_take_apart(spec)[3])  # type: ignore[no-any-return]
+
+
+def kept(spec: Any) -> Any:
+    """For later use, when the user may have changed this list or freed this datatype."""
+    if isinstance(spec, _LISTS):
+        return [*map(kept, spec)]
+    return Datatype(spec) if isinstance(spec, Datatype) and not spec._name else spec
 
 
 def _as_row(spec: Any, ranks: int) -> Array | None:
     """A plain array, alone or with its own datatype, is a row as it is."""
     if type(spec) is not _NDARRAY:
-        if type(spec) not in _LISTS or len(spec) != 2 or type(spec[0]) is not _NDARRAY:
+        if type(spec) not in _LISTS or len(spec) != 2 or type(spec[1]) is not Datatype:
             return None
-        spec, kind = spec
-        if type(kind) is not Datatype or not (kind := kind._open).code or kind.base != spec.dtype:
+        spec, kind = spec[0], spec[1]._state
+        if not (type(spec) is _NDARRAY and kind and kind.code and kind.base == spec.dtype):
             return None
     if spec.dtype in _BASIC and spec.flags.carray and (ranks == 1 or not spec.size % ranks):
         return spec if spec.ndim == 1 else spec.ravel()  # type: ignore[no-any-return]
@@ -236,7 +246,7 @@ def _one_each(what: str, values: Any, ranks: int) -> list[Any]:
 
 def vector(spec: Any, ranks: int) -> list[Any]:
     """The parts of a call whose name ends in `v`."""
-    memory, counts, places, datatype = _take_apart(spec)
+    memory, counts, places, datatype = _take_apart(spec, tuple)  # a list is the counts
     typemap = datatype._open
     if counts is None:
         counts = split_evenly(_capacity(memory, typemap, 0, 1), ranks)
@@ -256,7 +266,7 @@ def vector(spec: Any, ranks: int) -> list[Any]:
 def typed_vector(spec: Any, ranks: int) -> list[Any]:
     """The parts of `Alltoallw`, each with its own datatype and a displacement in bytes."""
     spec = [spec[0], None, spec[1]] if len(spec) == 2 else spec
-    memory, counts, places, kinds = _take_apart(spec)
+    memory, counts, places, kinds = _take_apart(spec, kinds=Collection)
     typemaps = [kind._open for kind in _one_each("datatypes", kinds, ranks)]
     counts = [1] * ranks if counts is None else _one_each("counts", counts, ranks)
     if places is None:

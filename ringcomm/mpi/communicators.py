@@ -48,6 +48,7 @@ class Comm(Messages, Collectives, ObjectCollectives):
     Get_parent = staticmethod(lambda: Intercomm())
     # Errors are always raised, and no hint is used.
     Set_errhandler = Get_errhandler = Call_errhandler = Set_info = constant(None)
+    Create_errhandler, (Get_info, info) = constant(None), getter(lambda self: Info())
 
     def Abort(self, errorcode: int = 0) -> None:
         job.abort(errorcode, locate(job.site()))
@@ -171,7 +172,10 @@ class Intracomm(Comm):
         return Intercomm._of(state)
 
 
-@lacking("Create_from_groups")
+@lacking("""Create_from_groups Create Split Split_type Gather Igather Gatherv Igatherv Scatter
+    Iscatter Scatterv Iscatterv Allgather Iallgather Allgatherv Iallgatherv Alltoall Ialltoall
+    Alltoallv Ialltoallv Alltoallw Ialltoallw Reduce Ireduce Reduce_scatter Ireduce_scatter
+    Reduce_scatter_block Ireduce_scatter_block""")
 class Intercomm(Comm):
     Get_remote_size, remote_size = getter(lambda self: len(self._open.peers))
     Get_remote_group, remote_group = getter(

@@ -115,7 +115,7 @@ Integers = Sequence[int] | Array
 
 @lacking("""Create_darray Create_f90_integer Create_f90_real Create_f90_complex Get_value_index
     Get_envelope Get_contents decode Pack Unpack Pack_size Pack_external Unpack_external
-    Pack_external_size Get_attr Set_attr Delete_attr Create_keyval Free_keyval""")
+    Pack_external_size Get_attr Set_attr Delete_attr Create_keyval Free_keyval Set_name""")
 class Datatype(Handle[Typemap]):
     _ERROR = ERR_TYPE
     Get_size, size = getter(lambda self: self._open.length * self._open.base.itemsize)
@@ -183,8 +183,8 @@ def _derived(typemap: Typemap, pair: Dtype | None = None) -> Datatype:
 
 
 _BASIC = {
-    "?": "C_BOOL=BOOL CXX_BOOL",
-    "b": "SIGNED_CHAR INT8_T=SINT8_T INTEGER1", "B": "UNSIGNED_CHAR UINT8_T BYTE PACKED CHAR",
+    "?": "C_BOOL=BOOL CXX_BOOL", "b": "SIGNED_CHAR INT8_T=SINT8_T INTEGER1",
+    "B": "UNSIGNED_CHAR UINT8_T BYTE PACKED CHAR CHARACTER",
     "h": "SHORT=SIGNED_SHORT INT16_T=SINT16_T INTEGER2", "H": "UNSIGNED_SHORT UINT16_T",
     "i": "INT=SIGNED_INT INT32_T=SINT32_T INTEGER=F_INT INTEGER4 LOGICAL=F_BOOL WCHAR",
     "I": "UNSIGNED=UNSIGNED_INT UINT32_T", "l": "LONG=SIGNED_LONG", "L": "UNSIGNED_LONG",

@@ -17,7 +17,7 @@ class Group(Handle[list[int]]):
 
     @classmethod
     def _with(cls, members: Iterable[int]) -> Self:
-        return cls._of(list(members))
+        return cls._of(list(members) or GROUP_EMPTY._state)
 
     def _places(self) -> dict[int, int]:
         return {member: rank for rank, member in enumerate(self._open)}
@@ -65,4 +65,4 @@ class Group(Handle[list[int]]):
 
 
 Group._predefine("GROUP_NULL")
-Group._predefine("GROUP_EMPTY", [])
+GROUP_EMPTY: Group = Group._predefine("GROUP_EMPTY", [])

@@ -1,6 +1,7 @@
 """Handles and errors. A copy of a handle refers to the same thing, and `Free` makes one null."""
 
 from collections.abc import Callable
+from pkgutil import resolve_name
 from typing import Any, ClassVar, Generic, NoReturn, Self, TypeVar
 
 from ringcomm.mpi import constants
@@ -116,14 +117,11 @@ class Handle(Generic[S]):
         if not self.is_predefined:
             raise ValueError(f"a {type(self).__name__} cannot be pickled")
         same = (each for each in PREDEFINED.values() if each == self)
-        return (_look_up, (self._name,)) if self._name else (type(self), (next(same),))
+        name = f"ringcomm.mpi:{self._name}"
+        return (resolve_name, (name,)) if self._name else (type(self), (next(same),))
 
     handle = property(refuse_c)
     py2f = toint = f2py = fromint = fromhandle = staticmethod(refuse_c)
-
-
-def _look_up(name: str) -> Any:
-    return PREDEFINED[name]
 
 
 class Info(dict[str, str]):

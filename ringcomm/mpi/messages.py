@@ -8,17 +8,7 @@ from typing import Any
 import numpy as np
 
 from ringcomm import engine
-from ringcomm.engine import (
-    ANY,
-    OBJECT,
-    Envelope,
-    Fault,
-    Probe,
-    Send,
-    Site,
-    array_content,
-    object_content,
-)
+from ringcomm.engine import ANY, OBJECT, Envelope, Send, Site, array_content, object_content
 from ringcomm.mpi import buffers
 from ringcomm.mpi.buffers import outgoing
 from ringcomm.mpi.constants import ERR_TAG, ERR_TRUNCATE, PROC_NULL
@@ -54,25 +44,29 @@ class Receive(engine.Receive):
             fits = target.itemsize == 1
         else:
             fits = not sent.nbytes or buffers.may_receive(sent.dtype, target.dtype)
-        if not fits or (target is not None and sent.nbytes > target.nbytes):
-            return self._refuse(envelope, is_too_long=fits)
+        if not fits:
+            sender = self.mailbox.sender_of(envelope)
+            self.stop(engine.Fault("mismatch", (sender,), self._misfit(envelope)))
+            return False
+        if target is not None and sent.nbytes > target.nbytes:  # as in MPI, that uses it up
+            self.finish, target = partial(_truncated, self._misfit(envelope)), sent.allocate()
         envelope.is_object = target is None
         if target is not None:
             self.target = np.ndarray(sent.shape, sent.dtype, target if sent.nbytes else None)
         return super().takes(envelope)
 
-    def _refuse(self, envelope: Envelope, is_too_long: bool) -> bool:
+    def _misfit(self, envelope: Envelope) -> str:
         sender = self.mailbox.sender_of(envelope)
         sent = f"a pickle of {envelope.layout.nbytes} bytes" if envelope.is_object else None
         wanted = "a pickle" if self.target is None else Layout.of(self.target)
-        text = (
+        return (
             f"{self.context.name(sender)} sent {sent or envelope.layout} with tag {envelope.tag},"
             f" but {self.context.name(self.context.rank)} expects {wanted} in {self.describe()}"
         )
-        if is_too_long:
-            self.error = MPIError(ERR_TRUNCATE, text)
-        self.stop(Fault("mismatch", (sender,), text))
-        return False
+
+
+def _truncated(text: str, _: object) -> None:
+    raise MPIError(ERR_TRUNCATE, text)
 
 
 class Exchange(Receive, engine.Exchange):
@@ -105,7 +99,8 @@ def _wait(request: Any, where: Site | None, status: _Status = None) -> Any:
 
 
 def _start(request: Started, where: Site | None) -> Request:
-    return Request._of(request.start(where, MESSAGE_TIMEOUT))
+    (handle := object.__new__(Request))._state = request.start(where, MESSAGE_TIMEOUT)
+    return handle
 
 
 class Message(Handle[Any]):
@@ -172,14 +167,17 @@ def _sends(name: str, run: Any, mode: str = "") -> tuple[Any, Any]:
 
 
 def _persistent(method: Any) -> Any:
-    return lambda comm, *args, **kw: Prequest._of(partial(method, Messages(comm), *args, **kw))
+    def init(comm: "Messages", buf: Any, *args: Any, **kwargs: Any) -> Prequest:
+        return Prequest._of(partial(method, Messages(comm), buffers.kept(buf), *args, **kwargs))
+
+    return init
 
 
 def _probing(method: Any, waits: bool) -> Any:
     return lambda self, source=ANY, tag=ANY, status=None: method(self, source, tag, status, waits)
 
 
-@lacking("Psend_init Precv_init Flush_buffer Iflush_buffer", "Comm")
+@lacking("Psend_init Precv_init Attach_buffer Detach_buffer Flush_buffer Iflush_buffer", "Comm")
 class Messages(CommBase):
     """`ANY` is the engine's name for both `ANY_SOURCE` and `ANY_TAG`."""
 
@@ -188,14 +186,14 @@ class Messages(CommBase):
         if dest == PROC_NULL:
             return NoProc()
         tag = tag if type(tag) is int and not tag >> 31 else _check_tag(tag, 0)
-        state, content = self._open, _content(name, x, mode == "copy")
+        state, content = self._state or self._open, _content(name, x, mode == "copy")
         return Send(state.comm.mailbox, name, state.peer(dest), tag, content, mode == "sync")
 
     def _receive(self, name: str, buf: Any, source: int, tag: int, kind: Any = Receive) -> Any:
         if source == PROC_NULL:
             return NoProc()
         tag = tag if type(tag) is int and ANY <= tag <= LARGEST_TAG else _check_tag(tag, ANY)
-        state = self._open
+        state = self._state or self._open
         request = kind(state.comm.mailbox, name, ANY if source == ANY else state.peer(source), tag)
         if state.local:
             request.first = state.peers.start
@@ -268,7 +266,7 @@ class Messages(CommBase):
         return self.Isendrecv(buf, dest, sendtag, buf, *rest, **kw)
 
     def _probe(self, source: int, tag: int, status: _Status, waits: bool) -> bool:
-        (probe := self._receive("probe", None, source, tag, Probe)).waits = waits
+        (probe := self._receive("probe", None, source, tag, engine.Probe)).waits = waits
         found = probe.complete(site(), MESSAGE_TIMEOUT) or probe.status
         if found and status is not None:
             status._describe(probe, found)

@@ -18,12 +18,14 @@ _BYTE = EMPTY.dtype
 
 
 def _encode(obj: Any) -> Any:
-    """numpy's floats, which most sums are, take long to pickle."""
-    return np.array(obj) if type(obj) is np.float64 else np.frombuffer(pickle.dumps(obj), _BYTE)
+    """Floats, which most sums are, need no pickle. Python's have no axis, and numpy's have one."""
+    if (kind := type(obj)) is float or kind is np.float64:
+        return np.array(obj if kind is float else [obj])
+    return np.frombuffer(pickle.dumps(obj), _BYTE)
 
 
 def _decode(row: Any) -> Any:
-    return pickle.loads(row.data) if row.ndim else row[()]
+    return pickle.loads(row.data) if row.itemsize == 1 else row[0] if row.ndim else row.item()
 
 
 class ObjectCollectives(CommBase):
@@ -98,7 +100,7 @@ class ObjectCollectives(CommBase):
 
     def allreduce(self, sendobj: Any, op: Op | Function = SUM) -> Any:
         name, function = _on_objects(op)
-        if (state := self._open).local:
+        if (state := self._state or self._open).local:
             return reduce(function, self._allgather("allreduce", sendobj, name))
         comm, found = state.comm, dict.fromkeys(state.peers)
         how = comm.plans[Labelled, "all_gather", "allreduce", None, None, False, None, name]

@@ -5,6 +5,7 @@ from operator import attrgetter, itemgetter
 from typing import Any, Self
 
 from ringcomm import engine
+from ringcomm.errors import AbortedError
 from ringcomm.mpi.constants import ANY_SOURCE, ANY_TAG, ERR_REQUEST, PROC_NULL, SUCCESS, UNDEFINED
 from ringcomm.mpi.datatypes import BYTE, Datatype
 from ringcomm.mpi.handles import Handle, MPIError, constant, lacking
@@ -69,17 +70,18 @@ def _without_objects(name: str, pick: Callable[[Any], Any]) -> Any:
 class Request(Handle[Any]):
     """The lower-case methods also return the objects that were received."""
 
-    _ERROR, _SLOT = ERR_REQUEST, "_state"  # the attribute that has the call while it is active
-    _active = property(attrgetter(_SLOT))
+    _ERROR, _active = ERR_REQUEST, property(attrgetter("_state"))
 
     def wait(self, status: Status | None = None) -> Any:
-        started, value = self._active, None
-        try:
-            if started and not started.cancelled():
+        value = None
+        if started := self._state:
+            try:
                 value = started.wait()
-        finally:
-            if started and started.ended:
-                setattr(self, self._SLOT, None)
+            except AbortedError:
+                if not started.cancelled():
+                    raise
+            finally:
+                self._state = None if started.ended else started
         if status is not None:
             status._describe(started)
         return value if getattr(started, "is_object", False) else None
@@ -89,9 +91,13 @@ class Request(Handle[Any]):
         return True
 
     def Get_status(self, status: Status | None = None) -> bool:
-        if (is_done := not self._active or self._active.done()) and status is not None:
-            status._describe(self._active)
-        return is_done
+        if (started := self._active) and not started.done():
+            return False
+        if started and not started.fault:
+            started.exception()  # which puts what has come as a copy into the user's buffer
+        if status is not None:
+            status._describe(started)
+        return True
 
     def test(self, status: Status | None = None) -> tuple[bool, Any]:
         return (True, self.wait(status)) if self.Get_status() else (False, None)
@@ -103,6 +109,11 @@ class Request(Handle[Any]):
         """A send is never cancelled: it ends as it would have."""
         if (started := self._active) and not started.ended:
             started.cancel()
+
+    def Free(self) -> None:
+        if (started := self._active) and started.finish:
+            started.when_done(started.exception)
+        super().Free()
 
     get_status, cancel = Get_status, Cancel
 
@@ -143,7 +154,11 @@ class Request(Handle[Any]):
     def testsome(cls, requests: Requests, statuses: Statuses = None) -> tuple[Any, Any]:
         return ([], []) if _ready(requests, block=False) == [] else cls.waitsome(requests, statuses)
 
-    Waitall = _without_objects("waitall", constant(True))
+    @classmethod
+    def Waitall(cls, requests: Requests, statuses: Statuses = None) -> bool:
+        cls.waitall(requests, statuses)
+        return True
+
     Testall = _without_objects("testall", itemgetter(0))
     Waitany = _without_objects("waitany", itemgetter(0))
     Testany = _without_objects("testany", itemgetter(0, 1))
@@ -163,14 +178,15 @@ def _ready(requests: Requests, block: bool) -> list[int] | None:
 class Prequest(Request):
     """Its state is a function that starts the call anew."""
 
-    _started: Started | None = None
-    _SLOT = "_started"
-    _active = property(attrgetter(_SLOT))
+    _latest, _active = Request(), property(attrgetter("_latest._state"))
+
+    def wait(self, status: Status | None = None) -> Any:
+        return self._latest.wait(status)
 
     def Start(self) -> None:
-        if self._started:
+        if self._active:
             raise MPIError(ERR_REQUEST, "this request has been started, and not yet waited for")
-        self._started = self._open()._state
+        self._latest = self._open()
 
     @classmethod
     def Startall(cls, requests: Sequence["Prequest"]) -> None:

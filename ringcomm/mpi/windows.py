@@ -11,14 +11,14 @@ from ringcomm.mpi.buffers import buffer
 from ringcomm.mpi.collectives import run
 from ringcomm.mpi.communicators import COMM_SELF, Comm
 from ringcomm.mpi.constants import ERR_COMM, ERR_WIN, PROC_NULL
-from ringcomm.mpi.handles import Handle, MPIError, lacking
+from ringcomm.mpi.handles import Handle, MPIError, constant, lacking
 from ringcomm.operations.object_collectives import all_gather_object
 from ringcomm.support import memory
 
 
 @lacking("""Create Allocate Create_dynamic Attach Detach Put Get Accumulate Get_accumulate Lock
     Unlock Fetch_and_op Compare_and_swap Rput Rget Raccumulate Rget_accumulate Start Complete Post
-    Wait Test""")
+    Wait Test Get_group Get_attr Set_attr Delete_attr Create_keyval Get_name Set_name Get_info""")
 class Win(Handle[tuple[Comm, list[tuple[buffer, int]]]]):
     """Its state is a communicator, and each rank's memory and unit of displacements."""
 
@@ -65,7 +65,8 @@ class Win(Handle[tuple[Comm, list[tuple[buffer, int]]]]):
         """With no exclusive locks, the shared lock on all ranks only has to order memory."""
         memory.full_barrier()
 
-    Lock_all = Unlock_all = Flush = Flush_all = Sync
+    Lock_all = Unlock_all = Flush = Flush_all = Flush_local = Flush_local_all = Sync
+    Set_errhandler = Set_info = constant(None)
 
 
 Win._predefine("WIN_NULL")

@@ -31,6 +31,7 @@ def test_every_family_of_calls_gives_numpy_s_answers():
         ("exception", 1, ["rank 1 exited", f"line {line('exception').split(':')[1]}, in exc"]),
         ("killed", 137, ["rank 1 was killed by SIGKILL", "in killed"]),
         ("abort", 7, ["rank 1 exited with code 7", "MPI.Abort(7)", line("abort")]),
+        ("early_finalize", 1, ["rank 1 has left", line("left")]),
     ],
 )
 def test_a_failure_ends_the_job_with_its_rank_and_line(fault, code, words):
@@ -39,11 +40,14 @@ def test_a_failure_ends_the_job_with_its_rank_and_line(fault, code, words):
     assert [word for word in words if word not in done.stderr] == [], done.stderr
 
 
-def test_a_deadlock_is_named_but_not_while_another_thread_may_end_it():
+def test_a_deadlock_is_named_but_not_while_another_thread_or_an_op_may_end_it():
+    jobs = {"deadlock": 3, "pair_of_three": 3, "slow_thread": 2, "slow_op": 2}
     with ThreadPoolExecutor() as pool:
-        waiting = pool.submit(launch, 2, "--replace-mpi", FAULTS, "slow_thread")
-        done = launch(3, "--replace-mpi", FAULTS, "deadlock")
-    output(waiting.result())
+        done, pair, *slow = pool.map(lambda it: launch(jobs[it], "--replace-mpi", FAULTS, it), jobs)
+    for each in slow:
+        output(each)
+    assert re.search(rf"deadlock.*\n.*rank 0: waits .*{line('pair')}", pair.stderr), pair.stderr
+    assert "rank 2: waits" not in pair.stderr
     assert "deadlock" in done.stderr
     for rank, comment in enumerate(["first", "second", "third"]):
         assert re.search(rf"rank {rank}: waits .*{line(comment)}\b", done.stderr), done.stderr
@@ -60,6 +64,8 @@ def test_alone_it_refuses_what_it_cannot_do_and_never_unpickles_if_insecure(tmp_
         "pytest.raises(NotImplementedError, world.Spawn, 'x').match('Intracomm.Spawn')\n"
         "pytest.raises(NotImplementedError, MPI.File.Open, world, 'x').match('File.Open')\n"
         "pytest.raises(NotImplementedError, MPI._addressof, world).match('no MPI library')\n"
+        "pytest.raises(NotImplementedError, MPI.Intercomm().Igather).match('Intercomm.Igather')\n"
+        "pytest.raises(TypeError, world.Send, [np.ones(2), 2, float], 0).match('datatype')\n"
         "pytest.raises(MPI.Exception, world.bcast, 1, root=-3).match('ERR_ROOT')\n"
         "pytest.raises(ValueError, world.Send, [np.ones(2), 3, 'd'], 0).match('has 16')\n"
         "pytest.raises(MPI.Exception, world.Sendrecv, b'ab', 0, 0, bytearray(1)).match('TRUNC')\n"

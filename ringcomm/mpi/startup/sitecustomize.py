@@ -24,13 +24,9 @@ class _Importer:
         return ModuleSpec(name, self, is_package=name != _NAME) if name == self.name else None  # type: ignore[arg-type]
 
 
-def _set_options(rc: ModuleType, **options: object) -> None:
-    vars(rc).update(options)
-
-
 def _make_package(module: ModuleType) -> None:
     """For where mpi4py is not installed."""
-    options = type("Rc", (ModuleType,), {"__call__": _set_options})
+    options = type("Rc", (ModuleType,), {"__call__": lambda rc, **given: vars(rc).update(given)})
     sys.modules["mpi4py.rc"] = options("mpi4py.rc")
     vars(module).update(rc=sys.modules["mpi4py.rc"], __version__="4.1.0", __all__=["MPI"])
 

@@ -10,7 +10,8 @@ import numpy as np
 from mpi4py import MPI
 
 world = MPI.COMM_WORLD
-rank, last = world.rank, world.rank == world.size - 1
+rank = int(os.environ["RANK"])  # asking `world` would make the rank join
+last = rank == int(os.environ["WORLD_SIZE"]) - 1
 
 
 def collective_mismatch():
@@ -50,6 +51,23 @@ def slow_thread():
         assert world.recv() == "late"
     else:
         world.send(world.recv(), 1)
+
+
+def pair_of_three():
+    world.irecv(tag=9)  # which the third rank could end, but which nobody waits for
+    time.sleep(60) if last else world.recv(source=1 - rank, tag=0)  # pair
+
+
+def slow_op():
+    slow = MPI.Op.Create(lambda *_: time.sleep(4))
+    request = world.Iallreduce(MPI.IN_PLACE, np.ones(1), slow)
+    assert last or world.recv() == "late"
+    request.Wait()
+    world.send("late", 0 if last else MPI.PROC_NULL)
+
+
+def early_finalize():
+    MPI.Finalize() if last else world.recv()  # left
 
 
 globals()[sys.argv[1]]()

@@ -1,10 +1,12 @@
 """Every family of calls, against numpy's answers. It passes under Open MPI too."""
 
+import threading
 from collections import Counter
 
 import numpy as np
 from mpi4py import MPI
 from numpy.testing import assert_array_equal as check
+from numpy.testing import assert_raises
 
 world = MPI.COMM_WORLD
 rank, size = world.rank, world.size
@@ -24,6 +26,9 @@ def messages():
     request.Wait(status)
     assert status.Is_cancelled()
     world.Barrier()
+    threading.Timer(0.05, (request := world.irecv(tag=5)).Cancel).start()
+    request.Wait(status)
+    assert status.Is_cancelled()
     sends = [world.isend({n}, after, n) for n in (1, 2)]
     message = world.mprobe(before)
     assert (world.recv(source=before), message.recv()) == ({2}, {1})
@@ -67,6 +72,49 @@ def datatypes():
     assert everyone.tolist() == [(n, n / 2, 3) for n in range(size)]
 
 
+def lifetimes():
+    """Datatypes and requests may be freed while they are in use."""
+    x, y = np.arange(6.0) + rank, np.zeros(6)
+    spec = [y, [1, 0], kind := MPI.DOUBLE.Create_vector(3, 1, 2).Commit()]
+    both = [world.Recv_init(spec, before), world.Send_init([x, 1, kind], after)]
+    spec[0] = None
+    kind.Free()
+    MPI.Prequest.Startall(both)
+    while not both[0].Get_status():
+        pass
+    check(y, [before, 0, before + 2, 0, before + 4, 0])
+    MPI.Request.Waitall(both)
+    y[:] = 0
+    both[0].Start()
+    both[0].Free()
+    world.Ssend(np.ones(3), after)
+    deadline = MPI.Wtime() + 30
+    while y.sum() < 3 and MPI.Wtime() < deadline:
+        world.Iprobe()
+    check(y, [1, 0] * 3)
+
+    def add(first, second, datatype):
+        np.frombuffer(second)[:] += np.frombuffer(first)
+
+    pair = MPI.DOUBLE.Create_contiguous(2).Commit()
+    request = world.Iallreduce(MPI.IN_PLACE, [y, pair], MPI.Op.Create(add))
+    pair.Free()
+    while not request.Get_status():
+        pass
+    check(y, [size, 0] * 3)
+    request.Wait()
+
+
+def truncation():
+    sends = [world.Issend(np.full(n, n), after) for n in (4, 1)]
+    with assert_raises(MPI.Exception) as caught:
+        world.Recv(room := np.zeros(2, int), before)
+    assert caught.exception.Get_error_class() == MPI.ERR_TRUNCATE
+    world.Recv(room, before, status=status)
+    assert (room[0], status.Get_count(MPI.INT64_T)) == (1, 1)
+    MPI.Request.Waitall(sends)
+
+
 def reductions():
     rows = random.integers(0, 4, (size, 6))
     ufuncs = {"SUM": np.add, "PROD": np.multiply, "MAX": np.maximum, "BXOR": np.bitwise_xor}
@@ -86,6 +134,9 @@ def reductions():
     world.Allreduce(np.array([rank + 1]), x[:1], MPI.Op.Create(append_digits))
     assert str(x[0]) == "123456789"[:size]
     assert world.allreduce(Counter([rank % 2])) == Counter(n % 2 for n in range(size))
+    assert world.allreduce(rank + 2, MPI.LAND) is world.allreduce(rank, MPI.LOR) is True
+    for number in 0.5, np.float64(0.5), np.float32(0.5), np.array(0.5), np.array([0.5]):
+        assert [*map(repr, world.allgather(number))] == [repr(number)] * size
     assert world.exscan([rank]) == (list(range(rank)) or None)
 
 
@@ -112,6 +163,7 @@ def communicators():
     if rank:
         others = world.Create_group(world.group.Excl([0]))
         assert others.allgather(rank) == list(range(1, size))
+    assert world.group.Incl([]) == MPI.GROUP_EMPTY
     assert MPI.Compute_dims(72, [0, 0, 2]) == [6, 6, 2]
     grid = world.Create_cart([1, size], [False, True])
     assert grid.Shift(1, 1) == (before, after)
@@ -127,10 +179,11 @@ def communicators():
     (table := np.ndarray(size, float, window.Shared_query(0)[0]))[rank] = rank + 1
     window.Fence()
     check(table, np.arange(size) + 1)
+    assert window.Shared_query(0)[0].cast("d")[0] == 1
     window.Free()
 
 
-for family in messages, datatypes, reductions, moves, communicators:
+for family in messages, datatypes, lifetimes, truncation, reductions, moves, communicators:
     family()
     world.Barrier()
 print("right")
