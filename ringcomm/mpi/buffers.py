@@ -91,7 +91,10 @@ class buffer(np.ndarray[Any, Any]):
     fromaddress = staticmethod(lambda address, nbytes: buffer(at_address(address, nbytes)))
     frombuffer = staticmethod(lambda obj: buffer(obj))
     address, readonly = property(Get_address), property(lambda self: not self.flags.writeable)
-    cast, __bool__ = property(lambda self: self.data.cast), lambda self: self.size > 0
+    cast = property(lambda self: self.data.cast)
+
+    def __bool__(self) -> bool:
+        return self.size > 0
 
     def __setitem__(self, key: Any, value: Any) -> None:
         super().__setitem__(key, value if isinstance(value, int) else buffer(value))
@@ -224,7 +227,7 @@ def _as_row(spec: Any, ranks: int) -> Array | None:
         if not (type(spec) is _NDARRAY and kind and kind.code and kind.base == spec.dtype):
             return None
     if spec.dtype in _BASIC and spec.flags.carray and (ranks == 1 or not spec.size % ranks):
-        return spec if spec.ndim == 1 else spec.ravel()  # type: ignore[no-any-return]
+        return spec if spec.ndim == 1 else spec.ravel()
     return None
 
 

@@ -41,7 +41,7 @@ def test_a_failure_ends_the_job_with_its_rank_and_line(fault, code, words):
 
 
 def test_a_deadlock_is_named_but_not_while_another_thread_or_an_op_may_end_it():
-    jobs = {"deadlock": 3, "pair_of_three": 3, "slow_thread": 2, "slow_op": 2}
+    jobs = {"deadlock": 3, "pair_of_three": 3, "slow_thread": 2, "slow_op": 3}
     with ThreadPoolExecutor() as pool:
         done, pair, *slow = pool.map(lambda it: launch(jobs[it], "--replace-mpi", FAULTS, it), jobs)
     for each in slow:

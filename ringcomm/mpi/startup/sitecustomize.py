@@ -26,7 +26,7 @@ class _Importer:
 
 def _make_package(module: ModuleType) -> None:
     """For where mpi4py is not installed."""
-    options = type("Rc", (ModuleType,), {"__call__": lambda rc, **given: vars(rc).update(given)})
+    options = type("Rc", (ModuleType,), {"__call__": lambda rc, **given: rc.__dict__.update(given)})
     sys.modules["mpi4py.rc"] = options("mpi4py.rc")
     vars(module).update(rc=sys.modules["mpi4py.rc"], __version__="4.1.0", __all__=["MPI"])
 

@@ -59,9 +59,10 @@ def pair_of_three():
 
 
 def slow_op():
-    slow = MPI.Op.Create(lambda *_: time.sleep(4))
+    delays = iter([0 if rank else 4])
+    slow = MPI.Op.Create(lambda *_: time.sleep(next(delays, 0)))
     request = world.Iallreduce(MPI.IN_PLACE, np.ones(1), slow)
-    assert last or world.recv() == "late"
+    assert rank or world.recv() == "late"  # meanwhile a worker of this rank runs the op
     request.Wait()
     world.send("late", 0 if last else MPI.PROC_NULL)
 
