@@ -20,7 +20,7 @@ from ringcomm.rendezvous.generation import Generation
 
 LIBRARIES = frozenset({"ringcomm.mpi", "mpi4py.util"})
 """The packages whose lines are not the user's."""
-_PERIOD, _BETWEEN_SURVEYS, _SURVEY_TIMEOUT = 0.4, 1.0, 5.0
+_PERIOD, _BETWEEN_SURVEYS, _SURVEY_TIMEOUT = 0.25, 0.5, 5.0
 Blocked = dict[str, Any]
 
 
