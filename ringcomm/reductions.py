@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple, cast
 
 import numpy as np
 
-from ringcomm.support import arrays
+from ringcomm.support import arrays, partial_sums
 from ringcomm.support.arrays import Array, Dtype
 from ringcomm.support.half import BFLOAT16, FLOAT16, Half
 
@@ -188,6 +188,13 @@ class Reduction(NamedTuple):
         """
         assert self.half
         self.half.fold(_UFUNCS[self.op], operands, out, divisor, portable)
+
+    def by_host(self, ranks: int) -> "tuple[Reduction, Reduction]":
+        """Its step within hosts of up to that many `ranks`, and its step between them."""
+        if self.half is not FLOAT16 or self.op is not ReduceOp.SUM or ranks == 1:
+            return self, self
+        within, between = partial_sums.formats(ranks)
+        return self._replace(half=within), self._replace(half=between)
 
     def divide(self, values: Array, count: float) -> None:
         if self.half:

@@ -89,8 +89,8 @@ class Move:
 
 class Stage(NamedTuple):
     sends: list[Move]
-    local: list[tuple[Sequence[Extent], Extent, float | None]]
-    """Operands, where their fold goes, and its divisor. With `None` for that, it is a copy."""
+    local: list[tuple[Sequence[Extent], Extent, Reduction | None, float]]
+    """Operands, where their fold goes, its reduction and its divisor. With none, it is a copy."""
     receives: list[Move]
 
 
@@ -166,7 +166,7 @@ def build(
     dtype = reduction.dtype if reduction else EMPTY.dtype
     segment = max(1, sizes.segment // dtype.itemsize)
     builder = _ScheduleBuilder([list(steps) for steps in rounds], places, segment, separate)
-    builder.divisor = divisor
+    builder.reduction, builder.divisor = reduction, divisor
     if ordinals is not None:
         builder.ordinals = ordinals
     stages = [stage for stage in map(builder.stage, builder.rounds) if any(stage)]
@@ -209,6 +209,7 @@ class _ScheduleBuilder:
         self.places: dict[Buffer, Extents | Mapping[int, Extent]] = dict(places)
         self.ordinals: Counter[tuple[int, bool]] = Counter()
         self.longest = self.scratch = 0
+        self.reduction: Reduction | None = None
         self.divisor: float = 0
         self.combining: list[Move] = []
         self._collected: dict[tuple[int, int], Extent] = {}
@@ -252,7 +253,8 @@ class _ScheduleBuilder:
                         self.combining.append(move)
                         stage.receives.append(move)
                 case Copy(source, into):
-                    stage.local.extend(([a], b, None) for a, b in self._cut(source, into) if a != b)
+                    pairs = self._cut(source, into)
+                    stage.local.extend(([a], b, None, 0) for a, b in pairs if a != b)
                 case Collect(peer, chunk):
                     held = self._reserve(self.places[Buffer.INPUT][chunk].size)
                     self._collected[peer, chunk] = held
@@ -261,7 +263,8 @@ class _ScheduleBuilder:
                     ((result,),) = self._cut(into)
                     extents = [self._operand(each, into.first) for each in operands]
                     divisor = self.divisor and (scale if partial else self.divisor / scale)
-                    stage.local.append((extents, result, divisor))
+                    reduction = self.reduction and self.reduction.by_host(scale)[not partial]
+                    stage.local.append((extents, result, reduction, divisor))
         return stage
 
     def _operand(self, which: Span | int, chunk: int) -> Extent:

@@ -99,13 +99,13 @@ class Segment:
             self.context.progress.quietly(schedule.reduction.divide, values, schedule.divisor)
 
     def _work_locally(
-        self, operands: Sequence[Extent], into: Extent, divisor: float | None
+        self, operands: Sequence[Extent], into: Extent, reduction: Reduction | None, divisor: float
     ) -> None:
         if (size := min(into.size - self.offset, self.schedule.segment_size)) > 0:
             result, *rows = (self.views[n][at : at + size] for n, at, _ in (into, *operands))
-            if divisor is None:
+            if reduction is None:
                 copy_bytes(result.data.cast("B"), rows[0].data.cast("B"))
-            elif reduction := self.schedule.reduction:
+            else:
                 reduction.fold(rows, result, divisor, portable=False)
 
     def run_inline(self, since: float, spin: float) -> None:

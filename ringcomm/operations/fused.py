@@ -143,6 +143,7 @@ def _plan(
     for precision, parts in filled:
         size, reduction = sum(stop - start for _, start, stop in parts), precision.carried
         nbytes = size * reduction.dtype.itemsize
+        order = precision.order(deterministic, name)
         choice = select("all_reduce", comm.topology, nbytes, order, name, keyed, reduction.folds)
         divisor = comm.size if op is ReduceOp.AVG else 0
         whole = Collective(choice, size, 0, True, reduction, divisor=divisor)

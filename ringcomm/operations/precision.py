@@ -6,11 +6,12 @@ from typing import NamedTuple
 import numpy as np
 
 from ringcomm import reductions
+from ringcomm.algorithms.registry import Order
 from ringcomm.engine import Call
 from ringcomm.operations.conversion import copied
 from ringcomm.reductions import ReduceOp, Reduction
 from ringcomm.support.arrays import Array, Dtype
-from ringcomm.support.half import BFLOAT16
+from ringcomm.support.half import BFLOAT16, FLOAT16
 
 _FLOAT32 = np.dtype(np.float32)
 _CONVERTED = 1 << 18
@@ -70,6 +71,11 @@ class Precision(NamedTuple):
     @property
     def converts(self) -> bool:
         return self.given is not self.carried
+
+    def order(self, deterministic: bool, algorithm: str | None) -> Order:
+        """A host's own product may be far out of float16's range, so that is never rounded."""
+        is_narrow = self.carried.half is FLOAT16 and self.carried.op is ReduceOp.PRODUCT
+        return Order.LEFT_FOLD if deterministic or (is_narrow and not algorithm) else Order.ANY
 
     def encode(self, row: Array, out: Array | None = None) -> Array:
         return _convert(row, self.given, self.carried, out) if self.converts else row

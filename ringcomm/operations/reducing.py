@@ -83,6 +83,7 @@ class _Reducing:
         widen = must_widen(collective, comm.topology, name, keyed)
         self.precision = Precision.of(op, dtype, widen, False)
         carried, nbytes = self.precision.carried, size * dtype.itemsize
+        order = self.precision.order(deterministic, name)
         choice = select(collective, comm.topology, nbytes, order, name, keyed, carried.folds)
         terms = comm.rank + (collective == "scan") if collective.endswith("scan") else comm.size
         if not (self.precision.converts or self.compares_layouts):

@@ -14,6 +14,7 @@ from ringcomm.operations.precision import convert, numbers
 from ringcomm.reductions import ReduceOp
 from ringcomm.support import arrays, limits
 from ringcomm.support.arrays import Array
+from ringcomm.support.half import FLOAT16
 
 _ADDED_AT_ONCE = limits.MIB
 
@@ -92,6 +93,14 @@ class Sharded:
                 self._kernel(into, part, into)
 
         await _by_parts(call, row, add)
+
+    def needs_float32(self, may_round: bool) -> bool:
+        """Whether this rank's deferred sum cannot travel as the 16-bit floats that it is of."""
+        if not (self.reduction.half and self.contributions > 1 and self._added):
+            return False
+        if may_round and self.reduction.half is FLOAT16:
+            return not max(self._sum.max(), -self._sum.min()) <= float(np.finfo(np.float16).max)
+        return not may_round
 
     async def deferred(self, call: Call, wide: bool) -> Array:
         """The sum of this rank's contributions in this epoch; if `wide`, as float32."""

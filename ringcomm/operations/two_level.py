@@ -71,6 +71,10 @@ class TwoLevels(Plan):
         # 16-bit floats could overflow in a host's sum, so an average divides that in part.
         self._folds = bool(whole.reduction and whole.reduction.folds)
         self._scale = max(map(len, hosts)) if self._folds and whole.divisor else 0
+        steps = whole.reduction and whole.reduction.by_host(max(map(len, hosts)))
+        self._in_host, self._between_hosts = steps or (None, None)
+        if len(local) == 1 and self._in_host != whole.reduction:
+            self._scale = 1  # so that a lone rank too turns its array into a partial sum
         self._plans: dict[tuple[Any, ...], Plan] = {}
 
     async def run(self, call: Call, work: Sequence[Array]) -> None:
@@ -186,11 +190,12 @@ class TwoLevels(Plan):
         whole, comm = self._whole, self.comm
         ranks, root = (self._local, self._leader) if local else (self._across, whole.root)
         reduces, scale = "reduce" in name, self._scale
+        reduction = self._in_host if local else self._between_hosts
         part = whole._replace(
             size=size,
             root=ranks.index(root) if root in ranks else 0,
             in_place=in_place,
-            reduction=whole.reduction if reduces else None,
+            reduction=reduction if reduces else None,
             ranks=tuple(ranks),
             divisor=reduces * (scale if local else whole.divisor / (scale or 1)),
         )

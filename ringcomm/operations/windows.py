@@ -123,18 +123,19 @@ class WindowState:
     async def _add_up(self, call: Call, exposure: Exposure, keyed: bool) -> None:
         comm, each = self.comm, self.arrays.values()
         mine = np.array([array.contributions for array in each], np.int64)
-        counted = reducing.all_reduce(comm, keyed, np.stack([mine, mine > 1]))
-        totals, repeated = await call.perform(counted)
+        # A rank that is alone on its host may round its own sum of 16-bit floats.
+        may_round = comm.topology.medium is Medium.NETWORK and not comm.deterministic
+        needs = np.array([array.needs_float32(may_round) for array in each], np.int64)
+        counted = reducing.all_reduce(comm, keyed, np.stack([mine, needs]))
+        totals, needed = await call.perform(counted)
         if self.accumulate == "eager":
             expected = sum(totals[a.index] - mine[a.index] for a in each if len(a.total))
             await exposure.drain(call, expected)
             for array in each:
                 await array.round(call)
             return
-        # A rank that is alone on its host may round its own sum of 16-bit floats.
-        may_round = comm.topology.medium is Medium.NETWORK and not comm.deterministic
         for array in (array for array in each if totals[array.index]):
-            wide = bool(array.reduction.half and repeated[array.index]) and not may_round
+            wide = bool(needed[array.index])
             x, out = (
                 await array.deferred(call, wide),
                 None if wide else array.total.view(array.dtype),

@@ -100,7 +100,7 @@ def _max(array: NDArray[Any]) -> Any:
     return array.item(array.argmax())
 
 
-def _largest(bits: Bits) -> Any:
+def largest(bits: Bits) -> Any:
     """The greatest magnitude: positive numbers win as int16, and negative ones as uint16."""
     return max(_max(bits.view(np.int16)), _max(bits) & 0x7FFF)
 
@@ -217,7 +217,7 @@ class Half(ABC):
 
     def _canonicalize_nans(self, bits: Bits) -> None:
         """Processors differ in which NaN they make and pass on."""
-        if _largest(bits) > self._infinity:
+        if largest(bits) > self._infinity:
             bits[bits & _u16(0x7FFF) > self._infinity] = self._nan
 
     @abstractmethod
@@ -234,7 +234,7 @@ class Half(ABC):
         """Floats order as their bits do in int16, but backwards where both are negative."""
         x, flip = _scratch.bits(len(a))
         nans = None
-        if max(_largest(a), _largest(b)) > self._infinity:
+        if max(largest(a), largest(b)) > self._infinity:
             nans = np.maximum(a & 0x7FFF, b & 0x7FFF) > self._infinity
         signed = np.bitwise_and(a, b, flip).view(np.int16)
         signed >>= 15
@@ -260,7 +260,7 @@ class _BFloat16(Half):
             out[np.isnan(floats)] = self._nan
 
 
-class _Float16(Half):
+class Float16(Half):
     """IEEE binary16. Its fields, shifted into float32's, give its value times 2**-112.
 
     That holds for finite numbers only, so numpy converts a block that has any other. It also
@@ -272,7 +272,7 @@ class _Float16(Half):
 
     @staticmethod
     def _can_scale(bits: Bits, limit: int) -> bool:
-        return len(bits) >= _VECTOR_MIN and _SUBNORMAL * 2 > 0 and _largest(bits) < limit
+        return len(bits) >= _VECTOR_MIN and _SUBNORMAL * 2 > 0 and largest(bits) < limit
 
     @staticmethod
     def _scale(bits: Bits, words: Words) -> Floats:
@@ -344,5 +344,5 @@ class _Float16(Half):
         out |= magnitude
 
 
-FLOAT16: Half = _Float16()
+FLOAT16: Half = Float16()
 BFLOAT16: Half = _BFloat16()

@@ -4,6 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from ringcomm.support import partial_sums
 from ringcomm.testing import Simulation
 from tests.operations.cases import fake_hosts
 from tests.ranks import on_ranks
@@ -18,7 +19,7 @@ def operands(size, count, dtype):
 def folded(rows, op="sum", hosts=None):
     """The left fold in float32; with `hosts`, of each host's rounded fold."""
     ufunc, count = np.multiply if op == "product" else np.add, len(rows)
-    if hosts:
+    if hosts and (op, rows.dtype) != ("product", F16):
         most = max(map(hosts.count, hosts))
         scale = most if op == "avg" else 1
         local = [rows[[each == host for each in hosts]] for host in dict.fromkeys(hosts)]
@@ -101,6 +102,52 @@ async def test_what_fits_does_not_overflow_on_the_way(size, algorithm):
     assert await on_ranks(size, body) == [({60000}, True)] * size
 
 
+@pytest.mark.parametrize("options", [{}, {"key": "k"}], ids=["slots", "messages"])
+@pytest.mark.parametrize("hosts", ["aabb", "aaab", "aabbc"])
+async def test_what_fits_does_not_overflow_within_a_host(monkeypatch, hosts, options):
+    fake_hosts(monkeypatch, hosts)
+    nan, inf, tiny = np.nan, np.inf, 2.0**-24
+    columns = [
+        ([49152, 40960, 0, -57344], 32768),
+        ([-65280, -512, 0, 65504], -288),
+        ([49152, 49152, 0, 0], inf),
+        ([49152, 49152, 0, -inf], -inf),
+        ([inf, 1, 0, -65504], inf),
+        ([inf, 1, 0, -inf], nan),
+        ([1, 1, 1, nan], nan),
+        ([tiny, tiny, 0, tiny], 3 * tiny),
+    ]
+    rows = np.array([[*terms[:3], *[0] * (len(hosts) - 4), terms[3]] for terms, _ in columns], F16)
+
+    async def body(group):
+        for repeats in 1, 9000:
+            mine = np.tile(rows[:, group.rank], repeats)
+            total = np.tile([total for _, total in columns], repeats)
+            last = group.world_size - 1
+            share = np.array_split(total, last + 1)[group.rank]
+            np.testing.assert_equal(await group.reduce_scatter(mine, **options), share)
+            for root in 0, last:
+                got = await group.reduce(mine.copy(), root, **options)
+                np.testing.assert_equal(got, total if group.rank == root else None)
+            np.testing.assert_equal((await group.all_reduce([mine.copy()], **options))[0], total)
+            np.testing.assert_equal(await group.all_reduce(mine, **options), total)
+        factor = [512, 512, 2**-9, 2**-8, 1][group.rank]
+        assert await group.all_reduce(np.array([factor], F16), "product", **options) == 2
+
+    await on_ranks(len(hosts), body)
+
+
+@pytest.mark.parametrize(("ranks", "bits"), [(2, 11), (3, 10), (16, 9), (100, 8)])
+def test_a_host_s_sum_keeps_its_leading_bits(ranks, bits):
+    terms = np.random.default_rng(ranks).uniform(-9000, 65000, (ranks, 5000)).astype(F16)
+    rows, partial, out = [*terms.view("u2")], np.empty(5000, "u2"), np.empty(5000, "u2")
+    within, between = partial_sums.formats(ranks)
+    within.fold(np.add, rows, partial)
+    between.fold(np.add, [partial, *(row ^ 0x8000 for row in rows)], out)
+    error = np.abs(out.view(F16).astype(float))
+    assert np.all(error <= np.abs(terms.astype(float).sum(0)) * 2.0**-bits + 1)
+
+
 @pytest.mark.parametrize("per_host", [1, 2])
 def test_no_rank_sends_more_than_for_integers_of_that_size(per_host):
     async def body(group, dtype):
@@ -113,7 +160,7 @@ def test_no_rank_sends_more_than_for_integers_of_that_size(per_host):
     def most(dtype):
         return max(Simulation(6, ranks_per_host=per_host).run(body, dtype))
 
-    assert 0 < most(BF16) <= most(np.int16)
+    assert 0 < most(BF16) == most(F16) <= most(np.int16)
 
 
 @pytest.mark.parametrize("accumulate", ["deferred", "eager"])
@@ -132,3 +179,14 @@ async def test_a_window_rounds_once(accumulate, dtype):
         return totals
 
     assert await on_ranks(3, body) == [[{2}, {8}, {0}]] * 3
+
+
+def test_a_rank_s_own_contributions_to_a_window_need_not_fit():
+    async def body(group):
+        window = await group.window({"w": np.zeros(1, F16)})
+        async with window.epoch():
+            for value in [[40000, 40000], [-60000]][group.rank]:
+                await window.scatter_accumulate("w", np.full(2, value, F16))
+        return window.accumulated["w"].tolist()
+
+    assert Simulation(2, ranks_per_host=1).run(body) == [[20000]] * 2
