@@ -321,8 +321,11 @@ class Engine(Endpoint):
     def report(self, context: int | None, id: int) -> dict[str, Any]:
         """What this rank is doing, and what it knows of one call. Ranks are those of the job."""
         comms = self.communicators.values()
-        firsts = (next(iter(comm.requests), None) for comm in comms)
-        oldest = min(filter(None, firsts), key=lambda call: call.started, default=None)
+        pending = [call for comm in comms for call in comm.requests]
+        waits = [call for call in pending if not call.is_only_posted()]
+        asked = [c for c in waits if c.partner is None and (c.context.id, c.id) == (context, id)]
+        calls = asked or waits or pending
+        oldest = min(calls, key=lambda call: call.started, default=None)
         ends = (Record(*comm.history[-1]) for comm in comms if comm.history)
         latest = max(ends, key=lambda record: record.started, default=None)
         answer: dict[str, Any] = {"last": latest and latest.describe(), **self.add_to_report()}
@@ -331,7 +334,8 @@ class Engine(Endpoint):
             answer["doing"] = oldest.describe() + (f" of {label}" if label else "")
             answer["seconds"] = self.clock() - oldest.started
             answer["collective"] = oldest.partner is None
-            answer["awaits"] = [oldest.context.members[rank] for rank in oldest.waits_for()]
+            answer["awaits"] = [*{c.context.members[r] for c in calls for r in c.waits_for()}]
+            answer["posted"] = not waits
             if oldest.partner is None and oldest.key is None:
                 answer["place"] = oldest.context.id, oldest.id
         if context is None:

@@ -385,6 +385,10 @@ class Request(Completion, Generic[T]):
             ranks = self.awaited() - {self.context.rank}
         return sorted(ranks) if ranks or self.partner in (None, ANY) else [self.partner]
 
+    def is_only_posted(self) -> bool:
+        """Whether it is a started receive that no thread or task waits for."""
+        return self.is_detached and self.is_unmatched() and len(self.wakers) <= self._is_pinned
+
     def timed_out(self, seconds: float) -> Fault:
         ranks, name = self.waits_for(), self.context.name
         whom = name(ranks[0]) if len(ranks) == 1 else name_ranks(ranks) if ranks else ""

@@ -35,7 +35,12 @@ class Survey(dict[int, RankReport | None]):
 
     def awaits(self, rank: int) -> set[int]:
         """The ranks of the job that one of them waits for directly."""
-        return set((self.job[rank] or {}).get("awaits", ()))
+        report = self.job[rank] or {}
+        ranks = set(report.get("awaits", ()))
+        if not report.get("posted"):
+            return ranks
+        # It may be polling its receives, but they excuse no lateness for a call that others made.
+        return {r for r in ranks if "key" not in report and "call" not in (self.job[r] or {})}
 
     def reach(self, start: set[int], barred: set[int]) -> set[int]:
         """`start`, those that they wait for and so on, but never through `barred`."""
@@ -149,12 +154,19 @@ def _ends_of_waits(survey: Survey, start: set[int], victims: set[int]) -> set[in
     reports = {rank: survey.job[rank] or {} for rank in reached}
     if idle := {r for r, each in reports.items() if _is_idle(each)}:
         return idle
+    # A rank that has posted receives, and waits for none of them, is at work on something else.
+    if working := {r for r, each in reports.items() if each.get("posted") and "key" not in each}:
+        return _furthest(survey, working, victims)
     # A wait for any rank or for a key is to blame only if no rank is idle.
     if open_ended := {r for r in reached if not (survey.awaits(r) or reports[r].get("collective"))}:
         return open_ended
-    # They wait in a circle. Name those that wait for no other of `start` that is further along.
-    beyond = {rank: survey.reach({rank}, victims) & start for rank in start}
-    return {r for r in start if survey.awaits(r) and all(r in beyond[o] for o in beyond[r])}
+    return set(filter(survey.awaits, _furthest(survey, start, victims)))  # they wait in a circle
+
+
+def _furthest(survey: Survey, ranks: set[int], victims: set[int]) -> set[int]:
+    """Those of `ranks` that wait for no other of them that is further along."""
+    beyond = {rank: survey.reach({rank}, victims) & ranks for rank in ranks}
+    return {rank for rank in ranks if all(rank in beyond[other] for other in beyond[rank])}
 
 
 def stragglers(reports: Reports) -> list[int]:

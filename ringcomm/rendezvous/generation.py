@@ -288,6 +288,7 @@ class Generation:
         if self.regrouping is not None:
             seconds, fault = self.engine.clock() - self.regrouping, self.engine.world.fault
             report |= {"regrouping": True, "doing": "regroup", "seconds": seconds, "awaits": []}
+            report.pop("posted", None)
             report["cause"] = fault and fault.text[:1000]
         return report
 

@@ -62,6 +62,45 @@ def test_chains_of_receives_lead_to_the_stragglers(seed):
     assert blamed(9, others).ranks == sorted(stragglers)
 
 
+@pytest.mark.parametrize("wait", ["recv", "recv_any", "store"])
+@pytest.mark.parametrize("source", [None, 1, 2])
+def test_receives_that_were_posted_earlier_shift_no_blame(source, wait):
+    async def main(group):
+        anyone = source in (None, group.rank)
+        posted = group.start.recv_any(9) if anyone else group.start.recv(source, 9)
+        await group.barrier()
+        try:
+            if group.rank in (2, 3):
+                await asyncio.wait_for((straggle if group.rank == 3 else WAITS[wait])(group), 60)
+            await group.all_reduce(np.ones(64), algorithm="ring", timeout=5)
+        finally:
+            posted.cancel()
+
+    assert Simulation(5).run(main, return_exceptions=True)[0].ranks == [3]
+
+
+def test_nor_do_tasks_that_listen():
+    async def main(group):
+        listening = asyncio.create_task(group.recv(1, 9) if group.rank != 1 else group.recv_any(9))
+        await group.barrier()
+        try:
+            if group.rank in (2, 3):
+                await (straggle(group) if group.rank == 3 else group.recv(3))
+            await group.all_reduce(np.ones(64), algorithm="ring", timeout=5)
+        finally:
+            listening.cancel()
+            await asyncio.gather(listening, return_exceptions=True)
+
+    assert Simulation(5).run(main, return_exceptions=True)[0].ranks == [3]
+
+
+def test_a_rank_that_has_done_its_part_is_spared_for_a_receive_posted_from_it():
+    job = [{"call": "reduce", "doing": "reduce", "made": True, "awaits": [1]}]
+    job.append({"doing": "recv", "seconds": 9, "awaits": [2], "posted": True})
+    job.append({"call": "reduce", "made": True})
+    assert diagnosis.explain(diagnosis.Survey(job, range(3), 0), [1], "reduce", str)[0] == [1]
+
+
 def test_of_ranks_that_wait_in_a_circle_only_those_in_it_are_named():
     sources = {1: 2, 2: 3, 3: 2}
     assert blamed(5, dict.fromkeys(sources, lambda g: g.recv(sources[g.rank]))).ranks == [2, 3]
