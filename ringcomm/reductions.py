@@ -67,8 +67,12 @@ _MEANINGS = _NAMED | {
 """What the libraries' functions of these names do to a whole collection."""
 _NOT_VALUES = frozenset({"axis", "dim", "ord", "p", "q", "mu", "xbar", "weights", "return_index"})
 """What the libraries' other functions of one collection call their second parameter."""
+_OF_ONE = frozenset({
+    "all", "any", "argmax", "argmin", "cumprod", "cumsum", "logsumexp", "median", "mode", "nanmean",
+    "nanmedian", "nansum", "set", "std", "var",
+})  # fmt: skip
+"""The names of such functions that are compiled, as torch's are, and so tell no parameters."""
 _ON_OBJECTS: dict[ReduceOp, Function] = {
-    ReduceOp.SUM: operator.add,
     ReduceOp.PRODUCT: operator.mul,
     ReduceOp.BAND: operator.and_,
     ReduceOp.BOR: operator.or_,
@@ -102,7 +106,7 @@ def _meaning(function: Function) -> ReduceOp | Function:
     name = getattr(function, "__name__", "")
     if name in _MEANINGS:
         return _MEANINGS[name]
-    if not _takes_two_values(function):
+    if name in _OF_ONE or not _takes_two_values(function):
         raise TypeError(
             f"op={name} works on one collection, not on two values: pass a function f(a, b) such as"
             " np.logical_or or np.fmin, or gather the values first"
@@ -124,6 +128,8 @@ def _takes_two_values(function: Function) -> bool:
 def for_objects(op: Op | str) -> Function:
     """`op` as a function of two objects. Python's `min` and `max` compare whole objects."""
     resolved = resolve(op)
+    if resolved is ReduceOp.SUM or op is operator.add:
+        return partial(_count, op if isinstance(op, np.ufunc) else operator.add)
     if not isinstance(resolved, ReduceOp):
         return resolved
     if op is min or op is max or isinstance(op, np.ufunc):
@@ -133,6 +139,12 @@ def for_objects(op: Op | str) -> Function:
     if resolved in _ON_OBJECTS:
         return _ON_OBJECTS[resolved]
     return partial(_select, resolved)
+
+
+def _count(add: Function, a: Any, b: Any) -> Any:
+    """numpy's sum of two bools is their logical or."""
+    are_bools = isinstance(a, bool | np.bool_) and isinstance(b, bool | np.bool_)
+    return add(int(a) if are_bools else a, b)
 
 
 def _select(op: ReduceOp, a: Any, b: Any) -> Any:

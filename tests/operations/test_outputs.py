@@ -170,3 +170,23 @@ async def test_a_container_may_change_once_its_call_has_started():
         return room.tolist()
 
     assert await on_ranks(2, body) == [[[2, 2]] * 2, [[1, 1]] * 2]
+
+
+async def test_numpy_s_bools_count_as_objects_too():
+    async def body(group):
+        totals = [await group.all_reduce_object(np.True_, op) for op in ("sum", sum, np.add)]
+        return [*totals, await group.all_reduce_object(np.True_)]
+
+    assert await on_ranks(3, body) == [[3] * 4] * 3
+
+
+async def test_compiled_functions_of_one_collection_are_refused():
+    torch = pytest.importorskip("torch")
+
+    async def body(group):
+        for op in torch.median, torch.any, torch.std, torch.Tensor.nansum:
+            with pytest.raises(TypeError, match="works on one collection"):
+                await group.all_reduce(torch.ones(2), op)
+        return await group.all_reduce(1)
+
+    assert await on_ranks(2, body) == [2, 2]
