@@ -1,7 +1,7 @@
 """Checking the arguments that many operations have."""
 
 import operator
-from collections.abc import Sequence, ValuesView
+from collections.abc import Mapping, Sequence, ValuesView
 from typing import Any
 
 import numpy as np
@@ -57,7 +57,7 @@ def _iterates_by_row(pieces: Any) -> bool:
     return (
         hasattr(pieces, "__array__")
         and hasattr(pieces, "__len__")
-        and not hasattr(pieces, "columns")
+        and not (hasattr(pieces, "columns") or isinstance(pieces, Mapping))
     )
 
 

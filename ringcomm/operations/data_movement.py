@@ -14,6 +14,7 @@ from ringcomm.operations.conversion import blocks, compares_layouts, contiguous,
 from ringcomm.operations.object_collectives import broadcast_as
 from ringcomm.operations.planning import Collective
 from ringcomm.support import arrays, limits, overlap
+from ringcomm.support.array_labels import shard_labels
 from ringcomm.support.arrays import EMPTY, Array, Layout, raw
 
 _NDARRAY = np.ndarray
@@ -181,6 +182,8 @@ def _gather(
     source = arrays.view(x)
     dtype, shape = source.dtype, source.shape
     plan = comm.plans[_plan, collective, dtype, shape, root, algorithm, keyed]
+    if x is not source and (labels := shard_labels(x, ragged=False)):
+        plan = plan.signed(plan.signature.adding(f"with {labels}"))
     target: Array
     if root is not None and root != comm.rank:
         target, out, apart = EMPTY, None, True

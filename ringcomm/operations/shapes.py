@@ -53,13 +53,14 @@ class Labelled:
         keyed: bool,
         dtype: arrays.Dtype | None = None,
         op: object = None,
+        labels: str | None = None,
     ) -> None:
         in_slots = select(collective, comm.topology, 0, name=name, keyed=keyed).in_slots
         name, kind = (
             None if in_slots else name,
             () if dtype is None else (arrays.dtype_name(dtype),),
         )
-        signature = Signature.of(operation, *kind, op=op, root=root, algorithm=name)
+        signature = Signature.of(operation, *kind, op=op, root=root, algorithm=name, labels=labels)
         self.plan: Plan = _ByMessages(comm, signature, collective, root or 0, name, keyed)
         self._longest = float("inf")
         """The plan takes pieces up to this size as they are, whatever their strides and overlap."""

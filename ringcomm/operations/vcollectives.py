@@ -8,6 +8,7 @@ from ringcomm.engine import Communicator, Prepared
 from ringcomm.operations.checks import check_rank, one_each
 from ringcomm.operations.shapes import Labelled
 from ringcomm.support import arrays, overlap
+from ringcomm.support.array_labels import shard_labels
 from ringcomm.support.arrays import Array
 
 _DTYPE = attrgetter("dtype")
@@ -22,8 +23,9 @@ def all_gather_v(
     comm: Communicator, keyed: bool, x: Any, algorithm: str | None = None
 ) -> Prepared[Any]:
     source, found = arrays.view(x), dict.fromkeys(range(comm.size))
+    labels = None if x is source else shard_labels(x, ragged=True)
     how: Labelled = comm.plans[
-        Labelled, "all_gather", "all_gather_v", None, algorithm, keyed, source.dtype
+        Labelled, "all_gather", "all_gather_v", None, algorithm, keyed, source.dtype, None, labels
     ]
     return how.prepare({comm.rank: source}, found, found, partial(_like, x))
 
@@ -33,7 +35,10 @@ def gather_v(
 ) -> Prepared[Any]:
     source, root = arrays.view(x), check_rank(comm, "root", root)
     found = dict.fromkeys(range(comm.size * (comm.rank == root)))
-    how: Labelled = comm.plans[Labelled, "gather", "gather_v", root, algorithm, keyed, source.dtype]
+    labels = None if x is source else shard_labels(x, ragged=True)
+    how: Labelled = comm.plans[
+        Labelled, "gather", "gather_v", root, algorithm, keyed, source.dtype, None, labels
+    ]
     return how.prepare({comm.rank: source}, found, found, partial(_like, x))
 
 

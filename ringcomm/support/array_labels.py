@@ -26,6 +26,21 @@ def labels(x: Any) -> str | None:
     return ", ".join(parts) or None
 
 
+def shard_labels(x: Any, *, ragged: bool) -> str | None:
+    """As `labels`, for an array that is gathered, and so may be some rows of a larger table.
+
+    Row numbers do not count. If it is `ragged`, rows are not lined up, so no label of theirs does.
+    """
+    rows = str(x.dims[0]) if _is(x, "xarray", "DataArray") and x.dims else "index"
+    parts = [
+        f"{name} {text}"
+        for name, axis in _axes(x)
+        if name != rows or not (ragged or _is(axis, "pandas", "RangeIndex"))
+        if (text := _describe(axis))
+    ]
+    return ", ".join(parts) or None
+
+
 def _is(x: Any, library: str, *classes: str) -> bool:
     module = sys.modules.get(library)
     return module is not None and any(isinstance(x, getattr(module, name, ())) for name in classes)

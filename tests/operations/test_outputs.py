@@ -114,6 +114,8 @@ async def test_labels_are_compared_wherever_positions_are_matched():
         lambda group, x: group.all_reduce([x], out=[np.empty(2)]),
         lambda group, x: group.reduce(x, out=np.empty(2)),
         lambda group, x: group.reduce_scatter(x),
+        lambda group, x: group.all_gather(x),
+        lambda group, x: group.gather(x),
         lambda group, x: group.scan({"n": 1, "deep": [x]}),
     ]:
 
@@ -135,6 +137,26 @@ async def test_labels_are_compared_wherever_positions_are_matched():
                 await window.scatter_accumulate("w", labelled("ab"))
 
     await on_ranks(1, refusals)
+
+
+@pytest.mark.parametrize("call", ["all_gather", "gather", "all_gather_v", "gather_v"])
+async def test_a_table_s_shards_are_gathered_only_if_their_columns_agree(call):
+    pd = pytest.importorskip("pandas")
+    table = pd.DataFrame(
+        {"a": [1, 2, 3, 4], "b": [5, 6, 7, 8]}, [*"wxyz"] if "_v" in call else None
+    )
+
+    async def body(group):
+        shard = table.iloc[2 * group.rank :][:2]
+        got = await getattr(group, call)(shard)
+        assert group.rank or np.array_equal(np.concatenate(got), table)
+        await group.barrier()
+        await getattr(group, call)(shard[["b", "a"]] if group.rank else shard)
+        await group.barrier()
+
+    for error in await on_ranks(2, body, errors=True):
+        assert isinstance(error, MismatchError)
+        assert "columns ['b', 'a']" in str(error)
 
 
 async def test_an_out_with_other_labels_is_refused():
