@@ -4,10 +4,13 @@ import operator
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal, TypeVar, overload
 
+from numpy import ndarray
+
 from ringcomm.calls.running import Starting
 from ringcomm.engine import Request, Status
 from ringcomm.operations import (
     barriers,
+    containers,
     data_movement,
     messages,
     object_collectives,
@@ -19,6 +22,23 @@ from ringcomm.reductions import Op
 from ringcomm.support.arrays import Array
 
 T = TypeVar("T")
+
+
+def _as_given(request: Request[T], given: Any) -> Request[T]:
+    """For a call whose result may be the very container `given`, which its owner is free to change.
+
+    If that happens before the result is read, the result is the container as it was at the start.
+    """
+    if isinstance(given, (dict, list, tuple, set)):
+        before, finish = containers.snapshot(given), request.finish
+
+        def restore(value: Any) -> Any:
+            result = finish(value) if finish else value
+            is_stale = result is given and not containers.is_unchanged(given, before)
+            return before if is_stale else result
+
+        request.finish = restore
+    return request
 
 
 class Starter(Starting):
@@ -43,9 +63,10 @@ class Starter(Starting):
         Raises `TypeError` or `ValueError` for a bad argument. The request raises `OverflowError`
         for an `int` past 64 bits, or a `CommunicationError` if the group fails.
         """
-        return self._collective(
+        request = self._collective(
             reducing.all_reduce, key, timeout, x, op, out, compress, deterministic, algorithm
         )
+        return request if type(x) is ndarray else _as_given(request, x if out is None else out)
 
     def reduce(
         self,
@@ -137,7 +158,8 @@ class Starter(Starting):
         Raises `TypeError` or `ValueError` for a bad argument. The request raises a
         `CommunicationError` if the group fails.
         """
-        return self._collective(data_movement.broadcast, key, timeout, x, root, algorithm)
+        request = self._collective(data_movement.broadcast, key, timeout, x, root, algorithm)
+        return request if type(x) is ndarray else _as_given(request, x)
 
     @overload
     def all_gather(
@@ -305,7 +327,8 @@ class Starter(Starting):
         Raises `TypeError` or `ValueError` for a bad argument. The request raises a
         `CommunicationError` if the group fails.
         """
-        return self._collective(vcollectives.all_to_all, key, timeout, pieces, out, algorithm)
+        request = self._collective(vcollectives.all_to_all, key, timeout, pieces, out, algorithm)
+        return request if out is None else _as_given(request, out)
 
     def broadcast_object(
         self,
@@ -321,9 +344,10 @@ class Starter(Starting):
         Raises `TypeError` or `ValueError` for a bad argument. The request raises `TypeError` for a
         type that is not registered here, or a `CommunicationError` if the group fails.
         """
-        return self._collective(
+        request = self._collective(
             object_collectives.broadcast_object, key, timeout, obj, root, algorithm
         )
+        return _as_given(request, obj) if root == self._group.rank else request
 
     def all_gather_object(
         self,

@@ -1,5 +1,6 @@
 """Lists, tuples and dicts of arrays and scalars, which some collectives take as one call."""
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ from ringcomm.support import limits
 CONTAINERS = dict, list, tuple, Mapping
 Skeleton = int | tuple[Callable[[Any], Any], Any, list["Skeleton"]]
 """The number of a leaf; or how to make a container, its keys if it has any, and its items."""
+_are_atoms = frozenset({int, float, bool, str, bytes, type(None)}).issuperset
 
 
 def flatten(
@@ -51,3 +53,33 @@ def named_items(x: Any) -> tuple[tuple[Any, ...] | None, list[Any]]:
         names = tuple(sorted(x, key=repr))
         return names, [x[name] for name in names]
     return None, list(x) if isinstance(x, list | tuple) else [x]
+
+
+def snapshot(x: Any) -> Any:
+    """Copies of the containers in `x`, which hold its very leaves."""
+    if type(x) is tuple:
+        return tuple(map(snapshot, x))
+    if not isinstance(x, dict | list | set):
+        return x
+    made: Any = copy.copy(x)
+    if not (isinstance(x, set) or _are_atoms(map(type, _items(x)))):
+        for name, item in x.items() if isinstance(x, dict) else enumerate(x):
+            made[name] = snapshot(item)
+    return made
+
+
+def is_unchanged(x: Any, before: Any) -> bool:
+    """Whether `x` still holds what it held when `before` was its `snapshot`."""
+    if x is before:
+        return True
+    if type(x) is not type(before) or not isinstance(x, dict | list | set | tuple):
+        return False
+    if isinstance(x, set):
+        return bool(x == before)
+    if len(x) != len(before) or (isinstance(x, dict) and [*x] != [*before]):
+        return False
+    return all(map(is_unchanged, _items(x), _items(before)))
+
+
+def _items(x: Any) -> Any:
+    return x.values() if isinstance(x, dict) else x

@@ -176,19 +176,24 @@ async def test_an_out_with_other_labels_is_refused():
 async def test_a_container_may_change_once_its_call_has_started():
     async def body(group):
         x, y, room = np.ones(2), np.ones(2), np.zeros((2, 2))
+        rows = [*room]
         for start, given, expected in [
             (group.start.all_reduce, {"n": 1, "m": [2.0]}, {"n": 2, "m": [4.0]}),
             (group.start.all_gather_object, [1], [[1], [1]]),
             (group.start.scatter_object, [7, 7], 7),
             (lambda counts: group.start.reduce_scatter(x[:, None], counts=counts), [1, 1], 2),
-            (group.start.all_reduce, [x], None),
-            (group.start.broadcast, {"y": y}, None),
-            (lambda out: group.start.all_to_all([x, y], out=out), [*room], None),
+            (group.start.broadcast_object, {"a": [1, {2}]}, {"a": [1, {2}]}),
+            (group.start.all_reduce, [x], [x]),
+            (group.start.broadcast, {"y": y}, {"y": y}),
+            (lambda out: group.start.all_to_all([x, y], out=out), [*rows], rows),
         ]:
             request = start(given)
             given.clear()
-            result = await request
-            assert expected is None or result == expected
+            assert await request == expected
+        request = group.start.broadcast_object(given := {"a": [1, ([2],)]})
+        given["a"][1][0][0] = 3
+        assert await request == {"a": [1, ([2],)]}
+        assert await group.start.broadcast(given := {"y": [y]}) is given
         return room.tolist()
 
     assert await on_ranks(2, body) == [[[2, 2]] * 2, [[1, 1]] * 2]
