@@ -61,6 +61,8 @@ def join_options(store: Any, rank: int, size: int, config: BackendConfig) -> Joi
     if not (reply := _await_reply(store, rank, config)):
         return launcher_options(rank, size)
     hosts, port, is_secret, token = reply
+    if token:
+        _refuse_if_on_one_host(rank, size)
     config.token = config.token if is_secret else token
     first, *others = (host or str(private.store_host(store)) for host in hosts)
     return JoinOptions(Address(first, port), Hosting.NO, _JOB, rank, size, other_hosts=(*others,))
@@ -99,6 +101,16 @@ def _launch(config: BackendConfig) -> str:
     return hashlib.sha256(f"{port} {token}".encode(errors="replace")).hexdigest()
 
 
+def _refuse_if_on_one_host(rank: int, size: int) -> None:
+    """Any user may write to the store, so its word does not open a job that has one host."""
+    launched = [os.environ.get(name) for name in ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")]
+    if launched == [str(rank), str(size), str(size)] and not dist.is_initialized():
+        raise ConfigurationError(
+            f"LOCAL_WORLD_SIZE={size} puts all ranks on one host, but torch's store says that one"
+            " is elsewhere, which another user may have written. If it is, set RINGCOMM_TOKEN"
+        )
+
+
 def _lead(store: Any, size: int, config: BackendConfig) -> JoinOptions:
     requests = _collect_requests(store, size, config.timeout)
 
@@ -119,6 +131,7 @@ def _lead(store: Any, size: int, config: BackendConfig) -> JoinOptions:
     far = near
     if not all(each.is_near for each in requests):
         if not is_secret:
+            _refuse_if_on_one_host(0, size)
             config.token = token = secrets.token_hex(32)
         tcp = TcpConfig.from_backend_config(config)
         if tcp.interface:

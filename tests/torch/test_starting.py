@@ -19,6 +19,7 @@ import torch.distributed as dist
 import ringcomm.torch
 from ringcomm.config.checks import generate_token
 from ringcomm.support import system, users
+from ringcomm.torch import bootstrap
 from tests.torch.nursery import ENVIRONMENT, REPOSITORY, join, on_ranks, outwait, scratch
 
 TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
@@ -155,6 +156,19 @@ def test_on_one_host_only_the_same_user_gets_in(rank, size, variable):
     assert asked_who.called
     assert dist.group.WORLD._group.config.token is None
     assert {each.laddr.ip for each in psutil.Process().net_connections()} == {"127.0.0.1"}
+
+
+@pytest.mark.parametrize("misled", [0, 1])
+def test_the_store_cannot_open_a_job_on_one_host(monkeypatch, misled):
+    for name, value in {"RANK": misled, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2}.items():
+        monkeypatch.setenv(name, str(value))
+    far = bootstrap._Request("key", False, "", None)
+    monkeypatch.setattr(bootstrap, "_collect_requests", lambda *_: [far])
+    monkeypatch.setattr(bootstrap, "_await_reply", lambda *_: [["127.0.0.1"], 1, False, "token"])
+    config = ringcomm.BackendConfig()
+    with pytest.raises(ringcomm.ConfigurationError, match="all ranks on one host"):
+        bootstrap.join_options(dist.HashStore(), misled, 2, config)
+    assert config.token is None
 
 
 @pytest.mark.parametrize("launched", [[0, 1], [0], [1]])
