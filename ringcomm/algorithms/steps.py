@@ -103,7 +103,7 @@ class Fold(NamedTuple):
     scale: int = 1
     partial: bool = False
     """For an average, a partial fold divides by `scale`, so that it cannot overflow. The fold of
-    such partial results then divides by that much less. A partial sum has room for `scale` terms."""
+    such partial results then divides by that much less. A partial sum can hold `scale` terms."""
 
 
 Step = Send | Recv | Combine | Copy | Collect | Fold

@@ -1,6 +1,7 @@
 """Lists, tuples and dicts of arrays and scalars, which some collectives take as one call."""
 
 import copy
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from ringcomm.support import limits
 CONTAINERS = dict, list, tuple, Mapping
 Skeleton = int | tuple[Callable[[Any], Any], Any, list["Skeleton"]]
 """The number of a leaf; or how to make a container, its keys if it has any, and its items."""
+_MUTABLE = frozenset({list, set, dict, OrderedDict, defaultdict, Counter})
 _are_atoms = frozenset({int, float, bool, str, bytes, type(None)}).issuperset
 
 
@@ -59,7 +61,7 @@ def snapshot(x: Any) -> Any:
     """Copies of the containers in `x`, which hold its very leaves."""
     if type(x) is tuple:
         return tuple(map(snapshot, x))
-    if not isinstance(x, dict | list | set):
+    if type(x) not in _MUTABLE:
         return x
     made: Any = copy.copy(x)
     if not (isinstance(x, set) or _are_atoms(map(type, _items(x)))):

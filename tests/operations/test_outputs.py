@@ -193,7 +193,8 @@ async def test_a_container_may_change_once_its_call_has_started():
         request = group.start.broadcast_object(given := {"a": [1, ([2],)]})
         given["a"][1][0][0] = 3
         assert await request == {"a": [1, ([2],)]}
-        assert await group.start.broadcast(given := {"y": [y]}) is given
+        given = {"y": [y]}
+        assert await group.start.broadcast(given) is given
         return room.tolist()
 
     assert await on_ranks(2, body) == [[[2, 2]] * 2, [[1, 1]] * 2]
