@@ -1,17 +1,20 @@
 """What `spawn` sends to its ranks: a call, with the caller's command line and `__main__`.
 
 The script is not run again in a rank. Its classes and functions travel by value, and are then put
-into the rank's `__main__`, where pickle and `torch.load` look for them.
+into the rank's `__main__`, where pickle and `torch.load` look for them. Processes that a rank
+starts by multiprocessing's `spawn` or `forkserver` get them in the same way.
 """
 
 import contextlib
+import functools
 import io
 import marshal
+import multiprocessing
 import pickle
 import sys
 from collections.abc import Container
 from types import CodeType, FunctionType
-from typing import Any
+from typing import Any, Self
 
 import cloudpickle
 
@@ -19,6 +22,7 @@ from ringcomm.support import limits
 
 _UNUSED_CLASS = limits.MIB
 """The most bytes for a class that the call does not refer to, with the globals that it uses."""
+_CACHED = type(functools.cache(len))
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -36,12 +40,18 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             if name in self._sent:
                 return _from_main, (name,)
             self.definitions[name] = obj
+        if type(obj) is _CACHED and obj.__module__ == "__main__":  # it would go by name
+            return _cached, (obj.__wrapped__, obj.cache_parameters())
         reduced = super().reducer_override(obj)
         if issubclass(type(obj), type) and reduced is not NotImplemented and len(reduced) == 6:
             create, arguments, state, _, _, set_state = reduced
             named = set_state, state, obj.__qualname__
             return create, arguments, named, None, None, _restore_class
         return reduced
+
+
+def _cached(function: FunctionType, parameters: dict[str, Any]) -> object:
+    return functools.lru_cache(**parameters)(function)
 
 
 def _restore_class(cls: type, named: tuple[Any, Any, str]) -> None:
@@ -66,7 +76,7 @@ def _from_main(name: str) -> object:
 
 
 def _name_in_script(obj: object) -> str | None:
-    if issubclass(type(obj), type | FunctionType) and obj.__module__ == "__main__":
+    if issubclass(type(obj), (type, FunctionType, _CACHED)) and obj.__module__ == "__main__":
         name: str = getattr(obj, "__qualname__", "")
         return name if _main().get(name) is obj else None
     return None
@@ -99,11 +109,42 @@ def decode(data: bytes) -> Any:
     unpickler = pickle.Unpickler(file)
     call = unpickler.load()
     used, unused = unpickler.load()  # the same unpickler, so these are the objects in the call
-
-    def load_unused(name: str) -> object:
-        if name not in unused:
-            raise AttributeError(f"module '__main__' has no attribute {name!r}")
-        return _main().setdefault(name, pickle.loads(unused[name]))
-
-    _main().update(used, __getattr__=load_unused)
+    _main().update(used)
+    _Script(list(used), unused).install()
     return call
+
+
+class _Script:
+    """Finds the script's definitions that are not in `__main__` yet."""
+
+    def __init__(self, used: list[str], unused: dict[str, bytes], pickled: bytes = b"") -> None:
+        """`pickled` holds the `used` ones, all together so that they share their globals."""
+        self._used, self._unused, self._pickled = used, unused, pickled
+
+    def install(self) -> Self:
+        _main()["__getattr__"] = self._load
+        # A child gets a copy of these settings, which it unpickles before its target.
+        multiprocessing.current_process()._config["ringcomm"] = self  # type: ignore[attr-defined]
+        return self
+
+    def _load(self, name: str) -> object:
+        if self._pickled and (name in self._used or name in self._unused):
+            pickled, self._pickled = self._pickled, b""
+            _main().update(pickle.loads(pickled))
+        if name in self._unused:
+            _main().setdefault(name, pickle.loads(self._unused[name]))
+        if name not in _main():
+            raise AttributeError(f"module '__main__' has no attribute {name!r}")
+        return _main()[name]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        pickled = self._pickled
+        with contextlib.suppress(Exception):  # a child that needs none of them must still start
+            if not pickled:
+                _Pickler(file := io.BytesIO()).dump({name: _main()[name] for name in self._used})
+                pickled = file.getvalue()
+        return _install, (self._used, self._unused, pickled)
+
+
+def _install(used: list[str], unused: dict[str, bytes], pickled: bytes) -> _Script:
+    return _Script(used, unused, pickled).install()

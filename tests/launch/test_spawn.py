@@ -150,6 +150,26 @@ def test_bad_arguments():
         ringcomm.spawn(print, 1, timeout=0)
 
 
+def test_a_rank_s_own_children_have_the_script_s_definitions(tmp_path):
+    source = """
+        import functools, multiprocessing, ringcomm
+        @functools.cache
+        def fib(n): return n if n < 2 else fib(n - 1) + fib(n - 2)
+        class Dataset:
+            def get(self, n): return fib(n) + offset, self
+        def set_offset(value):
+            global offset
+            offset = value
+        def work(group):
+            with multiprocessing.get_context("spawn").Pool(1, set_offset, [100]) as pool:
+                value, dataset = pool.apply_async(Dataset().get, [10]).get(30)
+            return value, type(dataset) is Dataset
+        print(ringcomm.spawn(work, 1))
+    """
+    with started(sys.executable, write_script(tmp_path, source)) as process:
+        assert lines(finish(process)) == ["[(155, True)]"]
+
+
 def test_a_rank_has_the_script_s_command_line_and_can_pickle_its_classes(tmp_path):
     write_script(tmp_path, "import sys; rate = sys.argv[2]", "flags.py")
     source = """
