@@ -71,8 +71,9 @@ class TwoLevels(Plan):
         # 16-bit floats could overflow in a host's sum, so an average divides that in part.
         self._folds = bool(whole.reduction and whole.reduction.folds)
         self._scale = max(map(len, hosts)) if self._folds and whole.divisor else 0
-        steps = whole.reduction and whole.reduction.by_host(max(map(len, hosts)))
-        self._in_host, self._between_hosts = steps or (None, None)
+        self._in_host = self._between_hosts = whole.reduction
+        if whole.reduction:
+            self._in_host, self._between_hosts = whole.reduction.by_host(max(map(len, hosts)))
         if len(local) == 1 and self._in_host != whole.reduction:
             self._scale = 1  # so that a lone rank too turns its array into a partial sum
         self._plans: dict[tuple[Any, ...], Plan] = {}
