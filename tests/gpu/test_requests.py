@@ -86,7 +86,7 @@ async def test_a_container_may_change_once_its_call_has_started(cards, backend):
             return await request
 
         a, b = gpu([1]), gpu([2])
-        assert await emptied("all_reduce", given := {"a": a, "b": b}) is given
+        assert await emptied("all_reduce", {"a": a, "b": b}) == {"a": a, "b": b}
         assert (a.item(), b.item()) == (2, 4)
         await emptied("broadcast", [c := gpu([group.rank])], 1)
         assert c.item() == 1
