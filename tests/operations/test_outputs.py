@@ -114,6 +114,8 @@ async def test_labels_are_compared_wherever_positions_are_matched():
         lambda group, x: group.all_reduce([x], out=[np.empty(2)]),
         lambda group, x: group.reduce(x, out=np.empty(2)),
         lambda group, x: group.reduce_scatter(x),
+        lambda group, x: group.all_gather(x),
+        lambda group, x: group.gather(x),
         lambda group, x: group.scan({"n": 1, "deep": [x]}),
     ]:
 
@@ -137,6 +139,26 @@ async def test_labels_are_compared_wherever_positions_are_matched():
     await on_ranks(1, refusals)
 
 
+@pytest.mark.parametrize("call", ["all_gather", "gather", "all_gather_v", "gather_v"])
+async def test_a_table_s_shards_are_gathered_only_if_their_columns_agree(call):
+    pd = pytest.importorskip("pandas")
+    table = pd.DataFrame(
+        {"a": [1, 2, 3, 4], "b": [5, 6, 7, 8]}, [*"wxyz"] if "_v" in call else None
+    )
+
+    async def body(group):
+        shard = table.iloc[2 * group.rank :][:2]
+        got = await getattr(group, call)(shard)
+        assert group.rank or np.array_equal(np.concatenate(got), table)
+        await group.barrier()
+        await getattr(group, call)(shard[["b", "a"]] if group.rank else shard)
+        await group.barrier()
+
+    for error in await on_ranks(2, body, errors=True):
+        assert isinstance(error, MismatchError)
+        assert "columns ['b', 'a']" in str(error)
+
+
 async def test_an_out_with_other_labels_is_refused():
     pd = pytest.importorskip("pandas")
 
@@ -154,19 +176,45 @@ async def test_an_out_with_other_labels_is_refused():
 async def test_a_container_may_change_once_its_call_has_started():
     async def body(group):
         x, y, room = np.ones(2), np.ones(2), np.zeros((2, 2))
+        rows = [*room]
         for start, given, expected in [
             (group.start.all_reduce, {"n": 1, "m": [2.0]}, {"n": 2, "m": [4.0]}),
             (group.start.all_gather_object, [1], [[1], [1]]),
             (group.start.scatter_object, [7, 7], 7),
             (lambda counts: group.start.reduce_scatter(x[:, None], counts=counts), [1, 1], 2),
-            (group.start.all_reduce, [x], None),
-            (group.start.broadcast, {"y": y}, None),
-            (lambda out: group.start.all_to_all([x, y], out=out), [*room], None),
+            (group.start.broadcast_object, {"a": [1, {2}]}, {"a": [1, {2}]}),
+            (group.start.all_reduce, [x], [x]),
+            (group.start.broadcast, {"y": y}, {"y": y}),
+            (lambda out: group.start.all_to_all([x, y], out=out), [*rows], rows),
         ]:
             request = start(given)
             given.clear()
-            result = await request
-            assert expected is None or result == expected
+            assert await request == expected
+        request = group.start.broadcast_object(given := {"a": [1, ([2],)]})
+        given["a"][1][0][0] = 3
+        assert await request == {"a": [1, ([2],)]}
+        given = {"y": [y]}
+        assert await group.start.broadcast(given) is given
         return room.tolist()
 
     assert await on_ranks(2, body) == [[[2, 2]] * 2, [[1, 1]] * 2]
+
+
+async def test_numpy_s_bools_count_as_objects_too():
+    async def body(group):
+        totals = [await group.all_reduce_object(np.True_, op) for op in ("sum", sum, np.add)]
+        return [*totals, await group.all_reduce_object(np.True_)]
+
+    assert await on_ranks(3, body) == [[3] * 4] * 3
+
+
+async def test_compiled_functions_of_one_collection_are_refused():
+    torch = pytest.importorskip("torch")
+
+    async def body(group):
+        for op in torch.median, torch.any, torch.std, torch.Tensor.nansum:
+            with pytest.raises(TypeError, match="works on one collection"):
+                await group.all_reduce(torch.ones(2), op)
+        return await group.all_reduce(1)
+
+    assert await on_ranks(2, body) == [2, 2]
