@@ -42,7 +42,7 @@ _TYPE = _CELL - 2
 _ADVICE = "does not fit in 64 bits: use floats, or all_reduce_object"
 _SEQUENCES = list, tuple
 _BYTE = np.dtype(np.uint8)
-_Cells = tuple[list[Any], list[Any]]
+_Cells = tuple[tuple[Any, ...], tuple[Any, ...]]
 """The gathered words, as floats and as integers."""
 _FOLDS: dict[ReduceOp, Function] = {
     ReduceOp.SUM: operator.add,
@@ -76,6 +76,8 @@ class _Numbers:
         self.op = op if isinstance(op, ReduceOp) else None
         self.has_result = root in (None, comm.rank)
         self.nbytes, self._step = comm.size * count * _CELL, 2 * count
+        self._as_floats = struct.Struct(f"={self.nbytes // 8}d").unpack
+        self._as_ints = struct.Struct(f"={self.nbytes // 8}q").unpack
         self._is_scan = collective.endswith("scan")
         self._folded = comm.rank + (collective == "scan") if self._is_scan else comm.size
         self._longest = comm.size - (collective == "exscan")
@@ -98,7 +100,10 @@ class _Numbers:
     def _plan_for(self, described: str) -> Plan:
         return self.plan.signed(self._sign(described))
 
-    def values(self, cells: _Cells, index: int = 0) -> tuple[list[Any], int]:
+    def read(self, row: Array) -> _Cells:
+        return self._as_floats(data := row.tobytes()), self._as_ints(data)
+
+    def values(self, cells: _Cells, index: int = 0) -> tuple[Sequence[Any], int]:
         """Each rank's number `index` as the widest of their kinds, and that kind."""
         (floats, ints), start, step = cells, 2 * index, self._step
         if not any(kinds := ints[start + 1 :: step]):
@@ -166,11 +171,6 @@ def _like_number(leaf: Any, result: Any, kind: int) -> Any:
     return np.array(result)[()] if isinstance(result, int | float) else result
 
 
-def _read(row: Array) -> _Cells:
-    words = row.data
-    return words.cast("d").tolist(), words.cast("q").tolist()
-
-
 def _pack(number: Any) -> bytes:
     if isinstance(number, float):
         return _FLOAT_CELL.pack(number, _FLOAT)
@@ -203,7 +203,7 @@ def of_number(
     numbers: _Numbers = comm.plans[_Numbers, collective, 1, given, root, algorithm, keyed]
 
     def finish(row: Array) -> Any:
-        result = numbers.fold(_read(row), 0, x, op)
+        result = numbers.fold(numbers.read(row), 0, x, op)
         return result if numbers.has_result else None
 
     row = np.empty(numbers.nbytes, _BYTE)
@@ -228,11 +228,11 @@ def gather_number(
         if types := set(row.data[_TYPE::_CELL]) - {0}:
             row = row.copy()
             row[_TYPE::_CELL] = 0
-        values, kind = numbers.values(_read(row))
+        values, kind = numbers.values(numbers.read(row))
         result = np.array(values, _DTYPES[kind])
         if len(types) == 1 and kind > _HALF:
             narrow = result.astype(chr(types.pop()))
-            result = narrow if narrow.tolist() == values else result
+            result = narrow if narrow.tolist() == [*values] else result
         if target is None:
             return result if numbers.has_result else None
         np.copyto(target, result, "safe")
@@ -289,7 +289,7 @@ def prepare(
     gathered = np.frombuffer(mine, _BYTE), row
 
     def finish(reduced: Any) -> Any:
-        results, cells = leaves.copy(), _read(row)
+        results, cells = leaves.copy(), numbers.read(row)
         for index, place in enumerate(places):
             results[place] = numbers.fold(cells, index, leaves[place], op)
         for place, result in zip(others, reduced, strict=True):

@@ -105,8 +105,10 @@ class _Reducing:
         plan, dtype = self.plan if x is source else with_labels(self.plan, x), self.dtype
         apart = target is source or target is None or are_apart(target, source)
         if apart and dtype is not None and source.flags.c_contiguous:
-            if source.dtype is dtype and target is source:
-                return plan, (row := source.ravel(), row), result, None
+            if target is None and source.dtype is dtype:
+                return plan, (source.ravel(), EMPTY), result, None
+            if target is not None and source.dtype is dtype is target.dtype and target.flags.carray:
+                return plan, (source.ravel(), target.ravel()), result, None
             if source.dtype.isnative and (target is None or is_direct(target)):
                 into = EMPTY if target is None else numbers(target, dtype)
                 return plan, (numbers(source, dtype), into), result, None
