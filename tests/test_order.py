@@ -1,6 +1,7 @@
 """Calls match in the order in which they were made. Collectives come from one task at a time."""
 
 import asyncio
+import itertools
 import random
 
 import numpy as np
@@ -9,7 +10,7 @@ import pytest
 from ringcomm import AbortedError, CommunicationError
 from ringcomm.testing import Simulation, local_groups
 from tests.processes import assert_blames, failure
-from tests.ranks import on_ranks
+from tests.ranks import config, on_ranks
 
 backends = pytest.mark.parametrize("backend", ["tcp", "cpu"])
 
@@ -352,3 +353,27 @@ async def test_a_container_that_is_changed_after_start_does_not_change_the_call(
         assert others == [[1 + 10 * rank, 2 + 10 * rank], "ab"[rank], [[0], [1]]]
 
     await on_ranks(2, body)
+
+
+@backends
+@pytest.mark.both_loops
+@pytest.mark.parametrize("length", [1, 200_000])
+async def test_a_receive_made_right_after_others_are_cancelled_gets_the_oldest(backend, length):
+    async with local_groups(2, config=config(backend=backend)) as (a, b):
+        await asyncio.gather(a.barrier(), b.barrier())
+        for count, turns, is_early, form in itertools.product(
+            (1, 2), (1, 2, 3), (0, 1), (b, b.start)
+        ):
+
+            def send():
+                return [a.start.send(np.full(length, n), 1) for n in range(3)]
+
+            sends = send() if is_early else None
+            tasks = [asyncio.create_task(b.recv(0)) for _ in range(count)]
+            for _ in range(turns):
+                await asyncio.sleep(0)
+            sends = sends or send()
+            got = [task.result() for task in tasks if not task.cancel()]
+            got += [await form.recv(0) for _ in range(3 - len(got))]
+            assert [x[0] for x in got] == [0, 1, 2]
+            await asyncio.wait([*tasks, *sends])

@@ -11,12 +11,13 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Coroutine
 from contextvars import ContextVar
+from functools import partial
 from itertools import chain
 from operator import attrgetter
 from types import CoroutineType
 from typing import Any, TypeVar
 
-from ringcomm.engine import Communicator, Request, Site, locate, pause, until_ended
+from ringcomm.engine import Communicator, Request, Site, locate, next_turn, pause, until_ended
 from ringcomm.support.system import monotonic
 
 T = TypeVar("T")
@@ -149,19 +150,29 @@ class Order:
     ) -> None:
         """For a call that has started: wait for its `request`, and let other tasks run if due.
 
-        A collective without a key gives its `site`.
+        A collective without a key gives its `site`. A message is given up as soon as its task is
+        cancelled, or a receive that is made right after that would get the next but one.
         """
         if site:
             self.unfinished[number] = None, site
+        on_cancel = None
+        if request and request.partner is not None:
+            on_cancel = partial(_cancel, request)
         try:
-            if self.forcing or self.made != self.started:
+            if self.forcing:
                 await asyncio.sleep(0)
+            elif self.made != self.started:
+                await next_turn(on_cancel)
             if request:
-                await until_ended(comm.progress, request, self.made == self.started)
+                await until_ended(comm.progress, request, self.made == self.started, on_cancel)
             if monotonic() > comm.progress.pause_due:
-                await pause(comm.progress)
+                await pause(comm.progress, on_cancel)
         finally:
             self.unfinished.pop(number, None)
+
+
+def _cancel(request: Request[Any]) -> None:
+    request.abandon_soon(asyncio.CancelledError())
 
 
 def _site_of_collective(coroutine: Any) -> Site | None:

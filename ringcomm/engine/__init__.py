@@ -38,4 +38,12 @@ from ringcomm.engine.slots.executor import Program
 from ringcomm.engine.slots.pieces import PieceProgram, Pieces
 from ringcomm.engine.slots.supersteps import SuperstepProgram, Variant
 from ringcomm.engine.transfer import Transfer, stream
-from ringcomm.engine.waiting import BLOCKING, ON_LOOP, Waiter, complete, pause, until_ended
+from ringcomm.engine.waiting import (
+    BLOCKING,
+    ON_LOOP,
+    Waiter,
+    complete,
+    next_turn,
+    pause,
+    until_ended,
+)

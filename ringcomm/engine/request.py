@@ -251,13 +251,18 @@ class Request(Completion, Generic[T]):
 
     async def abandon_on_loop(self, error: BaseException) -> None:
         """As `interrupted`, for a task. It returns once the call's arrays are the caller's."""
-        if error is not self.error and not (progress := self.context.progress).inherited:
-            abandon = partial(progress.enter, self.abandon, error)
-            # The garbage collector may close a coroutine in the middle of the engine's work.
-            progress.submit(abandon) if progress.is_inside() else abandon()
-            if not isinstance(error, GeneratorExit):
-                await until_ended(progress, self)
+        if error is not self.error:
+            self.abandon_soon(error)
+            if not (isinstance(error, GeneratorExit) or self.context.progress.inherited):
+                await until_ended(self.context.progress, self)
         self.error = None
+
+    def abandon_soon(self, error: BaseException) -> None:
+        """As `abandon`, from outside the engine. Safe to call twice."""
+        if not (progress := self.context.progress).inherited:
+            abandon = partial(progress.enter, self.abandon, error)
+            # A finalizer or a signal handler may end a task in the middle of the engine's work.
+            progress.submit(abandon) if progress.is_inside() else abandon()
 
     def when_done(self, callback: Callable[[], object]) -> None:
         """Have one of the engine's threads call back, outside the engine, once the call ends."""

@@ -4,9 +4,9 @@ import asyncio
 import contextlib
 import math
 import threading
-from collections.abc import Callable, Coroutine
+import types
+from collections.abc import Callable, Coroutine, Generator
 from concurrent.futures import Future
-from functools import partial
 from typing import Any, TypeVar
 
 from ringcomm.engine.completion import Completion
@@ -16,6 +16,7 @@ from ringcomm.support import system, totals
 from ringcomm.support.system import monotonic
 
 T = TypeVar("T")
+OnCancel = Callable[[], object] | None
 
 
 class Watch:
@@ -56,14 +57,41 @@ class Watch:
             self._progress.remove_loop_waiter(self._by_loop)
 
 
-async def until_ended(progress: Progress, completion: Completion, spin: bool = True) -> None:
+class _Suspension(asyncio.Future[None]):
+    """`Task.cancel` calls this future's at once. The task itself only hears of it a turn later."""
+
+    def __init__(self, on_cancel: OnCancel) -> None:
+        super().__init__()
+        self._on_cancel = on_cancel
+
+    def cancel(self, msg: Any = None) -> bool:
+        if self._on_cancel:
+            self._on_cancel()
+        return super().cancel(msg)
+
+    def wake(self) -> None:
+        if not self.done():
+            self.set_result(None)
+
+
+@types.coroutine
+def next_turn(on_cancel: OnCancel) -> Generator[Any, None, None]:
+    """As `asyncio.sleep(0)`. Awaiting a future that is done would not suspend the task."""
+    (suspension := _Suspension(on_cancel)).wake()
+    suspension._asyncio_future_blocking = True
+    yield suspension
+
+
+async def until_ended(
+    progress: Progress, completion: Completion, spin: bool = True, on_cancel: OnCancel = None
+) -> None:
     """Without `spin`, other tasks have calls to start, so the loop goes to them at once."""
     is_real = progress.poller.real_time
     while not completion.ended:
         spins = is_real and not progress.loop_waiters
         if not (spins and progress.spin(completion, progress.pause_due if spin else 0.0)):
-            woken = asyncio.get_running_loop().create_future()
-            watch = Watch(progress, completion, partial(_wake, woken))
+            woken = _Suspension(on_cancel)
+            watch = Watch(progress, completion, woken.wake)
             try:
                 await woken
             finally:
@@ -76,14 +104,9 @@ async def until_ended(progress: Progress, completion: Completion, spin: bool = T
         completion.attend()
 
 
-def _wake(future: asyncio.Future[None]) -> None:
-    if not future.done():
-        future.set_result(None)
-
-
-async def pause(progress: Progress) -> None:
+async def pause(progress: Progress, on_cancel: OnCancel) -> None:
     """Let other tasks run, after calls that have ended without doing so."""
-    await asyncio.sleep(0)
+    await next_turn(on_cancel)
     progress.pause_due = monotonic() + SLICE
 
 
