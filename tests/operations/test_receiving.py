@@ -253,3 +253,12 @@ def test_a_messages_timeout_blames_the_straggler_and_not_who_waits_for_it(call):
 
     error = Simulation(4).run(body, return_exceptions=True)[0]
     assert_blames([error], CollectiveTimeoutError, [] if call == "in a pair" else [3], "rank 1")
+
+
+async def test_any_true_value_makes_a_send_synchronous():
+    async with groups(2) as (a, b):
+        for sync in 2, "yes", np.True_:
+            request = a.start.send_object(1, 1, sync=sync, timeout=5)
+            await b.probe()
+            assert not request.done()
+            assert await asyncio.gather(request, b.recv_object(0)) == [None, 1]

@@ -221,7 +221,7 @@ class Send(Message):
     ) -> None:
         self.mailbox, self.context, self.name = mailbox, (context := mailbox.context), name
         self.counters, self.partner, self.tag = context.counters[name], dst, tag
-        self.content, self.sync = content, sync or context.strict
+        self.content, self.sync = content, True if sync else context.strict
 
     @property
     def signature(self) -> Signature:
