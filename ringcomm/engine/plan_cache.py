@@ -1,6 +1,5 @@
 """The cache of what a communicator has decided for the calls that it has seen."""
 
-import threading
 from collections.abc import Hashable
 from typing import Any
 
@@ -15,29 +14,31 @@ _PLAN, _RANK, _ITEM = 24 * limits.KIB, 256, 256
 
 
 class Plans(dict[tuple[Hashable, ...], Any]):
-    """`plans[make, *description]` is `make(comm, *description)`. The oldest go once it is full."""
+    """`plans[make, *description]` is `make(comm, *description)`. The oldest go once it is full.
+
+    It has no lock: any thread may change it, and an exception may come between any two steps.
+    """
 
     def __init__(self, comm: Context) -> None:
-        self._comm, self._changing = comm, threading.RLock()
+        self._comm = comm
         self._weights: dict[tuple[Hashable, ...], int] = {}
-        self.nbytes = 0
 
     def __missing__(self, key: tuple[Any, ...]) -> Any:
-        made = key[0](self._comm, *key[1:])
-        weight = _PLAN + _RANK * self._comm.size + _weigh(key)
-        with self._changing:
-            self.nbytes += weight - self._weights.get(key, 0)
-            self[key], self._weights[key] = made, weight
-            while self.nbytes > _BUDGET and len(self._weights) > 1:
-                self.pop(oldest := next(iter(self._weights)), None)
-                self.nbytes -= self._weights.pop(oldest)
+        made, weights = key[0](self._comm, *key[1:]), self._weights
+        weight, older = _PLAN + _RANK * self._comm.size + _weigh(key), weights.copy()
+        excess = sum(older.values()) + weight - _BUDGET
+        for oldest, its_weight in older.items():
+            if excess <= 0:
+                break
+            self.pop(oldest, None)
+            weights.pop(oldest, None)
+            excess -= its_weight
+        weights[key], self[key] = weight, made
         return made
 
     def clear(self) -> None:
-        with self._changing:
-            super().clear()
-            self._weights.clear()
-            self.nbytes = 0
+        self._weights.clear()
+        super().clear()
 
 
 def _weigh(item: object) -> int:

@@ -1,6 +1,7 @@
 """What a rank keeps is bounded, and no wait outlasts its partner."""
 
 import asyncio
+import contextlib
 import gc
 import itertools
 import math
@@ -22,6 +23,7 @@ from ringcomm import (
     sync,
 )
 from ringcomm.engine import keys
+from ringcomm.engine.plan_cache import Plans
 from ringcomm.testing import Simulation, local_groups
 from tests.processes import Job, assert_blames, done, every_mode, failure, hear, opposite_modes
 from tests.ranks import config, each, on_ranks
@@ -337,3 +339,24 @@ def test_a_failed_group_raises_its_first_cause_from_every_call(mode, warm):
         alike, errors = zip(*hear(ranks), strict=True)
         assert alike == (True, True)
         assert_blames(errors, PeerLostError, [2])
+
+
+def test_an_exception_at_any_line_of_the_plan_cache_leaves_it_usable():
+    def interrupt(frame, event, _):
+        if event == "line" and not next(lines):
+            raise KeyboardInterrupt
+        return interrupt if frame.f_code.co_name == "__missing__" else None
+
+    with sync.connect() as group:
+        plans, before = Plans(group._comm), sys.gettrace()
+        for line in range(30):
+            lines = itertools.count(-line)
+            try:
+                sys.settrace(interrupt)
+                with contextlib.suppress(KeyboardInterrupt):
+                    plans[lambda comm: None,]
+            finally:
+                sys.settrace(before)
+            (other := threading.Thread(target=plans.clear, daemon=True)).start()
+            other.join(5)
+            assert not other.is_alive()
