@@ -49,7 +49,9 @@ class ProcessGroup(AwaitedMethods):
         Raises `TypeError` or `ValueError` for a bad argument, or a `CommunicationError`.
         """
         if members_only:
-            return self._message(self._new_group_of_members, timeout, ranks, key, key=key)
+            return self._message(
+                self._new_group_of_members, timeout, ranks, algorithm, key, key=key
+            )
         return self._collective(self._new_group, key, timeout, ranks, algorithm)
 
     @overload

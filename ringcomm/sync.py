@@ -82,7 +82,7 @@ class ProcessGroup(BlockingMethods):
         Raises `TypeError` or `ValueError` for a bad argument, or a `CommunicationError`.
         """
         if members_only:
-            return self._message(self._new_group_of_members, timeout, ranks, key)
+            return self._message(self._new_group_of_members, timeout, ranks, algorithm, key)
         return self._collective(self._new_group, key, timeout, ranks, algorithm)
 
     @overload

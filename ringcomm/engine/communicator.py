@@ -73,6 +73,8 @@ class Communicator(Context):
         changed = super().change(state, fault)
         if self.slots:
             self.slots.park()
+        if self.side and self.final_fault:
+            self.side.change(self.state, self.final_fault)
         return changed
 
     @locked

@@ -78,13 +78,15 @@ def _check_color(color: Any) -> Any:
 
 
 def new_group_of_members(
-    comm: Communicator, ranks: Iterable[int], key: str | None
+    comm: Communicator, ranks: Iterable[int], algorithm: str | None, key: str | None
 ) -> Request[Communicator | None]:
     """The first member hears from the others, and then sends them its number.
 
     These are messages on a communicator that no user sees, so no outsider takes part.
     """
     check_options(key, None)
+    if algorithm is not None:
+        raise ValueError(f"algorithm={algorithm!r} does not apply: members_only has no choice")
     members, side = check_members(comm, ranks), comm if comm.final_fault else comm.aside()
     signature = Signature.of("new_group", members, members_only=True)
     tag, counters = digest(f"{members}/{key}") >> 1, comm.counters["new_group"]

@@ -158,3 +158,16 @@ def test_the_users_receives_see_nothing_of_members_only():
         return pair and await pair.all_reduce(1), listener.cancel(), await group.barrier()
 
     assert Simulation(3).run(body) == [(2, True, None), (2, True, None), (None, True, None)]
+
+
+def test_members_only_ends_with_the_first_cause_when_its_parent_fails():
+    async def body(group):
+        with pytest.raises(ValueError, match="algorithm='tree' does not apply"):
+            await group.new_group([0, 1], members_only=True, algorithm="tree")
+        if group.rank:
+            with pytest.raises(TimeoutError):
+                await asyncio.wait_for(group.barrier(), 1)
+            await asyncio.sleep(10)
+        return await failure(group.new_group, [0, 1], members_only=True, timeout=5)
+
+    assert_blames(Simulation(2).run(body), AbortedError, [1], "cancelled barrier")
