@@ -186,3 +186,30 @@ def test_a_call_that_means_to_wait_for_ever_logs_no_stall(caplog):
     assert Simulation(2).run(body)[0] == (2, (1, 1))
     (warning,) = caplog.messages
     assert "in recv_object(src=1, tag=2)" in warning
+
+
+@pytest.mark.parametrize("way", ["done", "wait_any", "asyncio.wait"])
+async def test_a_request_that_is_seen_to_be_done_has_no_work_left(way, caplog):
+    async def until_done(request):
+        if way == "asyncio.wait":
+            await asyncio.wait([request])
+        elif way == "wait_any":
+            ringcomm.wait_any([request])
+        while way == "done" and not request.done():
+            pass
+        return request
+
+    async with local_groups(2, config=config()) as (a, b):
+        other = a.start.all_gather(1.5), a.start.broadcast([np.ones(2), np.ones(2)])
+        out, tied = np.zeros(2), np.zeros(2)
+        await until_done(b.start.all_gather(2.5, out=out))
+        request = await until_done(b.start.broadcast([tied, tied]))
+        assert (out.tolist(), tied.tolist()) == ([1.5, 2.5], [1, 1])
+        tied[:] = 7
+        await asyncio.gather(request, *other)
+        read = a.start.all_reduce(2**63)
+        await until_done(b.start.all_reduce(1))
+        assert type((await until_done(read)).exception()) is OverflowError
+        del read
+        gc.collect()
+    assert caplog.text.count("never waited for: the int that rank 0 gave") == 1

@@ -69,7 +69,7 @@ class Request(Completion, Generic[T]):
     """The rank that all its time is charged to, if there is one."""
     value: Any = None
     finish: Callable[[Any], Any] | None = None
-    """Makes the result from `value`, on the thread that first asks for it. It sends nothing."""
+    """Makes the result from `value`, on the first thread to find it done. It sends nothing."""
     error: BaseException | None = None
     shield = True
     """Whether signal handlers are held back from the steps that could not be undone."""
@@ -87,7 +87,11 @@ class Request(Completion, Generic[T]):
         """Whether the call has ended, well or not. This makes progress, and never blocks."""
         if not self.ended:
             self.join(0.0)
-        return self.ended
+        if (ended := self.ended) and self.finish and not (self.fault or self.error):
+            self._conclude()  # which may still write to the call's arrays
+            if self.error:
+                self._unread = _Unread(str(self.error))
+        return ended
 
     def wait(self, timeout: float | None = None) -> T:
         """Block for the result. In a coroutine, `await` the request, which lets other tasks run.
@@ -139,10 +143,10 @@ class Request(Completion, Generic[T]):
             raise asyncio.InvalidStateError("the request is not done: wait for it first")
         if self.fault:
             self.error = self.error or self.fault.error()
-            if self._unread:
-                self._unread.error = None
         elif self.finish and not self.error:
             self._conclude()
+        if self._unread:
+            self._unread.error = None
         return self.error
 
     def add_done_callback(self, callback: Callable[[Self], object]) -> None:
@@ -167,7 +171,7 @@ class Request(Completion, Generic[T]):
     def _look(self, callback: Callable[[Self], object]) -> None:
         if self.remove_done_callback(callback):
             self.attend()
-            callback(self) if self.ended else self.add_done_callback(callback)
+            callback(self) if self.ended and self.done() else self.add_done_callback(callback)
 
     def _conclude(self) -> None:
         value, finish = self.value, self.finish  # in this order, since another thread may be here
@@ -435,7 +439,7 @@ def wait_any(requests: Iterable[Request[Any]], timeout: float | None = None) -> 
             ranks = {rank for each in given for rank in each.waits_for()}
             text = f"Timed out after {timeout:g} s waiting for any of {len(given)} requests"
             raise CollectiveTimeoutError(f"{text}, such as {given[0].describe()}", ranks=ranks)
-    return next(index for index, each in enumerate(given) if each.ended)
+    return next(index for index, each in enumerate(given) if each.ended and each.done())
 
 
 def _block_for_any(requests: list[Request[Any]], until: float) -> None:
