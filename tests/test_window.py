@@ -9,6 +9,7 @@ import pytest
 
 import ringcomm
 from ringcomm import AbortedError, Backend, MismatchError, PeerLostError
+from ringcomm.testing import Simulation
 from ringcomm.window import EpochError
 from tests.processes import Job, assert_blames, die, done, every_mode, failure
 from tests.ranks import config, on_ranks
@@ -276,3 +277,17 @@ def test_a_lost_owner_is_named(mode, ending, accumulate):
         survivor, owner = job.ranks(2, body)
         assert_blames([survivor.hear()], PeerLostError, [1])
         owner.assert_killed()
+
+
+def test_a_timeout_names_the_owner_that_does_not_answer():
+    async def body(group):
+        window = await group.window({"w": np.ones(2)})
+        async with window.epoch():
+            await asyncio.sleep(2)
+            if not group.rank:
+                with pytest.raises(TimeoutError, match=r"for rank 2 in window\.gather"):
+                    await window.gather("w", timeout=1)
+
+    simulation = Simulation(3)
+    simulation.freeze(2, after=1, seconds=4)
+    simulation.run(body)

@@ -30,7 +30,7 @@ from ringcomm.engine.messages.sending import (
 from ringcomm.engine.onesided import Exposed, Exposure
 from ringcomm.engine.plan import ComposedPlan, Operation, Plan, Prepared, SchedulePlan, SlotsPlan
 from ringcomm.engine.progress import BRIEF_SPIN, SPIN
-from ringcomm.engine.request import ANY, Request, Status, check_timeout, wait_any
+from ringcomm.engine.request import ANY, Request, Status, check_timeout
 from ringcomm.engine.schedule import Extents, Schedule, Sizes, adjacent, apart, single, split_evenly
 from ringcomm.engine.schedule import build as build_schedule
 from ringcomm.engine.signature import Signature, Site, call_site, digest, locate
@@ -38,6 +38,7 @@ from ringcomm.engine.slots.executor import Program
 from ringcomm.engine.slots.pieces import PieceProgram, Pieces
 from ringcomm.engine.slots.supersteps import SuperstepProgram, Variant
 from ringcomm.engine.transfer import Transfer, stream
+from ringcomm.engine.wait_any import wait_any
 from ringcomm.engine.waiting import (
     BLOCKING,
     ON_LOOP,

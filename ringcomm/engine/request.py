@@ -4,7 +4,7 @@ import asyncio
 import logging
 import math
 import sys
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Sequence
 from functools import cached_property, partial
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
@@ -15,14 +15,16 @@ from ringcomm.engine.progress import SPIN, refuse_nesting
 from ringcomm.engine.signature import Record, Signature, Site
 from ringcomm.engine.stats import Counters
 from ringcomm.engine.waiting import Watch, until_ended
-from ringcomm.errors import CollectiveTimeoutError, name_ranks
+from ringcomm.errors import name_ranks
 from ringcomm.support.signals import held
 from ringcomm.support.system import monotonic
 
 log = logging.getLogger("ringcomm")
 T = TypeVar("T")
 _SURVEYED = 0.2
-"""A message with a shorter timeout is a way to poll, and asks no other rank why it is late."""
+"""A message or a wait with a shorter timeout is a way to poll, and asks no rank why it is late."""
+_ANSWERED = 2.0
+"""A survey has ended by then, unless the control plane has."""
 ANY = -1
 """As a partner: any rank. As the tag of a receive: any tag."""
 
@@ -101,7 +103,7 @@ class Request(Completion, Generic[T]):
         """
         if timeout is not None:
             if not self.join(monotonic() + check_timeout(timeout)):
-                raise self.timed_out(timeout).error()
+                raise blame([self], timeout).error()
         elif not self.ended:
             self.join(math.inf)
         return self.result() if self.fault or self.finish else self.value
@@ -394,12 +396,50 @@ class Request(Completion, Generic[T]):
             ranks = self.awaited() - {self.context.rank}
         return sorted(ranks) if ranks or self.partner in (None, ANY) else [self.partner]
 
+    def whom(self) -> str:
+        if ranks := self.waits_for():
+            return self.context.name(ranks[0]) if len(ranks) == 1 else name_ranks(ranks)
+        return "any rank" if self.is_unmatched() else "the other ranks"
+
     def timed_out(self, seconds: float) -> Fault:
-        ranks, name = self.waits_for(), self.context.name
-        whom = name(ranks[0]) if len(ranks) == 1 else name_ranks(ranks) if ranks else ""
-        whom = whom or ("any rank" if self.partner == ANY else "the other ranks")
-        text = f"Timed out after {seconds:g} s waiting for {whom} in {self.describe()}"
-        return Fault("timeout", tuple(ranks), text)
+        text = f"Timed out after {seconds:g} s waiting for {self.whom()} in {self.describe()}"
+        return Fault("timeout", tuple(self.waits_for()), text)
+
+
+class _Inquiry(Request[None]):
+    """Is overdue in the place of `request`, which goes on unless it turns out that it cannot."""
+
+    deadline = math.inf
+
+    def __init__(self, request: Request[Any], ranks: list[int], seconds: float) -> None:
+        self.context, self.id, self.partner = request.context, request.id, request.partner
+        self._request, self._ranks, self.timeout = request, ranks, seconds
+
+    def waits_for(self) -> list[int]:
+        return self._ranks
+
+    def describe(self) -> str:
+        return self._request.describe()
+
+    def fail(self, fault: Fault) -> None:
+        self._request.fail(fault)
+        super().fail(fault)
+
+
+def blame(requests: Sequence[Request[Any]], seconds: float) -> Fault:
+    """For a wait that has timed out. A rank that is awaited may only be waiting for another."""
+    fault, context = (first := requests[0]).timed_out(seconds), first.context
+    requests = [each for each in requests if each.context is context]
+    ranks = sorted({rank for each in requests for rank in each.waits_for()})
+    is_shared = len(context.endpoint.settings.places) > 2
+    if is_shared and seconds >= _SURVEYED and ranks:
+        inquiry = _Inquiry(first, ranks, seconds)
+        inquiry.partner = first.partner if len(requests) == 1 else ANY
+        context.endpoint.observer.overdue(inquiry)
+        if inquiry.join(monotonic() + _ANSWERED) and inquiry.fault:
+            return inquiry.fault
+    is_unsure = is_shared and any(each.partner is None for each in requests)
+    return fault._replace(ranks=() if is_unsure else tuple(ranks))
 
 
 def _succeeds(finish: Callable[[Any], Any], value: Any) -> bool:
@@ -419,47 +459,3 @@ class _Unread:
     def __del__(self) -> None:
         if self.error:
             log.warning("a call failed whose request was never waited for: %s", self.error)
-
-
-def wait_any(requests: Iterable[Request[Any]], timeout: float | None = None) -> int:
-    """Block until one of `requests` is done, and return its index: the lowest, if several are.
-
-    A request that failed is done too, and its `wait` raises. Async code uses `asyncio.wait`.
-    Raises `ValueError` if there are none, and `CollectiveTimeoutError` after `timeout` seconds.
-    """
-    until = math.inf if timeout is None else monotonic() + check_timeout(timeout)
-    if not (given := list(requests)):
-        raise ValueError("wait_any needs at least one request")
-    for each in given:
-        if not isinstance(each, Request):
-            raise TypeError(f"wait_any takes what group.start returns, not {type(each).__name__}")
-    while not any(each.ended for each in given):
-        _block_for_any(given, until)
-        if monotonic() >= until and not any(each.ended for each in given):
-            ranks = {rank for each in given for rank in each.waits_for()}
-            text = f"Timed out after {timeout:g} s waiting for any of {len(given)} requests"
-            raise CollectiveTimeoutError(f"{text}, such as {given[0].describe()}", ranks=ranks)
-    return next(index for index, each in enumerate(given) if each.ended and each.done())
-
-
-def _block_for_any(requests: list[Request[Any]], until: float) -> None:
-    """This thread drives the first request's engine, and the others' own threads drive theirs."""
-    first: Request[None] = Request(requests[0].context)
-    progress = first.context.progress
-
-    def wake() -> None:
-        progress.submit(partial(progress.enter, first.end))
-
-    waker = {each.context.progress: wake for each in requests} | {progress: first.end}
-    due = min(requests, key=lambda each: each.deadline)
-    try:
-        for each in requests:
-            with (own := each.context.progress).lock:
-                each.pin() if own is not progress else None
-                each.then(waker[own])
-        first.join(min(until, due.deadline))
-        due.attend()
-    finally:
-        for each in requests:
-            with (own := each.context.progress).lock:
-                each.forget(waker[own])

@@ -135,11 +135,10 @@ class Monitor:
 
     def _explain(self, call: Call, reports: diagnosis.Survey) -> tuple[list[int], str]:
         if call.partner is not None:
-            whom = "any rank" if call.partner == ANY else call.context.name(call.partner)
             ranks = {
                 n for rank in call.waits_for() for n in diagnosis.blame_for_message(reports, rank)
             }
-            return sorted(ranks), f"{whom} in {call.describe()}"
+            return sorted(ranks), f"{call.whom()} in {call.describe()}"
         return diagnosis.explain(reports, call.waits_for(), call.describe(), call.context.name)
 
     async def judge_timeout(self, call: Call) -> None:

@@ -2,6 +2,8 @@
 
 import asyncio
 import threading
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -262,3 +264,23 @@ async def test_any_true_value_makes_a_send_synchronous():
             await b.probe()
             assert not request.done()
             assert await asyncio.gather(request, b.recv_object(0)) == [None, 1]
+
+
+@pytest.mark.usefixtures("patient")
+async def test_a_wait_that_times_out_blames_only_the_straggler_and_its_call_goes_on():
+    def blamed(wait, *args):
+        with pytest.raises(CollectiveTimeoutError) as caught:
+            wait(*args)
+        return caught.value.ranks
+
+    async with groups(3, "tcp") as (a, b, c):
+        passing_on = b.start.recv_object(2)
+        requests = [a.start.recv_object(1), a.start.barrier()]
+        assert blamed(requests[1].wait, 0.01) == []
+        waits = [partial(each.wait, 0.2) for each in requests]
+        waits.append(partial(ringcomm.wait_any, requests, 0.2))
+        with ThreadPoolExecutor(3) as pool:
+            assert [*pool.map(blamed, waits)] == [[2]] * 3
+        await c.send_object("late", 1)
+        await b.send_object(await passing_on, 0)
+        assert await asyncio.gather(*requests, b.barrier(), c.barrier()) == ["late", *[None] * 3]
