@@ -68,6 +68,8 @@ class Order:
         """The coroutines between `started` and that one."""
         self.unfinished: dict[int, tuple[weakref.ref[Any] | None, Site]] = {}
         """By number, the collectives without a key that have started and did not end at once."""
+        self._latest = 0
+        """The highest number that `unfinished` has had."""
 
     def __del__(self) -> None:
         _unused.append((self.seen, self.made))
@@ -92,11 +94,13 @@ class Order:
         for _, call in zip(range(self.made, max(seen, self.started), -1), unstarted, strict=False):
             if _is_unfinished(coroutine := call()) and (site := _site_of_collective(coroutine)):
                 return site
-        for number, (call, site) in reversed(self.unfinished.copy().items()):
+        unfinished = self.unfinished.copy() if self._latest > seen else {}  # finalizers change it
+        for number, (call, site) in reversed(unfinished.items()):
             if number <= seen:
                 break
             if call is None or _is_unfinished(call()):
                 return site
+            self.unfinished.pop(number, None)
         return None
 
     async def take_turn(self, number: int) -> asyncio.CancelledError | None:
@@ -135,7 +139,7 @@ class Order:
 
     def note_request(self, site: Site, request: Request[T]) -> Request[T]:
         """A collective that `group.start` has begun counts until its request is dropped."""
-        self.started = self.made = number = self.made + 1
+        self.started = self.made = self._latest = number = self.made + 1
         self.seen.set(number)
         unfinished = self.unfinished
         unfinished[number] = weakref.ref(request, lambda _: unfinished.pop(number, None)), site
@@ -154,7 +158,7 @@ class Order:
         cancelled, or a receive that is made right after that would get the next but one.
         """
         if site:
-            self.unfinished[number] = None, site
+            self.unfinished[number], self._latest = (None, site), number
         on_cancel = None
         if request and request.partner is not None:
             on_cancel = partial(_cancel, request)

@@ -360,3 +360,27 @@ def test_an_exception_at_any_line_of_the_plan_cache_leaves_it_usable():
             (other := threading.Thread(target=plans.clear, daemon=True)).start()
             other.join(5)
             assert not other.is_alive()
+
+
+async def test_requests_that_are_kept_cost_a_later_call_nothing():
+    async def cost():
+        tracemalloc.start()
+        try:
+            await group.barrier()
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    async with local_groups(1) as (group,):
+        kept = [group.start.barrier() for _ in range(3000)]
+        assert min([await cost() for _ in range(3)]) < 10 * len(kept)
+
+
+async def test_a_shared_array_takes_no_more_work_with_ten_times_as_many_alive():
+    async with local_groups(2) as (group, _):
+        alive, costs = [], []
+        for count in 40, 400:
+            alive += [group._comm.allocate(8) for _ in range(count)][::2]
+            alive.append(group._comm.allocate(8))
+            costs.append(lines_run(lambda: alive.append(group._comm.allocate(8))))
+        assert costs[1] < 1.5 * costs[0]

@@ -15,7 +15,7 @@ Calls use the slots in the order of their numbers. One that must wait is *parked
 watches the flags, and the rank's peers ring its doorbell if it sleeps.
 """
 
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Iterator, Sequence
 from typing import Any, Final, Literal, Protocol
 
@@ -65,7 +65,7 @@ class Slots(SlotMemory):
         super().__init__(context, ranks)
         self.idle = False
         """Whether a call may run at once: the memory is there, and no earlier call needs it."""
-        self._queue: dict[Call, deque[SlotTransfer]] = {}
+        self._queue: OrderedDict[Call, deque[SlotTransfer]] = OrderedDict()
         self._waiting_for = 0  # the flag of the barrier that this rank is in, or 0
         self._awaited: Sequence[tuple[int, int]] = ()  # the flags of the others in it
         self._reorders, (self._acquire, self._release) = memory.REORDERS, memory.new_fence()
