@@ -52,11 +52,11 @@ class Receive(Message, Posted):
         self.counters, self.partner = context.counters[name], src
         self.pattern = ANY if src == ANY else context.members[src], tag
 
-    def into(self, out: Any, result: Any = None) -> None:
-        """Receive into the array `out`, and return that or else `result`."""
+    def into(self, out: Any) -> None:
+        """Receive into the array `out`, which is then its value."""
         is_plain = type(out) is _NDARRAY and out.flags.carray
         self.target = target = out if is_plain else arrays.view(out, writable=True)
-        self.out = out if result is None else result
+        self.out = out
         self._wanted = wanted = describe(target.dtype, target.shape)
         self._is_plain = is_plain and wanted.has_buffer
 
