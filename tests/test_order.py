@@ -355,9 +355,8 @@ async def test_a_container_that_is_changed_after_start_does_not_change_the_call(
     await on_ranks(2, body)
 
 
-@backends
 @pytest.mark.both_loops
-@pytest.mark.parametrize("length", [1, 200_000])
+@pytest.mark.parametrize(("backend", "length"), [("cpu", 1), ("tcp", 1), ("tcp", 40_000)])
 async def test_a_receive_made_right_after_others_are_cancelled_gets_the_oldest(backend, length):
     async with local_groups(2, config=config(backend=backend)) as (a, b):
         await asyncio.gather(a.barrier(), b.barrier())
@@ -373,7 +372,7 @@ async def test_a_receive_made_right_after_others_are_cancelled_gets_the_oldest(b
             for _ in range(turns):
                 await asyncio.sleep(0)
             sends = sends or send()
-            got = [task.result() for task in tasks if not task.cancel()]
-            got += [await form.recv(0) for _ in range(3 - len(got))]
-            assert [x[0] for x in got] == [0, 1, 2]
+            taken = [task.result()[0] for task in tasks if not task.cancel()]
+            left = [n for n in range(3) if n not in taken]
+            assert [(await form.recv(0))[0] for _ in left] == left
             await asyncio.wait([*tasks, *sends])

@@ -289,5 +289,5 @@ def test_a_timeout_names_the_owner_that_does_not_answer():
                     await window.gather("w", timeout=1)
 
     simulation = Simulation(3)
-    simulation.freeze(2, after=1, seconds=4)
+    simulation.delay(2, 4, after=1)
     simulation.run(body)

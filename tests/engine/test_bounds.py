@@ -382,5 +382,5 @@ async def test_a_shared_array_takes_no_more_work_with_ten_times_as_many_alive():
         for count in 40, 400:
             alive += [group._comm.allocate(8) for _ in range(count)][::2]
             alive.append(group._comm.allocate(8))
-            costs.append(lines_run(lambda: alive.append(group._comm.allocate(8))))
+            costs.append(lines_run(partial(group._comm.allocate, 8)))
         assert costs[1] < 1.5 * costs[0]
