@@ -3,6 +3,8 @@
 import asyncio
 import itertools
 import random
+import sys
+import time
 
 import numpy as np
 import pytest
@@ -376,3 +378,31 @@ async def test_a_receive_made_right_after_others_are_cancelled_gets_the_oldest(b
             left = [n for n in range(3) if n not in taken]
             assert [(await form.recv(0))[0] for _ in left] == left
             await asyncio.wait([*tasks, *sends])
+
+
+async def test_other_threads_may_make_calls_and_hand_them_to_the_loop():
+    """Each thread lets the others run wherever Python could, as it makes a call."""
+
+    def give_way(frame, event, _):
+        if event in ("call", "c_return") and "calls" in frame.f_code.co_filename:
+            time.sleep(0)
+
+    def work(tag):
+        sys.setprofile(give_way)
+        calls = [
+            asyncio.run_coroutine_threadsafe(call, loop)
+            for n in range(60)
+            for call in (group.send_object(n, 0, tag), group.recv_object(0, tag, timeout=5))
+        ]
+        total = asyncio.run_coroutine_threadsafe(
+            group.all_reduce(1, key="k" if tag else None), loop
+        )
+        sys.setprofile(None)
+        return [each.result(10) for each in calls[1::2]], total.result(10)
+
+    async with local_groups(1) as (group,):
+        loop = asyncio.get_running_loop()
+        got = await asyncio.gather(*[asyncio.to_thread(work, tag) for tag in range(3)])
+        await loop.shutdown_default_executor()
+        assert got == [(list(range(60)), 1)] * 3
+        assert group._order.started == group._order.made

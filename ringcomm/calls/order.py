@@ -4,6 +4,9 @@
    starts, so when one does, those that were made before it and have not started do so first.
 2. Collectives without a key come from one task at a time, since two tasks may interleave
    differently on each rank.
+
+Any thread may make a call, as for `asyncio.run_coroutine_threadsafe`. So a number is checked and
+taken with no function call in between, since Python only changes threads after one.
 """
 
 import asyncio
@@ -12,7 +15,6 @@ from collections import deque
 from collections.abc import Callable, Coroutine
 from contextvars import ContextVar
 from functools import partial
-from itertools import chain
 from operator import attrgetter
 from types import CoroutineType
 from typing import Any, TypeVar
@@ -74,10 +76,31 @@ class Order:
     def __del__(self) -> None:
         _unused.append((self.seen, self.made))
 
-    def make_room(self, comm: Communicator | None, site: Site | None) -> None:
-        """Before a call is made while others have not ended. A collective without a key gives its
-        `site`, and this then raises if another task's is unfinished."""
-        if site and comm and not comm.fault and (theirs := self._conflict()):
+    def add(
+        self, number: int, coroutine: Any, comm: Communicator | None, site: Site | None
+    ) -> bool:
+        """Add a call while others have not ended. False if another thread has taken its number.
+
+        A collective without a key gives its `site`.
+        """
+        try:
+            if site:
+                self.refuse_conflict(comm, site)
+        except RuntimeError:
+            coroutine.close()
+            raise
+        newest = weakref.ref(coroutine)
+        if self.made >= number:
+            coroutine.close()
+            return False
+        older, self.newest, self.made = self.newest, newest, number
+        if number > self.started + 1:
+            self._older.append(older)
+        return True
+
+    def refuse_conflict(self, comm: Communicator | None, site: Site) -> None:
+        """Raise, and fail the group, if another task's collective is unfinished."""
+        if comm and not comm.fault and (theirs := self._conflict()):
             text = (
                 f"made a collective at {locate(site)} while another task's, at {locate(theirs)},"
                 " was unfinished. Ranks could start the two in different orders: give the calls"
@@ -85,20 +108,19 @@ class Order:
             )
             comm.abort(text)
             raise RuntimeError(f"This task {text}")
-        if self.made != self.started:
-            self._older.append(self.newest)
 
     def _conflict(self) -> Site | None:
         seen = self.seen.get()
-        unstarted = chain([self.newest], reversed(self._older))
-        for _, call in zip(range(self.made, max(seen, self.started), -1), unstarted, strict=False):
-            if _is_unfinished(coroutine := call()) and (site := _site_of_collective(coroutine)):
-                return site
+        for number in range(self.made, max(seen, self.started), -1):
+            if number > self.started:  # the loop's thread may have started it meanwhile
+                call = self.newest if number == self.made else self._older[number - self.made]
+                if site := _site_of_collective(call()):
+                    return site
         unfinished = self.unfinished.copy() if self._latest > seen else {}  # finalizers change it
-        for number, (call, site) in reversed(unfinished.items()):
+        for number, (held, site) in reversed(unfinished.items()):
             if number <= seen:
                 break
-            if call is None or _is_unfinished(call()):
+            if held is None or _is_unfinished(held()):
                 return site
             self.unfinished.pop(number, None)
         return None
@@ -181,12 +203,10 @@ def _cancel(request: Request[Any]) -> None:
 
 def _site_of_collective(coroutine: Any) -> Site | None:
     """Of one that has not started. Noting this for each call would cost more than looking."""
-    arguments = coroutine.cr_frame.f_locals
-    return arguments["site"] if arguments["key"] is None else None
+    arguments = frame.f_locals if (frame := coroutine and coroutine.cr_frame) else {}
+    return arguments.get("site") if arguments.get("key") is None else None
 
 
-def _is_unfinished(call: Any) -> bool:
+def _is_unfinished(request: Request[Any] | None) -> bool:
     """A call that has ended still counts until the task that waits for it has gone on."""
-    if isinstance(call, Request):
-        return not call.ended or call.awaiters > 0
-    return call is not None and call.cr_frame is not None
+    return request is not None and (not request.ended or request.awaiters > 0)

@@ -74,14 +74,17 @@ class Awaiting(GroupBase):
             operation = route(self, operation, args)
         order, frame, call = self._order, _getframe(2), Ordered()
         site = frame.f_code, frame.f_lasti
-        if order.made != order.started or order.unfinished:
-            order.make_room(self._comm, site if key is None else None)
-        order.made = number = order.made + 1
-        if key is None:
-            order.seen.set(number)
-        call.inner = inner = self._run_collective(number, site, operation, key, timeout, args)
-        order.newest = ref(inner)
-        return call
+        while True:
+            number = order.made + 1
+            call.inner = inner = self._run_collective(number, site, operation, key, timeout, args)
+            newest = ref(inner)
+            if order.made == order.started < number and not order.unfinished:
+                order.made, order.newest = number, newest
+            elif not order.add(number, inner, self._comm, site if key is None else None):
+                continue
+            if key is None:
+                order.seen.set(number)
+            return call
 
     def _message(
         self, operation: Message[T], timeout: Any, *args: Any, key: Any = ""
@@ -91,14 +94,17 @@ class Awaiting(GroupBase):
             operation = route(self, operation, args)
         order, frame, call = self._order, _getframe(2), Ordered()
         site = frame.f_code, frame.f_lasti
-        if order.made != order.started or key is None:
-            order.make_room(self._comm, site if key is None else None)
-        order.made = number = order.made + 1
-        if key is None:
-            order.seen.set(number)
-        call.inner = inner = self._run_message(number, site, operation, key, timeout, args)
-        order.newest = ref(inner)
-        return call
+        while True:
+            number = order.made + 1
+            call.inner = inner = self._run_message(number, site, operation, key, timeout, args)
+            newest = ref(inner)
+            if order.made == order.started < number and key is not None:
+                order.made, order.newest = number, newest
+            elif not order.add(number, inner, self._comm, site if key is None else None):
+                continue
+            if key is None:
+                order.seen.set(number)
+            return call
 
     async def _run_collective(
         self, number: int, site: Site, operation: Operation, key: Any, timeout: Any, args: Any
@@ -191,7 +197,7 @@ class Starting:
         plan: Plan = prepared[0]
         if not order or key is not None:
             return plan.detach(prepared, key, timeout, site)
-        order.make_room(comm, site)
+        order.refuse_conflict(comm, site)
         return order.note_request(site, plan.detach(prepared, key, timeout, site))
 
     def _message(self, operation: Message[T], timeout: Any, *args: Any) -> Request[T]:
