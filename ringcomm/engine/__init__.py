@@ -15,6 +15,7 @@ from ringcomm.engine.copying import Copy
 from ringcomm.engine.core import Engine
 from ringcomm.engine.endpoint import Settings
 from ringcomm.engine.faults import FORKED, Fault, MisfitError, describe_exception
+from ringcomm.engine.first_done import wait_any
 from ringcomm.engine.labels import HEAD, Arrival, check_fit, heading, write_label
 from ringcomm.engine.messages import handshake
 from ringcomm.engine.messages.envelope import OBJECT, Envelope
@@ -38,7 +39,6 @@ from ringcomm.engine.slots.executor import Program
 from ringcomm.engine.slots.pieces import PieceProgram, Pieces
 from ringcomm.engine.slots.supersteps import SuperstepProgram, Variant
 from ringcomm.engine.transfer import Transfer, stream
-from ringcomm.engine.wait_any import wait_any
 from ringcomm.engine.waiting import (
     BLOCKING,
     ON_LOOP,
