@@ -1,7 +1,10 @@
 """Calls match in the order in which they were made. Collectives come from one task at a time."""
 
 import asyncio
+import itertools
 import random
+import sys
+import time
 
 import numpy as np
 import pytest
@@ -9,7 +12,7 @@ import pytest
 from ringcomm import AbortedError, CommunicationError
 from ringcomm.testing import Simulation, local_groups
 from tests.processes import assert_blames, failure
-from tests.ranks import on_ranks
+from tests.ranks import config, on_ranks
 
 backends = pytest.mark.parametrize("backend", ["tcp", "cpu"])
 
@@ -352,3 +355,54 @@ async def test_a_container_that_is_changed_after_start_does_not_change_the_call(
         assert others == [[1 + 10 * rank, 2 + 10 * rank], "ab"[rank], [[0], [1]]]
 
     await on_ranks(2, body)
+
+
+@pytest.mark.both_loops
+@pytest.mark.parametrize(("backend", "length"), [("cpu", 1), ("tcp", 1), ("tcp", 40_000)])
+async def test_a_receive_made_right_after_others_are_cancelled_gets_the_oldest(backend, length):
+    async with local_groups(2, config=config(backend=backend)) as (a, b):
+        await asyncio.gather(a.barrier(), b.barrier())
+        for count, turns, is_early, form in itertools.product(
+            (1, 2), (1, 2, 3), (0, 1), (b, b.start)
+        ):
+
+            def send():
+                return [a.start.send(np.full(length, n), 1) for n in range(3)]
+
+            sends = send() if is_early else None
+            tasks = [asyncio.create_task(b.recv(0)) for _ in range(count)]
+            for _ in range(turns):
+                await asyncio.sleep(0)
+            sends = sends or send()
+            taken = [task.result()[0] for task in tasks if not task.cancel()]
+            left = [n for n in range(3) if n not in taken]
+            assert [(await form.recv(0))[0] for _ in left] == left
+            await asyncio.wait([*tasks, *sends])
+
+
+async def test_other_threads_may_make_calls_and_hand_them_to_the_loop():
+    """Each thread lets the others run wherever Python could, as it makes a call."""
+
+    def give_way(frame, event, _):
+        if event in ("call", "c_return") and "calls" in frame.f_code.co_filename:
+            time.sleep(0)
+
+    def work(tag):
+        sys.setprofile(give_way)
+        calls = [
+            asyncio.run_coroutine_threadsafe(call, loop)
+            for n in range(60)
+            for call in (group.send_object(n, 0, tag), group.recv_object(0, tag, timeout=5))
+        ]
+        total = asyncio.run_coroutine_threadsafe(
+            group.all_reduce(1, key="k" if tag else None), loop
+        )
+        sys.setprofile(None)
+        return [each.result(10) for each in calls[1::2]], total.result(10)
+
+    async with local_groups(1) as (group,):
+        loop = asyncio.get_running_loop()
+        got = await asyncio.gather(*[asyncio.to_thread(work, tag) for tag in range(3)])
+        await loop.shutdown_default_executor()
+        assert got == [(list(range(60)), 1)] * 3
+        assert group._order.started == group._order.made

@@ -15,6 +15,7 @@ from ringcomm.engine.copying import Copy
 from ringcomm.engine.core import Engine
 from ringcomm.engine.endpoint import Settings
 from ringcomm.engine.faults import FORKED, Fault, MisfitError, describe_exception
+from ringcomm.engine.first_done import wait_any
 from ringcomm.engine.labels import HEAD, Arrival, check_fit, heading, write_label
 from ringcomm.engine.messages import handshake
 from ringcomm.engine.messages.envelope import OBJECT, Envelope
@@ -30,7 +31,7 @@ from ringcomm.engine.messages.sending import (
 from ringcomm.engine.onesided import Exposed, Exposure
 from ringcomm.engine.plan import ComposedPlan, Operation, Plan, Prepared, SchedulePlan, SlotsPlan
 from ringcomm.engine.progress import BRIEF_SPIN, SPIN
-from ringcomm.engine.request import ANY, Request, Status, check_timeout, wait_any
+from ringcomm.engine.request import ANY, Request, Status, check_timeout
 from ringcomm.engine.schedule import Extents, Schedule, Sizes, adjacent, apart, single, split_evenly
 from ringcomm.engine.schedule import build as build_schedule
 from ringcomm.engine.signature import Signature, Site, call_site, digest, locate
@@ -38,4 +39,12 @@ from ringcomm.engine.slots.executor import Program
 from ringcomm.engine.slots.pieces import PieceProgram, Pieces
 from ringcomm.engine.slots.supersteps import SuperstepProgram, Variant
 from ringcomm.engine.transfer import Transfer, stream
-from ringcomm.engine.waiting import BLOCKING, ON_LOOP, Waiter, complete, pause, until_ended
+from ringcomm.engine.waiting import (
+    BLOCKING,
+    ON_LOOP,
+    Waiter,
+    complete,
+    next_turn,
+    pause,
+    until_ended,
+)
