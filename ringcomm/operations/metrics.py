@@ -235,7 +235,10 @@ def gather_number(
             result = narrow if narrow.tolist() == [*values] else result
         if target is None:
             return result if numbers.has_result else None
-        np.copyto(target, result, "safe")
+        if target.dtype.kind in "iu" and kind > _HALF:
+            target[...] = values  # which refuses an int that does not fit
+        else:
+            np.copyto(target, result, "same_kind")
         return out
 
     row, cell = np.empty(numbers.nbytes, _BYTE), bytearray(_pack(x))

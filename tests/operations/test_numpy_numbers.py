@@ -41,3 +41,15 @@ async def test_numpy_bools_are_colours():
         return list((await group.split(np.int64(group.rank) > 0)).ranks)
 
     assert await on_ranks(3, body) == [[0], [1, 2], [1, 2]]
+
+
+async def test_pythons_numbers_are_gathered_into_a_narrower_out_if_they_fit():
+    async def body(group):
+        with pytest.raises(OverflowError):
+            await group.all_gather(300, out=np.zeros(2, "i1"))
+        with pytest.raises(TypeError):
+            await group.all_gather(0.5, out=np.zeros(2, "i8"))
+        floats = await group.all_gather(group.rank + 0.5, out=np.zeros(2, "f4"))
+        return [*floats, *await group.all_gather(group.rank, out=np.zeros(2, "u1"))]
+
+    assert await on_ranks(2, body) == [[0.5, 1.5, 0, 1]] * 2
