@@ -5,7 +5,6 @@ handed to the data path whole.
 """
 
 import asyncio
-import contextlib
 import os
 import socket
 import ssl
@@ -31,10 +30,12 @@ _HEAD_START = 0.25
 
 async def ready(sock: socket.socket, *, write: bool = False) -> None:
     loop, fd = asyncio.get_running_loop(), sock.fileno()
-    event = asyncio.Event()
-    (loop.add_writer if write else loop.add_reader)(fd, event.set)
+    woken = loop.create_future()
+    (loop.add_writer if write else loop.add_reader)(
+        fd, lambda: woken.done() or woken.set_result(None)
+    )
     try:
-        await event.wait()
+        await woken
     finally:
         (loop.remove_writer if write else loop.remove_reader)(fd)
 
@@ -53,9 +54,10 @@ class Channel:
         channel = cls(sock)
         try:
             prepare(sock)
-            with contextlib.suppress(BlockingIOError):
+            try:
                 sock.connect(address)
-            await ready(sock, write=True)
+            except BlockingIOError:
+                await ready(sock, write=True)
             if code := sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
                 raise OSError(code, os.strerror(code))
             if sock.getsockname() == sock.getpeername():  # retrying a local port can do this

@@ -9,7 +9,7 @@ from typing import Any
 
 from ringcomm.errors import ConfigurationError, DistributedError
 from ringcomm.support import limits, system
-from ringcomm.transport.channel import Channel, Message, SetOptions, ready
+from ringcomm.transport.channel import Channel, Message, SetOptions
 from ringcomm.transport.handshake import Credentials
 from ringcomm.transport.service import Tasks
 
@@ -66,25 +66,27 @@ class Listener:
         self.sock = system.private(sock)
         self._credentials, self._serve, self._exhausted = credentials, serve, exhausted
         self._pending: dict[asyncio.Timeout, None] = {}  # oldest first
-        self._accepting, self._serving = Tasks(), Tasks()
-        self._accepting.start(self._accept)
+        self._loop, self._serving, self._failures = asyncio.get_running_loop(), Tasks(), 0
+        self._listen()
 
-    async def _accept(self) -> None:
-        failures = 0
-        while True:
-            await ready(self.sock)
-            try:
-                self._serving.start(self._authenticate_and_serve, Channel(self.sock.accept()[0]))
-                failures = 0
-            except (BlockingIOError, ConnectionError):
-                continue
-            except OSError as error:  # the connection waits in the backlog
-                # Unfinished handshakes may be what uses the descriptors up, and those end soon.
-                failures = 0 if self._pending else failures + 1
-                if failures >= _ACCEPT_TRIES:
-                    self._exhausted(error)
-                log.warning("cannot accept a connection: %s", error)
-                await asyncio.sleep(0.5)
+    def _listen(self) -> None:
+        self._pause: asyncio.TimerHandle | None = None
+        self._loop.add_reader(self.sock.fileno(), self._accept)
+
+    def _accept(self) -> None:
+        try:
+            self._serving.start(self._authenticate_and_serve, Channel(self.sock.accept()[0]))
+            self._failures = 0
+        except (BlockingIOError, ConnectionError):
+            pass
+        except OSError as error:  # the connection waits in the backlog
+            self._loop.remove_reader(self.sock.fileno())
+            self._pause = self._loop.call_later(0.5, self._listen)
+            # Unfinished handshakes may be what uses the descriptors up, and those end soon.
+            self._failures = 0 if self._pending else self._failures + 1
+            if self._failures >= _ACCEPT_TRIES:
+                self._exhausted(error)
+            log.warning("cannot accept a connection: %s", error)
 
     async def _authenticate_and_serve(self, channel: Channel) -> None:
         kept = False
@@ -115,6 +117,9 @@ class Listener:
                 self._pending.pop(deadline, None)
 
     async def close(self) -> None:
-        await self._accepting.close()  # first, so that no connection is left without a task
+        if self._pause:  # accepting ends first, so that no connection is left without a task
+            self._pause.cancel()
+        elif self.sock.fileno() >= 0:
+            self._loop.remove_reader(self.sock.fileno())
         await self._serving.close()
         self.sock.close()

@@ -98,7 +98,8 @@ class Tasks:
 
     async def close(self) -> None:
         self._closed = True
-        await asyncio.sleep(0)  # a task cancelled before its first step would skip its clean-up
+        if self._running:  # a task cancelled before its first step would skip its clean-up
+            await asyncio.sleep(0)
         for task in self._running:
             task.cancel()
         if self._running:
