@@ -1,9 +1,9 @@
 """What the server's state is told, what it replies, and the parser of clients' messages."""
 
+import inspect
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, fields
 from types import UnionType
-from typing import Any, NamedTuple, dataclass_transform, get_args, get_origin
+from typing import Any, ClassVar, NamedTuple, dataclass_transform, get_args, get_origin
 
 from ringcomm.errors import ProtocolError
 from ringcomm.transport.channel import Message
@@ -24,10 +24,20 @@ Replies = Iterator[Reply]
 
 @dataclass_transform()
 class Command:
-    """Every subclass is a dataclass."""
+    """A subclass is written as a dataclass is. Compiling real ones would slow every start-up."""
+
+    fields: ClassVar[dict[str, Any]] = {}
+    """The type of each field, in the order of the arguments."""
 
     def __init_subclass__(cls) -> None:
-        dataclass(cls, eq=False)
+        cls.fields = cls.fields | inspect.get_annotations(cls)
+        cls.__match_args__ = (*cls.fields,)  # type: ignore[attr-defined]
+
+    def __init__(self, *values: Any, **named: Any) -> None:
+        vars(self).update(zip(self.fields, values, strict=False), **named)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({vars(self)})"
 
 
 class Connect(Command):
@@ -215,12 +225,12 @@ def parse(member: int, message: Message, verbs: Mapping[str, type[ClientCommand]
     """Raises `ProtocolError` for a message that no client sends."""
     if not isinstance(verb := message.get("do"), str) or verb not in verbs:
         raise ProtocolError("a request is of no known kind")
-    given, values = {"id": 0, **message, "member": member}, []
-    for field in fields(verbs[verb]):
-        values.append(given.get(field.name, field.default))
-        if not _fits(values[-1], field.type):
-            raise ProtocolError(f"the field {field.name!r} of a {verb!r} request cannot be read")
-    return verbs[verb](*values)
+    command, given, values = verbs[verb], {"id": 0, **message, "member": member}, []
+    for name, kind in command.fields.items():
+        values.append(given.get(name, getattr(command, name, ...)))
+        if not (type(values[-1]) is kind or _fits(values[-1], kind)):
+            raise ProtocolError(f"the field {name!r} of a {verb!r} request cannot be read")
+    return command(*values)
 
 
 def _fits(value: Any, kind: Any) -> bool:
