@@ -6,14 +6,12 @@ module nor build a type that the receiver has not registered.
 
 import collections
 import datetime
-import decimal
 import enum
 import importlib
 import os
 import pathlib
 import sys
 import uuid
-import zoneinfo
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any, NamedTuple, TypeVar
@@ -87,12 +85,12 @@ def type_name(cls: type) -> str:
 def codec_for(value: Any) -> Codec | None:
     """`None` for what is not registered, and for a tensor that is nothing but its numbers."""
     kind = type(value)
-    if (codec := by_type.get(kind)) or not kind.__module__.startswith("torch"):
+    if (codec := by_type.get(kind)) or not kind.__module__.startswith(_OPTIONAL):
         return codec
     name = type_name(kind)
     if name == "torch.Tensor":
         return _TENSOR if value.requires_grad or vars(value) else None
-    return {"torch.nn.parameter.Parameter": _TENSOR, "torch.Size": _SIZE}.get(name)
+    return _BY_FULL_NAME.get(name)
 
 
 def refusal(cls: type) -> TypeError:
@@ -168,7 +166,11 @@ def _decode_timezone(parts: list[Any]) -> datetime.timezone:
     return unnamed if unnamed.tzname(None) == name else datetime.timezone(offset, name)
 
 
-_zones = cache(zoneinfo.available_timezones)
+@cache
+def _zones() -> set[str]:
+    import zoneinfo
+
+    return zoneinfo.available_timezones()
 
 
 def _check_zone(key: str | None) -> str:
@@ -176,6 +178,22 @@ def _check_zone(key: str | None) -> str:
     if key not in _zones():
         raise ValueError(f"this host has no time zone called {key!r}")
     return key
+
+
+_OPTIONAL = "torch", "decimal", "zoneinfo"
+"""The modules that are not loaded until a value of theirs arrives."""
+_BY_FULL_NAME = {
+    "torch.nn.parameter.Parameter": _TENSOR,
+    "torch.Size": _SIZE,
+    "decimal.Decimal": Codec(
+        "Decimal", str, lambda text: importlib.import_module("decimal").Decimal(text)
+    ),
+    "zoneinfo.ZoneInfo": Codec(
+        "ZoneInfo",
+        lambda zone: _check_zone(zone.key),
+        lambda key: importlib.import_module("zoneinfo").ZoneInfo(_check_zone(key)),
+    ),
+}
 
 
 def _add_standard_types() -> None:
@@ -189,12 +207,6 @@ def _add_standard_types() -> None:
             lambda parts: datetime.timedelta(*parts),
         ),
         (datetime.timezone, lambda z: [z.utcoffset(None), z.tzname(None)], _decode_timezone),
-        (
-            zoneinfo.ZoneInfo,
-            lambda zone: _check_zone(zone.key),
-            lambda key: zoneinfo.ZoneInfo(_check_zone(key)),
-        ),
-        (decimal.Decimal, str, decimal.Decimal),
         (uuid.UUID, str, uuid.UUID),
         (pathlib.PurePosixPath, str, pathlib.PurePosixPath),
         (pathlib.PureWindowsPath, str, pathlib.PureWindowsPath),
@@ -212,7 +224,7 @@ def _add_standard_types() -> None:
     add({cls: Codec(cls.__name__, encode, decode) for cls, encode, decode in standard})
     mappings = collections.Counter, collections.OrderedDict, collections.defaultdict
     add({cls: _default_codec(cls, cls.__name__) for cls in mappings})
-    by_name.update((codec.name, codec) for codec in (_TENSOR, _SIZE))
+    by_name.update((codec.name, codec) for codec in _BY_FULL_NAME.values())
 
 
 _add_standard_types()
