@@ -5,6 +5,7 @@ import operator
 import os
 import socket
 from collections.abc import Iterable
+from functools import lru_cache
 
 from ringcomm.config import BackendConfig
 from ringcomm.rendezvous.roster import Roster
@@ -12,15 +13,24 @@ from ringcomm.support import memory, system
 from ringcomm.transport.channel import Message
 from ringcomm.transport.connector import Contact
 
+_QUOTA_SECONDS = 10.0
+
+
+@lru_cache(1)
+def _cores(mask: int, period: float) -> int:
+    """A container's quota takes several files to read, and a test suite joins many times."""
+    return system.cpu_count()
+
 
 def rank_info(contact: Contact, config: BackendConfig, hosts_server: bool) -> Message:
     """What a rank tells the others about itself."""
+    mask = system.cpu_mask()
     return {
         **contact._asdict(),
         "hostname": socket.gethostname(),
         "pid": os.getpid(),
-        "cores": system.cpu_count(),
-        "cpu_mask": f"{system.cpu_mask():x}",
+        "cores": _cores(mask, system.monotonic() // _QUOTA_SECONDS),
+        "cpu_mask": f"{mask:x}",
         "readers": memory.readers() if contact.local and config.single_copy else None,
         "hosts_server": hosts_server,
         "backend": str(config.backend),
