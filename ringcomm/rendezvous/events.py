@@ -3,11 +3,14 @@
 import logging
 from collections import Counter
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from ringcomm.engine import Fault
 from ringcomm.errors import name_ranks, printable
-from ringcomm.rendezvous.member import Member
 from ringcomm.support import totals
+
+if TYPE_CHECKING:
+    from ringcomm.rendezvous.member import Member
 
 log = logging.getLogger("ringcomm")
 served: Counter[str] = Counter()
@@ -22,24 +25,24 @@ def _line(text: str) -> str:
 # On a server
 
 
-def _note(job: str, member: Member, what: str) -> None:
+def _note(job: str, member: "Member", what: str) -> None:
     if log.isEnabledFor(logging.INFO):
         who = f"pid {member.info.get('pid')} on {member.info.get('hostname')}"
         who = who if member.rank is None else f"rank {member.rank} ({who})"
         log.info("job %r: %s", job, _line(f"{who} {what}"))
 
 
-def joined(job: str, member: Member, is_late: bool) -> None:
+def joined(job: str, member: "Member", is_late: bool) -> None:
     served["joins"] += 1
     _note(job, member, "joined, and waits for a regroup" if is_late else "joined")
 
 
-def left(job: str, member: Member) -> None:
+def left(job: str, member: "Member") -> None:
     served["departures"] += 1
     _note(job, member, "left")
 
 
-def lost(job: str, member: Member, text: str) -> None:
+def lost(job: str, member: "Member", text: str) -> None:
     served["losses"] += 1
     _note(job, member, text)
 

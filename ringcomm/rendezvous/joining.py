@@ -1,18 +1,17 @@
-"""Reaching the rendezvous server, or hosting it."""
+"""Reaching the rendezvous server, or hosting it. Only a process that hosts loads its code."""
 
 import asyncio
 import contextlib
 import errno
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from enum import Enum, auto
 from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
 
 from ringcomm.errors import AuthenticationError, RendezvousError
 from ringcomm.rendezvous import wire
 from ringcomm.rendezvous.port_mapper import PortMapper
-from ringcomm.rendezvous.server import SocketServer
 from ringcomm.rendezvous.socket_client import SocketClient
 from ringcomm.support import limits
 from ringcomm.transport import interface
@@ -21,6 +20,9 @@ from ringcomm.transport.channel import Channel, race
 from ringcomm.transport.handshake import Credentials
 from ringcomm.transport.listener import bind_first_free
 from ringcomm.world import Late, WorldInfo
+
+if TYPE_CHECKING:
+    from ringcomm.rendezvous.server import SocketServer
 
 _PROBE_SECONDS = 2.0
 _current: Counter[tuple[str | None, str]] = Counter()
@@ -34,8 +36,7 @@ class Hosting(Enum):
     UNLESS_RUNNING = auto()
 
 
-@dataclass(frozen=True)
-class JoinOptions:
+class JoinOptions(NamedTuple):
     """Which job to join, where, and as whom."""
 
     address: Address
@@ -87,17 +88,21 @@ class JoinOptions:
             _next[self.launch_id, self.name] = _current[self.launch_id, self.name] + 1
 
 
-def host_anywhere(host: str, ports: range | None, credentials: Credentials) -> SocketServer:
+def host_anywhere(host: str, ports: range | None, credentials: Credentials) -> "SocketServer":
     """A server on any free port, for ranks that know this host as `host`."""
+    from ringcomm.rendezvous.server import SocketServer
+
     ip = interface.address_behind(host, authenticated=bool(credentials.token))
     credentials.check_may_listen(ip)
     return SocketServer(bind_first_free(ip, ports or [0], wire.tune), credentials)
 
 
-async def host(options: JoinOptions, credentials: Credentials) -> SocketServer | None:
+async def host(options: JoinOptions, credentials: Credentials) -> "SocketServer | None":
     """The server that this process is to host, if any."""
     if options.hosting is Hosting.NO:
         return None
+    from ringcomm.rendezvous.server import SocketServer
+
     address = options.address
     may_open = credentials.token or credentials.insecure
     if options.hosting is Hosting.UNLESS_RUNNING and may_open:

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import math
 from collections.abc import Coroutine, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ringcomm.config import BackendConfig, TcpConfig
 from ringcomm.errors import RendezvousError
@@ -14,7 +14,6 @@ from ringcomm.rendezvous.generation import REGROUPED, Generation
 from ringcomm.rendezvous.info import rank_info
 from ringcomm.rendezvous.joining import Hosting, JoinOptions
 from ringcomm.rendezvous.port_mapper import PortMapper
-from ringcomm.rendezvous.server import SocketServer
 from ringcomm.rendezvous.socket_client import SocketClient
 from ringcomm.support import exits
 from ringcomm.transport import interface
@@ -24,6 +23,9 @@ from ringcomm.transport.connector import Connector
 from ringcomm.transport.handshake import Credentials
 from ringcomm.transport.poller import new_poller
 from ringcomm.transport.service import run_to_end
+
+if TYPE_CHECKING:
+    from ringcomm.rendezvous.server import SocketServer
 
 _QUICK_EXIT = 1.0
 
@@ -202,7 +204,7 @@ class Membership:
                     secondary=exits.is_secondary(error),
                 )
 
-    async def _await_other_ranks(self, server: SocketServer, timeout: float) -> None:
+    async def _await_other_ranks(self, server: "SocketServer", timeout: float) -> None:
         """The rank that hosts the server may finish first, while the others still need it."""
         jobs = [job for job in server.state.jobs.get(self._name, ()) if job.generation >= 0]
         left = timeout if self.lingers else 0.0

@@ -13,14 +13,17 @@ import socket
 import subprocess
 import sys
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from ringcomm.errors import ProtocolError
 from ringcomm.rendezvous import wire
-from ringcomm.rendezvous.member import Member
 from ringcomm.support import liveness, processes, system
 from ringcomm.support.liveness import ProcessWatch
 from ringcomm.transport.address import is_loopback
 from ringcomm.transport.channel import Channel, Message
+
+if TYPE_CHECKING:
+    from ringcomm.rendezvous.member import Member
 
 log = logging.getLogger("ringcomm")
 _HAND_OVER_SECONDS = 5.0
@@ -96,7 +99,7 @@ class ClientWatch:
     """The server's end. It calls `alive` with the id of a member whose process is seen to run."""
 
     def __init__(
-        self, member: Callable[[int], Member | None], alive: Callable[[int], object]
+        self, member: Callable[[int], "Member | None"], alive: Callable[[int], object]
     ) -> None:
         self._member, self._alive = member, alive
         self._table, self._watchdog = process_table(), Watchdog()
