@@ -61,7 +61,8 @@ class Runtime:
 
     def _join(self, config: BackendConfig, options: Any, interface: str | None) -> None:
         own = dict(config.parameters)
-        config.update(parameters={"tcp_interface": interface} | own).validate()
+        self._backend = TcpBackend(config.update(parameters={"tcp_interface": interface} | own))
+        config = self._backend.config
         if options is None:
             joining = bootstrap.launcher_options(None, None)
         else:
@@ -71,7 +72,6 @@ class Runtime:
             config.parameters = own
             for name in () if joining.worker_id else ("tcp_interface", "tcp_advertise"):
                 own.pop(name, None)  # all the ranks are on this host
-        self._backend = TcpBackend(config)
         complete(self._backend._join(joining, BLOCKING))
         # Rank 0 must not wait for ranks that are still at work. They go on without its server.
         self._backend._member.lingers = False
