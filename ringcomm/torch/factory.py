@@ -1,5 +1,6 @@
 """Making the groups that torch asks for, and telling them from those of other backends."""
 
+import contextlib
 import gc
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -13,27 +14,35 @@ from ringcomm.torch.errors import translate
 if TYPE_CHECKING:
     from ringcomm.torch.group import ProcessGroupRingcomm
 
+_ENGINE = "ringcomm.torch.stand_in"
 AS_GLOO = object()
 """As a group's `backend_options`, asks for Gloo's name and ways."""
 
 
-def load_engine() -> None:
-    """Import the rest of the backend.
+def preload() -> None:
+    """Import all that any rank needs, so that the ranks forked from this process need not."""
+    with contextlib.suppress(ImportError):  # the engine can do without uvloop
+        _load(_ENGINE, "ringcomm.rendezvous.server", "uvloop")
 
-    Its many new objects would set off a collection of all of torch's, which takes longer than the
+
+def _load(*modules: str) -> None:
+    """Import with the garbage collector off.
+
+    The many new objects would set off a collection of all of torch's, which takes longer than the
     import does. None of them is garbage.
     """
     was_enabled = gc.isenabled()
     gc.disable()
     try:
-        importlib.import_module("ringcomm.torch.stand_in")
+        for name in modules:
+            importlib.import_module(name)
     finally:
         if was_enabled:
             gc.enable()
 
 
 def group_type(backend_options: object) -> "type[ProcessGroupRingcomm]":
-    load_engine()
+    _load(_ENGINE)
     from ringcomm.torch.group import ProcessGroupRingcomm
     from ringcomm.torch.stand_in import GlooStandIn
 

@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from ringcomm.support import system
 from ringcomm.torch import private
-from ringcomm.torch.factory import AS_GLOO, load_engine
+from ringcomm.torch.factory import AS_GLOO, preload
 
 log = logging.getLogger("ringcomm")
 VARIABLE = "RINGCOMM_REPLACE_GLOO"
@@ -32,7 +32,7 @@ def takes_over(backend: str) -> bool:
 @functools.cache
 def _install() -> None:
     private.redirect_groups(_replaces, AS_GLOO)
-    system.at_fork(before=load_engine)  # or else each forked rank of a test suite would load it
+    system.at_fork(before=preload)
     if dist.is_gloo_available():
         private.watch_real_gloo(_warn_of_real_gloo)
 

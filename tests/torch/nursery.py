@@ -132,6 +132,6 @@ def _run(module, name, size, *settings):
 
 
 if __name__ == "__main__":
-    importlib.import_module("ringcomm.torch.stand_in")
+    importlib.import_module("ringcomm.torch.factory").preload()
     for line in sys.stdin:
         print(json.dumps(_run(*json.loads(line))), flush=True)

@@ -153,12 +153,18 @@ def test_a_rank_that_is_alone_sends_to_itself(rank, size):
 
 
 @pytest.mark.frameworks
-def test_the_engine_is_not_loaded_until_a_group_or_a_fork_needs_it():
+def test_nothing_is_loaded_until_it_is_needed_and_a_forked_rank_loads_nothing(tmp_path):
     script = """
-import os, sys, ringcomm.torch
+import os, sys, torch.distributed as dist, ringcomm.torch
 ringcomm.torch.replace_gloo()
-print("ringcomm.engine" in sys.modules, flush=True)
-os.waitpid(os.fork() or os._exit(0), 0)
-print("ringcomm.engine" in sys.modules)
+assert "ringcomm.engine" not in sys.modules
+ringcomm.torch.serves()
+assert not {"ringcomm.rendezvous.commands", "decimal", "zoneinfo"} & sys.modules.keys()
+child, loaded = os.fork(), set(sys.modules)
+dist.init_process_group("gloo", f"file://{sys.argv[1]}/store", rank=int(not child), world_size=2)
+dist.barrier()
+dist.destroy_process_group()
+os.write(1, f"{sys.modules.keys() - loaded}".encode())
+os.waitpid(child or os._exit(0), 0)
 """
-    assert python("-c", script).stdout == "False\nTrue\n"
+    assert python("-c", script, tmp_path).stdout == "set()set()"
