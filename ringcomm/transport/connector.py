@@ -282,8 +282,8 @@ class Connector:
     async def stop(self) -> None:
         """Make and take no more calls."""
         await self._tasks.close()
-        while self._listeners:
-            await self._listeners.pop().close()
+        while self._listeners:  # TCP's first, or a peer that dials now would fall back to it
+            await self._listeners.pop(0).close()
 
     def close(self) -> None:
         """Give up the shared memory, once every link has been closed."""
