@@ -58,6 +58,8 @@ class ProcessGroupRingcomm(GroupProperties):
     """Whether the calls that move data see only its bytes, so that ranks may differ in dtype."""
     _sends_wait = False
     """Whether a send ends only once a receive has matched it."""
+    _stages_alone = False
+    """Whether a job of one rank does without a GPU library, and so without threads and sockets."""
 
     def __init__(self, options: Any, parent: object) -> None:
         self._owns_runtime = not isinstance(parent, ProcessGroupRingcomm)
@@ -86,9 +88,9 @@ class ProcessGroupRingcomm(GroupProperties):
         config = BackendConfig(timeout=options.timeout.total_seconds())
         interface, store = self._configure(config), private.innermost(options.store)
         if not isinstance(store, JobStore):
-            return Runtime(config, options, interface)
+            return Runtime(config, options, interface, self._stages_alone)
         self._job_store = store  # torch keeps only its C++ half
-        store.runtime = store.runtime or Runtime(config, None, interface)
+        store.runtime = store.runtime or Runtime(config, None, interface, False)
         return store.runtime
 
     @staticmethod

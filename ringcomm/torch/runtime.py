@@ -43,15 +43,18 @@ class Runtime:
     solo: Solo | None = None
     _head_start = 0.0
 
-    def __init__(self, config: BackendConfig, options: Any, interface: str | None) -> None:
+    def __init__(
+        self, config: BackendConfig, options: Any, interface: str | None, may_stage: bool
+    ) -> None:
         """Join as torch's `options` say, or late if there are none.
 
-        `interface` is listened on, unless ringcomm's own setting names one.
+        `interface` is listened on, unless ringcomm's own setting names one. With `may_stage`, a
+        rank that is alone passes GPU tensors through host memory: a GPU library needs the server.
         """
         self.inherited = False
         """Whether this process is a forked child of the one that joined."""
-        if options and options.group_size == 1 and not torch.cuda.is_available():
-            self._backend = TcpBackend(config)  # a GPU's library would need the server's store
+        if options and options.group_size == 1 and (may_stage or not torch.cuda.is_available()):
+            self._backend = TcpBackend(config)
             self.solo = Solo(self._backend)
             self._enter(self.solo.group())
         else:

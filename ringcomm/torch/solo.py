@@ -1,15 +1,20 @@
 """A job of one rank. It has nobody to find or to watch, so it needs no thread and no socket."""
 
 import os
+import time
 from typing import Any, cast
 
 from ringcomm import sync
 from ringcomm.algorithms.selection import Place, Topology
 from ringcomm.backend import TcpBackend
+from ringcomm.config import Backend
 from ringcomm.engine import Engine, Fault, Request, Settings
 from ringcomm.rendezvous.generation import Generation
+from ringcomm.support.system import monotonic
 from ringcomm.tracing.recorder import Recorder
 from ringcomm.transport.poller import new_poller
+
+_GPU_THREADS_END = 5.0
 
 
 class Solo:
@@ -34,6 +39,8 @@ class Solo:
             0, settings, new_poller(), self, Recorder.if_asked(0, 0, os.urandom(32))
         )
         self.bridges: dict[int, Any] = {}
+        self.infos = [{"backend": str(Backend.CPU)}]
+        """This backend has GPU tensors staged in host memory."""
         self._backend, self._has_thread = backend, False
 
     def group(self) -> sync.ProcessGroup:
@@ -51,6 +58,10 @@ class Solo:
     def close(self) -> None:
         if not self.engine.closed:
             self.engine.close("the group has been closed")
+            workers = [each for bridge in self.bridges.values() for each in bridge._workers]
+            deadline = monotonic() + _GPU_THREADS_END
+            while any(each.alive for each in workers) and monotonic() < deadline:
+                time.sleep(0.001)
             self.engine.release()
 
     def failed(self, context: int | None, fault: Fault) -> None:

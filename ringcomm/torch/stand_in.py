@@ -25,7 +25,7 @@ _HALF_REPLACED = (
 @private.uncompiled
 class GlooStandIn(ProcessGroupRingcomm):
     _has_gloo = False
-    _raw = _sends_wait = True
+    _raw = _sends_wait = _stages_alone = True
 
     def _join(self, options: Any) -> Runtime:
         try:

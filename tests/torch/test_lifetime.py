@@ -116,7 +116,9 @@ def test_a_group_of_one_starts_no_thread_and_opens_no_socket(rank, size, backend
         mock.patch.object(socket.socket, "__init__", side_effect=AssertionError),
         mock.patch.object(threading.Thread, "start", side_effect=AssertionError),
     ):
-        join(rank, size, backend)
+        with mock.patch("ringcomm.torch.runtime.torch") as seen:
+            seen.cuda.is_available.return_value = backend == "gloo"
+            join(rank, size, backend)
         assert ringcomm.torch.serves()
         for group in None, dist.new_group():
             x, whole = torch.arange(2e6).view(-1, 2).t(), torch.zeros(2, 10**6)
@@ -137,6 +139,25 @@ def test_a_group_of_one_starts_no_thread_and_opens_no_socket(rank, size, backend
     gc.collect()
     assert me.num_fds() == before[0]
     assert me.num_threads() == before[1]
+
+
+@on_ranks(1, backend=None)
+def test_in_gloos_place_a_rank_that_is_alone_takes_gpu_tensors(rank, size):
+    from tests.gpu.stand_in import gpu, on_gpu
+    from tests.torch.test_gpu_route import exercise, join_with_gpus
+
+    ringcomm.torch.replace_gloo()
+    join_with_gpus(rank, size, "gloo")
+    for case in range(4):
+        exercise(rank, size, case % 2, case, on_gpu)
+    sent = dist.isend(gpu([7]), 0)
+    dist.irecv(x := gpu([0]), 0).wait()
+    sent.wait()
+    dist.all_reduce(x, group=dist.new_group())
+    assert x.item() == 7
+    assert dist.group.WORLD.gpu_route.startswith("staged")
+    dist.destroy_process_group()
+    assert threading.active_count() == 1
 
 
 @on_ranks(1)
