@@ -261,6 +261,8 @@ class ServerState:
 
     def _shut_down(self) -> Replies:
         """Tell those who wait what they were waiting for. Another server may take over."""
+        for running in filter(None, map(self.running, self.jobs)):
+            yield from running.tick(0.0)  # who has left, or else this server's host counts as lost
         for member in self.members.values():
             if member.pending and (job := self._job_of.get(member)):
                 reason = f"the server closed while waiting for {self._awaited_by(job, member)}"
