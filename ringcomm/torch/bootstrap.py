@@ -37,6 +37,9 @@ from ringcomm.world import WorldInfo
 
 _NONCE = "ringcomm/nonce"
 _WAITING = "ringcomm/waiting"
+_EARLY = "ringcomm/early"
+_REJOINS_IN = 0.05
+"""How long a rank may take from setting `_EARLY` to setting `_WAITING`, if it joins at once."""
 _JOB = "torch"
 Hosts = list[str | None]
 """Names and addresses of rank 0's host. `None` stands for the store's, as the reader knows it."""
@@ -66,11 +69,26 @@ def join_options(store: Any, rank: int, size: int, config: BackendConfig) -> Joi
     return JoinOptions(Address(first, port), Hosting.NO, _JOB, rank, size, other_hosts=(*others,))
 
 
+def forget_nonce(store: Any) -> None:
+    """On rank 0, once all have joined. Until then, a rank may be about to read the key."""
+    store.delete_key(_NONCE)
+
+
+def leave_early(store: Any) -> None:
+    """Tell rank 0 that this rank leaves before it, and so may come back to the same store."""
+    with contextlib.suppress(dist.DistError):  # rank 0 has closed the store just now
+        store.set(_EARLY, "")
+
+
 def keep_if_awaited(store: Any) -> None:
     """On rank 0, keep a store in which a quicker rank waits for the next group, but not its keys.
 
-    torch finds it on the port, and goes on using it.
+    torch finds it on the port, and goes on using it. Closing it would fail a rank that has
+    connected and has yet to say that it waits, so a rank that left early is given time for that.
     """
+    backoff = _Backoff(_REJOINS_IN)
+    while store.check([_EARLY]) and not store.check([_WAITING]) and backoff.pause():
+        pass
     if store.check([_WAITING]):
         _awaited_stores.append(store)
         private.empty_default_store(store)

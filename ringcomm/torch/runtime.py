@@ -76,6 +76,8 @@ class Runtime:
             for name in () if joining.worker_id else ("tcp_interface", "tcp_advertise"):
                 own.pop(name, None)  # all the ranks are on this host
         complete(self._backend._join(joining, BLOCKING))
+        if joining.rank == 0:
+            bootstrap.forget_nonce(options.store)
         # Rank 0 must not wait for ranks that are still at work. They go on without its server.
         self._backend._member.lingers = False
         self._enter(sync.ProcessGroup(self._backend))
@@ -126,9 +128,12 @@ class Runtime:
         if world.rank == 0:
             bootstrap.keep_if_awaited(store)
             private.forget_stores()
-        else:
-            self._head_start = _STORE_OPENS_IN
-        while world.rank and not world.has_left(0) and monotonic() < until:
+            return
+        self._head_start = _STORE_OPENS_IN
+        while not world.has_left(0):
+            if monotonic() >= until:
+                bootstrap.leave_early(store)
+                return
             if not self.job._generation.engine.poll():
                 time.sleep(0.001)
 

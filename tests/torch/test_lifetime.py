@@ -17,6 +17,7 @@ import torch.distributed as dist
 
 import ringcomm.torch
 from ringcomm.support import system
+from ringcomm.torch import bootstrap
 from tests.torch.nursery import join, on_ranks, outwait, scratch
 from tests.torch.test_starting import count_ranks, python
 
@@ -80,6 +81,39 @@ def use_one_port(rank, size, port, late):
     assert threading.active_count() == 1
 
 
+def test_rank_0_keeps_a_store_that_a_quicker_rank_has_only_just_reached(nursery):
+    with system.reserved_port() as port:
+        destroy_as_a_peer_reaches_the_store(nursery, port=port)
+
+
+@on_ranks(2, backend=None)
+def destroy_as_a_peer_reaches_the_store(rank, size, port):
+    def slowly(*args):
+        (scratch() / "connected").touch()
+        time.sleep(0.1)
+        return await_reply(*args)
+
+    join_on(port, rank, size)
+    assert count_ranks() == size
+    await_reply, bootstrap._await_reply = bootstrap._await_reply, slowly
+    bootstrap._REJOINS_IN = 30
+    if rank == 0:
+        wait_for("connected")
+    dist.destroy_process_group()
+    assert join_on(port, rank, size) == 1
+    assert count_ranks() == size
+
+
+@on_ranks(2, backend=None)
+def test_no_key_is_left_in_a_store_of_the_users_own(rank, size):
+    store = dist.FileStore(str(scratch() / "store"), size)
+    for _ in range(2):
+        dist.init_process_group("ringcomm", store=store, rank=rank, world_size=size)
+        assert count_ranks() == size
+        dist.destroy_process_group()
+    assert [key for key in store.list_keys() if "ringcomm" in key] == []
+
+
 @pytest.mark.parametrize("busy", [0, 1])
 @on_ranks(3)
 def test_destroying_does_not_wait_for_a_busy_rank(rank, size, busy):
@@ -93,6 +127,23 @@ def test_destroying_does_not_wait_for_a_busy_rank(rank, size, busy):
     else:
         wait_for("destroyed")
         assert count_ranks(others) == 2
+
+
+@on_ranks(3, backend=None)
+def test_rank_0_leaves_before_it_has_talked_to_anyone(rank, size):
+    """Its server closes with it, before the tick at which it would have told the others."""
+    with mock.patch("ringcomm.rendezvous.server._TICK", 1000):
+        join(rank, size)
+    if rank == 0:
+        dist.destroy_process_group()
+        (scratch() / "destroyed").touch()
+        return
+    wait_for("destroyed")
+    x = torch.tensor(rank)
+    dist.send(x, 2) if rank == 1 else dist.recv(x, 1)
+    assert x == 1
+    with pytest.raises(dist.DistNetworkError, match="rank 0 has left"):
+        dist.recv(x, 0)
 
 
 @on_ranks(2)
