@@ -28,6 +28,11 @@ BACKENDS = "ringcomm", "gloo"
 SUITES = "torchmetrics", "tensordict", "lightning_strategies"
 _PROGRAMS = Path(__file__).parents[1] / "tests" / "torch" / "programs"
 _CYCLES = 5
+_STAGES = (
+    "`import torch`, with the variable set",
+    "the engine, with the first group",
+    "uvloop, with the first group of several ranks, and on its rank 0 the server",
+)
 _LOAD = """
 import time, torch
 times = [time.process_time()]
@@ -35,7 +40,10 @@ import ringcomm.torch
 ringcomm.torch.replace_gloo()
 times.append(time.process_time())
 ringcomm.torch.serves()
-print(times[1] - times[0], time.process_time() - times[1])
+times.append(time.process_time())
+ringcomm.torch.factory.preload()
+times.append(time.process_time())
+print(*(end - start for start, end in zip(times, times[1:])), times[-1] - times[0])
 """
 
 
@@ -96,11 +104,9 @@ def suites(rounds: int) -> Iterator[Row]:
 
 def loading(rounds: int) -> None:
     runs = [subprocess.check_output([sys.executable, "-c", _LOAD]).split() for _ in range(rounds)]
-    first, rest = (1e3 * statistics.median(map(float, each)) for each in zip(*runs, strict=True))
-    rows = [
-        ["`import torch`, with the variable set", Target(40, True).beside(first, " ms")],
-        ["the engine, with the first group", f"{report.number(rest)} ms"],
-    ]
+    *parts, total = (1e3 * statistics.median(map(float, each)) for each in zip(*runs, strict=True))
+    rows = [[name, f"{report.number(ms)} ms"] for name, ms in zip(_STAGES, parts, strict=True)]
+    rows.append(["in all", Target(40, True).beside(total, " ms")])
     report.table("Loading ringcomm", ["when", "CPU time (target)"], rows)
 
 
