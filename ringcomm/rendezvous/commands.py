@@ -31,7 +31,7 @@ class Command:
 
     def __init_subclass__(cls) -> None:
         cls.fields = cls.fields | inspect.get_annotations(cls)
-        cls.__match_args__ = (*cls.fields,)  # type: ignore[attr-defined]
+        cls.__match_args__ = (*cls.fields,)  # type: ignore[attr-defined, misc]
 
     def __init__(self, *values: Any, **named: Any) -> None:
         vars(self).update(zip(self.fields, values, strict=False), **named)

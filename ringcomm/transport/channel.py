@@ -31,9 +31,8 @@ _HEAD_START = 0.25
 async def ready(sock: socket.socket, *, write: bool = False) -> None:
     loop, fd = asyncio.get_running_loop(), sock.fileno()
     woken = loop.create_future()
-    (loop.add_writer if write else loop.add_reader)(
-        fd, lambda: woken.done() or woken.set_result(None)
-    )
+    watch = loop.add_writer if write else loop.add_reader
+    watch(fd, lambda: None if woken.done() else woken.set_result(None))
     try:
         await woken
     finally:
