@@ -43,15 +43,18 @@ class Runtime:
     solo: Solo | None = None
     _head_start = 0.0
 
-    def __init__(self, config: BackendConfig, options: Any, interface: str | None) -> None:
+    def __init__(
+        self, config: BackendConfig, options: Any, interface: str | None, may_stage: bool
+    ) -> None:
         """Join as torch's `options` say, or late if there are none.
 
-        `interface` is listened on, unless ringcomm's own setting names one.
+        `interface` is listened on, unless ringcomm's own setting names one. With `may_stage`, a
+        rank that is alone passes GPU tensors through host memory: a GPU library needs the server.
         """
         self.inherited = False
         """Whether this process is a forked child of the one that joined."""
-        if options and options.group_size == 1 and not torch.cuda.is_available():
-            self._backend = TcpBackend(config)  # a GPU's library would need the server's store
+        if options and options.group_size == 1 and (may_stage or not torch.cuda.is_available()):
+            self._backend = TcpBackend(config)
             self.solo = Solo(self._backend)
             self._enter(self.solo.group())
         else:
@@ -61,7 +64,8 @@ class Runtime:
 
     def _join(self, config: BackendConfig, options: Any, interface: str | None) -> None:
         own = dict(config.parameters)
-        config.update(parameters={"tcp_interface": interface} | own).validate()
+        self._backend = TcpBackend(config.update(parameters={"tcp_interface": interface} | own))
+        config = self._backend.config
         if options is None:
             joining = bootstrap.launcher_options(None, None)
         else:
@@ -71,8 +75,9 @@ class Runtime:
             config.parameters = own
             for name in () if joining.worker_id else ("tcp_interface", "tcp_advertise"):
                 own.pop(name, None)  # all the ranks are on this host
-        self._backend = TcpBackend(config)
         complete(self._backend._join(joining, BLOCKING))
+        if joining.rank == 0:
+            bootstrap.forget_nonce(options.store)
         # Rank 0 must not wait for ranks that are still at work. They go on without its server.
         self._backend._member.lingers = False
         self._enter(sync.ProcessGroup(self._backend))
@@ -123,9 +128,12 @@ class Runtime:
         if world.rank == 0:
             bootstrap.keep_if_awaited(store)
             private.forget_stores()
-        else:
-            self._head_start = _STORE_OPENS_IN
-        while world.rank and not world.has_left(0) and monotonic() < until:
+            return
+        self._head_start = _STORE_OPENS_IN
+        while not world.has_left(0):
+            if monotonic() >= until:
+                bootstrap.leave_early(store)
+                return
             if not self.job._generation.engine.poll():
                 time.sleep(0.001)
 

@@ -17,6 +17,7 @@ import torch.distributed as dist
 
 import ringcomm.torch
 from ringcomm.support import system
+from ringcomm.torch import bootstrap
 from tests.torch.nursery import join, on_ranks, outwait, scratch
 from tests.torch.test_starting import count_ranks, python
 
@@ -80,6 +81,39 @@ def use_one_port(rank, size, port, late):
     assert threading.active_count() == 1
 
 
+def test_rank_0_keeps_a_store_that_a_quicker_rank_has_only_just_reached(nursery):
+    with system.reserved_port() as port:
+        destroy_as_a_peer_reaches_the_store(nursery, port=port)
+
+
+@on_ranks(2, backend=None)
+def destroy_as_a_peer_reaches_the_store(rank, size, port):
+    def slowly(*args):
+        (scratch() / "connected").touch()
+        time.sleep(0.1)
+        return await_reply(*args)
+
+    join_on(port, rank, size)
+    assert count_ranks() == size
+    await_reply, bootstrap._await_reply = bootstrap._await_reply, slowly
+    bootstrap._REJOINS_IN = 30
+    if rank == 0:
+        wait_for("connected")
+    dist.destroy_process_group()
+    assert join_on(port, rank, size) == 1
+    assert count_ranks() == size
+
+
+@on_ranks(2, backend=None)
+def test_no_key_is_left_in_a_store_of_the_users_own(rank, size):
+    store = dist.FileStore(str(scratch() / "store"), size)
+    for _ in range(2):
+        dist.init_process_group("ringcomm", store=store, rank=rank, world_size=size)
+        assert count_ranks() == size
+        dist.destroy_process_group()
+    assert [key for key in store.list_keys() if "ringcomm" in key] == []
+
+
 @pytest.mark.parametrize("busy", [0, 1])
 @on_ranks(3)
 def test_destroying_does_not_wait_for_a_busy_rank(rank, size, busy):
@@ -93,6 +127,23 @@ def test_destroying_does_not_wait_for_a_busy_rank(rank, size, busy):
     else:
         wait_for("destroyed")
         assert count_ranks(others) == 2
+
+
+@on_ranks(3, backend=None)
+def test_rank_0_leaves_before_it_has_talked_to_anyone(rank, size):
+    """Its server closes with it, before the tick at which it would have told the others."""
+    with mock.patch("ringcomm.rendezvous.server._TICK", 1000):
+        join(rank, size)
+    if rank == 0:
+        dist.destroy_process_group()
+        (scratch() / "destroyed").touch()
+        return
+    wait_for("destroyed")
+    x = torch.tensor(rank)
+    dist.send(x, 2) if rank == 1 else dist.recv(x, 1)
+    assert x == 1
+    with pytest.raises(dist.DistNetworkError, match="rank 0 has left"):
+        dist.recv(x, 0)
 
 
 @on_ranks(2)
@@ -116,7 +167,9 @@ def test_a_group_of_one_starts_no_thread_and_opens_no_socket(rank, size, backend
         mock.patch.object(socket.socket, "__init__", side_effect=AssertionError),
         mock.patch.object(threading.Thread, "start", side_effect=AssertionError),
     ):
-        join(rank, size, backend)
+        with mock.patch("ringcomm.torch.runtime.torch") as seen:
+            seen.cuda.is_available.return_value = backend == "gloo"
+            join(rank, size, backend)
         assert ringcomm.torch.serves()
         for group in None, dist.new_group():
             x, whole = torch.arange(2e6).view(-1, 2).t(), torch.zeros(2, 10**6)
@@ -139,6 +192,25 @@ def test_a_group_of_one_starts_no_thread_and_opens_no_socket(rank, size, backend
     assert me.num_threads() == before[1]
 
 
+@on_ranks(1, backend=None)
+def test_in_gloos_place_a_rank_that_is_alone_takes_gpu_tensors(rank, size):
+    from tests.gpu.stand_in import gpu, on_gpu
+    from tests.torch.test_gpu_route import exercise, join_with_gpus
+
+    ringcomm.torch.replace_gloo()
+    join_with_gpus(rank, size, "gloo")
+    for case in range(4):
+        exercise(rank, size, case % 2, case, on_gpu)
+    sent = dist.isend(gpu([7]), 0)
+    dist.irecv(x := gpu([0]), 0).wait()
+    sent.wait()
+    dist.all_reduce(x, group=dist.new_group())
+    assert x.item() == 7
+    assert dist.group.WORLD.gpu_route.startswith("staged")
+    dist.destroy_process_group()
+    assert threading.active_count() == 1
+
+
 @on_ranks(1)
 def test_a_rank_that_is_alone_sends_to_itself(rank, size):
     sent = dist.isend(x := torch.arange(2e6), 0)
@@ -153,12 +225,18 @@ def test_a_rank_that_is_alone_sends_to_itself(rank, size):
 
 
 @pytest.mark.frameworks
-def test_the_engine_is_not_loaded_until_a_group_or_a_fork_needs_it():
+def test_nothing_is_loaded_until_it_is_needed_and_a_forked_rank_loads_nothing(tmp_path):
     script = """
-import os, sys, ringcomm.torch
+import os, sys, torch.distributed as dist, ringcomm.torch
 ringcomm.torch.replace_gloo()
-print("ringcomm.engine" in sys.modules, flush=True)
-os.waitpid(os.fork() or os._exit(0), 0)
-print("ringcomm.engine" in sys.modules)
+assert "ringcomm.engine" not in sys.modules
+ringcomm.torch.serves()
+assert not {"ringcomm.rendezvous.commands", "decimal", "zoneinfo"} & sys.modules.keys()
+child, loaded = os.fork(), set(sys.modules)
+dist.init_process_group("gloo", f"file://{sys.argv[1]}/store", rank=int(not child), world_size=2)
+dist.barrier()
+dist.destroy_process_group()
+os.write(1, f"{sys.modules.keys() - loaded}".encode())
+os.waitpid(child or os._exit(0), 0)
 """
-    assert python("-c", script).stdout == "False\nTrue\n"
+    assert python("-c", script, tmp_path).stdout == "set()set()"
