@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ringcomm.engine import Request
+from ringcomm.engine import Request, blame
 from ringcomm.support.signals import WARNINGS, held
 from ringcomm.support.system import monotonic
 from ringcomm.torch import private
@@ -51,7 +51,7 @@ class Work(dist.Work):
         with private.profiled("wait", []) if private.is_profiling() else contextlib.nullcontext():
             for each in self.calls:
                 if not _join(each, until):
-                    raise translate(each.timed_out(seconds).error(), each.context.label)
+                    raise translate(blame([each], seconds).error(), each.context.label)
 
     def _start_timeouts(self) -> None:
         for each in self.calls:
