@@ -69,6 +69,8 @@ class Client:
         """What may have to be sent again: the unanswered and the unacknowledged."""
         self._ids = itertools.count(1)
         self._received = 0
+        self._state_seen: Message = {}
+        """Which server last welcomed this client, and how many writes it said were stored."""
         self.heard = 0
         """How many messages have come from the server."""
         self._silence = self._quiet = 0.0
@@ -146,7 +148,7 @@ class Client:
     async def _greet(self, connection: Connection) -> Message:
         hello = {"do": "hello", "heartbeat_timeout": self._heartbeat_timeout}
         resuming = {"session": self.session, "ack": self._received} if self.session else {}
-        connection.send(hello | resuming | self._describe(connection))
+        connection.send(hello | resuming | self._state_seen | self._describe(connection))
         self._greetings += 1
         try:
             answer = await connection.receive()
@@ -172,6 +174,7 @@ class Client:
         self._connection, self._reader = connection, asyncio.current_task()
         self.address, self.session = address, welcome["session"]
         self.durable = bool(welcome.get("durable"))
+        self._state_seen = {name: welcome.get(name) for name in ("instance", "stored")}
         self._silence = self._quiet = 0.0
         answered = set(welcome["answered"])
         for id, message in self._kept.items():
@@ -242,6 +245,7 @@ class Client:
     def receive(self, message: Message) -> None:
         self._silence = self._quiet = 0.0
         self.heard += 1
+        self._state_seen["stored"] = message.get("stored")
         if self._diallers and not self._greetings:
             self._stop_dialling()
         if type(number := message.get("n")) is int:

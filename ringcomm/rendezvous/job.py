@@ -20,6 +20,8 @@ from ringcomm.rendezvous.regrouping import Regrouping
 from ringcomm.transport.channel import Message
 
 _SURVEY_SECONDS = 0.4
+_FAILED_KEPT = 1024
+"""A service may cancel requests for weeks. The ranks have long heard of all but the latest."""
 Question = tuple[int | None, int]
 """The context and call that a survey asks about."""
 
@@ -57,8 +59,9 @@ class Job:
         """By the rank that each joined as. `None` where one left before generation 0."""
         self._regrouping: Regrouping | None = None
         self._probes: dict[Member, list[Probe]] = {}
-        self._failed: set[int] = set()
-        self._lost: set[int] = set()
+        self._failed: dict[int, None] = {}
+        """The contexts, oldest first."""
+        self._lost: dict[int, None] = {}
         self._gone: set[int] = set()
         """The ranks that are lost or have left."""
         self._votes: dict[tuple[int, int], list[Vote]] = {}
@@ -76,7 +79,7 @@ class Job:
             "roster": self.roster,
             "members": [member.save() for member in self.members],
             "claimed": [[rank, each.rank] for rank, each in claimed if each and not each.gone],
-            "failed": sorted(self._failed),
+            "failed": list(self._failed),
             "lost": sorted(self._lost),
             "gone": sorted(self._gone),
             "leavers": [member.rank for member in self._leavers],
@@ -92,7 +95,8 @@ class Job:
         job.members = members = [member(each) for each in saved["members"]]
         job.present = {each: None for each in members if not each.gone}
         job._claimed = {first: members[rank] for first, rank in saved["claimed"]}
-        job._failed, job._lost, job._gone = (set(saved[k]) for k in ("failed", "lost", "gone"))
+        job._failed, job._lost = dict.fromkeys(saved["failed"]), dict.fromkeys(saved["lost"])
+        job._gone = set(saved["gone"])
         job._leavers = [members[rank] for rank in saved["leavers"]]
         return job
 
@@ -169,7 +173,7 @@ class Job:
         events.began(self.name, self.generation, self.size, [m.rank for m in members])
         self.members, self.present, self.size = members, dict.fromkeys(members), len(members)
         self._regrouping = None
-        self._failed, self._lost, self._gone, self._leavers = set(), set(), set(), []
+        self._failed, self._lost, self._gone, self._leavers = {}, {}, set(), []
         for member in members:
             assert member.pending
             member.info = member.pending.info
@@ -252,7 +256,9 @@ class Job:
         if is_first and context in (None, WORLD) and fault[0] in ("lost", "aborted"):
             for member in self.present:
                 member.secondary = member.rank not in fault[1]
-        known.add(subject)
+        known[subject] = None
+        if len(self._failed) > _FAILED_KEPT:
+            del self._failed[next(each for each in self._failed if each != WORLD)]
         yield from self._notify_all("failed", context=context, fault=fault)
         if context is None:
             events.lost(self.name, self.members[subject], fault[2])

@@ -2,7 +2,7 @@
 
 Keys and values are msgpack. Changing any of this needs a new `storage.FORMAT_VERSION`.
 
-    ["header"]            the count of servers that have held the state, and a checksum of the rest
+    ["header"]            how many servers and writes the state has seen, and a checksum of the rest
     ["session", id]       a member, and what it has not acknowledged
     ["job", name]         a running job, with its ranks
     ["store", name, key]  a value in that job's store
@@ -34,7 +34,7 @@ class Journal:
         """Fills the empty `state`. Raises `RendezvousError` if the records are damaged."""
         self._state = state
         self.backlogs: dict[int, Backlog] = {}
-        self.epoch = 1
+        self.epoch, self.writes = 1, 0
         self.has_changes = self._is_new = True
         self._sessions: set[int] = set()
         self._names: set[str] = set()
@@ -53,7 +53,7 @@ class Journal:
         state, header = self._state, msgpack.unpackb(records[_HEADER])
         if header["checksum"] != self._total:
             raise ValueError("its records do not match their checksum")
-        self.epoch = header["epoch"] + 1
+        self.epoch, self.writes = header["epoch"] + 1, header["writes"]
         kinds: defaultdict[str, list[list[Any]]] = defaultdict(list)
         for key, value in records.items():
             kind, *subject = msgpack.unpackb(key)
@@ -108,7 +108,9 @@ class Journal:
                 self._sums[key] = _sum(key, data)
                 self._total += self._sums[key]
         if changes or self._is_new:
-            changes[_HEADER] = msgpack.packb({"epoch": self.epoch, "checksum": self._total})
+            self.writes += 1
+            header = {"epoch": self.epoch, "writes": self.writes, "checksum": self._total}
+            changes[_HEADER] = msgpack.packb(header)
         self._sessions, self._names, self._keys = set(), set(), set()
         self.has_changes = self._is_new = False
         return changes

@@ -6,6 +6,7 @@ each message takes effect exactly once.
 
 With a journal, nothing is sent until the changes that led to it are stored. Requests that are still
 unanswered are not stored. A restarted server has received nothing, so clients send those again.
+Each message says how many writes are stored, so a client shows up a state that has lost some.
 """
 
 import hashlib
@@ -27,6 +28,7 @@ from ringcomm.transport.channel import Message
 _ENDED_KEPT = 1024
 """For so many members that were dropped while out of reach, the server remembers the reason."""
 _UNKNOWN = "does not know this job: it has restarted without its state, or dropped the job long ago"
+_OLDER = "has lost changes to this job: it has restarted from an old or partial copy of its state"
 _Outgoing = list[tuple[ControlConnection, Message | None]]
 
 
@@ -46,6 +48,9 @@ class Server:
         self._held: _Outgoing = []
         self._writing: _Outgoing | None = None
         """What waits for the write that is under way."""
+        self._instance = os.urandom(8)
+        self._restored = self._stored = 0
+        """How many writes the state had seen when it was taken up; and how many it has now."""
 
     # Connections
 
@@ -55,8 +60,11 @@ class Server:
             case {"do": "hello", "session": [int(id), bytes(key)], "ack": int(ack)}:
                 backlog = self._backlogs.get(id)
                 if not (backlog and hmac.compare_digest(backlog.key, key)):
-                    self._send(connection, {"notice": "closed", "text": _UNKNOWN})
-                    self._send(connection, None)
+                    self._turn_away(connection, _UNKNOWN)
+                    return None
+                if self._is_ahead(hello):
+                    self._drop_job_of(id)
+                    self._turn_away(connection, _OLDER)
                     return None
                 backlog.acknowledge(ack)
                 self.apply(commands.Alive(id))
@@ -79,6 +87,7 @@ class Server:
             "answered": [message["id"] for message in messages if "id" in message],
             "wildcard": self.state.wildcard,
             "durable": self._journal is not None,
+            "instance": self._instance,
         }
         for message in welcome | more, *messages:
             self._send(connection, message)
@@ -87,6 +96,29 @@ class Server:
             return None
         self.connections[id] = connection
         return id
+
+    def _turn_away(self, connection: ControlConnection, text: str) -> None:
+        self._send(connection, {"notice": "closed", "text": text})
+        self._send(connection, None)
+
+    def _is_ahead(self, hello: Message) -> bool:
+        """Whether an earlier server told the client of writes that this one did not find."""
+        match hello:
+            case {"instance": bytes(instance), "stored": int(stored)}:
+                return instance != self._instance and stored > self._restored
+        return False
+
+    def _drop_job_of(self, id: int) -> None:
+        """Its other ranks may not have heard of the lost writes, and must not go on without."""
+        job = self.state.job_of(id)
+        ids = [member.id for member in job.present] if job and job.generation >= 0 else []
+        for each in ids:
+            if connection := self.connections.pop(each, None):
+                self._turn_away(connection, _OLDER)
+            self._backlogs.pop(each, None)
+            self._received.pop(each, None)
+        for each in ids or [id]:
+            self.apply(commands.Disconnect(each))
 
     def receive(self, id: int, connection: ControlConnection, message: Message) -> None:
         """Raises `ProtocolError`, and ends the session, for a message that no client sends."""
@@ -168,7 +200,14 @@ class Server:
             self._held.append((connection, message))
             self.changed()
         else:
-            _deliver([(connection, message)])
+            self._deliver([(connection, message)])
+
+    def _deliver(self, outgoing: _Outgoing) -> None:
+        for connection, message in outgoing:
+            if not message:
+                connection.close()
+            else:
+                connection.send(message | {"stored": self._stored} if self._journal else message)
 
     # The stored state
 
@@ -184,6 +223,8 @@ class Server:
         self._ended = {id: None for id in self._backlogs if id not in state.members}
         self._received, self._ids = {}, itertools.count(self._first_number)
         self._held, self._writing = [], None
+        self._instance = os.urandom(8)
+        self._restored = self._stored = journal.writes
 
     def changed(self) -> None:
         """For a subclass to arrange that `begin_write` is called."""
@@ -196,22 +237,14 @@ class Server:
 
         def end_write() -> None:
             assert self._journal
-            self._writing = None
-            _deliver(held)
+            self._writing, self._stored = None, self._journal.writes
+            self._deliver(held)
             if not self._journal.has_changes:
                 later, self._held = self._held, []
-                _deliver(later)
+                self._deliver(later)
 
         return self._journal.take_changes(), end_write
 
     @property
     def needs_write(self) -> bool:
         return bool(self._journal and self._journal.has_changes and self._writing is None)
-
-
-def _deliver(outgoing: _Outgoing) -> None:
-    for connection, message in outgoing:
-        if message:
-            connection.send(message)
-        else:
-            connection.close()

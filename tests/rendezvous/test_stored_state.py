@@ -14,8 +14,9 @@ import pytest
 from etcd3gw.client import Etcd3Client
 
 from bench import etcd
-from ringcomm import ConfigurationError, RendezvousError, RendezvousServer, connect
+from ringcomm import AbortedError, ConfigurationError, RendezvousError, RendezvousServer, connect
 from ringcomm.rendezvous.storage import etcd as etcd_storage
+from ringcomm.testing import Simulation
 from ringcomm.transport.address import Address
 from tests.launch.processes import RINGCOMM, started
 from tests.ranks import config, each
@@ -123,6 +124,45 @@ async def test_no_acknowledged_write_is_lost_to_a_kill(tmp_path):
             counting.cancel()
             await asyncio.wait([counting])
     assert sums == list(range(1, len(sums) + 1))
+
+
+async def test_a_state_that_has_lost_acknowledged_writes_ends_its_job(tmp_path):
+    """As when a backup is put back, or the file is moved without SQLite's log."""
+    (port,), state = etcd.free_ports(1), tmp_path / "state.db"
+    server = RendezvousServer(port=port, state=state)
+    with server:
+        joins = (connect(server.address, rank=r, world_size=2, config=config()) for r in (0, 1))
+        groups = await asyncio.gather(*joins)
+        await groups[0].store.add("n")
+    backup = state.read_bytes()
+    with server:
+        assert await groups[0].store.add("n") == 2
+    state.write_bytes(backup)
+    with server:
+        with pytest.raises(RendezvousError, match="old or partial copy"):
+            await groups[0].store.add("n")
+        with pytest.raises(RendezvousError, match=r"old or partial copy|without its state"):
+            await groups[1].store.get("n")
+        await each(groups, lambda group: group.close())
+    with server:
+        async with connect(server.address, late="auto", world_size=1) as group:
+            assert await group.store.add("n") == 1
+
+
+def test_the_record_of_a_job_does_not_grow_with_its_failed_subgroups(monkeypatch):
+    monkeypatch.setattr("ringcomm.rendezvous.job._FAILED_KEPT", 4)
+
+    async def body(group):
+        for _ in range(20):
+            async with await group.new_group([0, 1]) as own:
+                with contextlib.suppress(TimeoutError, AbortedError):
+                    async with asyncio.timeout(None if group.rank else 0.001):
+                        await asyncio.sleep(0.01 * group.rank)
+                        await own.barrier()
+        await group.commit()
+        return len(group._backend._parts[0].state.running("default").save()["failed"])
+
+    assert Simulation(2).run(body) == [4, 4]
 
 
 async def test_a_standby_takes_over_from_a_frozen_server_which_then_decides_nothing(in_etcd):
