@@ -96,6 +96,9 @@ class Client:
     def _welcomed(self, connection: Connection, welcome: Message) -> None:
         """The session goes on over `connection`."""
 
+    def _is_awake(self) -> None:
+        """Called at each heartbeat."""
+
     async def open(self) -> None:
         """Begin the session. Raises `OSError` once each server has been tried in vain."""
         self._start_dialling()
@@ -198,7 +201,9 @@ class Client:
     def _hang_up(self) -> None:
         if self._reader and self._reader is not asyncio.current_task():
             self._reader.cancel()
-        self._connection = self._reader = self._neighbour = None
+        self._connection = self._reader = None
+        if not self._refusal_is_final:  # or else the same process serves, and may hold the GIL
+            self._neighbour = None
 
     # Messages
 
@@ -309,6 +314,7 @@ class Client:
             elif self._neighbour and self._neighbour.has_run():
                 self._silence = 0.0
             self._transmit({"do": "heartbeat"})
+            self._is_awake()
             if self._silence > self._heartbeat_timeout:
                 self._transmit({"do": "abandon"})  # if the server wakes, it learns of its fault
                 trouble = self._troubles.get(self.address) if self._diallers else None

@@ -1,6 +1,7 @@
 """The rendezvous server: sockets and a clock around its sessions and its state."""
 
 import asyncio
+import dataclasses
 import errno
 import os
 import socket
@@ -14,6 +15,7 @@ from ringcomm.rendezvous.keeper import Keeper
 from ringcomm.rendezvous.member import Member
 from ringcomm.rendezvous.sessions import Server
 from ringcomm.rendezvous.state import ServerState
+from ringcomm.support import liveness
 from ringcomm.transport.address import Address, is_wildcard
 from ringcomm.transport.channel import Channel, Message
 from ringcomm.transport.handshake import Credentials
@@ -38,10 +40,12 @@ class SocketServer(Server):
         self.address = Address(*sock.getsockname()[:2])
         super().__init__(ServerState(self.address.host if is_wildcard(self.address.host) else None))
         self._keeper, self._is_closing = keeper, False
-        self._listener = Listener(sock, credentials, self._serve)
         self._writers: set[asyncio.Task[None]] = set()
         self._checked: set[Member] = set()
-        self._watch = watchdog.ClientWatch(self._member, self._vouch_for)
+        self._watch = watchdog.ClientWatch(self._member, self.key_of, self._vouch_for)
+        visitors = {liveness.MAGIC: self._watch.serve_stand_in}
+        credentials = dataclasses.replace(credentials, visitors=visitors)
+        self._listener = Listener(sock, credentials, self._serve)
         self._tasks = Tasks()
         self._tasks.start(self._keep_time)
 
@@ -80,7 +84,8 @@ class SocketServer(Server):
         return self.state.members.get(id)
 
     def _vouch_for(self, id: int) -> None:
-        self.apply(commands.Alive(id))
+        if self.is_active:
+            self.apply(commands.Alive(id))
 
     async def _keep_time(self) -> None:
         while True:
@@ -123,17 +128,20 @@ class SocketServer(Server):
             if self.connections.get(id) is queue:
                 self.apply(commands.Disconnect(id))
         finally:
-            if self.interrupt(id, queue):
-                self._tasks.start(self._check_on, id)
-            if id not in self.connections:
-                self._watch.remove(id)
+            is_cut_off = self.interrupt(id, queue)
+            process = None if id in self.connections else self._watch.remove(id)
+            if is_cut_off:
+                self._tasks.start(self._check_on, id, process)
 
     def _check_on_all(self) -> None:
         for id in self.state.members:
             self._tasks.start(self._check_on, id)
 
-    async def _check_on(self, id: int) -> None:
-        """Until a member resumes, keep asking whether it lives. Only silence takes the timeout."""
+    async def _check_on(self, id: int, process: liveness.ProcessWatch | None = None) -> None:
+        """Until a member resumes, keep asking whether it lives. Only silence takes the timeout.
+
+        If its `process` runs and its listener is mute, it is only too busy to resume.
+        """
         if not (member := self.out_of_reach(id)) or member in self._checked:
             return
         self._checked.add(member)
@@ -147,6 +155,8 @@ class SocketServer(Server):
                         self.apply(commands.Disconnect(id))
                     elif listens is None and tries > 1:
                         self.apply(commands.Unreachable(id))
+                if process and await presence.is_mute(info) and process.has_run():
+                    self._vouch_for(id)
                 await asyncio.sleep(pause)
                 pause = min(2 * pause, _LAST_CHECK)
         finally:

@@ -145,6 +145,9 @@ class Server:
         del self.connections[id]
         return True
 
+    def key_of(self, id: int) -> bytes | None:
+        return self._backlogs[id].key if id in self._backlogs else None
+
     def out_of_reach(self, id: int) -> Member | None:
         """The member, if it has neither ended nor a connection."""
         return None if id in self.connections else self.state.members.get(id)

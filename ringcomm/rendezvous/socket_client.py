@@ -106,6 +106,9 @@ class SocketClient(Client):
         if not self._opened.done():
             self.local_ip, self.server_ip = connection.local_ip, connection.server_ip
             self.wildcard = welcome.get("wildcard")
+            if self._watched and (self.durable or welcome.get("watch") == "watchdog"):
+                interval = wire.heartbeat_interval(self._heartbeat_timeout)
+                self._watchdog.stand_in(self.session, self._addresses, interval)
         # A proxy may refuse connections for a while, though the server behind it lives.
         is_direct = welcome.get("port") == connection.local_port and len(self._addresses) == 1
         self._refusal_is_final = is_direct and not self.durable
@@ -131,6 +134,13 @@ class SocketClient(Client):
 
     def _server_runs(self) -> None:
         self._silence = 0.0
+
+    def _is_awake(self) -> None:
+        self._watchdog.is_awake()
+
+    def lose(self, reason: str) -> None:
+        super().lose(reason)
+        self._watchdog.close()
 
     def _hang_up(self) -> None:
         super()._hang_up()

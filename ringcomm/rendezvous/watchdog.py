@@ -4,22 +4,28 @@ Both ends of a control connection need them, since a rank may host the server. A
 host asks the kernel whether the other process runs. Otherwise the two open a second connection, and
 each hands it to its *watchdog*: a small child process that writes to it for as long as its parent
 runs. So a stopped process and a cut-off host still fall silent.
+
+A rank cannot replace a lost connection while it holds the GIL. Its watchdog then dials the servers
+for it, and proves the session's key.
 """
 
 import contextlib
+import hmac
+import json
 import logging
 import os
 import socket
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
-from ringcomm.errors import ProtocolError
+from ringcomm.errors import AuthenticationError, ProtocolError
 from ringcomm.rendezvous import wire
 from ringcomm.rendezvous.member import Member
 from ringcomm.support import liveness, processes, system
 from ringcomm.support.liveness import ProcessWatch
-from ringcomm.transport.address import is_loopback
+from ringcomm.transport.address import Address, is_loopback
 from ringcomm.transport.channel import Channel, Message
 
 log = logging.getLogger("ringcomm")
@@ -35,17 +41,30 @@ def process_table() -> str | None:
 
 
 class Watchdog:
-    """Its process starts with the first connection, and ends with `close` or with this one."""
+    """Its process starts with its first task, and ends with `close` or with this one."""
 
     def __init__(self) -> None:
         self._running: tuple[subprocess.Popen[bytes], socket.socket] | None = None
         self._has_warned = False
+        self._variables: dict[str, str] = {}
 
-    def add(self, channel: Channel, interval: float) -> None:
+    def stand_in(self, session: list[Any], servers: Sequence[Address], interval: float) -> None:
+        """Have it dial the servers whenever `is_awake` has not been called for an interval."""
+        id, key = session
+        self._variables[liveness.SESSION_VARIABLE] = json.dumps([interval, id, key.hex(), servers])
+        self.add(None, interval)
+
+    def is_awake(self) -> None:
+        if self._running:
+            with contextlib.suppress(OSError):  # this never blocks
+                os.write(self._running[1].fileno(), liveness.INTERVAL.pack(0))
+
+    def add(self, channel: Channel | None, interval: float) -> None:
         """From here on the channel carries no messages, and only single bytes beneath any TLS."""
         try:
-            self._running = self._running or _start()
-            liveness.hand_over(self._running[1], channel.sock.fileno(), interval)
+            self._running = self._running or _start(self._variables)
+            if channel:
+                liveness.hand_over(self._running[1], channel.sock.fileno(), interval)
         except OSError as error:
             if system.HAS_SENDMSG and not self._has_warned:
                 text = (
@@ -62,7 +81,7 @@ class Watchdog:
             process.wait()
 
 
-def _start() -> tuple["subprocess.Popen[bytes]", socket.socket]:
+def _start(variables: dict[str, str]) -> tuple["subprocess.Popen[bytes]", socket.socket]:
     if not (system.HAS_SENDMSG and sys.executable) or hasattr(sys, "frozen"):
         raise OSError("this Python cannot start another and hand it a socket")
     ours, theirs = socket.socketpair()
@@ -70,6 +89,7 @@ def _start() -> tuple["subprocess.Popen[bytes]", socket.socket]:
         on_failure.enter_context(system.private(ours)).settimeout(_HAND_OVER_SECONDS)
         process = subprocess.Popen(
             [sys.executable, "-S", "-P", liveness.__file__, str(os.getpid())],
+            env=os.environ | variables,
             stdin=theirs.fileno(),
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
@@ -96,9 +116,12 @@ class ClientWatch:
     """The server's end. It calls `alive` with the id of a member whose process is seen to run."""
 
     def __init__(
-        self, member: Callable[[int], Member | None], alive: Callable[[int], object]
+        self,
+        member: Callable[[int], Member | None],
+        key: Callable[[int], bytes | None],
+        alive: Callable[[int], object],
     ) -> None:
-        self._member, self._alive = member, alive
+        self._member, self._key, self._alive = member, key, alive
         self._table, self._watchdog = process_table(), Watchdog()
         self._neighbours: dict[int, ProcessWatch] = {}
         self._remote: dict[int, Channel | None] = {}
@@ -128,10 +151,11 @@ class ClientWatch:
             if len(self._remote) == _MANY_REMOTE:
                 processes.raise_descriptor_limit()
 
-    def remove(self, id: int) -> None:
-        self._neighbours.pop(id, None)
+    def remove(self, id: int) -> ProcessWatch | None:
+        """Returns the watch on a member of this host."""
         if channel := self._remote.pop(id, None):
             disconnect(channel)
+        return self._neighbours.pop(id, None)
 
     def check_neighbours(self) -> None:
         """Look at those on this host whose heartbeat is overdue."""
@@ -154,6 +178,14 @@ class ClientWatch:
             await listen(channel, lambda: self._alive(id))
         finally:
             disconnect(channel)
+
+    async def serve_stand_in(self, channel: Channel, nonce: bytes) -> None:
+        """Hear from the watchdog of a rank that holds the GIL. It always ends the connection."""
+        id, proof = liveness.MEMBER.unpack(await channel.read(liveness.MEMBER.size))
+        if not ((key := self._key(id)) and hmac.compare_digest(proof, liveness.proof(key, nonce))):
+            raise AuthenticationError("it is a watchdog of no session here")
+        self._alive(id)
+        raise ConnectionAbortedError("it is a watchdog, and has vouched for its busy rank")
 
     def close(self) -> None:
         self._watchdog.close()

@@ -13,7 +13,14 @@ import sys
 import time
 
 INTERVAL = struct.Struct("d")
-"""Comes with each socket that the watchdog is handed: the seconds between its bytes."""
+"""Comes with each socket that the watchdog is handed: the seconds between its bytes.
+
+With no socket, it tells the watchdog that its parent's interpreter runs.
+"""
+SESSION_VARIABLE = "RINGCOMM_WATCHDOG"
+"""For a rank's watchdog, in JSON: the interval, the member's id and key, and the servers."""
+MAGIC, MEMBER, NONCE_BYTES = b"RINGLIVE", struct.Struct("<Q32s"), 32
+"""What a watchdog says to a server in place of a greeting: `MAGIC`, then the id and a proof."""
 
 
 def process_namespace() -> str | None:
@@ -61,9 +68,29 @@ def hand_over(watchdog: socket.socket, fd: int, interval: float) -> None:
     socket.send_fds(watchdog, [INTERVAL.pack(interval)], [fd])
 
 
+def proof(key: bytes, nonce: bytes) -> bytes:
+    import hmac
+
+    return hmac.digest(key, MAGIC + nonce, "sha256")
+
+
+def _vouch(server: tuple[str, int], member: int, key: bytes, timeout: float) -> None:
+    with contextlib.suppress(OSError), socket.create_connection(server, timeout) as sock:
+        sock.sendall(MAGIC)
+        with sock.makefile("rb") as reader:
+            greeting = reader.read(len(MAGIC) + 3 + NONCE_BYTES)
+        sock.sendall(MEMBER.pack(member, proof(key, greeting[-NONCE_BYTES:])))
+
+
 def _run_watchdog(pid: int) -> None:
-    """While `pid` runs, write bytes to each socket that arrives on standard input."""
+    """While `pid` runs, write bytes to each socket that arrives on standard input.
+
+    A rank that holds the GIL cannot replace a connection, or find a standby. So while it is silent,
+    also dial each server for it.
+    """
+    import json
     import resource
+    import threading
 
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(
@@ -83,17 +110,25 @@ def _run_watchdog(pid: int) -> None:
         signal.signal(getattr(signal, name), signal.SIG_IGN)
     parent, watch = socket.socket(fileno=0), ProcessWatch(pid)
     intervals: dict[int, float] = {}
-    due = None
+    period, member, key, servers = json.loads(os.environ.get(SESSION_VARIABLE, '[0, 0, "", []]'))
+    due = heard = time.monotonic()
     while True:
-        timeout = None if due is None else max(0.0, due - time.monotonic())
+        periods = [*intervals.values(), *[period] * bool(servers)]
+        timeout = max(0.0, due - time.monotonic()) if periods else None
         if select.select([parent], [], [], timeout)[0]:
             data, fds, _, _ = socket.recv_fds(parent, INTERVAL.size, 1)
             if not data:
                 return
             intervals |= dict.fromkeys(fds, *INTERVAL.unpack(data))
-            due = due or time.monotonic()
+            heard = time.monotonic()
             continue
-        for fd in list(intervals) if watch.has_run() else ():
+        due = time.monotonic() + min(periods)
+        if not watch.has_run():
+            continue
+        for host, port in servers if time.monotonic() > heard + 1.5 * period else ():
+            arguments = (host, port), member, bytes.fromhex(key), 2 * period
+            threading.Thread(target=_vouch, args=arguments, daemon=True).start()
+        for fd in list(intervals):
             try:
                 os.write(fd, b"\0")
             except BlockingIOError:  # the other end is busy too
@@ -101,7 +136,6 @@ def _run_watchdog(pid: int) -> None:
             except OSError:
                 del intervals[fd]
                 os.close(fd)
-        due = time.monotonic() + min(intervals.values()) if intervals else None
 
 
 if __name__ == "__main__":

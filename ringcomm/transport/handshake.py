@@ -12,6 +12,7 @@ import hmac
 import os
 import ssl
 import struct
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 
 from ringcomm.config import Tls
@@ -31,6 +32,8 @@ class Credentials:
     token: str | None = field(default=None, repr=False)
     tls: Tls | None = None
     insecure: bool = False
+    visitors: Mapping[bytes, Callable[[Channel, bytes], Awaitable[None]]] | None = None
+    """By magic, what serves those who get no further. Each gets the nonce, and then raises."""
 
     def check_may_listen(self, ip: str) -> None:
         if self.tls and self.tls.files and not self.tls.files.cert:
@@ -74,7 +77,9 @@ class Credentials:
     async def _greet(self, channel: Channel) -> tuple[bytes, bytes, bytes]:
         mine = _GREETING.pack(_MAGIC, WIRE_VERSION, self.tls is not None, os.urandom(32))
         await channel.write(mine)
-        if await channel.read(len(_MAGIC)) != _MAGIC:
+        if (magic := await channel.read(len(_MAGIC))) != _MAGIC:
+            if self.visitors and magic in self.visitors:
+                await self.visitors[magic](channel, _GREETING.unpack(mine)[-1])
             raise ProtocolError("the other end does not speak ringcomm")
         theirs = _MAGIC + await channel.read(_GREETING.size - len(_MAGIC))
         _, version, tls, _ = _GREETING.unpack(theirs)

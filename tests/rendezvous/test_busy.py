@@ -1,5 +1,7 @@
 """A rank whose compiled code holds the GIL is busy. One that is stopped or cut off is lost."""
 
+import asyncio
+import contextlib
 import ctypes
 import os
 import shutil
@@ -16,6 +18,7 @@ from bench import namespaces
 from ringcomm import PeerLostError
 from ringcomm.rendezvous import watchdog
 from ringcomm.support import limits, liveness
+from ringcomm.transport.address import Address
 from tests.processes import Job, Mode, assert_blames, failure, hear
 from tests.ranks import config
 from tests.rendezvous.test_partition import move_to
@@ -168,3 +171,67 @@ def test_a_watchdog_ends_with_its_group_or_its_process_and_not_by_a_scheduler_s_
         assert not has_ended(kept)
         ranks[0].say()
         assert ranks[0].hear() == []
+
+
+def test_a_rank_that_holds_the_gil_outlives_its_connection_until_it_is_stopped(
+    monkeypatch, tmp_path
+):
+    """A reset on one host and between two, and a server's restart. They share the waiting."""
+
+    def connections(group):
+        own = psutil.Process().net_connections("tcp")
+        port = int(group.address.rpartition(":")[2])
+        return [each.fd for each in own if each.raddr and each.raddr.port == port]
+
+    async def body(group, line):
+        if group.rank == 1:
+            descriptors, libc = connections(group) * line.hear(), ctypes.PyDLL(None)
+            line.say()
+            # Linux aborts a connection on a connect to AF_UNSPEC.
+            assert not any(libc.connect(fd, bytes(16), 16) for fd in descriptors)
+            hold_the_gil(line)
+        line.say(await group.commit())
+        if group.rank == 1:
+            assert not any(libc.connect(fd, bytes(16), 16) for fd in connections(group))
+            os.kill(os.getpid(), signal.SIGSTOP)
+        return await failure(group.barrier)
+
+    async def serve(line):
+        port = int(restarted.address.rpartition(":")[2])
+        with ringcomm.RendezvousServer(port=port, state=tmp_path / "state.db"):
+            line.say()
+            line.pipe.recv()
+
+    settings = {"heartbeat_timeout": HEARTBEAT}
+    with contextlib.ExitStack() as stack:
+        restarted = stack.enter_context(Job(hosted=True, **settings))
+        restarted.hosted, server = False, restarted.process(serve)
+        server.hear()
+        jobs = [restarted.ranks(2, body), stack.enter_context(Job(**settings)).ranks(2, body)]
+        monkeypatch.setattr(watchdog, "process_table", lambda: str(os.getpid()))
+        jobs.append(stack.enter_context(Job(**settings)).ranks(2, body))
+        for is_reset, (_, busy) in zip((False, True, True), jobs, strict=True):
+            busy.say(is_reset)
+            busy.hear()
+        server.kill()
+        restarted.process(serve).hear()
+        time.sleep(1.5 * HEARTBEAT)
+        for ranks in jobs:
+            let_go(ranks[1])
+            assert hear(ranks) == [None, None]
+        for ranks in jobs:
+            assert_blames([ranks[0].hear()], PeerLostError, [1], f"{HEARTBEAT} s")
+
+
+async def test_only_the_holder_of_a_session_s_key_can_vouch_for_it():
+    with ringcomm.RendezvousServer() as server:
+        async with ringcomm.connect(server.address, world_size=1) as group:
+            (id, key), vouched = group._backend._member.client.session, []
+            server._running[1]._watch._alive = vouched.append
+            address = Address.parse(server.address, 0)
+            for claim in (id, bytes(16)), (id + 1, key), (id, key):
+                liveness._vouch(address, *claim, 20)
+            while not vouched:
+                await asyncio.sleep(0.005)
+            await group.commit()
+            assert vouched == [id]
