@@ -12,7 +12,7 @@ from ringcomm.errors import ConfigurationError, NotInitializedError
 from ringcomm.rendezvous.generation import Generation
 from ringcomm.rendezvous.joining import JoinOptions
 from ringcomm.rendezvous.membership import Membership
-from ringcomm.support import exits, system
+from ringcomm.support import exits, stacks, system
 from ringcomm.transport.service import ServiceLoop
 from ringcomm.world import WorldInfo
 
@@ -76,6 +76,7 @@ class TcpBackend:
         if self._service:
             raise ConfigurationError("this backend is connected already")
         self._service, self._membership = self._assemble()
+        stacks.note_running_loop()
         self._leaving = None
         _connected[self] = None
         exits.at_exit(_leave_all)

@@ -35,7 +35,6 @@ from ringcomm.operations.windows import Accumulate, WindowState
 from ringcomm.rendezvous import info
 from ringcomm.rendezvous.generation import REGROUPED, Generation
 from ringcomm.rendezvous.joining import Hosting, JoinOptions
-from ringcomm.support import stacks
 from ringcomm.support.limits import WORLD_SIZE
 from ringcomm.transport.address import Address
 from ringcomm.world import Late, WorldInfo
@@ -288,7 +287,6 @@ class GroupBase:
         return self._open.accept_losses()
 
     async def _connect(self) -> Self:
-        stacks.note_running_loop()
         if self._comm is None:
             if not self._backend._joined:
                 await self._backend._join(self._options, self._waiter)

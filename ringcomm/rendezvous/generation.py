@@ -36,7 +36,7 @@ from ringcomm.rendezvous.client import Client
 from ringcomm.rendezvous.monitor import STALLED, WARN_AFTER, Monitor
 from ringcomm.rendezvous.numbering import Numbering
 from ringcomm.rendezvous.roster import Roster
-from ringcomm.support import limits
+from ringcomm.support import limits, stacks
 from ringcomm.tracing.recorder import Recorder
 from ringcomm.transport.channel import Message
 from ringcomm.transport.link import Link
@@ -121,7 +121,7 @@ class Generation:
         self._left = self.links.left
         self._lost: set[int] = set()
         """The ranks that the server has said are lost."""
-        self._is_followed = False
+        self._is_followed = self._expects_changes = False
         self._news, self._watchers = asyncio.Event(), 0
         self._tasks = Tasks()
         self._tasks.start(monitor.watch)
@@ -289,6 +289,8 @@ class Generation:
             seconds, fault = self.engine.clock() - self.regrouping, self.engine.world.fault
             report |= {"regrouping": True, "doing": "regroup", "seconds": seconds, "awaits": []}
             report["cause"] = fault and fault.text[:1000]
+            # A program that regroups on an error has given up its step, and not so a service.
+            report["serving"] = (self._expects_changes or not fault) and stacks.has_several()
         return report
 
     def server_lost(self, reason: str) -> None:
@@ -347,6 +349,7 @@ class Generation:
                     await self._news.wait()
 
     def has_changed(self, comm: Communicator) -> bool:
+        self._latest._expects_changes = True
         if comm.lost or self.waiting or any(comm.rank_of(r) is not None for r in [*self._left]):
             return True
         is_regrouping = self._monitor.regroup_begun is not None or self._is_followed

@@ -195,10 +195,15 @@ class Monitor:
     def _about_subgroup(self, comm: Communicator, report: dict[str, Any]) -> dict[str, Any]:
         """A rank that regroups may still make a subgroup's call, during the regroup or after it.
 
-        But if this rank does not regroup too, each of the two may be waiting for the other.
+        But if this rank does not regroup too, each of the two may be waiting for the other. That
+        is in doubt only if the other is `serving` from more tasks or threads, and then a request
+        gets half of its timeout. A call with none is taken for an idle listener.
         """
-        begun, numbering = self.regroup_begun, self._numbering
-        if begun is None or self._engine.clock() - begun < self.patience():
+        begun, numbering, patience = self.regroup_begun, self._numbering, self.patience()
+        if report.get("serving"):
+            timeouts = [c.timeout for c in self._engine.under_way(comm) if c.timeout < math.inf]
+            patience = max(patience, max(timeouts, default=0) / 2)
+        if begun is None or self._engine.clock() - begun < patience:
             report = report | {"regrouping": False}
         can_open = comm.parent != WORLD and numbering.own in report.get("earlier", ())
         if numbering.is_earlier and "closed" not in report and not can_open:

@@ -28,10 +28,20 @@ def capture() -> list[dict[str, Any]]:
     return list(itertools.starmap(_describe, itertools.islice(_stacks(), _MOST_STACKS)))
 
 
+def has_several() -> bool:
+    """Whether the program has more than one line of work: a second thread, or a second task."""
+    tasks = sum(len(asyncio.all_tasks(loop)) for loop in list(_loops))
+    return tasks > 1 or len(_threads()) > 1
+
+
+def _threads() -> list[threading.Thread]:
+    return [thread for thread in threading.enumerate() if not thread.name.startswith("ringcomm")]
+
+
 def _stacks() -> Iterator[tuple[str, Iterable[FrameType]]]:
     frames = sys._current_frames()
-    for thread in threading.enumerate():
-        if not thread.name.startswith("ringcomm") and (frame := frames.get(thread.ident or 0)):
+    for thread in _threads():
+        if frame := frames.get(thread.ident or 0):
             outwards = [each for each, _ in traceback.walk_stack(frame)]
             yield f"thread {thread.name}", reversed(outwards)
     for loop in list(_loops):

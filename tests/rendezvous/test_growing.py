@@ -13,6 +13,7 @@ import pytest
 import ringcomm
 from ringcomm import AbortedError, CollectiveTimeoutError, NotInitializedError, PeerLostError
 from ringcomm.testing import Killed, Simulation, local_groups
+from tests.processes import Job, hear
 from tests.ranks import config, each
 
 
@@ -164,8 +165,45 @@ def test_a_subgroup_s_call_gives_way_to_a_regroup_only_if_it_holds_that_up(regro
         await group.regroup()
         return None
 
-    results = Simulation(3, time_limit=20).run(body)
+    results = Simulation(3, config=config(), time_limit=20).run(body)
     assert results == ([2, 2, None] if regroups_too else [None] * 3)
+
+
+@pytest.mark.parametrize("change", ["join", "kill"])
+def test_a_slow_request_is_not_harmed_though_one_end_regroups_only_after_it(change):
+    async def answer(own):
+        await asyncio.sleep(45)
+        await own.send_object("slow", 1)
+        await asyncio.sleep(45)
+        return await own.all_reduce(1)
+
+    async def body(group):
+        if group.generation:
+            return None
+        own, result = await group.new_group([0, 1]), None
+        if group.rank == 0:
+            result = asyncio.create_task(answer(own))
+        if group.rank == 1:
+            assert (await own.recv_object(0), await own.all_reduce(1)) == ("slow", 2)
+        else:
+            await group.changed()
+        await group.regroup()
+        return result and await result
+
+    simulation = Simulation(3)
+    simulation.join(after=1) if change == "join" else simulation.kill(2, after=1)
+    assert simulation.run(body)[0] == 2
+
+
+def test_a_rank_that_does_nothing_but_regroup_releases_its_subgroup_at_once():
+    async def body(group, line):
+        own = await group.new_group([0, 1])
+        error = await raised(own.barrier(timeout=1000)) if group.rank else None
+        await group.regroup()
+        return type(error)
+
+    with Job() as job:
+        assert hear(job.ranks(2, body)) == [type(None), AbortedError]
 
 
 def test_changed_waits_for_a_change_of_its_own_members_and_may_be_cancelled():
