@@ -29,6 +29,8 @@ class Job:
         self.suspects = defaultdict(set)
         """By generation, the ranks that had a fault which they live through, each with that."""
         self.pids, self.steps, self.errors, self.gathered = {}, {}, [], defaultdict(dict)
+        self.held = defaultdict(set)
+        """By generation, the earlier ones whose subgroups, and so whose links, lived on in it."""
         self.stepping, self.generation = None, 0
 
     def on_report(self, pid, now, *report):
@@ -50,6 +52,10 @@ class Job:
             case "fired", fault:
                 check(self.unfired.pop(pid, None) == fault, f"{fault} fired unasked")
                 self.faults[fault] += 1
+            case "holds", generation, earlier:
+                self.held[generation].add(earlier)
+            case "carried", size:
+                self.counts["subgroups_used_after_a_regroup"] += size > 1
             case "outlived", _:
                 self.counts["exchanges_after_a_loss"] += 1
             case "out", interrupted, text:
@@ -132,6 +138,12 @@ class Job:
                 causes = {"reset"} if kind == "PeerLostError" else {"interrupt"}
                 named = {rank for rank, fault in suspects if fault in causes | {"interrupt"}}
                 blamed = {self.pids.get((generation, rank)) for rank in set(ranks) - named}
+                blamed -= {
+                    self.pids.get((earlier, rank))
+                    for earlier in self.held[generation]
+                    for rank, fault in self.suspects[earlier]
+                    if fault in causes | {"interrupt"}
+                }
                 right = kind in ("PeerLostError", "AbortedError") and ranks and blamed <= gone
             complaint = f"generation {generation}: {kind} blames {ranks}: {text}"
             check(right or pid in self.victims | self.out, f"{complaint}\nsuspects: {suspects}")

@@ -92,7 +92,7 @@ async def rank(report, address, seed, settings, blocking, identity):
     except (ringcomm.RendezvousError, ringcomm.NotInitializedError, *INTERRUPTIONS) as error:
         report("out", worker.interrupted, repr(error))
     finally:
-        worker.group = worker.shared = None
+        worker.group = worker.shared = worker.kept = None
 
 
 class RealWorker(Worker):
@@ -148,7 +148,7 @@ class RealWorker(Worker):
         seconds = self.random.choice([0, 3])
         if not os.fork():
             with contextlib.suppress(BaseException):
-                self.group = self.shared = None
+                self.group = self.shared = self.kept = None
                 gc.collect()
                 time.sleep(seconds)
                 atexit._run_exitfuncs()

@@ -26,6 +26,8 @@ class Worker:
         """The faults that this rank is to make, before its next call."""
         self.group = None
         self.in_call = self.interrupted = self.stopping = False
+        self.kept = None
+        """A subgroup that is left open through the next regroup."""
         self.counter = None
         """This rank's key in the store, and its value. `None` while that is not certain."""
 
@@ -100,11 +102,16 @@ class Worker:
         """Take steps for as long as this generation lasts. False if it is the last."""
         group, self.sent, self.received, self.shared = self.group, Counter(), Counter(), None
         self.report("joined", group.generation, group.rank)
+        born = self.kept and self.kept.generation
+        if self.kept:
+            self.report("holds", group.generation, born)
         try:
-            states = set(await self.call(group.all_gather_object, self.state)) - {None}
+            gathered = await self.call(group.all_gather_object, (self.state, born))
+            states = {state for state, _ in gathered} - {None}
             self.report("gathered", group.generation)
             assert len(states) == 1, f"a step was committed by only some: {states}"
             (self.state,) = states
+            await self.use_kept([each for _, each in gathered])
             while True:
                 waiting, stop = await self.step()
                 if waiting or stop:
@@ -116,6 +123,24 @@ class Worker:
         except ringcomm.CommunicationError as error:
             self.blame(error)
         return True
+
+    async def use_kept(self, births):
+        """Use the last generation's subgroup if all its members still hold it, and make another."""
+        group, kept, self.kept = self.group, self.kept, None
+        if kept:
+            now = {id: rank for rank, id in enumerate(group.member_ids)}
+            ranks = [now.get(id) for id in kept.member_ids]
+            async with self.within(kept):
+                if all(rank is not None and births[rank] == kept.generation for rank in ranks):
+                    try:
+                        got = await self.call(kept.all_gather, np.full(1000, group.rank))
+                        await self.call(kept.commit)
+                    except ringcomm.CommunicationError as error:
+                        error.ranks = [ranks[rank] for rank in error.ranks]
+                        raise
+                    assert np.array_equal(got, np.outer(ranks, [1] * 1000)), "a wrong subgroup"
+                    self.report("carried", len(ranks))
+        self.kept = await self.call(group.split, group.rank % 2)
 
     def blame(self, error):
         kind = type(error).__name__
