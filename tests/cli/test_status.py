@@ -17,9 +17,12 @@ from click.testing import CliRunner
 
 import ringcomm
 from ringcomm.cli import main
+from ringcomm.cli.status import _look_here
 from ringcomm.rendezvous import diagnosis, local_status
 from ringcomm.support import system
 from tests.processes import TIMEOUT, Job, failure, hear
+from tests.ranks import on_ranks
+from tests.transport.test_users import as_nobody, as_root
 
 
 def status(*arguments, **environment):
@@ -168,6 +171,33 @@ def test_with_no_address_or_token_it_finds_the_job_and_shows_where_the_straggler
     assert functions["task serving"] == ["wait_for_a_client", "sleep"]
     assert f"py-spy dump --pid {ranks[1].pid}" in frozen
     assert (stopped.exit_code, "is stopped" in stopped.output) == (1, True)
+
+
+@as_root
+@pytest.mark.usefixtures("only_ours")
+def test_two_users_see_only_their_own_jobs_though_their_sockets_have_one_prefix():
+    async def stay(line, name):
+        with ringcomm.RendezvousServer() as server:
+            async with ringcomm.connect(server.address, world_size=1, name=name):
+                line.say()
+                line.hear()
+
+    async def look(line):
+        return [job["name"] for job in await _look_here(True)]
+
+    async def pry(line):
+        """This end does not care who the other is."""
+        system.same_user = lambda _: True
+        return await look(line)
+
+    asyncio.run(on_ranks(1, look))  # loads the modules that another user may not read
+    with Job(hosted=True) as job:
+        ours = job.process(lambda line: stay(line, "root's"))
+        theirs = job.process(as_nobody(lambda line: stay(line, "nobody's")))
+        hear([ours, theirs])
+        assert len(local_status.find()) == 2
+        seen = hear([job.process(each) for each in (look, as_nobody(look), as_nobody(pry))])
+    assert seen == [["root's"], ["nobody's"], ["nobody's"]]
 
 
 @on_linux

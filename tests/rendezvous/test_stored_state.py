@@ -1,7 +1,10 @@
 """The server's state outlasts it, in SQLite and in etcd."""
 
 import asyncio
+import base64
 import contextlib
+import itertools
+import json
 import os
 import random
 import re
@@ -9,15 +12,26 @@ import shutil
 import signal
 import sqlite3
 import stat
+from pathlib import Path
 
 import pytest
 from etcd3gw.client import Etcd3Client
 
 from bench import etcd
-from ringcomm import AbortedError, ConfigurationError, RendezvousError, RendezvousServer, connect
+from ringcomm import (
+    AbortedError,
+    ConfigurationError,
+    RendezvousError,
+    RendezvousServer,
+    connect,
+    store,
+)
+from ringcomm.rendezvous.agents import JobStatus
+from ringcomm.rendezvous.socket_client import SocketClient
 from ringcomm.rendezvous.storage import etcd as etcd_storage
 from ringcomm.testing import Simulation
 from ringcomm.transport.address import Address
+from ringcomm.transport.handshake import Credentials
 from tests.launch.processes import RINGCOMM, started
 from tests.ranks import config, each
 
@@ -226,6 +240,63 @@ def test_the_log_in_etcd_stays_short_and_matches_a_dict(in_etcd, monkeypatch):
                 model |= changes
     with etcd_client(in_etcd) as (client, prefix):
         assert len(client.get_prefix(prefix)) < 30
+
+
+async def test_an_etcd_of_three_outlives_the_member_in_use():
+    if not shutil.which("etcd"):
+        pytest.skip("needs etcd: apt-get install etcd-server")
+    with (
+        etcd.running(3, flags=["--heartbeat-interval=20", "--election-timeout=200"]) as members,
+        RendezvousServer(state=f"etcd://{','.join(members)}/jobs") as server,
+    ):
+        async with connect(server.address, world_size=1, config=config()) as group:
+            assert await group.store.add("n") == 1
+            used = server._running[1]._keeper._storage._cluster._clients[0]
+            members[f"{used.host}:{used.port}"].kill()
+            assert [await group.store.add("n") for _ in range(2)] == [2, 3]
+            await group.commit()
+
+
+FORMAT_1 = Path(__file__).with_name("format_1")
+"""What a server once wrote, which every later one must open. Never write these files again."""
+
+
+async def go_on_from_format_1(state):
+    """Rank 2 of generation 1 is lost, and rank 0 has not heard the answer to its request 9."""
+    sessions = json.loads((FORMAT_1 / "sessions.json").read_text())
+    async with RendezvousServer(state=state) as server, contextlib.AsyncExitStack() as stack:
+        clients = []
+        for id, key in sessions:
+            client = SocketClient([Address.parse(server.address, 0)], Credentials(), 30, False)
+            client.session, client._ids = [id, bytes.fromhex(key)], itertools.count(9)
+            stack.push_async_callback(client.close)
+            clients.append(client)
+        agent, first, second = clients
+        repeated = asyncio.create_task(first.request("store", verb="add", key="n", value=1))
+        await asyncio.gather(*(client.open() for client in clients))
+        assert await repeated == 42
+        assert await second.request("store", verb="add", key="n", value=1) == 43
+        value = await second.request("store", verb="get", key="cl\u00e9")
+        assert store._decode(value) == {"step": 7, "name": "text"}
+        vote = {"generation": 1, "context": 5, "call": 0}
+        assert await first.request("vote", ranks=None, **vote) == {"agreed": False, "gone": 2}
+        report = {"name": "pool", "node": 0, "shape": [1, 3], "report": [2, True, None]}
+        status = JobStatus.decode(await agent.request("agent", **report))
+        assert (status.started, status.running, len(status.admitted)) == (True, True, 3)
+        regroup = {"generation": 1, "info": {"pid": 1}, "min_size": 2, "exclude": []}
+        answers = await each([first, second], lambda client: client.request("regroup", **regroup))
+        assert [(answer["generation"], answer["rank"]) for answer in answers] == [(2, 0), (2, 1)]
+
+
+async def test_a_file_of_format_1_opens(tmp_path):
+    await go_on_from_format_1(shutil.copy(FORMAT_1 / "state.db", tmp_path))
+
+
+async def test_a_prefix_of_format_1_opens(in_etcd):
+    with etcd_client(in_etcd) as (client, prefix):
+        for key, value in json.loads((FORMAT_1 / "etcd.json").read_text()).items():
+            client.put(prefix + key, base64.b64decode(value))
+    await go_on_from_format_1(in_etcd)
 
 
 async def leave_a_job_in(state):
