@@ -49,6 +49,12 @@ class Unreachable(Command):
     member: int
 
 
+class Hidden(Command):
+    """The member lives, and yet the server's dial to its listener is refused, as by a firewall."""
+
+    member: int
+
+
 class Alive(Command):
     """The member's process runs, though it may be too busy to say so."""
 

@@ -88,6 +88,8 @@ class Journal:
         state = self._state
         self._sessions.update(each.member for each in replies if not isinstance(each, Repeatable))
         self._names.update(job.name for job in state.touched)
+        if isinstance(command, commands.Hidden):
+            self._sessions.add(command.member)
         if isinstance(command, commands.StoreAccess) and not command.repeatable:
             job = state.job_of(command.member)
             assert job

@@ -30,7 +30,10 @@ TRANSITIONS = {
     LEFT: set(),
     LOST: set(),
 }
-_STORED = "id", "seed", "info", "rank", "outlived", "heartbeat_timeout", "wrote_to", "secondary"
+_STORED = (
+    *("id", "seed", "info", "rank", "outlived"),
+    *("heartbeat_timeout", "wrote_to", "secondary", "hidden"),
+)
 
 
 @dataclass(eq=False)
@@ -52,6 +55,8 @@ class Member:
     """Once it has left, the ranks that it had sent data to."""
     secondary: bool = False
     """Whether another rank failed first in its last generation, which would explain its own end."""
+    hidden: bool = False
+    """Whether a refusal by its listener proves nothing, since that came while it lived too."""
 
     @property
     def gone(self) -> bool:

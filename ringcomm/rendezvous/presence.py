@@ -11,6 +11,10 @@ from ringcomm.transport.interface import is_literal
 _DIAL_SECONDS = 0.1
 
 
+def is_here(contact: Message) -> bool:
+    return contact.get("host") == system.host_identity()
+
+
 async def is_listening(contact: Message, patience: int) -> bool | None:
     """Whether the member's own listener is still there; `None` if this host cannot tell."""
     try:
@@ -37,11 +41,11 @@ async def is_mute(contact: Message) -> bool:
 
 
 async def _dial(contact: Message) -> Channel:
-    is_here = contact.get("host") == system.host_identity()
+    here = is_here(contact)
     match contact.get("ip") or "127.0.0.1", contact.get("port"), contact.get("local"):
-        case str(host), int(port), _ if is_here or not _is_loopback(host):
+        case str(host), int(port), _ if here or not _is_loopback(host):
             return await Channel.dial(Address(host, port))
-        case _, None, str(name) if is_here:
+        case _, None, str(name) if here:
             return await Channel.open(system.local_socket(), system.local_address(name))
     raise OSError("it has no listener that this host can dial")
 

@@ -28,6 +28,7 @@ _LINGER = 1.0
 """Seconds for which a closing connection may go on sending what is queued."""
 _FIRST_CHECK, _LAST_CHECK = 0.005, 0.1
 """The range of the pauses between checks on a member that has no connection."""
+_TRIAL_PATIENCE = 20
 StateLocation = str | os.PathLike[str]
 
 
@@ -121,9 +122,13 @@ class SocketServer(Server):
         return False
 
     async def _read(self, channel: Channel, id: int, queue: wire.SendQueue) -> None:
+        untried = self._member(id)
         try:
             while True:
                 self.receive(id, queue, await channel.receive())
+                if untried and untried.info:
+                    self._tasks.start(self._try_listener, untried)
+                    untried = None
         except ProtocolError:
             if self.connections.get(id) is queue:
                 self.apply(commands.Disconnect(id))
@@ -132,6 +137,14 @@ class SocketServer(Server):
             process = None if id in self.connections else self._watch.remove(id)
             if is_cut_off:
                 self._tasks.start(self._check_on, id, process)
+
+    async def _try_listener(self, member: Member) -> None:
+        """Learn whether a refusal would show its death. A firewall or a NAT may refuse always."""
+        if member.hidden or presence.is_here(info := member.info):
+            return
+        is_refused = await presence.is_listening(info, _TRIAL_PATIENCE) is False
+        if is_refused and member.info is info and member.id in self.connections:
+            self.apply(commands.Hidden(member.id))
 
     def _check_on_all(self) -> None:
         for id in self.state.members:
@@ -149,7 +162,7 @@ class SocketServer(Server):
             pause, tries = _FIRST_CHECK, 0
             while self.is_active and self.out_of_reach(id) is member:
                 info, tries = member.info, tries + 1
-                listens = await presence.is_listening(info, tries)
+                listens = None if member.hidden else await presence.is_listening(info, tries)
                 if self.is_active and self.out_of_reach(id) is member and member.info is info:
                     if listens is False:
                         self.apply(commands.Disconnect(id))

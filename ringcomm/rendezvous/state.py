@@ -76,6 +76,9 @@ class ServerState:
             case commands.Unreachable(id) if job := self.job_of(id):
                 if job.is_probed(self.members[id]):  # so a peer's link to it has ended too
                     yield from self._evict(self.members[id], _DIED)
+            case commands.Hidden(id) if member := self.members.get(id):
+                member.hidden = True
+                self.touched += filter(None, [self.job_of(id)])
             case commands.Alive(id) if member := self.members.get(id):
                 member.silence = 0.0
             case commands.Tick(seconds):

@@ -7,6 +7,7 @@ import random
 import pytest
 
 from ringcomm import PeerLostError, RendezvousError, RendezvousServer, connect
+from ringcomm.rendezvous import presence
 from ringcomm.testing import Simulation
 from ringcomm.transport.address import Address
 from tests.processes import Job, assert_blames, done, failure, hear, opposite_modes, release
@@ -148,6 +149,20 @@ async def test_an_outage_shorter_than_the_heartbeat_timeout_loses_nobody():
         assert not calls.done()
         await proxy.__aenter__()
         assert sorted(await calls) == [1, 2]
+        await each(groups, lambda group: group.commit())
+
+
+async def test_a_rank_whose_firewall_refuses_the_server_is_not_taken_for_dead(monkeypatch):
+    async def refuse(contact):
+        raise ConnectionRefusedError
+
+    monkeypatch.setattr(presence, "is_here", lambda contact: False)
+    monkeypatch.setattr(presence, "_dial", refuse)
+    async with behind_a_proxy(2) as (proxy, groups):
+        await each(groups, lambda group: group.commit())
+        await proxy.__aexit__()
+        await asyncio.sleep(0.1)
+        await proxy.__aenter__()
         await each(groups, lambda group: group.commit())
 
 
