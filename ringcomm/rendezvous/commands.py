@@ -41,6 +41,8 @@ class Disconnect(Command):
     """The member's session is over, though it has not left: it has died, or broken the protocol."""
 
     member: int
+    loss: str | None = None
+    """How it was lost, if for another reason."""
 
 
 class Unreachable(Command):

@@ -115,10 +115,8 @@ class Server:
         for each in ids:
             if connection := self.connections.pop(each, None):
                 self._turn_away(connection, _OLDER)
-            self._backlogs.pop(each, None)
-            self._received.pop(each, None)
         for each in ids or [id]:
-            self.apply(commands.Disconnect(each))
+            self.apply(commands.Disconnect(each, f"was lost: the rendezvous server {_OLDER}"))
 
     def receive(self, id: int, connection: ControlConnection, message: Message) -> None:
         """Raises `ProtocolError`, and ends the session, for a message that no client sends."""

@@ -71,8 +71,8 @@ class ServerState:
                 member.silence = 0.0
             case commands.Connect(id, seed, heartbeat_timeout):
                 self.members[id] = Member(id, seed, heartbeat_timeout=heartbeat_timeout)
-            case commands.Disconnect(id) if member := self.members.get(id):
-                yield from self._evict(member, _DIED)
+            case commands.Disconnect(id, loss) if member := self.members.get(id):
+                yield from self._evict(member, loss or _DIED)
             case commands.Unreachable(id) if job := self.job_of(id):
                 if job.is_probed(self.members[id]):  # so a peer's link to it has ended too
                     yield from self._evict(self.members[id], _DIED)

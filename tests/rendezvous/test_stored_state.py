@@ -155,7 +155,7 @@ async def test_a_state_that_has_lost_acknowledged_writes_ends_its_job(tmp_path):
     with server:
         with pytest.raises(RendezvousError, match="old or partial copy"):
             await groups[0].store.add("n")
-        with pytest.raises(RendezvousError, match=r"old or partial copy|without its state"):
+        with pytest.raises(RendezvousError, match="old or partial copy"):
             await groups[1].store.get("n")
         await each(groups, lambda group: group.close())
     with server:
