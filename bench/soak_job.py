@@ -30,7 +30,7 @@ class Job:
         """By generation, the ranks that had a fault which they live through, each with that."""
         self.pids, self.steps, self.errors, self.gathered = {}, {}, [], defaultdict(dict)
         self.held = defaultdict(set)
-        """By generation, the earlier ones whose subgroups, and so whose links, lived on in it."""
+        """By generation, the earlier ones that a subgroup has lived through, with their faults."""
         self.stepping, self.generation = None, 0
 
     def on_report(self, pid, now, *report):
@@ -53,7 +53,7 @@ class Job:
                 check(self.unfired.pop(pid, None) == fault, f"{fault} fired unasked")
                 self.faults[fault] += 1
             case "holds", generation, earlier:
-                self.held[generation].add(earlier)
+                self.held[generation].update(range(earlier, generation))
             case "carried", size:
                 self.counts["subgroups_used_after_a_regroup"] += size > 1
             case "outlived", _:

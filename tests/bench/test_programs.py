@@ -46,3 +46,4 @@ def test_a_minute_of_the_soak(flags, jobs, more):
     assert sum(total["faults"].values()) == 50 * jobs
     assert total["steps"] >= 10 * jobs
     assert total["exchanges_after_a_loss"] >= jobs
+    assert total["subgroups_used_after_a_regroup"] >= jobs
