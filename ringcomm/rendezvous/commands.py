@@ -51,10 +51,18 @@ class Disconnect(Command):
     """The member's session is over, though it has not left: it has died, or broken the protocol."""
 
     member: int
+    loss: str | None = None
+    """How it was lost, if for another reason."""
 
 
 class Unreachable(Command):
     """The member has no connection, and the server cannot tell whether it lives."""
+
+    member: int
+
+
+class Hidden(Command):
+    """The member lives, and yet the server's dial to its listener is refused, as by a firewall."""
 
     member: int
 
