@@ -54,10 +54,9 @@ Coroutine.register(Ordered)
 class Order:
     """Calls are numbered as they are made."""
 
-    forcing = False
-    """Whether a call is being made to start. It must then suspend as soon as it has."""
-
     def __init__(self) -> None:
+        self.forcing = False
+        """Whether a call is being made to start. It must then suspend as soon as it has."""
         try:
             self.seen, self.made = _unused.pop()
         except IndexError:

@@ -71,6 +71,23 @@ class Peers(dict[int, Connection]):
 class Context:
     """The part of a `Communicator` that its requests and executors see."""
 
+    __slots__ = (
+        "__dict__",
+        "__weakref__",
+        "all_ranks",
+        "counters",
+        "id",
+        "is_plain",
+        "matching",
+        "members",
+        "peers",
+        "progress",
+        "rank",
+        "requests",
+        "size",
+        "topology",
+    )
+
     rank: int
     size: int
     topology: Topology

@@ -4,9 +4,10 @@ A plan's class says how it runs, so no call works that out again. It runs in the
 schedule of messages, or as a coroutine that is composed of other plans.
 """
 
+import copy
 import math
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from functools import cache, partial
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -41,29 +42,32 @@ call has a key, and returns `Prepared`. That of a message returns a `Request` th
 class Plan:
     """Valid for one communicator. A subclass says how to `run`."""
 
-    in_slots = False
-    """Whether its calls need a place in the queue of the slots."""
-    is_small = False
-    """Whether messages would serve it nearly as well, so that it is no reason to make the slots."""
+    __slots__ = ("_composed", "comm", "counters", "flag", "in_slots", "is_small", "signature")
 
     def __init__(self, comm: Communicator, signature: Signature) -> None:
-        self.comm, self.signature, self.flag = comm, signature, flag_of(signature.fingerprint)
-        self.counters = comm.counters[signature.operation]
+        self.comm, self.in_slots = comm, False
+        """Whether its calls need a place in the queue of the slots."""
+        self.is_small = False
+        """Whether messages would serve it nearly as well, so that it needs no slots made."""
+        self._sign(signature)
+
+    def _sign(self, signature: Signature) -> None:
+        self.signature, self.flag = signature, flag_of(signature.fingerprint)
+        self.counters = self.comm.counters[signature.operation]
+        self._composed: ComposedPlan | None = None
 
     def signed(self, signature: Signature) -> Self:
         """The same plan for a call with another signature, which shares all that it has built."""
-        plan = object.__new__(type(self))
-        plan.__dict__.update(self.__dict__)
-        plan.__dict__.pop("composed", None)
-        Plan.__init__(plan, self.comm, signature)
+        (plan := copy.copy(self))._sign(signature)
         return plan
 
-    @cached_property
+    @property
     def composed(self) -> "ComposedPlan":
         """The plan of a call with this signature whose work is a body, which runs this plan."""
-        plan = ComposedPlan(self.comm, self.signature)
-        plan.in_slots, plan.is_small = self.in_slots, self.is_small
-        return plan
+        if not self._composed:
+            plan = ComposedPlan(self.comm, self.signature)
+            plan.in_slots, plan.is_small, self._composed = self.in_slots, self.is_small, plan
+        return self._composed
 
     async def run(self, call: Call, work: Any) -> Any:
         """Do `work` as a part of `call`."""
@@ -183,30 +187,17 @@ class ComposedPlan(Plan):
         return await work(call)
 
 
-def _once(make: Callable[[], T]) -> Callable[[], T]:
-    made: list[T] = []
-
-    def get() -> T:
-        if not made:
-            made.append(make())
-        return made[0]
-
-    return get
-
-
 class SchedulePlan(Plan):
     """Runs on flat and contiguous arrays, by messages. `build` makes its schedule on first use."""
 
+    __slots__ = ("_build",)
+
     def __init__(self, comm: Communicator, signature: Signature, build: Callable[[], Schedule]):
         super().__init__(comm, signature)
-        self._build = _once(build)
-
-    @cached_property
-    def schedule(self) -> Schedule:
-        return self._build()
+        self._build = cache(build)
 
     def launch(self, call: Call, work: Sequence[Array], phase: int | None = None) -> Completion:
-        comm, schedule = self.comm, self.schedule
+        comm, schedule = self.comm, self._build()
         phase = call.reserve_phases(1) if phase is None else phase
         if (
             not (call.spin and schedule.runs_inline)
@@ -234,7 +225,7 @@ class SchedulePlan(Plan):
 
     def _transfer(self, call: Call, work: Sequence[Array], phase: int) -> Transfer:
         transfer = Transfer(
-            self.comm, self.schedule, work, call.counters, call.id, call.fingerprint
+            self.comm, self._build(), work, call.counters, call.id, call.fingerprint
         )
         transfer.owner, transfer.phase = call, phase
         call.add(transfer)
@@ -248,7 +239,7 @@ class SchedulePlan(Plan):
         site: Site | None,
         spin: float,
     ) -> Call | None:
-        comm, schedule, views = self.comm, self.schedule, prepared[1]
+        comm, schedule, views = self.comm, self._build(), prepared[1]
         progress, matching, counters = comm.progress, comm.matching, self.counters
         with progress.lock:
             record = comm.take_place(self.signature, key, site)
@@ -279,22 +270,24 @@ class SchedulePlan(Plan):
 class SlotsPlan(Plan):
     """Runs a program in the slots. A call that has no place there runs `fallback` instead."""
 
-    in_slots = True
+    __slots__ = ("_compile", "_program", "fallback")
 
     def __init__(self, fallback: Plan, compile: Callable[[], Program], is_small: bool) -> None:
         super().__init__(fallback.comm, fallback.signature)
-        self.fallback, self._compile, self.is_small = fallback, _once(compile), is_small
+        self.fallback, self._compile = fallback, cache(compile)
+        self.in_slots, self.is_small = True, is_small
+        self._program: Program | None = None
 
     def signed(self, signature: Signature) -> Self:
         plan = super().signed(signature)
         plan.fallback = self.fallback.signed(signature)
         return plan
 
-    @cached_property
-    def program(self) -> Program:
+    def _get_program(self) -> Program:
         if len(self.counters.runs) > 1:
             self.counters.settle()
-        return self._compile()
+        self._program = self._compile()
+        return self._program
 
     async def run(self, call: Call, work: Any) -> Any:
         await (super().run(call, work) if call.slots else self.fallback.run(call, work))
@@ -305,7 +298,7 @@ class SlotsPlan(Plan):
         if self.comm.fault:  # the slots have gone
             call.add(stopped := Completion())
             return stopped
-        program = self.program
+        program = self._program or self._get_program()
         call.counters.runs[program.traffic] += 1
         steps = program.run(slots, work)
         transfer: Completion = slots.enqueue(call, steps, flag_of(call.fingerprint) ^ call.id << 3)
@@ -329,7 +322,7 @@ class SlotsPlan(Plan):
                 if comm.wants_slots(self.is_small):
                     return super().start(prepared, key, timeout, site, spin)
                 return self.fallback.start(prepared, key, timeout, site, spin)
-            program = self.program
+            program = self._program or self._get_program()
             try:
                 comm.count = id = comm.count + 1
                 comm.history.append((id, self.signature, None, site, since))

@@ -51,6 +51,9 @@ class Resumable(Protocol):
 
 
 class Progress:
+    # CPython is slower with every attribute of an object whose dict has 30, so some are slots.
+    __slots__ = ("__dict__", "__weakref__", "clock", "lock", "pause_due", "poll_due", "spins")
+
     def __init__(self, poller: Poller, spins: bool, oversubscribed: bool) -> None:
         self.poller, self.clock = poller, poller.clock
         self.lock = threading.RLock()

@@ -9,6 +9,7 @@ from functools import lru_cache
 from typing import Protocol
 
 import numpy as np
+from numpy import frombuffer
 
 from ringcomm.algorithms.steps import Buffer, Combine, Recv, Send, Span
 from ringcomm.engine.completion import Completion
@@ -44,9 +45,7 @@ class Segment:
     A short call begins as a segment alone. It only gets a `Transfer` if it cannot end inline.
     """
 
-    transfer: "Transfer | None" = None
-    index = offset = tags = 0
-    """A frame's tag is the phase, the segment's index and its move's ordinal, from the top."""
+    offset = 0
 
     def __init__(
         self,
@@ -59,7 +58,9 @@ class Segment:
     ) -> None:
         self.context, self.schedule, self.counters = context, schedule, counters
         self.call, self.fingerprint, self._stages = call, fingerprint, iter(schedule.stages)
-        self.views = views
+        self.views, self.index, self.tags = views, 0, 0
+        """A frame's tag is the phase, the segment's index and its move's ordinal, from the top."""
+        self.transfer: Transfer | None = None
         self.waits: dict[Key | Frame, int] = {}
         """The receives that are posted and the frames that are queued, each with its rank."""
 
@@ -131,7 +132,7 @@ class Segment:
         if length != len(into) * dtype.itemsize:
             raise ProtocolError("a frame has the wrong length for its call", ranks=[key[1]])
         if kernel := move.kernel:
-            mine, theirs = into, np.frombuffer(payload, dtype)
+            mine, theirs = into, frombuffer(payload, dtype)
             if other := move.mine:
                 mine = self.views[other.array][other.start : other.start + len(into)]
             if move.mine_first:

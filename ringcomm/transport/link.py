@@ -48,6 +48,17 @@ class Sink(Protocol):
 
 
 class Link:
+    __slots__ = (
+        "__dict__",
+        "__weakref__",
+        "_data",
+        "_mine",
+        "_theirs",
+        "closed",
+        "queue",
+        "waiting",
+    )
+
     transport = "tcp"
     interruptible = False
     """Whether a signal handler may raise at any point of `put`, or of `receive(atomic=True)`."""

@@ -50,6 +50,19 @@ class SlotVote(Completion):
 
 
 class SlotMemory:
+    __slots__ = (
+        "__dict__",
+        "__weakref__",
+        "barrier",
+        "barriers",
+        "heap",
+        "notes",
+        "rank",
+        "side",
+        "slots",
+        "words",
+    )
+
     def __init__(self, context: Context, ranks: Sequence[int]) -> None:
         """For the `ranks` of the group on this host. Programs know each by its place in them."""
         self.context, self.ranks = context, ranks
