@@ -19,7 +19,16 @@ from operator import attrgetter
 from types import CoroutineType
 from typing import Any, TypeVar
 
-from ringcomm.engine import Communicator, Request, Site, locate, next_turn, pause, until_ended
+from ringcomm.engine import (
+    BRIEF_SPIN,
+    Communicator,
+    Request,
+    Site,
+    locate,
+    next_turn,
+    pause,
+    until_ended,
+)
 from ringcomm.support.system import monotonic
 
 T = TypeVar("T")
@@ -187,6 +196,8 @@ class Order:
             if self.forcing:
                 await asyncio.sleep(0)
             elif self.made != self.started:
+                if site and request and comm.progress.spins:  # so that the next may end inline
+                    comm.progress.spin(request, monotonic() + 2 * BRIEF_SPIN)
                 await next_turn(on_cancel)
             if request:
                 await until_ended(comm.progress, request, self.made == self.started, on_cancel)

@@ -10,6 +10,7 @@ from ringcomm.base import REFUSALS, GroupBase, explain_refusal, route
 from ringcomm.calls.order import Order, Ordered
 from ringcomm.engine import (
     BLOCKING,
+    BRIEF_SPIN,
     ON_LOOP,
     SPIN,
     Operation,
@@ -114,7 +115,7 @@ class Awaiting(GroupBase):
             order.started, spin, cancellation = number, SPIN, None
         else:  # other tasks may have calls to start, on which this one's end depends
             cancellation = await order.take_turn(number)
-            spin = SPIN if order.made == number else 0.0
+            spin = SPIN if order.made == number else BRIEF_SPIN * (key is None)
         try:
             try:
                 comm = self._comm or self._open

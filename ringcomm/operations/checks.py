@@ -77,7 +77,7 @@ def check_options(key: object, timeout: object) -> None:
 
 def with_labels(plan: Plan, *given: Any) -> Plan:
     """For a call that combines or overwrites `given` by position, so their labels must agree."""
-    labels = [arrays.labels(each) for each in given]
+    labels = [type(each) is not np.ndarray and arrays.labels(each) for each in given]
     if not any(labels):
         return plan
     return plan.signed(plan.signature.adding(f"with {'; '.join(x or 'none' for x in labels)}"))

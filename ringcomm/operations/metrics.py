@@ -41,7 +41,7 @@ _TYPE = _CELL - 2
 """A spare byte of the kind. In a gather it names a numpy integer's type, which the result keeps."""
 _ADVICE = "does not fit in 64 bits: use floats, or all_reduce_object"
 _SEQUENCES = list, tuple
-_BYTE = np.dtype(np.uint8)
+_BYTE, _NDARRAY = np.dtype(np.uint8), np.ndarray
 _Cells = tuple[tuple[Any, ...], tuple[Any, ...]]
 """The gathered words, as floats and as integers."""
 _FOLDS: dict[ReduceOp, Function] = {
@@ -341,6 +341,6 @@ def is_flat(x: Any) -> bool:
     if not isinstance(x, CONTAINERS):
         return not isinstance(x, SCALARS)
     for item in x if isinstance(x, _SEQUENCES) else x.values():
-        if isinstance(item, METRICS):
+        if type(item) is not _NDARRAY and isinstance(item, METRICS):
             return False
     return True
