@@ -176,6 +176,13 @@ class Communicator(Context):
         with self.progress.lock:
             completion.stop(fault) if fault else completion.end()
 
+    def finish_soon(self, completion: Completion) -> None:
+        """As `finish`, for a thread that may be inside another engine, and so must not wait."""
+        if self.progress.is_inside():
+            completion.end()
+        elif not completion.ended:
+            self.progress.submit(partial(self.finish, completion))
+
     @locked
     def stats(self, reset: bool) -> dict[str, Any]:
         return self.counters.read(reset)

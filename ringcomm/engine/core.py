@@ -298,6 +298,10 @@ class Engine(Endpoint):
         """For each rank that this one has dealt with, a number that changes as it sends there."""
         return {rank: peer.credit for rank, peer in self.connections.items()}
 
+    def is_working(self) -> bool:
+        """Whether a callback or a user's function is running on a worker, or is about to."""
+        return self.progress.workers.is_busy()
+
     def sleep_of(self, thread: int) -> tuple[object, int]:
         """What that thread sleeps on, if it does, and how often any caller has polled."""
         return self.progress.sleep_of(thread)

@@ -7,7 +7,6 @@ takes a lock on each of its two ranks. All take them in one order, so that none 
 
 import threading
 from collections import OrderedDict
-from functools import partial
 from weakref import WeakKeyDictionary
 
 from ringcomm.engine import Communicator, Completion
@@ -55,10 +54,7 @@ class TransferLock:
             if not self._queue:
                 return
             comm, granted = next(iter(self._queue.values()))
-        if comm.progress.is_inside():
-            granted.end()
-        elif not granted.ended:  # to enter one engine from inside another could deadlock
-            comm.progress.submit(partial(comm.finish, granted))
+        comm.finish_soon(granted)
 
 
 _locks: WeakKeyDictionary[object, TransferLock] = WeakKeyDictionary()
@@ -66,4 +62,4 @@ _locks: WeakKeyDictionary[object, TransferLock] = WeakKeyDictionary()
 
 def lock_of(generation: Generation) -> TransferLock:
     """A rank's groups share its GPU, and so its lock, even subgroups that outlive a regroup."""
-    return _locks.setdefault(generation._client, TransferLock())
+    return _locks.setdefault(generation.membership, TransferLock())

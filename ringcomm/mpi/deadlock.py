@@ -57,7 +57,7 @@ class Detector(threading.Thread):
         if len(threads) != 1 or not (thread := threads[0].ident) or engine.closed:
             return None
         request, _ = engine.sleep_of(thread)
-        is_busy = engine.progress.workers.is_busy()  # as it is with a nonblocking call's `Op`
+        is_busy = engine.is_working()  # as it is with a nonblocking call's `Op`
         if not isinstance(request, Request) or request.ended or request.errand or is_busy:
             return None
         return request, thread, engine.credits()

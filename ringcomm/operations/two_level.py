@@ -43,11 +43,9 @@ def plan(comm: Communicator, signature: Signature, whole: Collective) -> Plan:
 class TwoLevels(Plan):
     """Each collective is a method that yields the three phases of one segment."""
 
-    in_slots = True
-
     def __init__(self, comm: Communicator, signature: Signature, whole: Collective) -> None:
         super().__init__(comm, signature)
-        name, self.is_small = whole.algorithm.collective, whole.nbytes <= SMALL
+        name, self.in_slots, self.is_small = whole.algorithm.collective, True, whole.nbytes <= SMALL
         self._whole, self._rank = whole, comm.rank
         self._hosts = hosts = comm.topology.ranks_by_host()
         self._local = local = comm.topology.local_ranks(comm.rank)

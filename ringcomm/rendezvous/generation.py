@@ -133,6 +133,11 @@ class Generation:
         else:
             events.rank_joined(self.rank, self.number, len(self.infos))
 
+    @property
+    def membership(self) -> object:
+        """The same for all the generations of one rank."""
+        return self._client
+
     def device_index(self) -> int:
         return info.device_index(self.roster, self.rank)
 
@@ -165,7 +170,10 @@ class Generation:
             self._untold.append((context, fault))
         if self.numbering.is_earlier:
             if context is None:
-                self._tasks.start(self._report_earlier_loss, fault)
+                if fault.ranks[0] != self.rank:
+                    self._tasks.start(self._report_earlier_loss, fault)
+                elif not self.engine.leaving:  # it is about to, which its peers take for no loss
+                    self._latest.engine.lose(fault._replace(ranks=(self._latest.rank,)))
                 return
             comm = self.engine.communicators.get(context)
             if context == WORLD or not (comm and self.numbering.now_all(comm.members)):

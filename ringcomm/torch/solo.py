@@ -39,6 +39,7 @@ class Solo:
             0, settings, new_poller(), self, Recorder.if_asked(0, 0, os.urandom(32))
         )
         self.bridges: dict[int, Any] = {}
+        self.membership = backend
         self.infos = [{"backend": str(Backend.CPU)}]
         """This backend has GPU tensors staged in host memory."""
         self._backend, self._has_thread = backend, False

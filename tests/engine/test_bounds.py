@@ -80,7 +80,9 @@ def test_every_kind_of_wait_ends_soon_after_its_partner_has_gone(leaves):
             kind = PeerLostError if leaves == "closes" else AbortedError
             assert {(type(error), *error.ranks) for error in errors} == {(kind, 0)}
             assert last == 5
-            assert clock() - (await group.store.get("gone")) < 1.3
+            # Another task of a rank that regroups may yet send, so a call gets half its timeout.
+            patience = 1.3 if leaves == "closes" else group.config.timeout / 2 + 0.3
+            assert clock() - (await group.store.get("gone")) < patience
         else:
             await asyncio.sleep(3)
             await sub.send(np.array(5), 1, 1)

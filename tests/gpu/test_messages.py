@@ -189,7 +189,7 @@ async def test_a_rank_that_changes_gpu_gets_another_communicator(cards):
 
 @pytest.mark.parametrize("again", [gpu, torch.as_tensor])
 async def test_a_receive_that_is_cancelled_as_it_ends_loses_no_message(cards, monkeypatch, again):
-    async def cancel(_):
+    async def cancel(*_):
         raise asyncio.CancelledError
 
     async with local_groups(2, config=config(timeout=5)) as (sender, receiver):

@@ -95,7 +95,7 @@ def fake_hosts(monkeypatch, hosts):
             return run()
 
         monkeypatch.setattr(Membership, "join", join_on_host)
-        monkeypatch.setattr(system, "host_identity", lambda: here.host)
+        monkeypatch.setattr(system, "host_identity", lambda: getattr(here, "host", hosts[0]))
 
 
 def pick(rng, choices):

@@ -49,7 +49,8 @@ def test_a_rank_that_is_cut_off_from_several_is_named_in_their_place():
     assert simulation.run(until_lost) == [([0], None), *[([0], 3)] * 3]
 
 
-def test_an_idle_link_of_an_earlier_generation_is_watched_too():
+@pytest.mark.parametrize("seed", range(6))
+def test_an_idle_link_of_an_earlier_generation_is_watched_too(seed):
     async def body(group):
         own = await group.new_group([1, 2])
         if not own:
@@ -60,7 +61,7 @@ def test_an_idle_link_of_an_earlier_generation_is_watched_too():
         await asyncio.wait_for(asyncio.gather(group.changed(), own.changed()), 10)
         return group.rank or (group.accept_losses(), own.accept_losses())
 
-    simulation = Simulation(3, config=CONFIG)
+    simulation = Simulation(3, config=CONFIG, seed=seed)
     simulation.cut(1, 2, at="regroup", after=1)
     assert simulation.run(body) == [None, ([1], [1]), 1]
 
