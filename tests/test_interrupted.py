@@ -201,6 +201,7 @@ def test_an_exception_at_each_line_in_turn(backend, case):
                 raise
             if not lines.last:
                 break
+    gc.collect()  # while the warnings about what was cut short are still ignored
     assert trial > 0
 
 

@@ -33,7 +33,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
-      - run: python -m pip install -e . psutil pytest "pytest-asyncio>=1.4" pytest-timeout
+      - run: python -m pip install -e . psutil pytest "pytest-asyncio>=1.4" pytest-timeout prometheus-client
       - run: python -m pytest ${{ env.PORTABLE }}
 
   everything:
