@@ -20,12 +20,14 @@ from ringcomm.engine import (
     digest,
     transmit,
 )
-from ringcomm.errors import AbortedError, PeerLostError
+from ringcomm.errors import AbortedError, MismatchError, PeerLostError
 from ringcomm.operations import reducing
 from ringcomm.operations.barriers import plan_barrier
 from ringcomm.operations.checks import check_integer, check_options, check_rank
 from ringcomm.operations.object_collectives import share
-from ringcomm.support.arrays import Array
+
+Rows = list[list[int]]
+"""For some members, an unused number, the rank, and the list of members that it gave."""
 
 
 def check_members(comm: Communicator, ranks: Iterable[int]) -> list[int]:
@@ -80,7 +82,7 @@ def _check_color(color: Any) -> Any:
 def new_group_of_members(
     comm: Communicator, ranks: Iterable[int], algorithm: str | None, key: str | None
 ) -> Request[Communicator | None]:
-    """The first member hears from the others, and then sends them its number.
+    """The lowest member hears the others' lists, and answers with its number and what differs.
 
     These are messages on a communicator that no user sees, so no outsider takes part.
     """
@@ -89,33 +91,41 @@ def new_group_of_members(
         raise ValueError(f"algorithm={algorithm!r} does not apply: members_only has no choice")
     members, side = check_members(comm, ranks), comm if comm.final_fault else comm.aside()
     signature = Signature.of("new_group", members, members_only=True)
-    tag, counters = digest(f"{members}/{key}") >> 1, comm.counters["new_group"]
+    tag, counters = digest(f"{sorted(members)}/{key}") >> 1, comm.counters["new_group"]
 
-    async def receive(call: Call, rank: int) -> Array:
+    async def receive(call: Call, rank: int) -> Rows:
         while True:
             if lost := set(side.accept_losses()).intersection(members):
                 raise side.lost[min(lost)].error()
             request = Receive(side.mailbox, "new_group", rank, tag)
             try:
                 await call.until(request.as_part_of(call).posted())
-                return request.value  # type: ignore[no-any-return]
+                return request.value.tolist()  # type: ignore[no-any-return]
             except (PeerLostError, AbortedError):
                 if not side.message_fault or side.final_fault:  # or else some rank is lost
                     raise
 
-    async def work(call: Call) -> int | None:
+    async def work(call: Call) -> Rows | None:
         if comm.final_fault:
             raise comm.final_fault.error()
         if comm.rank not in members:
             return None
-        (first, *others), number = members, np.array(comm.unique_id())
+        (first, *others), mine = sorted(members), [comm.unique_id(), comm.rank, *members]
+        rows = [mine]
         for rank in others if comm.rank == first else ():
-            await receive(call, rank)
+            rows += [row for row in await receive(call, rank) if row[2:] != members]
         for rank in others if comm.rank == first else [first]:
-            transmit(side.mailbox, rank, tag, array_content(number), False, counters)
-        return int(number if comm.rank == first else await receive(call, first))
+            transmit(side.mailbox, rank, tag, array_content(np.array(rows)), False, counters)
+        return rows if comm.rank == first else await receive(call, first)
+
+    def finish(rows: Rows | None) -> Communicator | None:
+        if rows and len(rows) > 1:
+            lists = "; ".join(f"rank {rank} gave {given}" for _, rank, *given in rows)
+            text = f"The members of new_group disagree on their order: {lists}"
+            raise MismatchError(text, ranks=[row[1] for row in rows])
+        return derive(comm, members, rows and rows[0][0])
 
     side.accept_losses() if not side.final_fault else None
     call = Call(side, signature, counters, work, ANY)
-    call.finish = lambda number: derive(comm, members, number)
+    call.finish = finish
     return call

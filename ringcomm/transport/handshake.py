@@ -21,7 +21,7 @@ from ringcomm.support import users
 from ringcomm.transport.address import is_loopback
 from ringcomm.transport.channel import Channel
 
-WIRE_VERSION = 4
+WIRE_VERSION = 5
 _MAGIC = b"RINGCOMM"
 _GREETING = struct.Struct("<8sH?32s")
 _REFUSED = bytes(32)

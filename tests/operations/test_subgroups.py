@@ -7,7 +7,7 @@ import weakref
 import numpy as np
 import pytest
 
-from ringcomm import AbortedError, NotInitializedError, PeerLostError
+from ringcomm import AbortedError, MismatchError, NotInitializedError, PeerLostError
 from ringcomm.testing import Simulation
 from tests.processes import assert_blames, failure
 from tests.ranks import on_ranks
@@ -149,6 +149,17 @@ def test_every_member_hears_of_one_that_is_lost(victim):
     simulation.kill(victim, after=1)
     errors = simulation.run(body)
     assert_blames(errors[:victim] + errors[victim + 1 :], PeerLostError, [victim])
+
+
+def test_members_that_list_each_other_in_different_orders_all_hear_of_it():
+    async def body(group):
+        members = [2, 1, 0] if group.rank == 2 else [1, 2, 0]
+        error = await failure(group.new_group, members, members_only=True, timeout=3)
+        part = await group.new_group([1, 2, 0], members_only=True)
+        assert await part.all_reduce(1) == await group.all_reduce(1) == 3
+        return error
+
+    assert_blames(Simulation(3).run(body), MismatchError, [0, 2], "rank 2 gave")
 
 
 def test_the_users_receives_see_nothing_of_members_only():
