@@ -7,6 +7,7 @@ brings each call on real tensors back to the group. That kernel also serves a tr
 """
 
 import functools
+import operator
 from collections.abc import Callable
 from datetime import timedelta
 from types import SimpleNamespace
@@ -79,6 +80,12 @@ def dispatched(name: str) -> Callable[[Callable[..., T]], Callable[..., T]]:
                 return getattr(self._proxy, name)(*_without_factor(self.rank(), *args))
             except (TypeError, ValueError) as error:
                 raise translate(error) from error.__cause__
+            except AttributeError as error:
+                is_culprit = functools.partial(operator.is_, error.obj)
+                if error.name and any(map(is_culprit, tree_leaves(args, is_culprit))):
+                    text = f"{name} cannot take this {type(error.obj).__name__}"
+                    raise translate(TypeError(text)) from error
+                raise
 
         return choose
 

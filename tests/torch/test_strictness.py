@@ -69,6 +69,9 @@ def test_a_bad_argument_is_a_runtime_error_too(rank, size):
         (TypeError, dist.all_reduce, x, dist.ReduceOp.BAND),
         (TypeError, dist.broadcast, x.to_sparse(), 0),
         (TypeError, dist.group.WORLD.allreduce),
+        (TypeError, dist.group.WORLD.allreduce, [None]),
+        (TypeError, dist.group.WORLD.broadcast, [[1.5]]),
+        (TypeError, dist.group.WORLD.allgather, [[None]], [x]),
     ]:
         with pytest.raises(RuntimeError) as caught:
             call(*arguments)
