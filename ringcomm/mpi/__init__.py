@@ -37,9 +37,6 @@ Get_error_class, Errhandler, FILE_NULL, ERRHANDLER_NULL = int, int, None, None
 _addressof = _handleof = _sizeof = handles.refuse_c
 # Memory is freed once it is dropped, buffered sends make copies, and a failed rank ends the job.
 Free_mem = Attach_buffer = Detach_buffer = Pcontrol = _set_abort_status = constant(None)
-_MISSING = """Open_port Close_port Publish_name Unpublish_name Lookup_name Register_datarep
-    Add_error_class Add_error_code Add_error_string Flush_buffer Iflush_buffer"""
-globals().update({name: handles.missing(name) for name in _MISSING.split()})
 
 
 def Init_thread(required: int = constants.THREAD_MULTIPLE) -> int:
@@ -69,7 +66,7 @@ def __getattr__(name: str) -> Any:
         return datatypes.Datatype
     if name in ("Datatype", "__pyx_capi__"):
         handles.refuse_c()
-    raise AttributeError(f"ringcomm's stand-in for mpi4py does not have MPI.{name}")
+    return handles.missing(name)()
 
 
 Init, Topocomm, memory = Init_thread, Cartcomm, buffer

@@ -91,7 +91,8 @@ class buffer(np.ndarray[Any, Any]):
     fromaddress = staticmethod(lambda address, nbytes: buffer(at_address(address, nbytes)))
     frombuffer = staticmethod(lambda obj: buffer(obj))
     address, readonly = property(Get_address), property(lambda self: not self.flags.writeable)
-    cast = property(lambda self: self.data.cast)
+    cast, toreadonly = property(lambda self: self.data.cast), lambda x: buffer(x.data.toreadonly())
+    format, obj, release = "B", property(lambda self: self.base), lambda self: None
 
     def __bool__(self) -> bool:
         return self.size > 0

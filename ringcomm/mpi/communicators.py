@@ -189,7 +189,9 @@ class Intercomm(Comm):
 
 @lacking("""Neighbor_allgather Neighbor_allgatherv Neighbor_alltoall Neighbor_alltoallv
     Neighbor_alltoallw Ineighbor_allgather Ineighbor_allgatherv Ineighbor_alltoall
-    Ineighbor_alltoallv Ineighbor_alltoallw neighbor_allgather neighbor_alltoall""")
+    Ineighbor_alltoallv Ineighbor_alltoallw neighbor_allgather neighbor_alltoall .degrees .indegree
+    .outdegree .inedges .outedges .inoutedges Neighbor_allgather_init Neighbor_allgatherv_init
+    Neighbor_alltoall_init Neighbor_alltoallv_init Neighbor_alltoallw_init""")
 class Cartcomm(Intracomm):
     """Ranks are numbered row by row, so the last axis varies fastest."""
 

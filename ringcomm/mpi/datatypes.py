@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from operator import index
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
@@ -115,7 +115,8 @@ Integers = Sequence[int] | Array
 
 @lacking("""Create_darray Create_f90_integer Create_f90_real Create_f90_complex Get_value_index
     Get_envelope Get_contents decode Pack Unpack Pack_size Pack_external Unpack_external
-    Pack_external_size Get_attr Set_attr Delete_attr Create_keyval Free_keyval Set_name""")
+    Pack_external_size Get_attr Set_attr Delete_attr Create_keyval Free_keyval Set_name .contents
+    .envelope .typestr Resized""")
 class Datatype(Handle[Typemap]):
     _ERROR = ERR_TYPE
     Get_size, size = getter(lambda self: self._open.length * self._open.base.itemsize)
@@ -130,12 +131,8 @@ class Datatype(Handle[Typemap]):
     Match_size = staticmethod(
         lambda typeclass, size: Datatype.fromcode(f"{' ifc'[typeclass]}{size}")
     )
-
-    def Commit(self) -> Self:
-        return self
-
-    def Dup(self) -> "Datatype":
-        return self.Create_contiguous(1)
+    is_named, true_ub = property(lambda x: bool(x.name)), property(lambda x: x._open.bounds[1])
+    Commit, Dup = _, Create_dup = lambda self: self, lambda self: self.Create_contiguous(1)
 
     def Create_contiguous(self, count: int) -> "Datatype":
         return _derived(self._open.repeated(index(count), self.extent), self._open.pair)
@@ -190,7 +187,8 @@ _BASIC = {
     "I": "UNSIGNED=UNSIGNED_INT UINT32_T", "l": "LONG=SIGNED_LONG", "L": "UNSIGNED_LONG",
     "q": "LONG_LONG=SIGNED_LONG_LONG INT64_T=SINT64_T INTEGER8 AINT OFFSET COUNT",
     "Q": "UNSIGNED_LONG_LONG UINT64_T", "e": "FLOAT16_T REAL2", "g": "LONG_DOUBLE",
-    "f": "FLOAT REAL=F_FLOAT REAL4", "d": "DOUBLE DOUBLE_PRECISION=F_DOUBLE REAL8",
+    "f": "FLOAT REAL=F_FLOAT REAL4 FLOAT32_T",
+    "d": "DOUBLE DOUBLE_PRECISION=F_DOUBLE REAL8 FLOAT64_T",
     "F": "C_FLOAT_COMPLEX=C_COMPLEX CXX_FLOAT_COMPLEX COMPLEX=F_COMPLEX=F_FLOAT_COMPLEX COMPLEX8",
     "D": "C_DOUBLE_COMPLEX CXX_DOUBLE_COMPLEX DOUBLE_COMPLEX=F_DOUBLE_COMPLEX COMPLEX16",
     "G": "C_LONG_DOUBLE_COMPLEX CXX_LONG_DOUBLE_COMPLEX",

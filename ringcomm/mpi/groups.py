@@ -7,9 +7,10 @@ from typing import Any, Self
 
 from ringcomm.mpi import constants, job
 from ringcomm.mpi.constants import ERR_RANK, IDENT, PROC_NULL, SIMILAR, UNDEFINED, UNEQUAL
-from ringcomm.mpi.handles import Handle, MPIError, getter
+from ringcomm.mpi.handles import Handle, MPIError, getter, lacking
 
 
+@lacking("Create_from_session_pset")
 class Group(Handle[list[int]]):
     _ERROR = constants.ERR_GROUP
     Get_size, size = getter(lambda self: len(self._open))
@@ -36,9 +37,6 @@ class Group(Handle[list[int]]):
         mine, theirs = self._open, group._open
         return IDENT if mine == theirs else SIMILAR if {*mine} == {*theirs} else UNEQUAL
 
-    def Dup(self) -> Self:
-        return self._with(self._open)
-
     def Union(self, other: "Group") -> Self:
         return self._with(self._places() | other._places())
 
@@ -62,6 +60,8 @@ class Group(Handle[list[int]]):
 
     def Range_excl(self, ranks: Iterable[Any]) -> Self:
         return self.Difference(self.Range_incl(ranks))
+
+    Dup, Intersect = lambda self: self._with(self._open), Intersection
 
 
 Group._predefine("GROUP_NULL")

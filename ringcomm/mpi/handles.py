@@ -34,19 +34,24 @@ class MPIError(RuntimeError):
         return ": ".join([Get_error_string(self.error_code), *self.args[1:]])
 
 
+class MissingError(NotImplementedError, AttributeError):
+    """Code that looks for a feature with `hasattr` then does without it."""
+
+
 def missing(name: str) -> Callable[..., NoReturn]:
     def refuse(*args: Any, **kwargs: Any) -> NoReturn:
-        raise NotImplementedError(f"ringcomm's stand-in for mpi4py does not have MPI.{name}")
+        raise MissingError(f"ringcomm's stand-in for mpi4py does not have MPI.{name}")
 
     return refuse
 
 
 def lacking(names: str, owner: str = "") -> Callable[[T], T]:
-    """Give a class methods with those names, each of which raises `NotImplementedError`."""
+    """Give a class methods that raise `NotImplementedError`. A leading dot marks a property."""
 
     def add(cls: T) -> T:
-        for name in names.split():
-            setattr(cls, name, staticmethod(missing(f"{owner or cls.__name__}.{name}")))
+        for each in names.split():
+            refuse = missing(f"{owner or cls.__name__}.{(name := each.lstrip('.'))}")
+            setattr(cls, name, staticmethod(refuse) if name == each else property(refuse))
         return cls
 
     return add
@@ -130,6 +135,7 @@ class Info(dict[str, str]):
     Create: Any = classmethod(lambda cls, items=(): cls(items or ()))
     Get, Set, Delete, Get_nkeys = dict.get, dict.__setitem__, dict.__delitem__, dict.__len__
     Dup, Free, free = lambda self: Info(self), constant(None), constant(None)
+    Get_nthkey, Create_env = lambda self, n: [*self][n], staticmethod(lambda args=None: Info())
 
 
 File: Any = lacking("Open Delete")(type("File", (), {}))

@@ -173,6 +173,10 @@ def _persistent(method: Any) -> Any:
     return init
 
 
+def _replacing(call: Any) -> Any:
+    return lambda it, buf, dest, sendtag=0, *a, **kw: call(it, buf, dest, sendtag, buf, *a, **kw)
+
+
 def _probing(method: Any, waits: bool) -> Any:
     return lambda self, source=ANY, tag=ANY, status=None: method(self, source, tag, status, waits)
 
@@ -247,11 +251,6 @@ class Messages(CommBase):
             request.dst, request.content = self._open.peer(dest), _content(name, x, False)
         return request
 
-    def Sendrecv_replace(
-        self, buf: Any, dest: int, sendtag: int = 0, *receive: Any, **named: Any
-    ) -> None:
-        self.Sendrecv(buf, dest, sendtag, buf, *receive, **named)
-
     def Isendrecv(
         self, sendbuf: Any, dest: int, sendtag: int = 0, recvbuf: Any = None, source: int = ANY,
         recvtag: int = ANY,
@@ -260,10 +259,7 @@ class Messages(CommBase):
         self.Bsend(sendbuf, dest, sendtag)
         return self.Irecv(recvbuf, source, recvtag)
 
-    def Isendrecv_replace(
-        self, buf: Any, dest: int, sendtag: int = 0, *rest: Any, **kw: Any
-    ) -> Any:
-        return self.Isendrecv(buf, dest, sendtag, buf, *rest, **kw)
+    Sendrecv_replace, Isendrecv_replace = _replacing(Sendrecv), _replacing(Isendrecv)
 
     def _probe(self, source: int, tag: int, status: _Status, waits: bool) -> bool:
         (probe := self._receive("probe", None, source, tag, engine.Probe)).waits = waits

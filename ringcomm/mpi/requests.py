@@ -20,6 +20,7 @@ def _accessors(name: str) -> tuple[Callable[..., Any], Callable[..., None]]:
     return lambda self: getattr(self, name), lambda self, value: setattr(self, name, value)
 
 
+@lacking("f2py py2f tomemory")
 class Status:
     source, tag, error, cancelled = ANY_SOURCE, ANY_TAG, SUCCESS, False
     count = 0  # in bytes
@@ -175,6 +176,7 @@ def _ready(requests: Requests, block: bool) -> list[int] | None:
     return [n for n, each in active.items() if each.ended]
 
 
+@lacking("Parrived Pready Pready_list Pready_range")
 class Prequest(Request):
     """Its state is a function that starts the call anew."""
 

@@ -18,7 +18,9 @@ from ringcomm.support import memory
 
 @lacking("""Create Allocate Create_dynamic Attach Detach Put Get Accumulate Get_accumulate Lock
     Unlock Fetch_and_op Compare_and_swap Rput Rget Raccumulate Rget_accumulate Start Complete Post
-    Wait Test Get_group Get_attr Set_attr Delete_attr Create_keyval Get_name Set_name Get_info""")
+    Wait Test Get_group Get_attr Set_attr Delete_attr Create_keyval Get_name Set_name Get_info
+    Call_errhandler Create_errhandler Get_errhandler Free_keyval .attrs .flavor .group .group_rank
+    .group_size .info .model .name""")
 class Win(Handle[tuple[Comm, list[tuple[buffer, int]]]]):
     """Its state is a communicator, and each rank's memory and unit of displacements."""
 

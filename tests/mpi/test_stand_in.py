@@ -74,6 +74,11 @@ def test_alone_it_refuses_what_it_cannot_do_and_never_unpickles_if_insecure(tmp_
     output(execute(sys.executable, "-m", "ringcomm.mpi", script, "-x", env=insecure))
 
 
+def test_every_name_of_mpi4py_is_there_or_is_refused_as_not_implemented():
+    pytest.importorskip("mpi4py")
+    output(execute(sys.executable, PROGRAMS / "names.py"))
+
+
 def test_without_the_flag_a_world_of_one_is_warned_of_and_sitecustomize_still_runs(tmp_path):
     (tmp_path / "mpi4py").mkdir()
     (tmp_path / "mpi4py" / "__init__.py").touch()
