@@ -11,6 +11,7 @@ import os
 import signal
 import threading
 from collections.abc import Callable, Sequence
+from itertools import compress
 from types import FrameType
 from typing import Any, TypeVar, TypeVarTuple
 
@@ -49,11 +50,11 @@ def held(function: Callable[[*Ts], T], *args: *Ts, numbers: Sequence[int] = _COM
     saved: list[_Saved] = []
     pending: _Pending = {}
     try:
-        for number, handler in zip(numbers, handlers, strict=True):
-            if callable(handler):
-                _sigaction(number, None, action := _Action())
-                saved.append((number, handler, None if _essence(action) == _plain else action))
-                _install(number, pending.setdefault, saved[-1][2])
+        for number in compress(numbers, map(callable, handlers)):
+            _sigaction(number, None, action := _Action())
+            own = None if _essence(action) == _plain else action
+            saved.append((number, handlers[numbers.index(number)], own))
+            _install(number, pending.setdefault, own)
         return function(*args)
     finally:
         try:
