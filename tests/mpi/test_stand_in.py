@@ -74,8 +74,8 @@ def test_alone_it_refuses_what_it_cannot_do_and_never_unpickles_if_insecure(tmp_
     output(execute(sys.executable, "-m", "ringcomm.mpi", script, "-x", env=insecure))
 
 
+@pytest.mark.mpi4py
 def test_every_name_of_mpi4py_is_there_or_is_refused_as_not_implemented():
-    pytest.importorskip("mpi4py")
     output(execute(sys.executable, PROGRAMS / "names.py"))
 
 

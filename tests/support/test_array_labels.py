@@ -1,6 +1,6 @@
 import numpy as np
 import pandas as pd
-import pyarrow as pa
+import pytest
 
 from ringcomm.support import arrays
 
@@ -42,4 +42,5 @@ def test_each_axis_of_a_table_is_named():
     frame = pd.DataFrame({"a": [1], "b": [2]})
     assert arrays.labels(frame).startswith("columns ['a', 'b'] #")
     assert arrays.labels(frame.T).startswith("index ['a', 'b'] #")
+    pa = pytest.importorskip("pyarrow")
     assert arrays.labels(frame) == arrays.labels(pa.table({"a": [1], "b": [2]}))

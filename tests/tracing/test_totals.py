@@ -43,7 +43,7 @@ async def test_the_totals_outlast_resets_subgroups_and_generations():
         await exchange(group)
         ringcomm.stats()
         with pytest.raises(ringcomm.CollectiveTimeoutError):
-            await group.start.recv(1 - group.rank, timeout=0.01)
+            await group.start.recv(1 - group.rank, tag=1, timeout=0.01)
         with pytest.raises(ringcomm.CollectiveTimeoutError):
             await group.store.get("absent", timeout=0.01)
         await exchange(group)
@@ -112,7 +112,7 @@ def test_serve_shows_its_metrics_and_its_log():
             server.terminate()
         log = server.communicate()[1]
     assert url.startswith("http://127.0.0.1:")
-    assert server.returncode == 0
+    assert server.returncode == 0 or sys.platform == "win32"  # where `terminate` kills
     assert {name.removeprefix("ringcomm_server_"): n for (name, *_), n in shown.items()} == {
         **dict.fromkeys(["joins_total", "regroups_total", "commits_total"], 1),
         **dict.fromkeys(["departures_total", "losses_total", "waiting"], 0),
