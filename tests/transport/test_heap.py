@@ -44,7 +44,8 @@ def test_an_array_lasts_as_long_as_a_forked_child_and_no_longer():
     status, deadline = os.waitpid(child, 0)[1], time.monotonic() + 10
     while (blocks := os.fstat(heap.fd).st_blocks) and time.monotonic() < deadline:
         time.sleep(0.01)
-    offset = heap.offset_of(heap.allocate(100_000))
+    while (offset := heap.offset_of(heap.allocate(100_000))) and time.monotonic() < deadline:
+        time.sleep(0.01)  # the range is given back just after its pages
     for fd in reader, writer:
         os.close(fd)
     heap.close()

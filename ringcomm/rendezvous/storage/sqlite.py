@@ -40,7 +40,9 @@ class SqliteStorage:
             if not self._path.exists():
                 return {}
             uri = f"{self._path.as_uri()}?mode=ro"
-            with contextlib.closing(sqlite3.connect(uri, _LOCK_SECONDS, uri=True)) as database:
+            with contextlib.closing(
+                sqlite3.connect(uri, timeout=_LOCK_SECONDS, uri=True)
+            ) as database:
                 return _read(database)
 
     def acquire(self) -> Records:
@@ -48,7 +50,7 @@ class SqliteStorage:
             with contextlib.suppress(FileExistsError):  # the store's values are not for other users
                 os.close(os.open(self._path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
             self._database = database = sqlite3.connect(
-                self._path, _LOCK_SECONDS, isolation_level=None, check_same_thread=False
+                self._path, timeout=_LOCK_SECONDS, isolation_level=None, check_same_thread=False
             )
             database.execute("PRAGMA locking_mode = EXCLUSIVE")
             database.execute("PRAGMA synchronous = FULL")
