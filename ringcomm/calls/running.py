@@ -132,7 +132,7 @@ class Awaiting(GroupBase):
                 raise
             if cancellation:
                 raise cancellation
-            if call or order.forcing or monotonic() > comm.progress.pause_due:
+            if (call and not call.ended) or order.forcing or monotonic() > comm.progress.pause_due:
                 await order.wait(number, site if key is None else None, comm, call)
             if call:
                 return call.result()

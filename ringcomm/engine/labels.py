@@ -43,14 +43,15 @@ def heading(dtype: arrays.Dtype, shape: arrays.Shape, room: int) -> Heading:
 
 
 def write_label(label: memoryview, piece: Array) -> Array:
-    """Returns the rest."""
+    """Returns the rest, which is a copy if the piece is no longer than the label."""
     text, spilled, inline = heading(piece.dtype, piece.shape, len(label))
     data = arrays.raw(piece)
     label[: len(text)] = text
     if inline:
         label[len(text) : len(text) + len(data)] = data.data
         return EMPTY
-    return np.concatenate((np.frombuffer(spilled, np.uint8), data)) if spilled else data
+    is_copied = spilled or len(data) <= len(label)
+    return np.concatenate((np.frombuffer(spilled, np.uint8), data)) if is_copied else data
 
 
 def check_fit(chunk: int, out: Layout, piece: Layout) -> None:

@@ -179,10 +179,13 @@ class _ByMessages(Plan):
         self._labels = SchedulePlan(comm, signature, build)
 
     async def run(self, call: Call, work: Pieces) -> None:
-        if _is_direct(*work[:2]):
-            await self._exchange(call, work)
-        else:
-            await _through_copies(self._exchange, work, call)
+        given, wanted, _ = work
+        for each in *given.values(), *wanted.values():
+            if each is not None and each.nbytes > self._label:  # the rest are copied anyway
+                if not _is_direct(given, wanted):
+                    return await _through_copies(self._exchange, work, call)
+                break
+        return await self._exchange(call, work)
 
     async def _exchange(self, call: Call, work: Pieces) -> None:
         (given, wanted, on_gpus), comm, label = work, self.comm, self._label

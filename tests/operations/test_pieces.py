@@ -30,6 +30,19 @@ async def test_out_may_overlap_the_pieces_through_any_view(view):
     await on_ranks(3, body, segment_size=4096)
 
 
+@pytest.mark.parametrize("fields", [1, 20, 400])
+async def test_small_pieces_may_overlap_out_however_long_their_layouts_are(fields):
+    dtype = np.dtype([(f"field{n}", "u1") for n in range(fields)])
+    xs = np.random.default_rng(0).integers(256, size=(3, 3, 600 // fields * fields), dtype="u1")
+
+    async def body(group):
+        x = xs[group.rank].copy().view(dtype)
+        await group.all_to_all(x, out=x[::-1], algorithm="pairwise")
+        assert np.array_equal(x[::-1].view("u1"), xs[:, group.rank])
+
+    await on_ranks(3, body, segment_size=128)
+
+
 async def test_pieces_arrive_whole_on_either_side_of_a_labels_room():
     async def body(group):
         for size in range(1030, 1090):  # a label for two ranks has 1,088 bytes
