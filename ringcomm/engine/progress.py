@@ -52,7 +52,10 @@ class Resumable(Protocol):
 
 class Progress:
     # CPython is slower with every attribute of an object whose dict has 30, so some are slots.
-    __slots__ = ("__dict__", "__weakref__", "clock", "lock", "pause_due", "poll_due", "spins")
+    __slots__ = (
+        *("__dict__", "__weakref__"),
+        *("clock", "lock", "pause_due", "poll_due", "spins", "yield_cpu"),
+    )
 
     def __init__(self, poller: Poller, spins: bool, oversubscribed: bool) -> None:
         self.poller, self.clock = poller, poller.clock
@@ -70,6 +73,7 @@ class Progress:
         self.longest_spin = SPIN * self.spins
         self.yield_after = 0.0 if oversubscribed else 0.00002
         """How long a caller spins before it offers its core to others between tries."""
+        self.yield_cpu = system.yield_cpu
         self._deferred: dict[Resumable, None] = {}
         self.poll_due = 0.0
         """When a caller must next `poll_now`, because calls that end inline do not poll."""
@@ -178,7 +182,7 @@ class Progress:
             if waited > spin or waited > self.longest_spin or self._deferred:
                 return False
             if waited >= yield_after:
-                system.yield_cpu()
+                self.yield_cpu()
         return False
 
     def spin(self, completion: Completion, until: float) -> bool:
@@ -195,7 +199,7 @@ class Progress:
             elif now - idle_since >= _POLLING * self.spins:
                 return False
             elif now - idle_since >= self.yield_after:
-                system.yield_cpu()
+                self.yield_cpu()
             if now >= until:
                 self._iterations_owed = _LOOP_ITERATIONS
                 return False

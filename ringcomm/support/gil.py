@@ -1,4 +1,4 @@
-"""Getting the GIL back quickly during long transfers.
+"""Keeping long transfers moving while other threads of the process compute.
 
 numpy and system calls release the GIL. While another thread runs Python, each release then costs a
 switch interval, which is 5 ms by default, and a long transfer makes hundreds. So the interval is
@@ -7,6 +7,7 @@ shortened for as long as one is moving data.
 
 import sys
 import threading
+import time
 
 from ringcomm.support import system
 
@@ -14,6 +15,25 @@ _SHORT = 0.00002
 _owners: set[object] = set()
 _before = 0.0
 _changing = threading.RLock()
+_SAMPLED = 0.02
+"""Seconds. The kernel only charges a running thread at each of its ticks."""
+
+
+class _Sample(threading.local):
+    taken = others = 0.0
+    is_busy = False
+
+
+_sample = _Sample()
+
+
+def others_compute() -> bool:
+    """Whether the process's other threads have lately kept a quarter of a core busy."""
+    if (elapsed := system.monotonic() - _sample.taken) > _SAMPLED:
+        others = time.process_time() - time.thread_time()
+        _sample.is_busy = others - _sample.others > elapsed / 4
+        _sample.taken, _sample.others = _sample.taken + elapsed, others
+    return _sample.is_busy
 
 
 def hurry(owner: object) -> None:

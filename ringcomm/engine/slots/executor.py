@@ -79,8 +79,8 @@ class Slots(SlotMemory):
         for step in steps:
             if not step:
                 if not until:
-                    until, self._is_hurried = monotonic() + SLICE, True
-                    gil.hurry(self)
+                    until = monotonic() + SLICE
+                    self._hurry()
                 elif monotonic() > until:
                     return False
                 continue
@@ -108,15 +108,22 @@ class Slots(SlotMemory):
             self._relax()
         return True
 
+    def _hurry(self) -> None:
+        """A thread that computes keeps an offered core for milliseconds, at every barrier."""
+        self._is_hurried, progress = True, self.context.progress
+        keeps_core = progress.yield_after and gil.others_compute()
+        progress.yield_cpu = (lambda: None) if keeps_core else system.yield_cpu
+        gil.hurry(self)
+
     def _relax(self) -> None:
-        self._is_hurried = False
+        self._is_hurried, self.context.progress.yield_cpu = False, system.yield_cpu
         gil.relax(self)
 
     def _spin(self, word: int, expected: int, spin: float) -> bool:
-        words = self.words
-        limit = monotonic() + min(spin, self.context.progress.longest_spin)
+        words, progress = self.words, self.context.progress
+        limit = monotonic() + min(spin, progress.longest_spin)
         while monotonic() < limit:
-            system.yield_cpu()
+            progress.yield_cpu()
             if words[word] == expected:
                 return True
         return False
