@@ -22,7 +22,7 @@ from ringcomm.engine.transfer import Transfer
 from ringcomm.support import arrays
 from ringcomm.support.arrays import EMPTY, Array, Layout
 from ringcomm.support.system import monotonic
-from ringcomm.transport.link import Link
+from ringcomm.transport.link import IN_RING, Link
 
 _NDARRAY = np.ndarray
 _ANY_ARRAY = -1
@@ -149,7 +149,8 @@ class Receive(Message, Posted):
         progress, links = self.context.progress, self._links
         if not (self.queues and links) or self.outgoing:
             return None
-        if links[0].interruptible and links[-1].interruptible:
+        is_long = (wanted := self._wanted) and wanted[2] > IN_RING
+        if links[0].interruptible and links[-1].interruptible and not is_long:
             self.mailbox.listener = self.order
             if progress.listen(links, since, spin, True) and self.sender >= 0:
                 return self.end()

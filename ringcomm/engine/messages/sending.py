@@ -37,8 +37,9 @@ def array_content(x: Any) -> Content:
     _, fingerprint, nbytes, _ = describe(array.dtype, array.shape)
     if nbytes <= IN_RING:
         return array, fingerprint, array.tobytes()
-    is_whole = nbytes <= (_IN_OUTBOX if array.flags.c_contiguous else SHORT)
-    return arrays.view(array), fingerprint, arrays.raw(array).data if is_whole else None
+    if nbytes <= SHORT or (nbytes <= _IN_OUTBOX and array.flags.c_contiguous):
+        return array, fingerprint, arrays.raw(array).data
+    return arrays.view(array), fingerprint, None
 
 
 def object_content(data: Any) -> Content:
