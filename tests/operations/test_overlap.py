@@ -49,3 +49,32 @@ async def test_arrays_that_share_memory_are_reduced_to_a_root_once(backend):
         return memory.tolist()
 
     assert await on_ranks(2, body, backend=backend) == [[0, 1, 2, 3], [0, 2, 4, 6]]
+
+
+@pytest.mark.parametrize("backend", ["cpu", "tcp"])
+@pytest.mark.parametrize("size", [1, 2])
+@pytest.mark.parametrize("steps", [(2, 1), (1, 2), (3, 2), (-2, -1), (2, -1)], ids=str)
+async def test_a_row_may_overlap_out_with_another_stride(backend, size, steps):
+    """numpy's own assignment gets that wrong."""
+
+    async def body(group):
+        me, other = group.rank, size - 1 - group.rank
+        for call, length in [
+            (lambda x, out: group.scatter([x] * size, out=out), 8),
+            (
+                lambda x, out: group.all_to_all(
+                    [x] * size, out=[out, out.copy()][:: 1 - 2 * me][:size]
+                ),
+                8,
+            ),
+            (lambda x, out: group.all_reduce(x, "max", out=out), 8),
+            (lambda x, out: group.reduce_scatter(x, "max", out=out), 8 // size),
+            (lambda x, out: group.sendrecv(x, other, other, out=out), 8),
+        ]:
+            memory = np.arange(24.0)
+            x, out = memory[:: steps[0]][:8], memory[1:-1][:: steps[1]][:length]
+            expected = x.copy() if length == 8 else np.split(x.copy(), size)[me]
+            await call(x, out)
+            assert np.array_equal(out, expected)
+
+    await on_ranks(size, body, backend=backend)

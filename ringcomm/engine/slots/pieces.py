@@ -199,7 +199,8 @@ class PieceProgram:
             check_fit(me, Layout.of(target), Layout.of(piece))
             piece = piece.view(target.dtype)
         if piece.nbytes <= self._segment:
-            target[...] = piece
+            # numpy does not notice that two rows with different strides overlap.
+            target[...] = piece if piece.strides == target.strides else piece.copy()
         else:
             (rests := rests or _Rests()).copies.append((raw(target), raw(piece)))
         return rests
