@@ -1,7 +1,7 @@
 """A communicator: the order in which its collectives match, and all that they and messages use."""
 
 import logging
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Protocol
@@ -47,6 +47,8 @@ class Communicator(Context):
     parent: int | None = None
     side: "Communicator | None" = None
     """What `aside` has made."""
+    unanswered: Counter[int]
+    """Only in such a one: by tag, the questions that were sent by calls which then failed."""
 
     def __init__(
         self,
@@ -89,7 +91,9 @@ class Communicator(Context):
     @locked
     def aside(self) -> "Communicator":
         """One of the same ranks, for messages that the user's receives must not see."""
-        self.side = self.side or self.derive("aside", range(self.size))
+        if not self.side:
+            self.side = self.derive("aside", range(self.size))
+            self.side.unanswered = Counter()
         return self.side
 
     def allocate(self, nbytes: int) -> Array | None:

@@ -3,6 +3,7 @@
 The id follows from a number that one of the ranks has never given out before.
 """
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -93,6 +94,9 @@ def new_group_of_members(
     signature = Signature.of("new_group", members, members_only=True)
     tag, counters = digest(f"{sorted(members)}/{key}") >> 1, comm.counters["new_group"]
 
+    def send(rank: int, rows: Rows) -> None:
+        transmit(side.mailbox, rank, tag, array_content(np.array(rows)), False, counters)
+
     async def receive(call: Call, rank: int) -> Rows:
         while True:
             if lost := set(side.accept_losses()).intersection(members):
@@ -111,12 +115,20 @@ def new_group_of_members(
         if comm.rank not in members:
             return None
         (first, *others), mine = sorted(members), [comm.unique_id(), comm.rank, *members]
+        if comm.rank != first:
+            if side.unanswered[tag]:  # this call takes the place of one that has failed
+                side.unanswered -= Counter([tag])
+            else:
+                send(first, [mine])
+            call.undo.append(lambda: side.unanswered.update([tag]))
+            rows = await receive(call, first)
+            return rows if rows[1:] or rows[0][2:] == members else [*rows, mine]
         rows = [mine]
-        for rank in others if comm.rank == first else ():
+        for rank in others:
             rows += [row for row in await receive(call, rank) if row[2:] != members]
-        for rank in others if comm.rank == first else [first]:
-            transmit(side.mailbox, rank, tag, array_content(np.array(rows)), False, counters)
-        return rows if comm.rank == first else await receive(call, first)
+        for rank in others:
+            send(rank, rows)
+        return rows
 
     def finish(rows: Rows | None) -> Communicator | None:
         if rows and len(rows) > 1:

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import weakref
+from functools import partial
 
 import numpy as np
 import pytest
@@ -160,6 +161,20 @@ def test_members_that_list_each_other_in_different_orders_all_hear_of_it():
         return error
 
     assert_blames(Simulation(3).run(body), MismatchError, [0, 2], "rank 2 gave")
+
+
+@pytest.mark.parametrize("early", [{0}, {1}, {0, 1}, {1, 2}])
+def test_members_only_is_as_good_as_new_after_a_timeout(early):
+    async def body(group):
+        new_group = partial(group.new_group, members_only=True, timeout=3)
+        for _ in range(2 * (group.rank in early)):
+            assert isinstance(await failure(new_group, [0, 1, 2]), TimeoutError)
+        await group.barrier()
+        for members in [0, 1, 2], [2, 1, 0]:
+            assert await (await new_group(members)).all_gather_object(group.rank) == members
+        return await failure(new_group, [1, 0, 2] if group.rank == 1 else [0, 1, 2])
+
+    assert_blames(Simulation(3).run(body), MismatchError, [0, 1])
 
 
 def test_the_users_receives_see_nothing_of_members_only():
