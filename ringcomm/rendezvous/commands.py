@@ -129,6 +129,8 @@ class Leave(ClientCommand):
     wrote_to: list[int]
     secondary: bool = False
     """It leaves by an exception that only reports another rank's failure."""
+    knew_of_failure: bool = True
+    """If not, no failure explains its end, though the server may have heard of one first."""
 
 
 class Abandon(ClientCommand):

@@ -104,7 +104,7 @@ class ServerState:
                 yield from self._refuse(member, f"Timed out waiting for {awaited}")
             case commands.Leave():
                 member.wrote_to = command.wrote_to
-                member.secondary |= command.secondary
+                member.secondary = command.secondary or member.secondary & command.knew_of_failure
                 yield command.answer()
                 yield from self._remove(member, None)
             case commands.Abandon():

@@ -141,7 +141,15 @@ def test_the_first_cause_is_shown_though_others_exit_first(tmp_path, fault, code
 @pytest.mark.parametrize("ending", ["group.close(); sys.exit(1)", "raise"])
 def test_a_secondary_failure_is_known_whatever_its_rank_prints(tmp_path, ending):
     source = f"""
-        import os, sys, time, ringcomm.sync
+        import asyncio, os, sys, time, ringcomm.sync
+        from ringcomm.rendezvous.client import Client
+
+        async def leave_late(*args, leave=Client.leave, **fields):
+            await asyncio.sleep(0.3)  # so the server first hears of what this has caused
+            await leave(*args, **fields)
+
+        if os.environ["RANK"] == "1":
+            Client.leave = leave_late
         sys.stderr = open(os.devnull, "w")
         try:
             with ringcomm.sync.connect() as group:
