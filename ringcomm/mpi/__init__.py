@@ -64,9 +64,10 @@ def __getattr__(name: str) -> Any:
     """
     if name == "Datatype" and sys._getframe(1).f_code.co_name != "_call_with_frames_removed":
         return datatypes.Datatype
-    if name in ("Datatype", "__pyx_capi__"):
-        handles.refuse_c()
-    return handles.missing(name)()
+    refuse = handles.refuse_c if name in ("Datatype", "__pyx_capi__") else handles.missing(name)
+    is_function = name[:1].isupper() and name[1:].islower() and "_" in name  # such as `Open_port`
+    return refuse if is_function else refuse()
 
 
 Init, Topocomm, memory = Init_thread, Cartcomm, buffer
+BottomType = InPlaceType = type(BOTTOM)

@@ -128,9 +128,7 @@ class Datatype(Handle[Typemap]):
     Get_extent, Get_true_extent = lambda x: (x.lb, x.extent), lambda x: (x.true_lb, x.true_extent)
     combiner = property(lambda it: COMBINER_NAMED if it.name else missing("Datatype.combiner")())
     fromcode = staticmethod(lambda code: of_dtype(np.dtype(code)))
-    Match_size = staticmethod(
-        lambda typeclass, size: Datatype.fromcode(f"{' ifc'[typeclass]}{size}")
-    )
+    Match_size = classmethod(lambda it, typeclass, size: it.fromcode(f"{' ifc'[typeclass]}{size}"))
     is_named, true_ub = property(lambda x: bool(x.name)), property(lambda x: x._open.bounds[1])
     Commit, Dup = _, Create_dup = lambda self: self, lambda self: self.Create_contiguous(1)
 

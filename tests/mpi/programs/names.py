@@ -27,6 +27,9 @@ for name in public(real):
 
 with pytest.raises(NotImplementedError, match=r"Cartcomm\.indegree"):
     print(ours.Cartcomm().indegree)
+refused = ours.Open_port  # which a package may import, and never call
+with pytest.raises(NotImplementedError, match="Open_port"):
+    refused()
 row = ours.FLOAT64_T.Create_vector(2, 1, 3)
 assert (row.true_ub, row.Create_dup().size, row.is_named) == (32, 16, False)
 assert ours.buffer(np.ones(2)).toreadonly().readonly
