@@ -21,5 +21,5 @@ create() {
 # install UV_ARGUMENT...: installs ringcomm and what the tests need.
 install() {
     uv pip install --quiet "$@" . "ml_dtypes>=0.5" "pandas>=2.2.2" "psutil>=6" "pytest>=8.4" \
-        "pytest-asyncio>=1.4" "pytest-timeout>=2.3" "etcd3gw>=2.4" "prometheus-client>=0.20"
+        "pytest-asyncio>=1.4" "pytest-timeout>=2.3" "etcd3gw>=2.6" "prometheus-client>=0.20"
 }
