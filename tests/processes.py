@@ -11,6 +11,7 @@ import multiprocessing
 import os
 import signal
 import socket
+import sys
 import time
 import traceback
 import warnings
@@ -25,6 +26,7 @@ from tests.ranks import config
 TIMEOUT = 40
 """How long a test waits for anything. Longer than the groups' own timeout, so that they speak."""
 HEARTBEAT = 4
+HAS_GIL = getattr(sys, "_is_gil_enabled", lambda: True)()
 
 
 @dataclass(frozen=True)

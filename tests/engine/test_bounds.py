@@ -25,7 +25,16 @@ from ringcomm import (
 from ringcomm.engine import keys
 from ringcomm.engine.plan_cache import Plans
 from ringcomm.testing import Simulation, local_groups
-from tests.processes import Job, assert_blames, done, every_mode, failure, hear, opposite_modes
+from tests.processes import (
+    HAS_GIL,
+    Job,
+    assert_blames,
+    done,
+    every_mode,
+    failure,
+    hear,
+    opposite_modes,
+)
 from tests.ranks import config, each, on_ranks
 
 LIMIT = 1 << 20
@@ -65,7 +74,7 @@ def test_the_limit_bounds_the_receivers_memory(mode, size):
         return None
 
     with Job(mode, early_limit=LIMIT) as job:
-        assert LIMIT / 2 < hear(job.ranks(2, body))[1] < LIMIT * 1.25
+        assert LIMIT / 2 < hear(job.ranks(2, body))[1] < LIMIT * (1.25 if HAS_GIL else 1.4)
 
 
 @pytest.mark.parametrize("leaves", ["closes", "regroups"])

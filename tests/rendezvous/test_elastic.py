@@ -220,6 +220,7 @@ def test_a_step_is_committed_by_all_survivors_or_none(seed):
 async def test_a_cancelled_commit_stops_the_step_or_else_takes_the_rank_out(too_late):
     async with local_groups(2, config=config()) as (a, b):
         cancelled = asyncio.create_task(b.commit())
+        await asyncio.sleep(0)
         await b.store.add("so the vote is in")
         await b.store.add("so the vote is in")
         if too_late:  # this loop stands still, so the task cannot learn the outcome first

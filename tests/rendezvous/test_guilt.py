@@ -10,7 +10,7 @@ import pytest
 from ringcomm import CollectiveTimeoutError
 from ringcomm.rendezvous import diagnosis
 from ringcomm.testing import Simulation
-from tests.processes import Job, assert_blames, failure, hear, release
+from tests.processes import HAS_GIL, Job, assert_blames, failure, hear, release
 
 
 def blamed(size, others, members=None):
@@ -140,6 +140,7 @@ def test_a_late_message_is_traced_to_the_straggler():
     assert diagnosis.blame_for_message(diagnosis.Survey(job, range(3), 0), 1) == [1]
 
 
+@pytest.mark.skipif(not HAS_GIL, reason="there is no GIL to hold")
 def test_the_server_s_host_is_named_if_it_holds_the_gil():
     async def body(group, line):
         await group.all_reduce(np.ones(64), algorithm="ring")
