@@ -58,7 +58,7 @@ class Agent:
         self._console = Console(layout.world_size, prefix=prefix)
         self._trace = trace and TraceSession(trace, layout.node, self._console.log)
         self._worlds: dict[int, WorldInfo] = {}
-        self._launched = self._succeeded = 0
+        self._launched = 0
         self._cancelled: set[int] = set()
         self._frozen_since: dict[str, float] = {}
         self._cause: Failure | None = None
@@ -111,7 +111,7 @@ class Agent:
 
     def _report(self) -> None:
         running = len(self._supervisor.running) if self._launched else self._layout.per_node
-        report = NodeStatus(running + self._succeeded, running > 0, self._cause)
+        report = NodeStatus(running + len(self._registry.finished), running > 0, self._cause)
         self._status, self._reported = self._registry.exchange(report), time.monotonic()
 
     def _exits(self, seconds: float = math.inf) -> Iterator[RankProcess | None]:
@@ -152,7 +152,7 @@ class Agent:
         if process.rank in self._cancelled:
             return False
         if not process.code:
-            self._succeeded += 1
+            self._registry.finished.append(process.rank)
             return False
         self._cause = _describe_failure(process, self._worlds[process.rank].worker_id or "")
         return True

@@ -90,6 +90,8 @@ class RegistryClient:
         self._asked = self._answered = NodeStatus(layout.per_node, True, None)
         """The report that `_asking` carries, and the one that `_status` answers."""
         self._is_alone = False
+        self.finished: list[int] = []
+        """This node's ranks that have exited with code 0."""
         self._resources = contextlib.AsyncExitStack()
 
     def __enter__(self) -> Self:
@@ -160,9 +162,9 @@ class RegistryClient:
     async def _report(self, report: NodeStatus) -> JobStatus:
         layout = self._layout
         place = {"name": layout.name or "", "node": layout.node, "contact": self._contact}
-        shape = [layout.nodes, layout.per_node]
+        ranks = {"shape": [layout.nodes, layout.per_node], "finished": sorted(self.finished)}
         return JobStatus.decode(
-            await self._client.request("agent", shape=shape, report=report, **place)
+            await self._client.request("agent", report=report, **place, **ranks)
         )
 
     async def _host_server(self, port_mapper: PortMapper, ports: range | None) -> Address:

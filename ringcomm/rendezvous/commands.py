@@ -173,6 +173,8 @@ class AgentReport(ClientCommand):
     report: list[Any]
     contact: dict[str, Any] | None = None
     """Where the agent listens, so that the server can tell its death from a reset."""
+    finished: list[int] | None = None
+    """Its ranks that have exited with code 0, which nothing will replace."""
 
 
 class InGeneration(ClientCommand):

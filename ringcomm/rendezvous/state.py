@@ -3,7 +3,7 @@
 import hashlib
 from typing import Any
 
-from ringcomm.errors import FAULTS, ProtocolError
+from ringcomm.errors import FAULTS, ProtocolError, name_ranks
 from ringcomm.rendezvous import commands
 from ringcomm.rendezvous.agents import AgentRegistry
 from ringcomm.rendezvous.commands import ClientCommand, Command, Join, Replies, Reply
@@ -96,6 +96,7 @@ class ServerState:
                 yield from self._remove(member, _DIED)
             case commands.AgentReport():
                 yield self.agents.receive(member, command)
+                yield from self._refuse_if_unfillable(command)
             case Join(late=bool() | "auto") if member.state is CONNECTED:
                 yield from self._join(member, command)
                 self.agents.joined(member, command)
@@ -182,6 +183,16 @@ class ServerState:
             yield from self._add(job, member)
             if not running:
                 yield from job.try_start()
+
+    def _refuse_if_unfillable(self, report: commands.AgentReport) -> Replies:
+        """A launch's own job cannot begin once one of its ranks has exited."""
+        job, (nodes, per_node) = self._gathering(report.name or "default"), report.shape
+        if not job or job.size != nodes * per_node:
+            return
+        if absent := [rank for rank in report.finished or () if not job.holder(rank)]:
+            reason = f"cannot join job {job.name!r}: {name_ranks(absent)} exited without joining it"
+            for member in list(filter(None, map(job.holder, range(job.size)))):
+                yield from self._refuse(member, reason)
 
     def _awaited_by(self, job: Job, member: Member) -> str:
         if member.state is JOINING and (running := self.running(job.name)):

@@ -42,6 +42,37 @@ def test_ranks_form_a_group(tmp_path, n):
     assert done.stderr == ""
 
 
+@pytest.mark.parametrize("pause", [(0, 1), (1, 0)], ids=["exits first", "exits last"])
+@pytest.mark.parametrize("earlier_jobs", [0, 1])
+@pytest.mark.parametrize(
+    "join", ["ringcomm.sync.connect().close()", "from ringcomm import mpi; mpi.Init()"]
+)
+def test_a_rank_that_exits_without_joining_is_named(tmp_path, join, earlier_jobs, pause):
+    source = f"""
+        import os, sys, time, ringcomm.sync
+        for _ in range({earlier_jobs}):
+            ringcomm.sync.connect().close()
+        time.sleep({pause}[os.environ["RANK"] != "1"])
+        if os.environ["RANK"] != "1":
+            {join}
+    """
+    done = run("-n", 3, write_script(tmp_path, source))
+    assert done.returncode == 1
+    assert "RendezvousError: cannot join job 'default': rank 1 exited without" in done.stderr
+
+
+def test_the_other_ranks_may_form_a_job_without_one_that_has_exited(tmp_path):
+    source = """
+        import os, time, ringcomm.sync
+        if (rank := int(os.environ["RANK"])) < 2:
+            time.sleep(1 + rank)
+            address = os.environ["RINGCOMM_ADDRESS"]
+            with ringcomm.sync.connect(address, rank=rank, world_size=2) as group:
+                print(group.all_reduce(1))
+    """
+    assert lines(run("-n", 3, write_script(tmp_path, source))) == ["[0] 2", "[1] 2"]
+
+
 def test_mpiruns_spelling_of_the_count():
     assert lines(run("-np", 2, "--no-python", "printenv", "RANK")) == ["[0] 0", "[1] 1"]
 
