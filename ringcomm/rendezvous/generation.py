@@ -412,13 +412,17 @@ class Generation:
 
     # The end
 
-    async def leave(self, error: BaseException | None, timeout: float) -> None:
-        """Flush what was sent and say goodbye; or, given an `error`, tell all the reason."""
-        earlier = [each for each in self.earlier if not each.engine.closed]
-        await asyncio.gather(*[each._leave(error, timeout) for each in (self, *earlier)])
+    async def leave(self, error: BaseException | None, timeout: float) -> bool:
+        """Flush what was sent and say goodbye; or, given an `error`, tell all the reason.
 
-    async def _leave(self, error: BaseException | None, timeout: float) -> None:
+        Returns whether this rank knew of a failure before the others could know that it leaves.
+        """
+        generations = [self, *(each for each in self.earlier if not each.engine.closed)]
+        return (await asyncio.gather(*[each._leave(error, timeout) for each in generations]))[0]
+
+    async def _leave(self, error: BaseException | None, timeout: float) -> bool:
         engine = self.engine
+        knew_of_failure = bool(engine.losses or engine.world.fault)
         if error:
             text = f"left the group on {describe_exception(error)}"
             engine.lose(Fault("aborted", (self.rank,), text))
@@ -426,7 +430,9 @@ class Generation:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(timeout):
                 await self.retire(engine.all_communicators())
+                knew_of_failure |= bool(engine.losses) and not error  # while its sends went on
                 await _until_ended(engine.world, engine.leave())
+        return knew_of_failure
 
     async def retire(self, comms: list[Communicator]) -> None:
         """Close communicators on this rank, once their sends that are under way have ended."""

@@ -196,13 +196,11 @@ class Membership:
                 stack.push_async_callback(self._client.close)
             if hasattr(self, "generation"):
                 stack.push_async_callback(self.generation.close, "the group has been closed")
-                engine = self.generation.engine
-                knew_of_failure = bool(engine.losses or engine.world.fault)
-                await self.generation.leave(error, timeout)
+                knew_of_failure = await self.generation.leave(error, timeout)
                 await asyncio.sleep(0)  # news of a failure goes first
                 await self.client.leave(
                     timeout,
-                    wrote_to=engine.unacknowledged(),
+                    wrote_to=self.generation.engine.unacknowledged(),
                     secondary=exits.is_secondary(error),
                     knew_of_failure=knew_of_failure,
                 )

@@ -169,6 +169,26 @@ def test_the_first_cause_is_shown_though_others_exit_first(tmp_path, fault, code
     assert "PeerLostError" not in summary
 
 
+def test_a_rank_whose_send_fails_while_it_closes_is_not_the_cause(tmp_path):
+    source = """
+        import sys, time, numpy as np, ringcomm.sync
+        try:
+            with ringcomm.sync.connect() as group:
+                group.barrier()
+                if group.rank == 1:
+                    time.sleep(0.7)
+                    raise ValueError
+                request = group.start.send(np.ones(20_000_000), 1)
+            request.wait()
+        except ValueError:
+            time.sleep(0.7)
+            sys.exit(7)
+    """
+    done = run("-n", 2, write_script(tmp_path, source))
+    assert done.returncode == 7
+    assert "ringcomm: rank 1 exited with code 7" in done.stderr
+
+
 @pytest.mark.parametrize("ending", ["group.close(); sys.exit(1)", "raise"])
 def test_a_secondary_failure_is_known_whatever_its_rank_prints(tmp_path, ending):
     source = f"""
