@@ -18,7 +18,6 @@ import numpy as np
 
 from ringcomm.engine import split_evenly
 from ringcomm.mpi.datatypes import BYTE, Datatype, Typemap, _typedict, of_dtype
-from ringcomm.mpi.handles import lacking
 from ringcomm.support.arrays import EMPTY, Array, Dtype
 from ringcomm.support.memory import HAS_MEMFD, read_process
 
@@ -82,7 +81,6 @@ def Get_address(location: Any) -> int:
     return 0 if location is BOTTOM else int(flat(location).ctypes.data)
 
 
-@lacking(".format .obj release")
 class buffer(np.ndarray[Any, Any]):
     """Bytes, whoever owns them. It is an array because Python 3.11 lets no other class be one."""
 
@@ -94,6 +92,7 @@ class buffer(np.ndarray[Any, Any]):
     frombuffer = staticmethod(lambda obj: buffer(obj))
     address, readonly = property(Get_address), property(lambda self: not self.flags.writeable)
     cast, toreadonly = property(lambda self: self.data.cast), lambda x: buffer(x.data.toreadonly())
+    format, obj, release = "B", property(lambda self: self.base), lambda self: None
 
     def __bool__(self) -> bool:
         return self.size > 0

@@ -135,7 +135,7 @@ class Info(dict[str, str]):
     Create: Any = classmethod(lambda cls, items=(): cls(items or ()))
     Get, Set, Delete, Get_nkeys = dict.get, dict.__setitem__, dict.__delitem__, dict.__len__
     Dup, Free, free = lambda self: Info(self), constant(None), constant(None)
-    Get_nthkey, Create_env = missing("Info.Get_nthkey"), staticmethod(missing("Info.Create_env"))
+    Get_nthkey, Create_env = lambda self, n: [*self][n], staticmethod(lambda args=None: Info())
 
 
 File: Any = lacking("Open Delete")(type("File", (), {}))

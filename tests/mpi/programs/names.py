@@ -33,3 +33,6 @@ with pytest.raises(NotImplementedError, match="Open_port"):
 row = ours.FLOAT64_T.Create_vector(2, 1, 3)
 assert (row.true_ub, row.Create_dup().size, row.is_named) == (32, 16, False)
 assert ours.buffer(np.ones(2)).toreadonly().readonly
+assert ours.buffer(b"ab").format == real.buffer(b"ab").format
+hints = ours.Info.Create({"a": "1", "b": "2"})
+assert [hints.Get_nthkey(n) for n in range(hints.Get_nkeys())] == ["a", "b"]
