@@ -34,6 +34,12 @@ class BootstrapStore(TorchStore):
         for key in keys:
             self.get(key)
 
+    def barrier_of(self, size: int) -> None:
+        """Unlike NCCL's start-up, this wait for the other ranks ends if the group fails."""
+        if self.add("arrived", 1) == size:
+            self.set("all arrived", b"")
+        self.get("all arrived")
+
     def _ask(self, verb: str, key: str, **fields: Any) -> Any:
         answer = self._generation.ask("store", verb=verb, key=f"{self.prefix}/{key}", **fields)
         try:

@@ -162,6 +162,7 @@ class Worker:
         comm = self._comm
         if self._library is None and not comm.fault:
             self._store = BootstrapStore(self._generation, comm, f"ringcomm-{name:x}")
+            self._store.barrier_of(len(ranks))
             place = [comm.members[rank] for rank in ranks], ranks.index(comm.rank), device
             make = partial(hardware.current.connect, self._store, *place, self._generation.config)
             self._startup = startup = Startup(make)

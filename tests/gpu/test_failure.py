@@ -75,6 +75,24 @@ async def test_an_out_that_does_not_fit_its_piece(cards):
         assert (type(error), error.ranks) == (MismatchError, [1])
 
 
+async def test_no_rank_starts_the_library_if_one_fails_before_it_can(cards, monkeypatch):
+    """NCCL would wait for that rank for ever, on a thread that nothing can end."""
+    started, connect = [], worker.Worker.connect
+
+    def fail_on_rank_1(self, *arguments):
+        if self._comm.rank == 1:
+            raise RuntimeError("out of memory")
+        return connect(self, *arguments)
+
+    monkeypatch.setattr(worker, "_AWAIT_CAUSE", 0.3)
+    monkeypatch.setattr(worker.Worker, "connect", fail_on_rank_1)
+    monkeypatch.setattr(cards, "connect", lambda *arguments: started.append(arguments))
+    body = on_own_card(lambda group: group.all_reduce(gpu([1])))
+    for error in await on_ranks(2, body, errors=True):
+        assert (type(error), error.ranks) == (AbortedError, [1])
+    assert not started
+
+
 @pytest.mark.usefixtures("patient")
 async def test_a_timeout_names_the_absent_rank_and_aborts(cards):
     async with local_groups(3, config=config()) as groups:
