@@ -15,6 +15,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ringcomm.support.inheritance import keep_for_children
 
 HAS_MEMFD = sys.platform == "linux" and hasattr(os, "posix_fallocate")
@@ -115,18 +117,18 @@ class Mapping:
     def __init__(
         self, fd: int, size: int, offset: int = 0, on_free: Callable[[Range], object] | None = None
     ) -> None:
-        access = mmap.PROT_READ | mmap.PROT_WRITE
-        address = _libc().mmap(None, size, access, mmap.MAP_SHARED, fd, offset)
-        if address == -1:
-            raise _last_error()
+        # This owns the addresses from the start, so a KeyboardInterrupt below leaks no mapping.
+        self._reserved = mmap.mmap(-1, size, mmap.MAP_PRIVATE, mmap.PROT_READ)
+        address = address_of(np.frombuffer(self._reserved, np.uint8))
         self.range = Range(address, offset, size)
+        self.replace(0, fd, offset, size)
         self.__array_interface__ = {
             "data": (address, False),
             "shape": (size,),
             "typestr": "|u1",
             "version": 3,
         }
-        weakref.finalize(self, _unmap, self.range, os.getpid(), on_free).atexit = False
+        weakref.finalize(self, _free, self.range, os.getpid(), on_free).atexit = False
         if on_free:
             keep_for_children(self)
 
@@ -137,12 +139,11 @@ class Mapping:
             raise _last_error()
 
 
-def _unmap(mapped: Range, owner: int, on_free: Callable[[Range], object] | None) -> None:
+def _free(mapped: Range, owner: int, on_free: Callable[[Range], object] | None) -> None:
     mapped.freed = True
     if on_free and owner == os.getpid():  # a forked child must not free its parent's pages
         _libc().madvise(mapped.address, mapped.size, _REMOVE)
         on_free(mapped)
-    _libc().munmap(mapped.address, mapped.size)
 
 
 @cache
@@ -150,7 +151,7 @@ def _libc() -> ctypes.CDLL:
     libc, memory = ctypes.CDLL(None, use_errno=True), (ctypes.c_void_p, ctypes.c_size_t)
     libc.mmap.argtypes = *memory, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long
     libc.mmap.restype = ctypes.c_ssize_t
-    libc.madvise.argtypes, libc.munmap.argtypes = (*memory, ctypes.c_int), memory
+    libc.madvise.argtypes = *memory, ctypes.c_int
     return libc
 
 

@@ -1,9 +1,11 @@
 """The memory of shared arrays: its reuse, forked children, and descriptors that do not arrive."""
 
+import contextlib
 import errno
 import os
 import random
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -84,3 +86,18 @@ async def test_a_descriptor_that_does_not_arrive_only_costs_speed(monkeypatch, f
     monkeypatch.setattr(system, "send_descriptors", unreliable)
     assert await on_ranks(2, body) == [({2}, "tcp" if nth < 2 else "shm")] * 2
     assert next(count) > nth
+
+
+def test_ctrl_c_during_the_system_call_leaves_nothing_mapped(monkeypatch):
+    def interrupted(*arguments, call=memory._libc().mmap):  # noqa: B008
+        call(*arguments)
+        raise KeyboardInterrupt
+
+    def mappings():
+        return Path("/proc/self/maps").read_text().count("/memfd:")
+
+    heap, before = Heap(), mappings()
+    monkeypatch.setattr(memory._libc(), "mmap", interrupted)
+    with contextlib.closing(heap), contextlib.suppress(KeyboardInterrupt):
+        heap.allocate(1 << 20)
+    assert mappings() <= before
