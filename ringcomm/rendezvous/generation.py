@@ -116,7 +116,7 @@ class Generation:
         """While this is the latest generation, those that live on."""
         self._latest = self
         self._ending: asyncio.Task[None] | None = None
-        self._untold: list[tuple[int | None, Fault]] = []
+        self._untold: list[tuple[int, Fault]] = []
         """The failures that the server may have refused to hear, as the next generation began."""
         self._left = self.links.left
         self._lost: set[int] = set()
@@ -167,7 +167,7 @@ class Generation:
 
     def _report_failure(self, context: int | None, fault: Fault) -> None:
         if self._latest.regrouping is not None:
-            self._untold.append((context, fault))
+            self._untold += self._failures_by(fault) if context is None else [(context, fault)]
         if self.numbering.is_earlier:
             if context is None:
                 if fault.ranks[0] != self.rank:
@@ -180,6 +180,11 @@ class Generation:
                 return
         latest = self.numbering.latest
         self._client.send("fail", generation=latest, context=context, fault=fault.encode())
+
+    def _failures_by(self, loss: Fault) -> list[tuple[int, Fault]]:
+        """A loss outlasts a regroup only in subgroups, since the next generation has new links."""
+        places = [(comm, comm.rank_of(loss.ranks[0])) for comm in self.engine.all_communicators()]
+        return [(comm.id, comm.lost[rank]) for comm, rank in places if rank in comm.lost]
 
     async def _report_earlier_loss(self, loss: Fault) -> None:
         rank = loss.ranks[0]

@@ -12,6 +12,7 @@ import pytest
 
 import ringcomm
 from ringcomm import AbortedError, CollectiveTimeoutError, NotInitializedError, PeerLostError
+from ringcomm.engine import Fault
 from ringcomm.testing import Killed, Simulation, local_groups
 from tests.processes import Job, hear
 from tests.ranks import config, each
@@ -132,6 +133,23 @@ def test_a_member_that_drops_the_subgroup_is_named_there_and_is_not_lost_to_the_
 
     error = Simulation(8, time_limit=20).run(body)[1]
     assert (type(error), error.ranks) == (PeerLostError, [1])
+
+
+@pytest.mark.parametrize("finder", [0, 1])
+def test_a_broken_link_that_is_found_during_a_regroup_fails_only_the_old_subgroups(finder):
+    async def body(group):
+        own, engine = await group.new_group([0, 1, 2]), group._generation.engine
+        if group.rank == finder:
+            loss = Fault("lost", (1,), "was lost: its link broke")
+            asyncio.get_running_loop().call_later(0.5, engine.lose, loss)
+        elif group.rank == 2:
+            await asyncio.sleep(1)
+        group = await group.regroup()
+        await asyncio.sleep(5)
+        return await group.all_reduce(1), await raised(own.barrier())
+
+    for total, error in Simulation(3, time_limit=20).run(body):
+        assert (total, type(error), error.ranks) == (3, PeerLostError, [1])
 
 
 def test_a_message_that_was_sent_before_its_subgroup_closed_survives_the_regroup():
