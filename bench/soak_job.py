@@ -125,6 +125,11 @@ class Job:
         self.counts.update(generations=self.generation + 1, steps=len(self.steps))
         self.counts.update(errors=len(self.errors))
 
+    def origins(self, generation):
+        """A kept subgroup may have failed by a broken link of the subgroup that it replaced."""
+        held = self.held[generation]
+        return held.union(*(self.held[each] for each in held))
+
     def check_blame(self):
         gone = self.victims | self.out | {None}  # a victim may not have reported its rank
         for pid, _, generation, kind, ranks, text in self.errors:
@@ -140,7 +145,7 @@ class Job:
                 blamed = {self.pids.get((generation, rank)) for rank in set(ranks) - named}
                 blamed -= {
                     self.pids.get((earlier, rank))
-                    for earlier in self.held[generation]
+                    for earlier in self.origins(generation)
                     for rank, fault in self.suspects[earlier]
                     if fault in causes | {"interrupt"}
                 }

@@ -106,7 +106,7 @@ class Worker:
         if self.kept:
             self.report("holds", group.generation, born)
         try:
-            gathered = await self.call(group.all_gather_object, (self.state, born))
+            gathered = await self.gather_states(born)
             states = {state for state, _ in gathered} - {None}
             self.report("gathered", group.generation)
             assert len(states) == 1, f"a step was committed by only some: {states}"
@@ -123,6 +123,15 @@ class Worker:
         except ringcomm.CommunicationError as error:
             self.blame(error)
         return True
+
+    async def gather_states(self, born):
+        """A loss may fail this on some ranks only. The others then wait in the kept subgroup."""
+        try:
+            return await self.call(self.group.all_gather_object, (self.state, born))
+        except ringcomm.CommunicationError:
+            kept, self.kept = self.kept, None
+            async with self.within(kept or contextlib.nullcontext()):
+                raise
 
     async def use_kept(self, births):
         """Use the last generation's subgroup if all its members still hold it, and make another."""
