@@ -115,7 +115,7 @@ class EtcdStorage:
             reason = "that prefix holds another program's keys, or its head is damaged"
         if reason:
             raise RendezvousError(reason)
-        log = msgpack.Unpacker(max_buffer_size=0)
+        log, fed, applied = msgpack.Unpacker(max_buffer_size=0), 0, 0
         try:
             self._first, self._end = head["first"], head["end"]
             for start in range(self._first, self._end, _PIECES_READ):
@@ -124,10 +124,12 @@ class EtcdStorage:
                 if len(pieces) != stop - start:
                     raise ValueError("a piece of its log is missing")
                 log.feed(b"".join(pieces))
+                fed += sum(map(len, pieces))
                 self._appended += sum(len(piece) + _WRITE_COST for piece in pieces)
                 for changes in log:
                     self._apply(changes)
-            if self._end > self._first and (not self._records or log.read_bytes(1)):
+                    applied = log.tell()
+            if self._end > self._first and (not self._records or applied < fed):
                 raise ValueError("its log cannot be read")
         except (ValueError, TypeError, LookupError, AttributeError) as error:
             raise RendezvousError(f"it is damaged ({error!r})") from None
