@@ -104,7 +104,12 @@ class Range:
     address: int
     offset: int
     size: int
-    freed: bool = False
+    mapping: Callable[[], object]
+    """A weak reference. Unlike a finalizer, it cannot be skipped by Ctrl-C or at exit."""
+
+    @property
+    def freed(self) -> bool:
+        return self.mapping() is None
 
 
 class Mapping:
@@ -120,7 +125,7 @@ class Mapping:
         # This owns the addresses from the start, so a KeyboardInterrupt below leaks no mapping.
         self._reserved = mmap.mmap(-1, size, mmap.MAP_PRIVATE, mmap.PROT_READ)
         address = address_of(np.frombuffer(self._reserved, np.uint8))
-        self.range = Range(address, offset, size)
+        self.range = Range(address, offset, size, weakref.ref(self))
         self.replace(0, fd, offset, size)
         self.__array_interface__ = {
             "data": (address, False),
@@ -128,8 +133,8 @@ class Mapping:
             "typestr": "|u1",
             "version": 3,
         }
-        weakref.finalize(self, _free, self.range, os.getpid(), on_free).atexit = False
         if on_free:
+            weakref.finalize(self, _free, self.range, os.getpid(), on_free).atexit = False
             keep_for_children(self)
 
     def replace(self, start: int, fd: int, offset: int, size: int) -> None:
@@ -139,9 +144,8 @@ class Mapping:
             raise _last_error()
 
 
-def _free(mapped: Range, owner: int, on_free: Callable[[Range], object] | None) -> None:
-    mapped.freed = True
-    if on_free and owner == os.getpid():  # a forked child must not free its parent's pages
+def _free(mapped: Range, owner: int, on_free: Callable[[Range], object]) -> None:
+    if owner == os.getpid():  # a forked child must not free its parent's pages
         _libc().madvise(mapped.address, mapped.size, _REMOVE)
         on_free(mapped)
 

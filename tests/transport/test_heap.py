@@ -6,6 +6,7 @@ import os
 import random
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -101,3 +102,15 @@ def test_ctrl_c_during_the_system_call_leaves_nothing_mapped(monkeypatch):
     with contextlib.closing(heap), contextlib.suppress(KeyboardInterrupt):
         heap.allocate(1 << 20)
     assert mappings() <= before
+
+
+def test_an_array_is_no_longer_shared_once_it_is_gone_though_no_finalizer_ran(monkeypatch):
+    """None runs late in the interpreter's exit, and malloc may reuse the addresses."""
+    monkeypatch.setattr(memory, "_free", lambda *arguments: None)
+    with contextlib.closing(Heap()) as heap:
+        array = heap.allocate(1 << 20)
+        there = SimpleNamespace(__array_interface__=array.__array_interface__)
+        before = heap.offset_of(np.asarray(there))
+        del array
+        after = heap.offset_of(np.asarray(there))
+    assert (before, after) == (0, None)
