@@ -8,6 +8,7 @@ from typing import Any
 from torch._C._distributed_c10d import Store as TorchStore
 
 from ringcomm.engine import Communicator
+from ringcomm.errors import PeerLostError
 from ringcomm.rendezvous.generation import Generation
 
 _POLL_INTERVAL = 0.05
@@ -24,8 +25,16 @@ class BootstrapStore(TorchStore):
         self._ask("set", key, value=value.encode() if isinstance(value, str) else bytes(value))
 
     def get(self, key: str) -> bytes:
-        value = self._ask("get", key)
-        return value if isinstance(value, bytes) else str(value).encode()
+        """The store fails a waiting `get` for each loss in the job, also outside this group."""
+        outsiders: set[int] = set()
+        while True:
+            try:
+                value = self._ask("get", key)
+                return value if isinstance(value, bytes) else str(value).encode()
+            except PeerLostError as error:
+                if self._comm.fault or outsiders.issuperset(error.ranks):
+                    raise
+                outsiders.update(error.ranks)
 
     def add(self, key: str, value: int) -> int:
         return int(self._ask("add", key, value=value))

@@ -93,6 +93,25 @@ async def test_no_rank_starts_the_library_if_one_fails_before_it_can(cards, monk
     assert not started
 
 
+async def test_a_subgroup_connects_though_an_outsider_is_lost_meanwhile(cards, monkeypatch):
+    connect, goes_on = worker.Worker.connect, threading.Event()
+
+    def late_on_rank_1(self, *arguments):
+        self._comm.rank and goes_on.wait(20)
+        return connect(self, *arguments)
+
+    async def body(group):
+        if pair := await group.new_group([0, 1]):
+            return host(await pair.all_reduce(gpu([1]))).item()
+        await asyncio.sleep(0.5)  # rank 0 then waits in the store
+        await group.__aexit__(ValueError, ValueError(), None)
+        goes_on.set()
+        return None
+
+    monkeypatch.setattr(worker.Worker, "connect", late_on_rank_1)
+    assert await on_ranks(3, on_own_card(body)) == [2, 2, None]
+
+
 @pytest.mark.usefixtures("patient")
 async def test_a_timeout_names_the_absent_rank_and_aborts(cards):
     async with local_groups(3, config=config()) as groups:
