@@ -40,6 +40,7 @@ class Lines:
     def interrupts(self, call):
         def trace(frame, event, _):
             is_finalizer = frame.f_back.f_code is weakref.finalize.__call__.__code__
+            is_finalizer |= frame.f_code.co_name == "__del__"
             if is_finalizer or not frame.f_code.co_filename.startswith(HOME):
                 return None  # Python only prints what a finalizer raises
             place = frame.f_code, frame.f_lasti
@@ -155,6 +156,16 @@ def committing():
     return mine, lambda group: group.commit()
 
 
+def splitting():
+    """An interrupted rank cannot know if the other has its result, so it leaves."""
+
+    def mine(group, interrupts):
+        if interrupts(lambda: group.split(0)):
+            group.close()
+
+    return mine, lambda group: group.split(0)
+
+
 def closing():
     return lambda group, interrupts: interrupts(group.close), lambda group: None
 
@@ -171,6 +182,7 @@ CASES = {
     "window": accumulating(),
     "store": storing(),
     "commit": committing(),
+    "split": splitting(),
     "close": closing(),
 }
 

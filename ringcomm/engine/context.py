@@ -161,14 +161,16 @@ class Context:
     def open(self, members: Sequence[int]) -> None:
         """`members` is a `range` for the whole job, which then costs no memory for each rank."""
         endpoint = self.endpoint
+        ranks: Mapping[int, int] | range
         if isinstance(members, range):
-            self.ranks, self.topology = members, endpoint.settings.topology
+            ranks, self.topology = members, endpoint.settings.topology
         else:
-            self.ranks = {member: rank for rank, member in enumerate(members)}
+            ranks = {member: rank for rank, member in enumerate(members)}
             self.topology = Topology.of([endpoint.settings.places[each] for each in members])
         self.members, self.peers = members, Peers(endpoint, members)
-        self.rank, self.size = self.ranks[endpoint.rank], len(members)
+        self.rank, self.size = ranks[endpoint.rank], len(members)
         self.all_ranks = range(self.size)
+        self.ranks = ranks  # last, since a loss needs all of the above once it finds a member here
         self.change(ContextState.OPEN)
         for loss in endpoint.losses.values():
             self.lose(loss)
