@@ -1,5 +1,6 @@
 """After an exception at any line of a blocking call, its promises hold or its group fails."""
 
+import asyncio
 import contextlib
 import ctypes
 import faulthandler
@@ -20,8 +21,9 @@ import pytest
 
 import ringcomm
 from ringcomm import AbortedError, CollectiveTimeoutError, PeerLostError, RendezvousServer, sync
-from ringcomm.support import signals
+from ringcomm.support import signals, system
 from ringcomm.transport import ring
+from ringcomm.transport.service import ServiceLoop
 from tests.processes import MODES, Job, done, every_mode, failure, hear
 from tests.ranks import config
 
@@ -226,6 +228,25 @@ def test_an_exception_inside_a_fence_leaves_it_usable():
         stream.sendmsg([b"head", b"tail"])
         ring.RingStream(theirs, other, mine).recv_into(memoryview(received))
     assert received == b"headtail"
+
+
+def test_ctrl_c_inside_a_future_never_blocks_the_service_loop():
+    def profile(frame, event, function):
+        is_entering = getattr(function, "__name__", "") == "__enter__"  # a call from Python 3.14
+        if event in ("call", "c_return") and not is_entering and next(points) == point:
+            raise KeyboardInterrupt
+
+    service = ServiceLoop("test")
+    for point in range(20):  # noqa: B007
+        future, points = service.submit(asyncio.sleep(0.002)), itertools.count()
+        with contextlib.suppress(KeyboardInterrupt):
+            sys.setprofile(profile)
+            try:
+                system.result_of(future)
+            finally:
+                sys.setprofile(None)
+        assert service.submit(asyncio.sleep(0.004, "alive")).result(5) == "alive"
+    service.stop()
 
 
 def alarm(seconds, call, *args, **kwargs):

@@ -41,7 +41,7 @@ from ringcomm.tracing.recorder import Recorder
 from ringcomm.transport.channel import Message
 from ringcomm.transport.link import Link
 from ringcomm.transport.poller import Poller
-from ringcomm.transport.service import Tasks, run_to_end
+from ringcomm.transport.service import Tasks, run_threadsafe, run_to_end
 
 log = logging.getLogger("ringcomm")
 REGROUPED = "the group has regrouped: use the one that `regroup` returned"
@@ -229,7 +229,7 @@ class Generation:
 
     def ask(self, verb: str, /, **fields: Any) -> Future[Any]:
         """Make a request of the rendezvous server."""
-        return asyncio.run_coroutine_threadsafe(self._client.request(verb, **fields), self._loop)
+        return run_threadsafe(self._client.request(verb, **fields), self._loop)
 
     # From the connector
 

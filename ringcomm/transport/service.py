@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from ringcomm.errors import ConfigurationError
 from ringcomm.support import system
+from ringcomm.support.event import new_future
 
 T = TypeVar("T")
 
@@ -22,6 +23,29 @@ async def run_to_end(clean_up: Coroutine[Any, Any, None]) -> None:
         await asyncio.wait([task])
 
 
+def run_threadsafe(coroutine: Coroutine[Any, Any, T], loop: asyncio.AbstractEventLoop) -> Future[T]:
+    """`asyncio.run_coroutine_threadsafe`, but Ctrl-C in the caller cannot block the loop."""
+    future: Future[T] = new_future()
+
+    def start() -> None:
+        (task := loop.create_task(coroutine)).add_done_callback(copy_outcome)
+        future.add_done_callback(lambda _: pass_on_cancellation(task))
+
+    def pass_on_cancellation(task: asyncio.Task[T]) -> None:
+        if future.cancelled() and not loop.is_closed():
+            loop.call_soon_threadsafe(task.cancel)
+
+    def copy_outcome(task: asyncio.Task[T]) -> None:
+        if task.cancelled():
+            future.cancel()
+        if future.set_running_or_notify_cancel():
+            error = task.exception()
+            future.set_result(task.result()) if error is None else future.set_exception(error)
+
+    loop.call_soon_threadsafe(start)
+    return future
+
+
 class ServiceLoop:
     def __init__(self, name: str) -> None:
         if library := system.green_threads():
@@ -31,7 +55,7 @@ class ServiceLoop:
             )
         self.loop = system.new_event_loop()
         self._last: asyncio.Task[None] | None = None
-        self._finished: Future[None] = Future()
+        self._finished: Future[None] = new_future()
         self._finished.set_running_or_notify_cancel()
         self._thread = threading.Thread(target=self._run, name=name, daemon=True)
         self._thread.start()
@@ -42,7 +66,7 @@ class ServiceLoop:
             self.loop.run_forever()
 
     def submit(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
-        return asyncio.run_coroutine_threadsafe(coroutine, self.loop)
+        return run_threadsafe(coroutine, self.loop)
 
     def finish(self, last: Callable[[], Coroutine[Any, Any, None]]) -> Future[None]:
         """Run `last`, then stop. The future cannot be cancelled. Only the first call counts."""
