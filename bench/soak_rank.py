@@ -11,6 +11,7 @@ import os
 import signal
 import socket
 import struct
+import sys
 import threading
 import time
 import traceback
@@ -158,8 +159,16 @@ class RealWorker(Worker):
 class BlockingWorker(RealWorker):
     async def interrupt(self):
         """Raise KeyboardInterrupt wherever a call is a moment from now, as Ctrl-C does."""
+        sys.unraisablehook = self.on_unraisable
         signal.signal(signal.SIGALRM, self.on_alarm)
         signal.setitimer(signal.ITIMER_REAL, 2 ** self.random.uniform(-15, -9))
+
+    def on_unraisable(self, unraisable):
+        """Python drops an exception that is raised in a finalizer, so the fault is made again."""
+        if unraisable.exc_type is KeyboardInterrupt:
+            self.orders.append("interrupt")
+        else:
+            sys.__unraisablehook__(unraisable)
 
     def on_alarm(self, number, frame):
         if not self.in_call:
