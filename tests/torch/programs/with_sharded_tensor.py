@@ -9,4 +9,5 @@ sharded = _shard_tensor(INPUTS, ChunkShardingSpec(0, ["rank:0/cpu", "rank:1/cpu"
 whole = torch.zeros_like(INPUTS)
 sharded.gather(0, None if dist.get_rank() else whole)
 report(sharded.local_tensor(), whole)
+del sharded  # it holds the group, and a thread of Gloo's that outlives Python aborts the process
 dist.destroy_process_group()
