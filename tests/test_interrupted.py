@@ -9,6 +9,7 @@ import itertools
 import math
 import os
 import random
+import select
 import signal
 import socket
 import sys
@@ -21,7 +22,7 @@ import pytest
 
 import ringcomm
 from ringcomm import AbortedError, CollectiveTimeoutError, PeerLostError, RendezvousServer, sync
-from ringcomm.support import signals, system
+from ringcomm.support import memory, signals, system
 from ringcomm.transport import ring
 from ringcomm.transport.service import ServiceLoop
 from tests.processes import MODES, Job, done, every_mode, failure, hear
@@ -247,6 +248,22 @@ def test_ctrl_c_inside_a_future_never_blocks_the_service_loop():
                 sys.setprofile(None)
         assert service.submit(asyncio.sleep(0.004, "alive")).result(5) == "alive"
     service.stop()
+
+
+@pytest.mark.skipif(not memory.HAS_MEMFD, reason="shared memory needs Linux")
+def test_ctrl_c_as_a_descriptor_arrives_closes_it():
+    def profile(frame, event, _):
+        if event == "c_return" and not select.select([ours], [], [], 0)[0]:
+            raise KeyboardInterrupt
+
+    (ours, theirs), (watcher, passed) = socket.socketpair(), socket.socketpair()
+    with ours, theirs, watcher:
+        with passed:
+            system.send_descriptors(theirs, b"x", [passed.fileno()])
+        with contextlib.suppress(KeyboardInterrupt):
+            sys.setprofile(profile)  # which its exception removes
+            system.receive_descriptors(ours, 1, 1)
+        assert watcher.recv(1, socket.MSG_DONTWAIT) == b""
 
 
 def alarm(seconds, call, *args, **kwargs):

@@ -268,8 +268,20 @@ def send_descriptors(sock: socket.socket, data: bytes, fds: list[int]) -> None:
 
 def receive_descriptors(sock: socket.socket, length: int, most: int) -> tuple[bytes, list[int]]:
     """Up to `length` bytes, which end with those that the descriptors were sent with, if any."""
-    data, rights, _, _ = sock.recvmsg(length, socket.CMSG_LEN(4 * most), socket.MSG_CMSG_CLOEXEC)
-    return data, [fd for _, _, fds in rights for fd in memoryview(fds).cast("i")]
+    came: list[Any] = []
+    room, flags = socket.CMSG_LEN(4 * most), socket.MSG_CMSG_CLOEXEC
+    try:
+        # An assignment could be cut off by Ctrl-C, while `extend` stores the result at once.
+        came.extend(map(sock.recvmsg, [length], [room], [flags]))
+        return came[0][0], _descriptors_in(came)
+    except BaseException:
+        for fd in _descriptors_in(came):
+            os.close(fd)
+        raise
+
+
+def _descriptors_in(messages: list[Any]) -> list[int]:
+    return [fd for each in messages for _, _, fds in each[1] for fd in memoryview(fds).cast("i")]
 
 
 def same_user(sock: socket.socket) -> bool:
