@@ -231,6 +231,15 @@ def test_an_exception_inside_a_fence_leaves_it_usable():
     assert received == b"headtail"
 
 
+@pytest.fixture
+def no_gc():
+    """Or an exception that is meant for a call could land in a finalizer, which drops it."""
+    gc.disable()
+    yield
+    gc.enable()
+
+
+@pytest.mark.usefixtures("no_gc")
 def test_ctrl_c_inside_a_future_never_blocks_the_service_loop():
     def profile(frame, event, function):
         is_entering = getattr(function, "__name__", "") == "__enter__"  # a call from Python 3.14
@@ -251,6 +260,7 @@ def test_ctrl_c_inside_a_future_never_blocks_the_service_loop():
 
 
 @pytest.mark.skipif(not memory.HAS_MEMFD, reason="shared memory needs Linux")
+@pytest.mark.usefixtures("no_gc")
 def test_ctrl_c_as_a_descriptor_arrives_closes_it():
     def profile(frame, event, _):
         if event == "c_return" and not select.select([ours], [], [], 0)[0]:
@@ -357,11 +367,9 @@ def signalled_at(points, call):
 
 
 @pytest.fixture
-def watchdog():
+def watchdog(no_gc):
     before = signal.signal(signal.SIGPROF, bark)
-    gc.disable()
     yield
-    gc.enable()
     assert signal.signal(signal.SIGPROF, before) is bark
 
 
