@@ -1,5 +1,6 @@
 """The ranks of a communicator, whether they can still communicate, and what is under way."""
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from enum import Enum, auto
 from typing import Any, Protocol
@@ -105,7 +106,7 @@ class Context:
         """By number, each `Transfer` between two ranks that goes on by itself."""
         self.is_plain = False
         """Whether calls may end inline, since the state is OPEN and nothing traces them."""
-        self._unique = 0
+        self._unique = itertools.count(1)
         self.members: Sequence[int] = ()
         """Their ranks in the whole job."""
         self.state = ContextState.UNOPENED
@@ -188,9 +189,7 @@ class Context:
 
     def unique_id(self) -> int:
         """A call number that no other rank will use. Successive ones differ by one."""
-        with self.progress.lock:
-            self._unique += 1
-            return UNIQUE | self.rank << 46 | self._unique
+        return UNIQUE | self.rank << 46 | next(self._unique)
 
     def sizes(self, nbytes: int | None = 0, trips: int = 1) -> Sizes:
         """How to cut a transfer of `nbytes` in all, which is `None` if it only makes one hop."""

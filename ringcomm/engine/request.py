@@ -247,8 +247,9 @@ class Request(Completion, Generic[T]):
 
     def interrupted(self, error: BaseException) -> None:
         """Clean up after `error` has left a blocking call, from whatever line."""
-        if error is not self.error:
-            (progress := self.context.progress).recover()
+        progress = self.context.progress
+        if error is not self.error or progress.is_inside():
+            progress.recover()
             if not progress.inherited:
                 progress.shielded(partial(self.abandon, error))
             if not self.ended:

@@ -42,8 +42,11 @@ def nothing() -> Array:
 
 
 def reserve(context: Context) -> int:
-    """The first of the stream numbers for one message. Call this inside the engine."""
-    return min(context.unique_id() for _ in _PARTS)
+    """The first of the stream numbers for one message, which follow each other."""
+    while True:
+        first, *others = [context.unique_id() for _ in _PARTS]
+        if others[-1] == first + len(others):  # or else another thread took one in between
+            return first
 
 
 class Handshake:

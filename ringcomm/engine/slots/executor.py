@@ -190,8 +190,8 @@ class Slots(SlotMemory):
             if gone := [rank for rank in self.absent() if context.peers[rank].gone]:
                 transfer.owner.on_departure(min(gone))
         elif self._watched:
-            self._watched = False
             context.progress.poller.unwatch(self)
+            self._watched = False  # last, so that after Ctrl-C `close` still unwatches
 
     # While a transfer is parked
 
