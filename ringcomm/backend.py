@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from ringcomm.config import Backend, Configuration, TcpConfig, resolve
-from ringcomm.engine import BLOCKING, FORKED, ON_LOOP, Waiter, complete
+from ringcomm.engine import BLOCKING, FORKED, ON_LOOP, Waiter, complete, refuse_nesting
 from ringcomm.errors import ConfigurationError, NotInitializedError
 from ringcomm.rendezvous.generation import Generation
 from ringcomm.rendezvous.joining import JoinOptions
@@ -69,6 +69,22 @@ class TcpBackend:
             raise NotInitializedError(self._why_closed)
         return self._service.submit(coroutine)
 
+    def _is_inside(self) -> bool:
+        """Whether this thread is in the middle of an engine's work, as a signal handler may be.
+
+        It must not wait for the service loop then, since that may be waiting for the engine.
+        """
+        latest = getattr(self._membership, "generation", None)
+        generations = (latest, *latest.earlier) if latest else ()
+        return any(each.engine.progress.is_inside() for each in generations)
+
+    async def _run(self, coroutine: Coroutine[Any, Any, T], waiter: Waiter) -> T:
+        """Run `coroutine` on the service loop, and wait for it."""
+        if self._is_inside():
+            coroutine.close()
+            raise refuse_nesting()
+        return await waiter.result(self._submit(coroutine))
+
     def _assemble(self) -> tuple[ServiceLoop, Membership]:
         return ServiceLoop("ringcomm"), Membership(self.config)
 
@@ -84,8 +100,8 @@ class TcpBackend:
             if self.config.backend in (Backend.NCCL, Backend.RCCL):
                 from ringcomm.gpu import require
 
-                await waiter.result(self._submit(asyncio.to_thread(require, self.config.backend)))
-            await waiter.result(self._submit(self._membership.join_unless_left(options)))
+                await self._run(asyncio.to_thread(require, self.config.backend), waiter)
+            await self._run(self._membership.join_unless_left(options), waiter)
             if not self._service:
                 raise NotInitializedError("the group was closed while it was connecting")
         except BaseException as error:
@@ -104,10 +120,10 @@ class TcpBackend:
         self._service = None
 
     async def _leave(self, error: BaseException | None, waiter: Waiter) -> None:
-        """If this is interrupted, leaving goes on in the background."""
+        """If this is interrupted or cannot wait, leaving goes on in the background."""
         self._start_leaving(error)
         membership = self._membership
-        if self._leaving:
+        if self._leaving and not self._is_inside():
             await waiter.result(self._leaving)
             self._stopping.join()
         if membership and hasattr(membership, "generation"):

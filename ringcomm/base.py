@@ -27,6 +27,7 @@ from ringcomm.engine import (
     Waiter,
     check_timeout,
     describe_exception,
+    refuse_nesting,
 )
 from ringcomm.errors import AbortedError, ConfigurationError, NotInitializedError, RendezvousError
 from ringcomm.operations import shapes, subgroups
@@ -298,8 +299,7 @@ class GroupBase:
         seconds = math.inf if timeout is None else check_timeout(timeout)
         if not (comm.is_closed or generation.engine.closed):
             if not generation.has_changed(comm):
-                waiting = self._backend._submit(generation.await_change(comm, seconds))
-                await self._waiter.result(waiting)
+                await self._backend._run(generation.await_change(comm, seconds), self._waiter)
             if generation.has_changed(comm):
                 return
         assert comm.final_fault
@@ -397,11 +397,12 @@ class GroupBase:
         regrouping = self._generation.regrouping is not None
         if regrouping or self._generation is not backend._generation:
             raise NotInitializedError(REGROUPED)
+        if backend._is_inside():  # now, since an error further down leaves the job
+            raise refuse_nesting()
         excluded = info.check_excluded(self._generation.roster, exclude)
         self._generation.regrouping = self._generation.engine.clock()
         try:
-            regroup = backend._member.regroup(min_size, seconds, excluded)
-            await self._waiter.result(backend._submit(regroup))
+            await backend._run(backend._member.regroup(min_size, seconds, excluded), self._waiter)
         except RendezvousError:
             raise
         except BaseException as error:  # the others may count this rank in, so it cannot stay
@@ -426,10 +427,13 @@ class GroupBase:
             await self._backend._leave(error, self._waiter)
         elif comm.fault is FORKED:
             return
-        elif error or not comm.mailbox.sending:
-            if error:
-                text = f"{comm.name(comm.rank)} left the group on {describe_exception(error)}"
-                comm.revoke(Fault("aborted", (comm.rank,), text))
+        elif error:
+            text = f"{comm.name(comm.rank)} left the group on {describe_exception(error)}"
+            comm.revoke(Fault("aborted", (comm.rank,), text))
             self._generation.engine.free(comm)
+        elif self._backend._is_inside():
+            self._generation.engine.dropped.append(comm)
+        elif comm.mailbox.sending:
+            await self._backend._run(self._generation.retire([comm]), self._waiter)
         else:
-            await self._waiter.result(self._backend._submit(self._generation.retire([comm])))
+            self._generation.engine.free(comm)

@@ -59,7 +59,7 @@ class Store:
                 text = f"Timed out after {seconds:g} s in store.{verb}({key!r})"
                 raise CollectiveTimeoutError(text) from None
 
-        return await self._waiter.result(self._backend._submit(ask()))
+        return await self._backend._run(ask(), self._waiter)
 
 
 def _encode(value: Any) -> int | bytes:

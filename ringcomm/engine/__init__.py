@@ -30,7 +30,7 @@ from ringcomm.engine.messages.sending import (
 )
 from ringcomm.engine.onesided import Exposed, Exposure
 from ringcomm.engine.plan import ComposedPlan, Operation, Plan, Prepared, SchedulePlan, SlotsPlan
-from ringcomm.engine.progress import BRIEF_SPIN, SPIN
+from ringcomm.engine.progress import BRIEF_SPIN, SPIN, refuse_nesting
 from ringcomm.engine.request import ANY, Request, Status, blame, check_timeout
 from ringcomm.engine.schedule import Extents, Schedule, Sizes, adjacent, apart, single, split_evenly
 from ringcomm.engine.schedule import build as build_schedule

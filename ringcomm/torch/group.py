@@ -398,9 +398,10 @@ class ProcessGroupRingcomm(GroupProperties):
         """Wait for the running collectives, then leave. Safe to call twice."""
         runtime = self._runtime
         if not runtime.inherited:
-            runtime.drain(None if self._owns_runtime else self._comm)
-            is_default = self._owns_runtime and self._store and self is dist.group.WORLD
-            if is_default and not runtime.solo and private.has_own_tcp_store():
-                runtime.give_up_store(self._store)
+            if not self._comm.progress.is_inside():  # or a signal handler calls, and cannot wait
+                runtime.drain(None if self._owns_runtime else self._comm)
+                is_default = self._owns_runtime and self._store and self is dist.group.WORLD
+                if is_default and not runtime.solo and private.has_own_tcp_store():
+                    runtime.give_up_store(self._store)
             self._store = None
             runtime.close() if self._owns_runtime else self._group.close()

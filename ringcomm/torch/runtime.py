@@ -145,6 +145,8 @@ class Runtime:
 
     def _leave(self, error: BaseException | None, waiter: Waiter) -> None:
         if self.solo:
+            if self.solo.engine.progress.is_inside():  # as a signal handler may be: close at exit
+                return
             self.solo.close()
         complete(self._backend._leave(error, waiter))
         _open.pop(self, None)

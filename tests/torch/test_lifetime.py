@@ -240,3 +240,26 @@ os.write(1, f"{sys.modules.keys() - loaded}".encode())
 os.waitpid(child or os._exit(0), 0)
 """
     assert python("-c", script, tmp_path).stdout == "set()set()"
+
+
+def destroy_in_the_middle_of_a_call(rank, size):
+    def destroy(*_):
+        time.sleep(0.1)  # until the engine's thread waits for the lock
+        dist.destroy_process_group()
+
+    if rank == size - 1:
+        dist.irecv(torch.zeros(1), 0) if size == 1 else dist.barrier(async_op=True)
+        signal.signal(signal.SIGTERM, destroy)
+        dist.group.WORLD._comm.execute(signal.raise_signal, signal.SIGTERM)
+        assert not dist.is_initialized()
+    outwait(rank, size, 0)
+
+
+@on_ranks(2)
+def test_a_signal_handler_may_destroy_the_group(rank, size):
+    destroy_in_the_middle_of_a_call(rank, size)
+
+
+@on_ranks(1)
+def test_a_signal_handler_may_destroy_a_group_of_one(rank, size):
+    destroy_in_the_middle_of_a_call(rank, size)
