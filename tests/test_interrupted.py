@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import ctypes
+import dis
 import faulthandler
 import gc
 import itertools
@@ -24,6 +25,7 @@ import ringcomm
 from ringcomm import AbortedError, CollectiveTimeoutError, PeerLostError, RendezvousServer, sync
 from ringcomm.support import memory, signals, system
 from ringcomm.transport import ring
+from ringcomm.transport.poller import Doorbell
 from ringcomm.transport.service import ServiceLoop
 from tests.processes import MODES, Job, done, every_mode, failure, hear
 from tests.ranks import config
@@ -37,8 +39,9 @@ blocking_modes = pytest.mark.parametrize("mode", MODES[1::2], ids=str)
 class Lines:
     """Interrupts each call at the first line of ringcomm's at which no earlier one was."""
 
-    def __init__(self, stride):
+    def __init__(self, stride, functions=None):
         self.seen, self._stride, self._numbers = set(), stride, itertools.count()
+        self._functions = functions
 
     def interrupts(self, call):
         def trace(frame, event, _):
@@ -46,7 +49,9 @@ class Lines:
             is_finalizer |= frame.f_code.co_name == "__del__"
             if is_finalizer or not frame.f_code.co_filename.startswith(HOME):
                 return None  # Python only prints what a finalizer raises
-            place = frame.f_code, frame.f_lasti
+            if self._functions and frame.f_code.co_name not in self._functions:
+                return None
+            place = frame.f_code, frame.f_lasti, self._functions and frame.f_back.f_code
             if event == "line" and place not in self.seen:
                 self.seen.add(place)
                 # The last line before a call returns is where a receive has the most to undo.
@@ -111,7 +116,7 @@ def receiving_an_object():
     return mine, lambda group: group.send_object({"a": (1, 2)}, 0)
 
 
-def reducing(size):
+def reducing(size, delay=0.0):
     def mine(group, interrupts):
         x = np.arange(size)
         if interrupts(lambda: group.all_reduce(x)):  # unless the group has failed, it never began
@@ -122,6 +127,7 @@ def reducing(size):
                 assert (x == -1).all()
 
     def theirs(group):
+        time.sleep(delay)
         assert np.array_equal(group.all_reduce(np.arange(size)), 2 * np.arange(size))
 
     return mine, theirs
@@ -182,6 +188,7 @@ CASES = {
     "object": receiving_an_object(),
     "small all_reduce": reducing(SMALL),
     "large all_reduce": reducing(LARGE),
+    "late all_reduce": reducing(SMALL, 0.02),
     "window": accumulating(),
     "store": storing(),
     "commit": committing(),
@@ -195,7 +202,36 @@ CASES = {
 @pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore:coroutine .* was never awaited")
 def test_an_exception_at_each_line_in_turn(backend, case):
     """Each line needs a new job, so only some are tried unless EVERY_LINE is set."""
-    lines, (mine, theirs) = Lines(1 if os.environ.get("EVERY_LINE") else 29), CASES[case]
+    interrupt_in_turn(backend, case, Lines(1 if os.environ.get("EVERY_LINE") else 29))
+
+
+@pytest.mark.parametrize(
+    ("case", "functions"),
+    [
+        ("late all_reduce", {"park", "watch", "unwatch"}),
+        ("split", {"unique_id"}),
+        ("window", {"enter"}),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore:coroutine .* was never awaited")
+def test_an_exception_at_every_line_that_takes_a_lock_or_parks(case, functions):
+    interrupt_in_turn("cpu", case, Lines(1, functions))
+
+
+def interrupt_in_turn(backend, case, lines):
+    mine, theirs = CASES[case]
+
+    def interrupted(group):
+        try:
+            mine(group, lines.interrupts)
+        finally:
+            progress = group._comm.progress
+            is_locked = progress.is_inside()
+            progress.recover()
+            assert not is_locked
+            with progress.lock:  # as the engine's thread does, if the caller stays away
+                progress._arm(1)
+                progress._arm(-1)
 
     def run(name, rank, body):
         options = {"name": name, "world_size": 2, "config": config(backend=backend, timeout=10)}
@@ -209,7 +245,7 @@ def test_an_exception_at_each_line_in_turn(backend, case):
         for trial in itertools.count():
             other = pool.submit(run, str(trial), 1, theirs)
             try:
-                run(str(trial), 0, lambda group: mine(group, lines.interrupts))
+                run(str(trial), 0, interrupted)
                 other.result()
             except Exception as error:
                 error.add_note(f"after an interruption at {lines.last}")
@@ -272,8 +308,47 @@ def test_ctrl_c_as_a_descriptor_arrives_closes_it():
             system.send_descriptors(theirs, b"x", [passed.fileno()])
         with contextlib.suppress(KeyboardInterrupt):
             sys.setprofile(profile)  # which its exception removes
-            system.receive_descriptors(ours, 1, 1)
+            system.receive_files(ours, 1, 1)
         assert watcher.recv(1, socket.MSG_DONTWAIT) == b""
+
+
+@pytest.mark.skipif(not memory.HAS_MEMFD, reason="shared memory needs Linux")
+@pytest.mark.usefixtures("no_gc")
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
+@pytest.mark.parametrize("opener", ["memory", "doorbell", "duplicate", "given"])
+def test_ctrl_c_after_any_instruction_leaves_no_descriptor_without_an_owner(opener):
+    def given():
+        ours, theirs = socket.socketpair()
+        with ours, theirs:
+            ours.setblocking(False)
+            system.send_descriptors(theirs, bytes(8), [theirs.fileno()])
+            ring.RingStream(ours, *[memoryview(bytearray(ring.RING_SIZE))] * 2).take(0)
+
+    def trace(frame, event, _):
+        frame.f_trace_opcodes = frame.f_code.co_filename.startswith(HOME)
+        is_after_call = previous.get(frame, "").startswith("CALL")
+        previous[frame] = dis.opname[frame.f_code.co_code[frame.f_lasti]] * (event == "opcode")
+        if event == "opcode" and is_after_call and next(points) == point:
+            raise KeyboardInterrupt
+        return trace
+
+    call = {
+        "memory": lambda: memory.create_shared_memory(1),
+        "doorbell": Doorbell,
+        "duplicate": lambda: system.Duplicate(2),
+        "given": given,
+    }[opener]
+    before, tracer = os.listdir("/proc/self/fd"), sys.gettrace()
+    for point in range(40):
+        points, previous = itertools.count(), {}
+        sys._getframe().f_trace_opcodes = True  # or Python 3.12 reports none
+        with contextlib.suppress(KeyboardInterrupt):
+            sys.settrace(trace)
+            call()
+        sys.settrace(tracer)
+        previous.clear()
+        assert os.listdir("/proc/self/fd") == before, point
+    assert 1 < next(points) < point
 
 
 def alarm(seconds, call, *args, **kwargs):
@@ -338,6 +413,47 @@ def test_a_handler_runs_while_a_receive_sleeps_and_may_replace_itself(mode):
 
     with Job(mode) as job:
         assert hear(job.ranks(1, body)) == [(7, signal.SIG_IGN)]
+
+
+def inside_the_engine(group, handler):
+    """Run `handler` as a signal does that comes in the middle of the engine's work."""
+    signal.signal(signal.SIGUSR1, lambda *_: handler())
+    group._comm.execute(signal.raise_signal, signal.SIGUSR1)
+
+
+@blocking_modes
+@pytest.mark.parametrize("whole", [True, False])
+def test_a_handler_may_close_a_group_in_the_middle_of_a_call(mode, whole):
+    async def body(world, line):
+        group = world if whole else world.split(0)
+        if group.rank:
+            assert group.recv_object(0) == "flushed"
+            return line.hear()
+        group.send_object("flushed", 1)
+        states = []
+        inside_the_engine(group, lambda: (group.close(), states.append(group._comm.is_closed)))
+        assert states == [False]  # or the call that was interrupted would go on with freed memory
+        while "closed" not in repr(group):
+            time.sleep(0.01)
+        return await failure(group.recv, 1)
+
+    with Job(mode) as job:
+        first, second = job.ranks(2, body)
+        assert isinstance(first.hear(), ringcomm.NotInitializedError)
+        second.say("done")
+        assert second.hear() == "done"
+
+
+@pytest.mark.parametrize("call", ["store", "changed", "regroup"])
+def test_a_handler_cannot_wait_for_the_server_in_the_middle_of_a_call(call):
+    async def body(group, line):
+        handler = (lambda: group.store.set("k", 1)) if call == "store" else getattr(group, call)
+        with pytest.raises(RuntimeError, match="in the middle of another"):
+            inside_the_engine(group, handler)
+        return group.regroup().store.add("k", 5)
+
+    with Job(MODES[3]) as job:
+        assert hear(job.ranks(1, body)) == [5]
 
 
 class WatchdogError(Exception):

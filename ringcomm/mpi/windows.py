@@ -1,6 +1,7 @@
 """`Win.Allocate_shared`: memory that all the ranks of a host map."""
 
 import os
+from contextlib import nullcontext
 from itertools import accumulate
 from operator import index
 from typing import Any, Self
@@ -37,18 +38,15 @@ class Win(Handle[tuple[Comm, list[tuple[buffer, int]]]]):
         asked = run(all_gather_object(own, False, (index(size), index(disp_unit))))
         if min(sizes := [size for size, _ in asked]) < 0:
             raise MPIError(ERR_WIN, f"a window's size is negative: {sizes}")
-        starts, fd = [0, *accumulate(sizes)], -1
-        try:
-            fd = fd if own.rank else memory.create_shared_memory(starts[-1] or 1)
-            place = None if own.rank else (memory.path_of(fd), os.fstat(fd).st_ino)
+        starts = [0, *accumulate(sizes)]
+        with nullcontext() if own.rank else memory.create_shared_memory(starts[-1] or 1) as made:
+            place = made and (memory.path_of(fd := made.fileno()), os.fstat(fd).st_ino)
             path, inode = run(all_gather_object(own, False, place))[0]
             if os.stat(path).st_ino != inode:
                 raise OSError("ranks in different containers cannot share a window")
-            fd = os.open(path, os.O_RDWR) if own.rank else fd
-            whole: Any = buffer(np.asarray(memory.Mapping(fd, starts[-1] or 1)))
-            comm.Barrier()
-        finally:
-            os.close(fd) if fd >= 0 else None
+            with made or open(path, "r+b", buffering=0) as file:
+                whole: Any = buffer(np.asarray(memory.Mapping(file.fileno(), starts[-1] or 1)))
+                comm.Barrier()
         parts = [(whole[at : at + n], unit) for at, (n, unit) in zip(starts, asked, strict=False)]
         return cls._of((comm, parts))
 

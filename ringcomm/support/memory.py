@@ -2,6 +2,7 @@
 
 import ctypes
 import errno
+import io
 import mmap
 import os
 import platform
@@ -18,6 +19,7 @@ from typing import Any
 import numpy as np
 
 from ringcomm.support.inheritance import keep_for_children
+from ringcomm.support.system import owned
 
 HAS_MEMFD = sys.platform == "linux" and hasattr(os, "posix_fallocate")
 REORDERS = platform.machine().lower() not in ("x86_64", "amd64")
@@ -63,21 +65,23 @@ def copy_bytes(target: memoryview, source: memoryview) -> None:
     target[:] = source
 
 
-def create_shared_memory(size: int) -> int:
-    """The descriptor of memory that has no name, so it ends with the processes that hold it."""
+def create_shared_memory(size: int) -> io.FileIO:
+    """A file in memory that has no name, so it ends with the processes that hold it."""
     if not (HAS_MEMFD and hasattr(_libc(), "memfd_create")):  # glibc has it from 2.27
         raise OSError("this system has no memfd_create")
     # Pythons that were built for an old C library, such as conda's, have no `os.memfd_create`.
-    if (fd := int(_libc().memfd_create(b"ringcomm", _CLOSE_ON_EXEC))) < 0:
-        raise _last_error()
     try:
-        os.fchmod(fd, 0o600)
+        file = owned(_libc().memfd_create, b"ringcomm", _CLOSE_ON_EXEC)
+    except ValueError:  # the descriptor is -1
+        raise _last_error() from None
+    try:
+        os.fchmod(file.fileno(), 0o600)
         if size:
-            reserve_pages(fd, size)
-    except OSError:
-        os.close(fd)
+            reserve_pages(file.fileno(), size)
+    except BaseException:
+        file.close()
         raise
-    return fd
+    return file
 
 
 def reserve_pages(fd: int, size: int) -> None:

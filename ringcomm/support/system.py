@@ -5,6 +5,7 @@ import contextlib
 import errno
 import importlib.machinery
 import importlib.util
+import io
 import math
 import os
 import select
@@ -17,6 +18,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from functools import cache, partial
+from itertools import starmap
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
@@ -129,6 +131,14 @@ def result_of(future: Future[T]) -> T:
     while not ended.wait(_LONGEST_WAIT):
         pass
     return future.result()
+
+
+def owned(opener: Callable[..., int], *args: Any) -> io.FileIO:
+    """A file for the descriptor that `opener(*args)` returns, which must be a function in C.
+
+    No Python code runs between the two, so Ctrl-C cannot leave the descriptor without an owner.
+    """
+    return next(map(io.FileIO, starmap(opener, [args]), ["r+"]))
 
 
 def is_out_of_descriptors(error: OSError) -> bool:
@@ -266,16 +276,18 @@ def send_descriptors(sock: socket.socket, data: bytes, fds: list[int]) -> None:
     sock.sendmsg([data], [rights], NO_SIGPIPE)
 
 
-def receive_descriptors(sock: socket.socket, length: int, most: int) -> tuple[bytes, list[int]]:
+def receive_files(sock: socket.socket, length: int, most: int) -> tuple[bytes, list[io.FileIO]]:
     """Up to `length` bytes, which end with those that the descriptors were sent with, if any."""
     came: list[Any] = []
+    files: list[io.FileIO] = []
     room, flags = socket.CMSG_LEN(4 * most), socket.MSG_CMSG_CLOEXEC
     try:
         # An assignment could be cut off by Ctrl-C, while `extend` stores the result at once.
         came.extend(map(sock.recvmsg, [length], [room], [flags]))
-        return came[0][0], _descriptors_in(came)
+        files.extend(map(io.FileIO, _descriptors_in(came)))
+        return came[0][0], files
     except BaseException:
-        for fd in _descriptors_in(came):
+        for fd in _descriptors_in(came)[len(files) :]:
             os.close(fd)
         raise
 
@@ -320,8 +332,8 @@ class Duplicate:
     """A second, private descriptor for the same thing, closed with this object at the latest."""
 
     def __init__(self, fd: int) -> None:
-        self._fd = os.dup(fd)
-        self.close = weakref.finalize(self, os.close, self._fd)
+        self._fd = (file := owned(os.dup, fd)).fileno()
+        self.close = weakref.finalize(self, file.close)
         self.close.atexit = False
         private(self)
 

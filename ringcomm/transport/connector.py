@@ -261,12 +261,11 @@ class Connector:
         assert self._outbox
         if not system.same_user(channel.sock):
             raise PermissionError("it runs as another user")
-        with contextlib.ExitStack() as descriptors:
-            descriptors.callback(os.close, ring := memory.create_shared_memory(RING_SIZE))
+        with contextlib.ExitStack() as stack:
+            ring = stack.enter_context(memory.create_shared_memory(RING_SIZE)).fileno()
             system.send_descriptors(channel.sock, b"\0", [self._outbox.fd, ring])
-            data, fds = await channel.retry(system.receive_descriptors, channel.sock, 1, 2)
-            for fd in fds:
-                descriptors.callback(os.close, fd)
+            data, files = await channel.retry(system.receive_files, channel.sock, 1, 2)
+            fds = [stack.enter_context(file).fileno() for file in files]
             if data and len(fds) < 2:  # the kernel drops those that it has no free number for
                 raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
             sizes = [os.fstat(fd).st_size for fd in fds]

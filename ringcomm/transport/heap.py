@@ -5,6 +5,7 @@ with the array's last view. A peer maps the whole file, so an offset is all that
 """
 
 import bisect
+import io
 import mmap
 import os
 import threading
@@ -19,19 +20,23 @@ from ringcomm.support.gaps import Gaps
 
 class Heap:
     def __init__(self) -> None:
-        self.fd = -1
+        self._file: io.FileIO | None = None
         self._size = 0
         self.ranges: list[memory.Range] = []  # by address
         self._gaps = Gaps()
         self._freed: deque[memory.Range] = deque()  # finalizers add to it, so it takes no lock
         self._changing = threading.Lock()
 
+    @property
+    def fd(self) -> int:
+        """It is -1 until the first array has been made."""
+        return self._file.fileno() if self._file else -1
+
     def allocate(self, nbytes: int) -> Array:
         """Bytes that stay valid after the heap has closed. Raises `OSError` if there are none."""
         size = -(-nbytes // mmap.ALLOCATIONGRANULARITY) * mmap.ALLOCATIONGRANULARITY
         with self._changing:
-            if self.fd < 0:
-                self.fd = memory.create_shared_memory(0)
+            self._file = self._file or memory.create_shared_memory(0)
             self._reclaim()
             offset = self._gaps.take(size)
             try:
@@ -65,9 +70,9 @@ class Heap:
 
     def close(self) -> None:
         with self._changing:
-            if self.fd >= 0:
-                os.close(self.fd)
-            self.fd, self._size, self.ranges = -1, 0, []
+            file, self._file, self._size, self.ranges = self._file, None, 0, []
+            if file:
+                file.close()
             self._gaps, self._freed = Gaps(), deque()
 
 

@@ -79,7 +79,7 @@ class Doorbell:
         self._in: io.FileIO | socket.socket
         self._out: io.FileIO | socket.socket
         if hasattr(os, "eventfd"):
-            counter = io.FileIO(os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK), "r+")
+            counter = system.owned(os.eventfd, 0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
             self._in = self._out = system.private(counter)
             self._write: Callable[[], object] = partial(
                 counter.write, (1).to_bytes(8, sys.byteorder)

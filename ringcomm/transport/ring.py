@@ -8,8 +8,8 @@ A process writes only to its own ring: the data, and the words in front of it. B
 Each side stores first, then fences, then loads what the other stores, so no wake-up is lost.
 """
 
+import io
 import mmap
-import os
 import socket
 from collections.abc import Sequence
 
@@ -47,7 +47,7 @@ class RingStream:
         self._number = self._rung = 0
         self._limit = CAPACITY  # how far there was room to write, at the last look
         self.ended = False
-        self._descriptors: dict[int, int] = {}
+        self._files: dict[int, io.FileIO] = {}
         self._reorders, (self._acquire, self._release) = memory.REORDERS, memory.new_fence()
 
     def fileno(self) -> int:
@@ -58,8 +58,8 @@ class RingStream:
         self.mine = self.theirs = memoryview(bytearray(limits.KIB)).cast("q")
         self.incoming = self._out = memoryview(b"")  # which unmaps the rings
         self._limit = 0
-        while self._descriptors:
-            os.close(self._descriptors.popitem()[1])
+        while self._files:
+            self._files.popitem()[1].close()
 
     # The stream
 
@@ -150,12 +150,12 @@ class RingStream:
         """Take the doorbells and descriptors that have come, and notice the end."""
         try:
             while not self.ended:
-                data, fds = system.receive_descriptors(self.sock, 4 * limits.KIB, 1)
+                data, files = system.receive_files(self.sock, 4 * limits.KIB, 1)
                 self.ended = not data
-                if fds:
-                    if (old := self.take(key := int.from_bytes(data[-8:], "little"), False)) >= 0:
-                        os.close(old)
-                    self._descriptors[key] = fds[0]
+                if files:
+                    if old := self._files.get(key := int.from_bytes(data[-8:], "little")):
+                        old.close()
+                    self._files[key] = files[0]
                     self.mine[HAS_HEAP] |= key == HEAP
         except BlockingIOError:
             pass
@@ -174,8 +174,8 @@ class RingStream:
             return False
         return True
 
-    def take(self, key: int, look: bool = True) -> int:
-        """The descriptor that the peer gave under `key`, for the caller to close; or -1."""
-        if look and key not in self._descriptors:
+    def take(self, key: int) -> io.FileIO | None:
+        """The file that the peer gave under `key`, if that came, for the caller to close."""
+        if key not in self._files:
             self.read_socket()
-        return self._descriptors.pop(key, -1)
+        return self._files.pop(key, None)

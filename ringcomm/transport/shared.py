@@ -14,6 +14,8 @@ and then leaves half the outbox to the other links. With no such frame and no ro
 through the ring, so no peer holds up another.
 """
 
+import contextlib
+import io
 import logging
 import os
 from typing import Any
@@ -72,7 +74,8 @@ def map_whole(fd: int) -> Array:
 class Outbox:
     def __init__(self) -> None:
         """Raises `OSError` where shared memory cannot be had."""
-        self.fd, self.has_pages = create_shared_memory(1), False
+        self._file, self.has_pages = create_shared_memory(1), False
+        self.fd = self._file.fileno()
         os.ftruncate(self.fd, OUTBOX_SIZE)
         self.memory = map_whole(self.fd).data
         self.free = (1 << _BLOCKS) - 1
@@ -88,7 +91,7 @@ class Outbox:
 
     def close(self) -> None:
         self.memory = EMPTY.data  # unmaps, once the last view of it is gone
-        os.close(self.fd)
+        self._file.close()
 
 
 class SharedLink(Link):
@@ -105,7 +108,8 @@ class SharedLink(Link):
         self._padding, self._wrap = HEADER_SIZE - 1, CAPACITY - 1
         self.put = stream.put  # type: ignore[method-assign]
         self._view_rings()
-        self._shares_heap, self._heap_fd, self._heap = False, -1, EMPTY
+        self._shares_heap, self._heap = False, EMPTY
+        self._heap_file: io.FileIO | None = None
         self._pid = pid  # 0 if the peer's memory cannot be read
         self._outbox = mine
         self._their_outbox = theirs
@@ -240,14 +244,10 @@ class SharedLink(Link):
         return self.stream.give(key, fd)
 
     def memory_of(self, key: int) -> Array | None:
-        if (fd := self.stream.take(key)) < 0:
-            return None
-        try:
-            return map_whole(fd)
-        except OSError:
-            return None
-        finally:
-            os.close(fd)
+        if file := self.stream.take(key):
+            with file, contextlib.suppress(OSError):
+                return map_whole(file.fileno())
+        return None
 
     def share_heap(self, fd: int) -> bool:
         self._shares_heap = self._shares_heap or (fd >= 0 and self.give(HEAP, fd))
@@ -256,12 +256,11 @@ class SharedLink(Link):
         return bool(self._theirs[HAS_HEAP])
 
     def heap(self, length: int) -> Array | None:
-        if self._heap_fd < 0 and (fd := self.stream.take(HEAP)) >= 0:
-            self._heap_fd = fd
-        if self._heap_fd < 0:
+        self._heap_file = self._heap_file or self.stream.take(HEAP)
+        if not self._heap_file:
             return None
         if len(self._heap) < length:
-            self._heap = map_whole(self._heap_fd)
+            self._heap = map_whole(self._heap_file.fileno())
         return self._heap
 
     def read(self, descriptor: Payload, target: Array, *how: Any) -> bool:
@@ -297,5 +296,6 @@ class SharedLink(Link):
             self.waiting.clear()
             self._their_outbox, self._heap = EMPTY.data, EMPTY
             self._view_rings()
-            if self._heap_fd >= 0:
-                os.close(self._heap_fd)
+            if self._heap_file:
+                self._heap_file.close()
+                self._heap_file = None

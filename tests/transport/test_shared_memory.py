@@ -60,7 +60,7 @@ async def test_containers_on_one_machine_warn_once(monkeypatch, caplog, hosts, b
 def test_it_works_on_a_python_without_memfd_create_such_as_condas():
     script = (
         "import os; vars(os).pop('memfd_create', None); import ringcomm.support.memory as memory;"
-        "print(os.fstat(memory.create_shared_memory(4096)).st_size)"
+        "print(len(memory.create_shared_memory(4096).read()))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "4096\n"
 

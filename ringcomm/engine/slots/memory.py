@@ -5,8 +5,8 @@ its descriptor, and each of them then tells all whether it could map it. The slo
 if all could. Otherwise these ranks use the message executor for this communicator, from then on.
 """
 
+import io
 import logging
-import os
 from collections.abc import Generator, Sequence
 from functools import partial
 
@@ -85,7 +85,8 @@ class SlotMemory:
         """By side and rank, the index of two words that a program may publish with its flag."""
         self.heap, self._shares_heap = context.endpoint.heap, False
         self._mapping: Array | None = None
-        self._fd, self._paid = -1, list[int]()
+        self._file: io.FileIO | None = None
+        self._paid: list[int] = []
         self._missing, self._refusers = set(ranks), set[int]()
         self._vote: SlotVote | None = None
         self._last = self._others[0]
@@ -133,8 +134,8 @@ class SlotMemory:
 
     def _tell(self, peer: Connection, yes: bool) -> None:
         """If the descriptor cannot be passed, the peer finds no memory, and votes against."""
-        if self._fd >= 0:
-            peer.links[0].give(self.context.id, self._fd)
+        if self._file:
+            peer.links[0].give(self.context.id, self._file.fileno())
         peer.signal(frames.SLOTS, self.context.id, tag=yes)
 
     def _map(self) -> str | None:
@@ -147,8 +148,8 @@ class SlotMemory:
             return f"the slots of its other groups take {limits.SLOT_MEMORY >> 20} MiB"
         if self.rank == 0:
             try:
-                self._fd = memory.create_shared_memory(size)
-                self._mapping = np.asarray(memory.Mapping(self._fd, size))
+                self._file = memory.create_shared_memory(size)
+                self._mapping = np.asarray(memory.Mapping(self._file.fileno(), size))
             except OSError as error:
                 return str(error)
         if self._mapping is None or len(self._mapping) != size:
@@ -199,10 +200,9 @@ class SlotMemory:
         self._let_go(everything=True)
 
     def _let_go(self, everything: bool) -> None:
-        self._mapping = None
-        if self._fd >= 0:
-            os.close(self._fd)
-            self._fd = -1
+        file, self._file, self._mapping = self._file, None, None
+        if file:
+            file.close()
         if everything:
             self.slots = self.short_slots = ()
             self.words = self.parked = EMPTY.data
