@@ -26,13 +26,10 @@ from ringcomm.engine import (
     Tracer,
     describe_exception,
 )
-from ringcomm.errors import (
-    CollectiveTimeoutError,
-    DistributedError,
-    RendezvousError,
-)
+from ringcomm.errors import CollectiveTimeoutError, RendezvousError
 from ringcomm.rendezvous import events, info, links, reports
 from ringcomm.rendezvous.client import Client
+from ringcomm.rendezvous.failures import Failures
 from ringcomm.rendezvous.monitor import STALLED, WARN_AFTER, Monitor
 from ringcomm.rendezvous.numbering import Numbering
 from ringcomm.rendezvous.roster import Roster
@@ -116,14 +113,19 @@ class Generation:
         """While this is the latest generation, those that live on."""
         self._latest = self
         self._ending: asyncio.Task[None] | None = None
-        self._untold: list[tuple[int, Fault]] = []
-        """The failures that the server may have refused to hear, as the next generation began."""
         self._left = self.links.left
-        self._lost: set[int] = set()
-        """The ranks that the server has said are lost."""
         self._is_followed = self._expects_changes = False
         self._news, self._watchers = asyncio.Event(), 0
         self._tasks = Tasks()
+        self._failures = Failures(
+            self.engine,
+            client,
+            self.numbering,
+            monitor,
+            self._tasks,
+            self._left,
+            lambda: self._latest,
+        )
         self._tasks.start(monitor.watch)
         if timeout < math.inf:
             self._tasks.start(self.links.watch)
@@ -163,63 +165,10 @@ class Generation:
         self._news.set()
         if context is None and not self.numbering.is_earlier:
             events.rank_heard_of_loss(self.rank, fault)
-        self._report_failure(context, fault)
-
-    def _report_failure(self, context: int | None, fault: Fault) -> None:
-        if self._latest.regrouping is not None:
-            self._untold += self._failures_by(fault) if context is None else [(context, fault)]
-        if self.numbering.is_earlier:
-            if context is None:
-                if fault.ranks[0] != self.rank:
-                    self._tasks.start(self._report_earlier_loss, fault)
-                elif not self.engine.leaving:  # it is about to, which its peers take for no loss
-                    self._latest.engine.lose(fault._replace(ranks=(self._latest.rank,)))
-                return
-            comm = self.engine.communicators.get(context)
-            if context == WORLD or not (comm and self.numbering.now_all(comm.members)):
-                return
-        latest = self.numbering.latest
-        self._client.send("fail", generation=latest, context=context, fault=fault.encode())
-
-    def _failures_by(self, loss: Fault) -> list[tuple[int, Fault]]:
-        """A loss outlasts a regroup only in subgroups, since the next generation has new links."""
-        places = [(comm, comm.rank_of(loss.ranks[0])) for comm in self.engine.all_communicators()]
-        return [(comm.id, comm.lost[rank]) for comm, rank in places if rank in comm.lost]
-
-    async def _report_earlier_loss(self, loss: Fault) -> None:
-        rank = loss.ranks[0]
-        if not (self.engine.leaving or rank in self._lost or await self._has_closed(rank)):
-            now = self.numbering.now(rank)
-            assert now is not None
-            self._latest.engine.lose(loss._replace(ranks=(now,)))
-
-    async def _has_closed(self, rank: int) -> bool:
-        """Whether `rank` has closed this earlier generation, which explains that its links end."""
-        while (now := self.numbering.now(rank)) is not None and not self._client.lost:
-            if rank in self._left or now in self._latest.engine.losses:
-                break
-            answers = await self._monitor.ask_all(links.LINKS, now)
-            if answers and now == self.numbering.now(rank) and answers[now]:
-                return not links.part_of(answers[now], self.number)
-            await asyncio.sleep(_LOOK_EVERY)
-        return now is None or rank in self._left
+        self._failures.report(context, fault)
 
     def suspect(self, rank: int) -> None:
-        self._tasks.start_threadsafe(self._await_verdict, rank, "")
-
-    async def _await_verdict(self, rank: int, text: str) -> None:
-        """Hear from the server before giving up on a rank that does not answer.
-
-        The rank may have died or left, or hung up because of a failure whose news is stuck behind
-        data. The server sends those notices before it answers a probe. If the server or the rank
-        is frozen, the heartbeat timeout ends the wait.
-        """
-        if (now := self.numbering.now(rank)) is not None:
-            with contextlib.suppress(DistributedError):
-                await self._client.request("probe", generation=self.numbering.latest, rank=now)
-        if self.numbering.is_earlier and await self._has_closed(rank):
-            self.engine.peer_left(rank, False)
-        self.engine.no_answer(rank, text)
+        self._tasks.start_threadsafe(self._failures.await_verdict, rank, "")
 
     def overdue(self, request: Request[Any]) -> None:
         self._tasks.start_threadsafe(self._monitor.judge_timeout, request)
@@ -246,7 +195,7 @@ class Generation:
             self.dial(rank)
             return
         text = f"cannot be reached from rank {self.rank}, which dialled {reason}"
-        self._tasks.start(self._await_verdict, rank, text)
+        self._tasks.start(self._failures.await_verdict, rank, text)
 
     def out_of_descriptors(self, error: OSError) -> None:
         text = f"ran out of file descriptors for its connections ({error.strerror})"
@@ -274,7 +223,7 @@ class Generation:
             case {"notice": "failed", "context": None, "fault": fault}:
                 loss = Fault.decode(fault)
                 if (rank := numbering.then(loss.ranks[0])) is not None:
-                    self._lost.add(rank)
+                    self._failures.lost.add(rank)
                     engine.lose(loss._replace(ranks=(rank,)))
             case {"notice": "failed", "context": int(context), "fault": fault}:
                 if context != WORLD or not numbering.is_earlier:
@@ -403,9 +352,8 @@ class Generation:
         for rank in engine.credits():
             if numbering.now(rank) is None and not engine.world.has_left(rank):
                 engine.lose(Fault("lost", (rank,), "is no longer in the job"))
-        self._monitor.regroup_begun, untold, self._untold = None, self._untold, []
-        for failure in untold:
-            self._loop.call_soon(self._report_failure, *failure)
+        self._monitor.regroup_begun = None
+        self._failures.repeat_untold()
         self._ending = self._ending or asyncio.create_task(self._end_with_subgroups())
         return True
 
