@@ -335,7 +335,7 @@ def test_ctrl_c_after_any_instruction_leaves_no_descriptor_without_an_owner(open
     call = {
         "memory": lambda: memory.create_shared_memory(1),
         "doorbell": Doorbell,
-        "duplicate": lambda: system.Duplicate(2),
+        "duplicate": lambda: system.duplicate(2),
         "given": given,
     }[opener]
     before, tracer = os.listdir("/proc/self/fd"), sys.gettrace()

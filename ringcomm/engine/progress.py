@@ -305,7 +305,7 @@ class Progress:
             if (fd := self.poller.descriptor()) is None:
                 return False
             # The loop gets a descriptor of its own, which stays valid until it lets go of it.
-            watched = system.Duplicate(fd)
+            watched = system.duplicate(fd)
             try:
                 loop.add_reader(watched.fileno(), self._on_ready)
             except NotImplementedError:

@@ -133,12 +133,18 @@ def result_of(future: Future[T]) -> T:
     return future.result()
 
 
+class _Owner(io.FileIO):
+    """Closes its descriptor when it is dropped at the latest, and does not warn of that."""
+
+    __del__ = io.FileIO.close
+
+
 def owned(opener: Callable[..., int], *args: Any) -> io.FileIO:
     """A file for the descriptor that `opener(*args)` returns, which must be a function in C.
 
     No Python code runs between the two, so Ctrl-C cannot leave the descriptor without an owner.
     """
-    return next(map(io.FileIO, starmap(opener, [args]), ["r+"]))
+    return next(map(_Owner, starmap(opener, [args]), ["r+"]))
 
 
 def is_out_of_descriptors(error: OSError) -> bool:
@@ -284,7 +290,7 @@ def receive_files(sock: socket.socket, length: int, most: int) -> tuple[bytes, l
     try:
         # An assignment could be cut off by Ctrl-C, while `extend` stores the result at once.
         came.extend(map(sock.recvmsg, [length], [room], [flags]))
-        files.extend(map(io.FileIO, _descriptors_in(came)))
+        files.extend(map(_Owner, _descriptors_in(came)))
         return came[0][0], files
     except BaseException:
         for fd in _descriptors_in(came)[len(files) :]:
@@ -328,17 +334,9 @@ def private(held: Held) -> Held:
     return held
 
 
-class Duplicate:
-    """A second, private descriptor for the same thing, closed with this object at the latest."""
-
-    def __init__(self, fd: int) -> None:
-        self._fd = (file := owned(os.dup, fd)).fileno()
-        self.close = weakref.finalize(self, file.close)
-        self.close.atexit = False
-        private(self)
-
-    def fileno(self) -> int:
-        return self._fd if self.close.alive else -1
+def duplicate(fd: int) -> io.FileIO:
+    """A second, private descriptor for the same thing."""
+    return private(owned(os.dup, fd))
 
 
 def _disown_after_fork() -> None:
