@@ -7,12 +7,13 @@ from functools import partial
 from typing import Any, TypeVar
 
 from ringcomm.config import Backend, Configuration, TcpConfig, resolve
-from ringcomm.engine import BLOCKING, FORKED, ON_LOOP, Waiter, complete, refuse_nesting
+from ringcomm.engine import BLOCKING, FORKED, ON_LOOP, Engine, Waiter, complete, refuse_nesting
 from ringcomm.errors import ConfigurationError, NotInitializedError
 from ringcomm.rendezvous.generation import Generation
 from ringcomm.rendezvous.joining import JoinOptions
 from ringcomm.rendezvous.membership import Membership
-from ringcomm.support import exits, stacks, system
+from ringcomm.support import exits, stacks, system, totals
+from ringcomm.support.signals import held
 from ringcomm.transport.service import ServiceLoop
 from ringcomm.world import WorldInfo
 
@@ -53,9 +54,8 @@ class TcpBackend:
     @property
     def _member(self) -> Membership:
         if not (self._membership and self._joined):
-            raise NotInitializedError(
-                "the backend is not connected: `await init(world_info)` first"
-            )
+            advice = "the backend is not connected: `await init(world_info)` first"
+            raise NotInitializedError(self._why_closed if self._leaving else advice)
         return self._membership
 
     @property
@@ -64,19 +64,25 @@ class TcpBackend:
 
     def _submit(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
         """Run `coroutine` on the service loop."""
-        if not self._service:
-            coroutine.close()
-            raise NotInitializedError(self._why_closed)
-        return self._service.submit(coroutine)
+        if service := self._service:
+            try:
+                return service.submit(coroutine)
+            except RuntimeError:
+                if not service.loop.is_closed():
+                    raise
+        coroutine.close()
+        raise NotInitializedError(self._why_closed)
+
+    def _engines(self) -> list[Engine]:
+        latest = getattr(self._membership, "generation", None)
+        return [each.engine for each in (latest, *latest.earlier)] if latest else []
 
     def _is_inside(self) -> bool:
         """Whether this thread is in the middle of an engine's work, as a signal handler may be.
 
         It must not wait for the service loop then, since that may be waiting for the engine.
         """
-        latest = getattr(self._membership, "generation", None)
-        generations = (latest, *latest.earlier) if latest else ()
-        return any(each.engine.progress.is_inside() for each in generations)
+        return totals.is_inside() or any(each.progress.is_inside() for each in self._engines())
 
     async def _run(self, coroutine: Coroutine[Any, Any, T], waiter: Waiter) -> T:
         """Run `coroutine` on the service loop, and wait for it."""
@@ -121,11 +127,13 @@ class TcpBackend:
 
     async def _leave(self, error: BaseException | None, waiter: Waiter) -> None:
         """If this is interrupted or cannot wait, leaving goes on in the background."""
-        self._start_leaving(error)
+        for engine in self._engines():
+            engine.progress.note_closer()
+        held(self._start_leaving, error)
         membership = self._membership
         if self._leaving and not self._is_inside():
             await waiter.result(self._leaving)
-            self._stopping.join()
+            held(self._stopping.join)
         if membership and hasattr(membership, "generation"):
             membership.generation.engine.release_loop()
 

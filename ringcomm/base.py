@@ -1,5 +1,6 @@
 """What the async and the blocking group have in common: everything but how they wait."""
 
+import contextlib
 import dataclasses
 import math
 import sys
@@ -432,7 +433,8 @@ class GroupBase:
             comm.revoke(Fault("aborted", (comm.rank,), text))
             self._generation.engine.free(comm)
         elif self._backend._is_inside():
-            self._generation.engine.dropped.append(comm)
+            with contextlib.suppress(NotInitializedError):  # it closes with the whole group
+                self._backend._submit(self._generation.retire([comm]))
         elif comm.mailbox.sending:
             await self._backend._run(self._generation.retire([comm]), self._waiter)
         else:

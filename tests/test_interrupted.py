@@ -15,8 +15,10 @@ import signal
 import socket
 import sys
 import time
+import traceback
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -26,7 +28,7 @@ from ringcomm import AbortedError, CollectiveTimeoutError, PeerLostError, Rendez
 from ringcomm.support import memory, signals, system
 from ringcomm.transport import ring
 from ringcomm.transport.poller import Doorbell
-from ringcomm.transport.service import ServiceLoop
+from ringcomm.transport.service import ServiceLoop, result_of
 from tests.processes import MODES, Job, done, every_mode, failure, hear
 from tests.ranks import config
 
@@ -34,6 +36,12 @@ HOME = os.path.dirname(ringcomm.__file__)
 SMALL, LARGE = 4, 10_000
 FAILURES = AbortedError, PeerLostError
 blocking_modes = pytest.mark.parametrize("mode", MODES[1::2], ids=str)
+
+
+def is_in_finalizer(frame):
+    """Python only prints what a finalizer raises."""
+    codes = [each.f_code for each, _ in traceback.walk_stack(frame)]
+    return any(c.co_name == "__del__" or c is weakref.finalize.__call__.__code__ for c in codes)
 
 
 class Lines:
@@ -45,10 +53,8 @@ class Lines:
 
     def interrupts(self, call):
         def trace(frame, event, _):
-            is_finalizer = frame.f_back.f_code is weakref.finalize.__call__.__code__
-            is_finalizer |= frame.f_code.co_name == "__del__"
-            if is_finalizer or not frame.f_code.co_filename.startswith(HOME):
-                return None  # Python only prints what a finalizer raises
+            if not frame.f_code.co_filename.startswith(HOME) or is_in_finalizer(frame):
+                return None
             if self._functions and frame.f_code.co_name not in self._functions:
                 return None
             place = frame.f_code, frame.f_lasti, self._functions and frame.f_back.f_code
@@ -250,10 +256,10 @@ def interrupt_in_turn(backend, case, lines):
             except Exception as error:
                 error.add_note(f"after an interruption at {lines.last}")
                 raise
-            if not lines.last:
+            if not lines.last and (lines.seen or trial > 50):  # a peer may not have been late
                 break
     gc.collect()  # while the warnings about what was cut short are still ignored
-    assert trial > 0
+    assert lines.seen
 
 
 def test_an_exception_inside_a_fence_leaves_it_usable():
@@ -288,7 +294,7 @@ def test_ctrl_c_inside_a_future_never_blocks_the_service_loop():
         with contextlib.suppress(KeyboardInterrupt):
             sys.setprofile(profile)
             try:
-                system.result_of(future)
+                result_of(future)
             finally:
                 sys.setprofile(None)
         assert service.submit(asyncio.sleep(0.004, "alive")).result(5) == "alive"
@@ -430,11 +436,11 @@ def test_a_handler_may_close_a_group_in_the_middle_of_a_call(mode, whole):
             assert group.recv_object(0) == "flushed"
             return line.hear()
         group.send_object("flushed", 1)
+        posted = group.start.recv(1, 9)
         states = []
         inside_the_engine(group, lambda: (group.close(), states.append(group._comm.is_closed)))
         assert states == [False]  # or the call that was interrupted would go on with freed memory
-        while "closed" not in repr(group):
-            time.sleep(0.01)
+        assert isinstance(await failure(posted.wait), ringcomm.NotInitializedError)
         return await failure(group.recv, 1)
 
     with Job(mode) as job:
@@ -444,16 +450,80 @@ def test_a_handler_may_close_a_group_in_the_middle_of_a_call(mode, whole):
         assert second.hear() == "done"
 
 
-@pytest.mark.parametrize("call", ["store", "changed", "regroup"])
-def test_a_handler_cannot_wait_for_the_server_in_the_middle_of_a_call(call):
+@pytest.mark.parametrize("call", ["store", "changed", "regroup", "cancel", "empty"])
+def test_any_other_call_of_a_handler_is_refused_in_the_middle_of_one(call):
     async def body(group, line):
-        handler = (lambda: group.store.set("k", 1)) if call == "store" else getattr(group, call)
-        with pytest.raises(RuntimeError, match="in the middle of another"):
+        posted = group.start.recv(0)
+        handler = {
+            "store": lambda: group.store.set("k", 1),
+            "cancel": posted.cancel,
+            "empty": lambda: group.empty(1),
+        }.get(call) or getattr(group, call)
+        with group._comm.endpoint.heap._changing, pytest.raises(RuntimeError, match="the middle"):
             inside_the_engine(group, handler)
+        assert posted.cancel()
         return group.regroup().store.add("k", 5)
 
     with Job(MODES[3]) as job:
         assert hear(job.ranks(1, body)) == [5]
+
+
+@pytest.mark.parametrize("call", ["store", "stats", "empty", "close"])
+def test_a_handler_may_close_the_group_at_each_point_of_a_call_that_takes_other_locks(call):
+    def trial(address, point):
+        def profile(frame, event, _):
+            if event in ("call", "c_return") and next(points) == point:
+                signal.raise_signal(signal.SIGUSR1)
+
+        gc.collect()  # or `stats` would have more engines to visit in each trial
+        points = itertools.count()
+        with sync.connect(address, name=str(point), world_size=1, config=config()) as group:
+            signal.signal(signal.SIGUSR1, lambda *_: group.close())
+            function = {
+                "store": lambda: group.store.add("k"),
+                "stats": ringcomm.stats,
+                "empty": lambda: group.empty(1),
+                "close": group.close,
+            }[call]
+            with contextlib.suppress(ringcomm.NotInitializedError, ringcomm.RendezvousError):
+                sys.setprofile(profile)
+                try:
+                    function()
+                finally:
+                    sys.setprofile(None)
+        return next(points) > point
+
+    with Job() as job:
+
+        async def body(line):
+            gc.freeze()
+            for point in itertools.count():
+                line.say(is_reached := trial(job.address, point))
+                if not is_reached:
+                    break
+
+        assert len([*iter(job.process(body).hear, False)]) > 10
+
+
+def test_a_close_does_not_wait_for_the_sleeping_call_that_its_handler_has_interrupted(monkeypatch):
+    async def body(group, line):
+        signal.signal(signal.SIGALRM, lambda *_: group.close())
+        signal.setitimer(signal.ITIMER_REAL, 0.1)
+        return await failure(group.recv, 0)
+
+    monkeypatch.setattr("ringcomm.engine.progress._WORKERS_END", 600)
+    with Job(MODES[3]) as job:
+        assert "closed" in str(*hear(job.ranks(1, body)))
+
+
+def test_ctrl_c_that_a_commit_keeps_until_the_answer_is_not_raised_on_the_engines_thread():
+    with sync.connect(config=config()) as group:
+        started, lines = [], Lines(1, {"until"})
+        commit = partial(group.start._collective, group._commit, None, None)
+        assert not lines.interrupts(lambda: started.append(commit()))
+        while not started[0].ended:
+            time.sleep(0.01)
+        assert isinstance(started[0].exception(), KeyboardInterrupt)
 
 
 class WatchdogError(Exception):

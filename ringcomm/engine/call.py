@@ -7,6 +7,7 @@ so it needs no task or thread of its own. What must not run there is handed out 
 import math
 import types
 from collections.abc import Callable, Coroutine, Generator, Sequence
+from threading import current_thread, main_thread
 from typing import Any, TypeVar, TypeVarTuple
 
 from ringcomm.engine.completion import ENDED, Completion
@@ -211,7 +212,8 @@ class Call(Request[Any]):
         except BaseException as error:
             self.give_up(error)
             self.end()
-            if not isinstance(error, Exception):
+            # A body may keep Ctrl-C until its clean-up ends, which can be on the engine's thread.
+            if not isinstance(error, Exception) and current_thread() is main_thread():
                 raise
         else:
             self.spin, self._waiting = 0.0, waiting or ENDED
@@ -306,7 +308,7 @@ class Call(Request[Any]):
         return bool(self.receive and self.receive.is_unmatched())
 
     def _cancel(self) -> bool:
-        if not (self.may_cancel and self.receive and self.receive.cancel()):
+        if not (self.may_cancel and self.receive and self.receive._cancel()):
             return False
         self._is_cancelled = True
         self.resume()

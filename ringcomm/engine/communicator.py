@@ -17,12 +17,13 @@ from ringcomm.engine.keys import Keys
 from ringcomm.engine.matching import Key
 from ringcomm.engine.messages.mailbox import Mailbox
 from ringcomm.engine.plan_cache import Plans
-from ringcomm.engine.progress import locked
+from ringcomm.engine.progress import locked, refuse_nesting
 from ringcomm.engine.signature import Record, Signature, Site, digest
 from ringcomm.engine.slots.executor import Slots
 from ringcomm.engine.transfer import stream_fault
 from ringcomm.errors import ProtocolError
 from ringcomm.support.arrays import Array
+from ringcomm.support.signals import held
 from ringcomm.transport.frames import CLOSED, Header
 
 log = logging.getLogger("ringcomm")
@@ -98,9 +99,11 @@ class Communicator(Context):
 
     def allocate(self, nbytes: int) -> Array | None:
         """Bytes that the other ranks on this host can read in place, if there can be such."""
+        if self.progress.is_inside():
+            raise refuse_nesting()
         if nbytes and self.endpoint.settings.places[self.endpoint.rank].shared_memory:
             try:
-                return self.endpoint.heap.allocate(nbytes)
+                return held(self.endpoint.heap.allocate, nbytes)  # a handler may need its lock
             except OSError as error:
                 log.warning("an array is not shared, which is slower: %s", error)
         return None
@@ -261,7 +264,7 @@ class Communicator(Context):
         """Close it on this rank. A collective that is still running fails on all ranks."""
         if call := next((call for call in self.calls.values() if call.parts), None):
             self.abort(f"closed the group during {call.describe()}")
-        for sender in {key[1] for held in self.matching.unexpected.values() for key in held}:
+        for sender in {key[1] for keys in self.matching.unexpected.values() for key in keys}:
             self.endpoint.connection(sender).signal(CLOSED, self.id)
         self.change(ContextState.CLOSED, closed("the group has been closed"))
 
@@ -276,8 +279,8 @@ class Communicator(Context):
         for call in [each for each in self.requests if isinstance(each, Call)]:
             if fault := call.hindrance():
                 call.stop(fault)
-        for id, held in list(self.matching.unexpected.items()):
-            if not self.carries(id) or any(sender in self.endpoint.losses for _, sender, _ in held):
+        for id, keys in list(self.matching.unexpected.items()):
+            if not self.carries(id) or any(sender in self.endpoint.losses for _, sender, _ in keys):
                 self.matching.discard(id)
         for window in list(self.windows.values()):
             window.close()

@@ -90,6 +90,7 @@ class Progress:
         self._thread_waits = False
         self._doorbells: list[Doorbell] = []
         self._sleepers: dict[_Sleeper, Doorbell] = {}
+        self._closers: set[int] = set()
         self._idle = threading.Condition(self.lock)
         self._wake_thread = Event()
         self._thread: threading.Thread | None = None
@@ -384,6 +385,10 @@ class Progress:
         for doorbell in self._sleepers.values():
             doorbell.ring()
 
+    def note_closer(self) -> None:
+        """This thread will wait for `stop`. If it is in a signal handler, it may be a sleeper."""
+        self._closers.add(threading.get_ident())
+
     def stop(self) -> None:
         """After `close`, free the threads and the descriptors. Waits for the sleepers to wake."""
         if loop := self._loop:
@@ -393,7 +398,9 @@ class Progress:
         if self._thread:
             self._thread.join()
         with self._idle, contextlib.closing(self.poller):
-            self._idle.wait_for(lambda: not self._sleepers, _WORKERS_END)
+            self._idle.wait_for(
+                lambda: all(thread in self._closers for thread, _ in self._sleepers), _WORKERS_END
+            )
             while self._doorbells:
                 self._doorbells.pop().close()
 

@@ -127,7 +127,9 @@ class Request(Completion, Generic[T]):
 
         Returns `False`, and changes nothing, for a receive that has matched or any other call.
         """
-        return self.context.progress.shielded(self._cancel)
+        if (progress := self.context.progress).is_inside():
+            raise refuse_nesting()
+        return progress.shielded(self._cancel)
 
     def cancelled(self) -> bool:
         """Whether `cancel` has withdrawn it."""

@@ -12,8 +12,9 @@ from typing import Any, TypeVar
 from ringcomm.engine.completion import Completion
 from ringcomm.engine.progress import SLICE, Progress
 from ringcomm.errors import DistributedError
-from ringcomm.support import system, totals
+from ringcomm.support import totals
 from ringcomm.support.system import monotonic
+from ringcomm.transport.service import result_of
 
 T = TypeVar("T")
 OnCancel = Callable[[], object] | None
@@ -116,7 +117,7 @@ class Waiter:
     async def result(self, future: Future[T]) -> T:
         """Wait for work on another thread, and cancel it if interrupted."""
         try:
-            return system.result_of(future)
+            return result_of(future)
         except DistributedError as error:
             totals.count_error(error)
             raise

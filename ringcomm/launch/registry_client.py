@@ -23,7 +23,7 @@ from ringcomm.transport.address import Address, is_wildcard
 from ringcomm.transport.channel import Channel, Message
 from ringcomm.transport.handshake import Credentials
 from ringcomm.transport.listener import Listener, bind_first_free
-from ringcomm.transport.service import ServiceLoop
+from ringcomm.transport.service import ServiceLoop, result_of
 from ringcomm.world import WorldInfo
 
 T = TypeVar("T")
@@ -110,7 +110,7 @@ class RegistryClient:
         self._stack.close()
 
     def _call(self, coroutine: Coroutine[Any, Any, T]) -> T:
-        return system.result_of(self._thread.submit(coroutine))
+        return result_of(self._thread.submit(coroutine))
 
     async def _open(self) -> None:
         config, ports = self._config, TcpConfig.from_backend_config(self._config).ports
@@ -222,7 +222,7 @@ class RegistryClient:
 
     def _collect(self, asking: Future[JobStatus]) -> JobStatus:
         self._asking = None
-        self._status, self._answered = system.result_of(asking), self._asked
+        self._status, self._answered = result_of(asking), self._asked
         return self._status
 
 

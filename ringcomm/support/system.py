@@ -16,7 +16,6 @@ import sys
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future
 from functools import cache, partial
 from itertools import starmap
 from pathlib import Path
@@ -32,7 +31,6 @@ NO_SIGPIPE: int = getattr(socket, "MSG_NOSIGNAL", 0)
 HAS_LOCAL_ADDRESSES = sys.platform == "linux"
 _LONGEST_WAIT = 0.1 if sys.platform.startswith("win") else 3600.0
 """On Windows, Ctrl-C ends no `select`, and before Python 3.14 no wait for a lock either."""
-T = TypeVar("T")
 _OWN_CGROUPS, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
@@ -124,13 +122,10 @@ def wait_for_io(readers: Iterable[int], writers: Iterable[int], timeout: float |
     poll.poll(timeout * 1000)
 
 
-def result_of(future: Future[T]) -> T:
-    """`future.result()`, which Ctrl-C interrupts on every system."""
-    ended = Event()
-    future.add_done_callback(lambda _: ended.set())
-    while not ended.wait(_LONGEST_WAIT):
+def wait_for(event: Event) -> None:
+    """`event.wait()`, which Ctrl-C interrupts on every system."""
+    while not event.wait(_LONGEST_WAIT):
         pass
-    return future.result()
 
 
 class _Owner(io.FileIO):

@@ -31,6 +31,11 @@ _totals = _Totals()
 system.after_fork(lambda: _Totals.__init__(_totals))
 
 
+def is_inside() -> bool:
+    """Whether this thread holds the counters' lock, as a signal handler's may."""
+    return _totals.lock._is_owned()  # type: ignore[attr-defined, no-any-return]
+
+
 def watch(source: Source) -> None:
     with _totals.lock:
         _totals.sources.add(source)

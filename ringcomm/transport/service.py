@@ -9,7 +9,8 @@ from typing import Any, TypeVar
 
 from ringcomm.errors import ConfigurationError
 from ringcomm.support import system
-from ringcomm.support.event import new_future
+from ringcomm.support.event import Event, new_future
+from ringcomm.support.signals import held
 
 T = TypeVar("T")
 
@@ -44,6 +45,14 @@ def run_threadsafe(coroutine: Coroutine[Any, Any, T], loop: asyncio.AbstractEven
 
     loop.call_soon_threadsafe(start)
     return future
+
+
+def result_of(future: Future[T]) -> T:
+    """`future.result()`. No signal handler runs with the future's lock held, which a loop needs."""
+    ended = Event()
+    held(future.add_done_callback, lambda _: ended.set())
+    system.wait_for(ended)
+    return held(future.result)
 
 
 class ServiceLoop:

@@ -103,11 +103,11 @@ def test_ctrl_c_ends_a_wait_on_windows():
     """As there, `interrupt_main` marks the signal and interrupts no system call."""
     code = """
 import _thread, concurrent.futures, signal, threading, ringcomm.sync
-from ringcomm.support import system
+from ringcomm.transport.service import result_of
 signal.signal(signal.SIGINT, signal.default_int_handler)
 signal.alarm(20)
 with ringcomm.sync.connect() as group:
-    for wait in lambda: group.recv(0), lambda: system.result_of(concurrent.futures.Future()):
+    for wait in lambda: group.recv(0), lambda: result_of(concurrent.futures.Future()):
         try:
             threading.Timer(0.1, _thread.interrupt_main).start()
             wait()
