@@ -78,11 +78,8 @@ class TcpBackend:
         return [each.engine for each in (latest, *latest.earlier)] if latest else []
 
     def _is_inside(self) -> bool:
-        """Whether this thread is in the middle of an engine's work, as a signal handler may be.
-
-        It must not wait for the service loop then, since that may be waiting for the engine.
-        """
-        return totals.is_inside() or any(each.progress.is_inside() for each in self._engines())
+        """Whether this thread holds a lock that the service loop needs, as a signal handler may."""
+        return totals.is_inside() or any(each.is_inside() for each in self._engines())
 
     async def _run(self, coroutine: Coroutine[Any, Any, T], waiter: Waiter) -> T:
         """Run `coroutine` on the service loop, and wait for it."""
@@ -128,7 +125,7 @@ class TcpBackend:
     async def _leave(self, error: BaseException | None, waiter: Waiter) -> None:
         """If this is interrupted or cannot wait, leaving goes on in the background."""
         for engine in self._engines():
-            engine.progress.note_closer()
+            engine.note_closer()
         held(self._start_leaving, error)
         membership = self._membership
         if self._leaving and not self._is_inside():

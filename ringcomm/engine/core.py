@@ -302,6 +302,10 @@ class Engine(Endpoint):
         """Whether a callback or a user's function is running on a worker, or is about to."""
         return self.progress.workers.is_busy()
 
+    def is_inside(self) -> bool:
+        """Whether this thread is in the middle of the engine's work, as a signal handler may be."""
+        return self.progress.is_inside()
+
     def sleep_of(self, thread: int) -> tuple[object, int]:
         """What that thread sleeps on, if it does, and how often any caller has polled."""
         return self.progress.sleep_of(thread)
@@ -387,6 +391,10 @@ class Engine(Endpoint):
         self.progress.disown()
         for comm in self.communicators.values():
             comm.disown()
+
+    def note_closer(self) -> None:
+        """This thread will wait for `release`, which therefore must not wait for it."""
+        self.progress.note_closer()
 
     def release(self) -> None:
         """Free the thread and the descriptors of a closed engine. This waits for its sleepers."""

@@ -398,7 +398,7 @@ class ProcessGroupRingcomm(GroupProperties):
         """Wait for the running collectives, then leave. Safe to call twice."""
         runtime = self._runtime
         if not runtime.inherited:
-            if not self._comm.progress.is_inside():  # or a signal handler calls, and cannot wait
+            if not runtime.is_inside():  # or a signal handler calls, and cannot wait
                 runtime.drain(None if self._owns_runtime else self._comm)
                 is_default = self._owns_runtime and self._store and self is dist.group.WORLD
                 if is_default and not runtime.solo and private.has_own_tcp_store():

@@ -104,6 +104,9 @@ class Runtime:
         elif min_size != 1 or list(exclude):
             raise RendezvousError("a job that began with one rank can neither grow nor shrink")
 
+    def is_inside(self) -> bool:
+        return self.job._generation.engine.is_inside()
+
     def _refuse_child(self) -> None:
         if self.inherited:
             raise FORKED.error()
@@ -145,7 +148,7 @@ class Runtime:
 
     def _leave(self, error: BaseException | None, waiter: Waiter) -> None:
         if self.solo:
-            if self.solo.engine.progress.is_inside():  # as a signal handler may be: close at exit
+            if self.is_inside():  # as a signal handler may be: close at exit
                 return
             self.solo.close()
         complete(self._backend._leave(error, waiter))
