@@ -1,5 +1,6 @@
 """As a suite of strategies runs: a fit under each in turn. One device counts its threads."""
 
+import copy
 import os
 import threading
 
@@ -45,6 +46,8 @@ if __name__ == "__main__":
         *[(1, torch.optim.SGD, {})] * 3,
     ]:
         environment, model.make_optimizer = dict(os.environ), optimizer
+        # Spawning moves the weights to shared memory, where forked ranks would race to write them.
+        model.layer = copy.deepcopy(model.layer)
         trainer = lightning.Trainer(
             accelerator="cpu",
             devices=devices,

@@ -32,6 +32,7 @@ def work(rank, port):
         results += gather_all_tensors(torch.rand(rank + 1, 3 - rank))
         results += gather_all_tensors(torch.rand(4, 6)[:, ::2])
     report(*results)
+    dist.destroy_process_group()  # a thread of Gloo's that outlives Python aborts the process
 
 
 if __name__ == "__main__":
