@@ -152,7 +152,7 @@ class Link:
         """
         mine, theirs, padding = self._mine, self._theirs, self._padding
         try:
-            if self._arriving or theirs[WRITTEN] - mine[READ] < HEADER_SIZE:
+            if self._arriving or theirs[WRITTEN] < (mine[READ] + padding & ~padding) + HEADER_SIZE:
                 if atomic or self.closed:
                     return False
                 self._receive_payload() if self._arriving else self._fill()

@@ -159,9 +159,10 @@ class SharedLink(Link):
         return True
 
     def _fill(self) -> None:
-        if self.stream.unread():
+        """A header may have come since the caller looked, and is then left for the next poll."""
+        if 0 < (unread := self.stream.unread()) < (-self._mine[READ] & self._padding) + HEADER_SIZE:
             raise ProtocolError("a ring in shared memory holds part of a header")
-        raise EOFError if self.stream.ended else BlockingIOError
+        raise EOFError if self.stream.ended and not unread else BlockingIOError
 
     def _want_write(self, wanted: bool) -> None:
         self.stream.want_room(wanted)

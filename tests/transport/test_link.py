@@ -1,11 +1,16 @@
 """The frame parser and writer, over a stream that the test controls."""
 
+import socket
 from unittest.mock import Mock
 
 import numpy as np
 import pytest
 
+from ringcomm.errors import ProtocolError
+from ringcomm.support import memory
 from ringcomm.transport.link import Link
+from ringcomm.transport.ring import RING_SIZE, RingStream
+from ringcomm.transport.shared import SharedLink
 
 LENGTHS = [0, 1, 63, 64, 65, 0, 300, 5000, 2]
 FRAMES = [(1, 2**64 - 1, n, 2**50 + n, 7, np.random.default_rng(n).bytes(n)) for n in LENGTHS]
@@ -132,3 +137,35 @@ def test_a_watchdogs_error_is_not_taken_for_the_sockets():
         link.send((*FRAMES[1][:-1], 0), b"data")
     with pytest.raises(TimeoutError, match="watchdog"):
         link.poll()
+
+
+@pytest.fixture
+def rings():
+    """A link in shared memory that has read one frame, its sink, and the link that writes to it."""
+    if not memory.HAS_MEMFD:
+        pytest.skip("shared memory needs Linux")
+    (ours, theirs), sink = socket.socketpair(), Sink()
+    mine, other = (memoryview(bytearray(RING_SIZE)) for _ in range(2))
+    with ours, theirs:
+        reader = SharedLink(RingStream(ours, mine, other), Mock(), memoryview(b""), 0)
+        writer = SharedLink(RingStream(theirs, other, mine), Mock(), memoryview(b""), 0)
+        reader.open(sink, Mock())
+        writer.send((1, 0, 0, 0, 0, 0), b"first")
+        reader.poll()
+        yield reader, sink, writer
+
+
+def test_a_frame_that_comes_just_after_the_ring_was_found_empty_is_no_fault(rings):
+    (reader, sink, writer), unread = rings, rings[0].stream.unread
+    reader.stream.unread = lambda: writer.send((1, 0, 0, 0, 0, 0), b"") or unread()
+    reader.receive()
+    reader.poll()
+    assert ([frame[-1] for frame in sink.frames], sink.ends) == ([b"first", b""], [])
+
+
+@pytest.mark.parametrize("length", [1, 64, 122])
+def test_part_of_a_header_in_a_ring_is_a_fault_however_it_is_aligned(rings, length):
+    reader, sink, writer = rings
+    writer.stream.sendmsg((b"", bytes(length)))
+    reader.poll()
+    assert [type(error) for error in sink.ends] == [ProtocolError]
