@@ -151,9 +151,12 @@ class Receive(Message, Posted):
             return None
         is_long = (wanted := self._wanted) and wanted[2] > IN_RING
         if links[0].interruptible and links[-1].interruptible and not is_long:
-            self.mailbox.listener = self.order
-            if progress.listen(links, since, spin, True) and self.sender >= 0:
-                return self.end()
+            try:
+                self.mailbox.listener = self.order
+                if progress.listen(links, since, spin, True) and self.sender >= 0:
+                    return self.end()
+            finally:  # or a listener in another group would fill this receive, and not end it
+                self.mailbox.listener = 0
         return self.run(self._listen, since, spin)
 
     def _listen(self, since: float, spin: float) -> None:
